@@ -1,0 +1,1 @@
+"""Indexing with tensors from any device, checked against the bounds."""

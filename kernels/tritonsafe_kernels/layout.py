@@ -1,0 +1,93 @@
+"""The host's side of strided addressing: dtypes as words, merged axes, and device tables."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, ContextManager, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+#: The widest load or store that one GPU thread can make.
+VECTOR_BYTES = 16
+
+
+def as_words(x: Tensor) -> Tensor:
+    """`x`'s bits as integers, so that one kernel moves every dtype.
+
+    complex128 has no integer of its size, and gains a last axis of two.
+    """
+    x = x.detach().resolve_conj().resolve_neg()
+    if x.dtype == torch.complex128:
+        x = torch.view_as_real(x)
+    return x.view(_WORDS[x.element_size()])
+
+
+def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[list[int]]:
+    """`[shape, *strides]` with the fewest axes that visit the same addresses in the same order."""
+    axes: list[list[int]] = []
+    for size, *steps in zip(shape, *strides):
+        if size == 1:
+            continue
+        if axes and all(outer == size * step for outer, step in zip(axes[-1][1:], steps)):
+            size *= axes.pop()[0]
+        axes.append([size, *steps])
+    return [list(column) for column in zip(*(axes or [[1] + [0] * len(strides)]))]
+
+
+def device_table(values: Sequence[int], device: torch.device) -> Tensor:
+    """Sizes and strides for a kernel to load.
+
+    As arguments, Triton would specialise on them and compile again for a new image size. A copy
+    from pageable memory is staged before the call returns, so it needs no synchronisation.
+    """
+    return torch.tensor(values, dtype=torch.int64).to(device, non_blocking=True)
+
+
+def launching_on(device: torch.device) -> ContextManager[Any]:
+    """Triton launches on the current GPU, wherever its arguments are."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def widest_lanes(word_bytes: int, *multiples: int) -> int:
+    """The most words per load, given word counts and word addresses that it has to divide."""
+    lanes = VECTOR_BYTES // word_bytes
+    for value in multiples:
+        lanes = math.gcd(lanes, value)
+    return lanes
+
+
+class Walk(NamedTuple):
+    """A row-major visit of a shape, in units of `lanes` consecutive words.
+
+    `table` holds four rows of `rank` numbers: the sizes, the strides of two data operands in units,
+    and the strides of an index. `addressing.locate` reads it.
+    """
+
+    table: Tensor
+    rank: int
+    units: int
+    lanes: int
+
+
+def plan_walk(
+    shape: Sequence[int],
+    word_bytes: int,
+    device: torch.device,
+    first: Sequence[int],
+    second: Sequence[int] | None = None,
+    index: Sequence[int] | None = None,
+    step: int = 0,
+) -> Walk:
+    """Plan a visit with the given strides. `step` is what an index value is multiplied by."""
+    sizes, a, b, c = merge_axes(shape, first, second or first, index or [0] * len(shape))
+    lanes = 1
+    if a[-1] == b[-1] == 1 and c[-1] == 0:
+        lanes = widest_lanes(word_bytes, sizes[-1], step, *a[:-1], *b[:-1])
+    sizes[-1] //= lanes
+    a[:-1] = [stride // lanes for stride in a[:-1]]
+    b[:-1] = [stride // lanes for stride in b[:-1]]
+    return Walk(device_table(sizes + a + b + c, device), len(sizes), math.prod(sizes), lanes)

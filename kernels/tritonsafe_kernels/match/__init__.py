@@ -1,0 +1,1 @@
+"""IoU and anchor assignment without the boxes x anchors matrix."""

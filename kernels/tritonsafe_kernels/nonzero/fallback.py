@@ -1,0 +1,104 @@
+"""`nonzero` and `masked_select` in torch, a piece at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterator, Tuple
+
+import torch
+from torch import Tensor
+
+from tritonsafe_kernels.autograd import differentiable
+from tritonsafe_kernels.memory import allocate
+
+#: The most elements that torch is given at once. Old CUDA builds refuse 2^31 and misbehave just
+#: under it, so this stays far away.
+MAX_PIECE = 2**27
+
+Region = Tuple[slice, ...]
+
+
+def regions(shape: torch.Size, limit: int) -> Iterator[Region]:
+    """Cut a shape, in row-major order, into boxes of at most `limit` elements."""
+    if math.prod(shape) <= limit:
+        yield ()
+        return
+    rows = limit // math.prod(shape[1:])
+    for start in range(0, shape[0], max(rows, 1)):
+        if rows:
+            yield (slice(start, start + rows),)
+        else:
+            for rest in regions(shape[1:], limit):
+                yield (slice(start, start + 1), *rest)
+
+
+def unexpanded(x: Tensor) -> Tensor:
+    """`x` with each broadcast axis cut to one element."""
+    return x[tuple(slice(0, 1) if step == 0 else slice(None) for step in x.stride())]
+
+
+def _piece_size(x: Tensor, scratch: int) -> int:
+    # Per element at worst: a contiguous copy, a flat index, and one coordinate for each axis.
+    return max(1, min(MAX_PIECE, scratch // (x.element_size() + 8 * (x.dim() + 1))))
+
+
+def count(x: Tensor, scratch: int) -> int:
+    """The number of nonzero elements, reading a broadcast element once."""
+    if x.numel() == 0:
+        return 0
+    core = unexpanded(x)
+    pieces = (core[region] for region in regions(core.shape, _piece_size(x, scratch)))
+    found = sum(torch.count_nonzero(piece.bool()) for piece in pieces)
+    return int(found) * (x.numel() // core.numel())
+
+
+def nonzero(x: Tensor, scratch: int) -> Tensor:
+    """`torch.nonzero(x)`, column-major like torch's."""
+    x = x.detach()
+    limit = _piece_size(x, scratch)
+    if x.numel() <= limit:
+        return torch.nonzero(x)
+    out = allocate((x.dim(), count(x, scratch)), torch.int64, x.device).t()
+    done = 0
+    for region in regions(x.shape, limit):
+        if done == len(out):
+            break
+        found = torch.nonzero(x[region])
+        for axis, part in enumerate(region):
+            found[:, axis] += part.start
+        out[done : done + len(found)] = found
+        done += len(found)
+    return out
+
+
+def scatter_selected(grad: Tensor, mask: Tensor, scratch: int) -> Tensor:
+    """The gradient of `masked_select`: `grad`'s values where `mask` is set, else zero."""
+    out = grad.new_zeros(mask.shape)
+    done = 0
+    for region in regions(mask.shape, _piece_size(mask, scratch)):
+        found = int(torch.count_nonzero(mask[region]))
+        out[region].masked_scatter_(mask[region], grad[done : done + found])
+        done += found
+    return out
+
+
+def masked_select(x: Tensor, mask: Tensor, scratch: int) -> Tensor:
+    """`torch.masked_select` for arguments of one shape."""
+    limit = _piece_size(x, scratch)
+    if x.numel() <= limit:
+        return torch.masked_select(x, mask)
+
+    def forward() -> Tensor:
+        out = allocate((count(mask, scratch),), x.dtype, x.device)
+        done = 0
+        for region in regions(x.shape, limit):
+            if done == len(out):
+                break
+            found = torch.masked_select(x[region], mask[region])
+            out[done : done + len(found)] = found
+            done += len(found)
+        return out
+
+    return differentiable(
+        forward, lambda grad, mask: [scatter_selected(grad, mask, scratch)], [x], [mask]
+    )

@@ -1,0 +1,1 @@
+"""The strided copy behind a reshape that cannot be a view."""

@@ -1,0 +1,1 @@
+"""Joining tensors of different sizes, padded or packed."""

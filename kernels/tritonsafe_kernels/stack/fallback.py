@@ -1,0 +1,61 @@
+"""Padding and packing in torch. The tensors share rank, dtype and device."""
+
+from __future__ import annotations
+
+import math
+from typing import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tritonsafe_kernels.autograd import differentiable
+from tritonsafe_kernels.memory import allocate
+
+Allocator = Callable[[Sequence[int], torch.dtype, torch.device], Tensor]
+
+#: Below this many elements per sample, one fill of everything is cheaper than a fill per margin.
+_FILL_MARGINS_FROM = 2**16
+
+
+def corner(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """The part of a padded sample that holds its values."""
+    for axis, (size, room) in enumerate(zip(shape, x.shape)):
+        if size != room:
+            x = x.narrow(axis, 0, size)
+    return x
+
+
+def padded(forward: Callable[[], Tensor], tensors: Sequence[Tensor]) -> Tensor:
+    """Give a padding op its gradient, which copying into slices would make quadratic."""
+    shapes = [x.shape for x in tensors]
+    return differentiable(forward, lambda grad: list(map(corner, grad.unbind(), shapes)), tensors)
+
+
+def stack(
+    tensors: Sequence[Tensor], shape: Sequence[int], padding_value: complex, new: Allocator = allocate
+) -> Tensor:
+    """Pad each tensor to `shape`, and stack them."""
+
+    def forward() -> Tensor:
+        out = new((len(tensors), *shape), tensors[0].dtype, tensors[0].device)
+        fill_margins = math.prod(shape) >= _FILL_MARGINS_FROM
+        if not fill_margins:
+            out.fill_(padding_value)
+        for room, x in zip(out.unbind(), tensors):
+            for axis, size in enumerate(x.shape):
+                if size != shape[axis]:
+                    if fill_margins:
+                        room.narrow(axis, size, shape[axis] - size).fill_(padding_value)
+                    room = room.narrow(axis, 0, size)
+            room.copy_(x)
+        return out
+
+    return padded(forward, tensors)
+
+
+def pack(tensors: Sequence[Tensor], new: Allocator = allocate) -> Tensor:
+    """Concatenate along the first axis."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return torch.cat(list(tensors))
+    shape = (sum(x.shape[0] for x in tensors), *tensors[0].shape[1:])
+    return torch.cat(list(tensors), out=new(shape, tensors[0].dtype, tensors[0].device))
