@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from typing import Sequence
+import threading
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,11 +19,41 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+class _State(threading.local):
+    shared = False
+
+
+_state = _State()
+
+
+@contextlib.contextmanager
+def sharing(shared: bool) -> Iterator[None]:
+    """Within this, results on the CPU are allocated in shared memory."""
+    before, _state.shared = _state.shared, shared
+    try:
+        yield
+    finally:
+        _state.shared = before
+
+
+def is_sharing() -> bool:
+    return _state.shared
+
+
+def _shared(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """As the default collate does it: `share_memory_` would copy a first allocation."""
+    x: Any = torch.empty(0, dtype=dtype, device="cpu")
+    storage = getattr(x, "_typed_storage", x.storage)()._new_shared(math.prod(shape))
+    return x.set_(storage).view(tuple(shape))  # type: ignore[no-any-return]
+
+
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.empty`, with an error that says which result does not fit.
 
     The error keeps torch's type and text, because frameworks retry on them.
     """
+    if _state.shared and device.type == "cpu" and 0 not in shape:
+        return _shared(shape, dtype)
     try:
         return torch.empty(tuple(shape), dtype=dtype, device=device)
     except RuntimeError as error:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tritonsafe_kernels.addressing import MOVE_BLOCK, locate, positions, words
 from tritonsafe_kernels.autograd import differentiable
-from tritonsafe_kernels.index.keys import advanced_key, check_range
+from tritonsafe_kernels.index.keys import advanced_key, check_range, indexed_position, result_shape
 from tritonsafe_kernels.layout import as_words, launching_on, plan_walk
 from tritonsafe_kernels.memory import allocate
 
@@ -98,12 +98,8 @@ def _advanced(x: Tensor, axes: Sequence[int], indices: Sequence[Tensor]) -> _Acc
             for axis, index in zip(axes, indices)
         ),
     )
-    # The indexed axes stay in place if they are neighbours, and otherwise go first.
-    at = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
-    others = [axis for axis in range(source.dim()) if axis not in axes]
-    sizes = [x.shape[axis] for axis in others if axis < x.dim()]
-    strides = [source.stride(axis) for axis in others]
-    sizes[at:at] = offsets.shape
+    at, sizes = indexed_position(axes), result_shape(x, axes, indices)
+    strides = [source.stride(axis) for axis in range(source.dim()) if axis not in axes]
     strides[at:at] = [0] * offsets.dim()
     trailing = len(sizes) - at - offsets.dim()
     return _Access(source, offsets[(..., *[None] * trailing)].expand(sizes), strides, step)

@@ -74,15 +74,38 @@ def _as_tensor(item: Any) -> Any:
     return int(item) if item.dim() == 0 and item.dtype != torch.bool else item
 
 
-def _is_mask(item: Any) -> bool:
+def is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype == torch.bool
+
+
+def is_short_and_in_range(key: Any, x: Tensor) -> bool:
+    """Whether `key` is a few valid row numbers, which Python checks quicker than torch does."""
+    if not (isinstance(key, Tensor) and key.dtype == torch.int64 and key.device == x.device):
+        return False
+    if key.dim() != 1 or not 0 < key.shape[0] <= 256 or x.dim() == 0:
+        return False
+    rows = key.tolist()
+    return bool(-x.shape[0] <= min(rows) and max(rows) < x.shape[0])
+
+
+def may_overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether the address ranges of two tensors on one device meet."""
+
+    def end(x: Tensor) -> int:
+        last = sum((size - 1) * step for size, step in zip(x.shape, x.stride()))
+        return x.data_ptr() + (last + 1) * x.element_size()
+
+    try:
+        return a.data_ptr() < end(b) and b.data_ptr() < end(a)
+    except RuntimeError:  # a tensor with no storage of its own
+        return True
 
 
 def split(x: Tensor, key: Any, nonzero: Any) -> Parts:
     """Split `key` and check it against `x`. `nonzero(mask)` gives a mask's coordinates."""
     items = [_as_tensor(item) for item in _items(key)]
     used = sum(
-        item.dim() if _is_mask(item) else item is not None and item is not ... for item in items
+        item.dim() if is_mask(item) else item is not None and item is not ... for item in items
     )
     if used > x.dim():
         raise IndexError(f"too many indices for tensor of dimension {x.dim()}")
@@ -99,8 +122,8 @@ def split(x: Tensor, key: Any, nonzero: Any) -> Parts:
         elif not isinstance(item, Tensor):
             entries = [item]
         else:
-            entries, columns = [slice(None)], [item.long()] if not _is_mask(item) else []
-            if not _is_mask(item):
+            entries, columns = [slice(None)], [item.long()] if not is_mask(item) else []
+            if not is_mask(item):
                 check_range(item, source, x.shape[source], wraps=True)
             elif item.dim() == 0:  # a new axis, of which True keeps the only element
                 entries, columns = [None], [nonzero(item[None])[:, 0]]
@@ -129,3 +152,15 @@ def advanced_key(axes: Sequence[int], indices: Sequence[Tensor]) -> tuple[Any, .
     """The key that applies `indices` along `axes`."""
     by_axis = dict(zip(axes, indices))
     return tuple(by_axis.get(axis, slice(None)) for axis in range(axes[-1] + 1))
+
+
+def indexed_position(axes: Sequence[int]) -> int:
+    """Where the indices' axes are in the result: in place if neighbours, and otherwise first."""
+    return axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
+
+
+def result_shape(x: Tensor, axes: Sequence[int], indices: Sequence[Tensor]) -> list[int]:
+    sizes = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    at = indexed_position(axes)
+    sizes[at:at] = torch.broadcast_tensors(*indices)[0].shape
+    return sizes

@@ -18,13 +18,11 @@ from torch import Tensor
 
 from tritonsafe_kernels.addressing import positions
 from tritonsafe_kernels.layout import launching_on
-from tritonsafe_kernels.match.rules import Options
+from tritonsafe_kernels.match.rules import MAX_THRESHOLDS, Options
 
 #: Anchors per program, and boxes per test. One warp runs a program, so that the reductions between
 #: overlaps are shuffles with no barrier. Not tuned on a GPU.
 TILE = GROUP = 128
-
-MAX_THRESHOLDS = 3
 
 #: A box's key is the bits of its best overlap, then this minus the anchor's number: the greatest
 #: key is the first anchor with the best overlap.

@@ -7,8 +7,12 @@ from typing import Callable, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+#: The most thresholds that the kernel takes.
+MAX_THRESHOLDS = 3
+
 
 class Rules(NamedTuple):
+    name: str
     #: Added to every width and height.
     pad: int = 0
     #: Boxes are converted to float32 first.
@@ -26,10 +30,13 @@ class Rules(NamedTuple):
 
 
 RULES = {
-    "detectron2": Rules(float32=True, zero_if_disjoint=True),
-    "torchvision": Rules(widen=True),
-    "mmdet": Rules(floor=1e-6, nan_label=-1, reassign=True),
-    "maskrcnn_benchmark": Rules(pad=1, float32=True),
+    rules.name: rules
+    for rules in (
+        Rules("detectron2", float32=True, zero_if_disjoint=True),
+        Rules("torchvision", widen=True),
+        Rules("mmdet", floor=1e-6, nan_label=-1, reassign=True),
+        Rules("maskrcnn_benchmark", pad=1, float32=True),
+    )
 }
 
 
@@ -88,5 +95,5 @@ def band_labels(iou: Tensor, options: Options) -> Tensor:
     label = torch.full(iou.shape, options.labels[0], dtype=torch.int8, device=iou.device)
     for threshold, below, above in zip(options.thresholds, options.labels, options.labels[1:]):
         step = (above - below + 128) % 256 - 128  # int8 sums wrap around to the right value
-        label.add_((iou >= threshold).view(torch.int8), alpha=step)
+        label.add_((iou >= threshold).to(torch.int8), alpha=step)
     return label

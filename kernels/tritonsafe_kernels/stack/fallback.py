@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from tritonsafe_kernels.autograd import differentiable
-from tritonsafe_kernels.memory import allocate
-
-Allocator = Callable[[Sequence[int], torch.dtype, torch.device], Tensor]
+from tritonsafe_kernels.memory import allocate, is_sharing
 
 #: Below this many elements per sample, one fill of everything is cheaper than a fill per margin.
 _FILL_MARGINS_FROM = 2**16
@@ -31,13 +29,11 @@ def padded(forward: Callable[[], Tensor], tensors: Sequence[Tensor]) -> Tensor:
     return differentiable(forward, lambda grad: list(map(corner, grad.unbind(), shapes)), tensors)
 
 
-def stack(
-    tensors: Sequence[Tensor], shape: Sequence[int], padding_value: complex, new: Allocator = allocate
-) -> Tensor:
+def stack(tensors: Sequence[Tensor], shape: Sequence[int], padding_value: complex) -> Tensor:
     """Pad each tensor to `shape`, and stack them."""
 
     def forward() -> Tensor:
-        out = new((len(tensors), *shape), tensors[0].dtype, tensors[0].device)
+        out = allocate((len(tensors), *shape), tensors[0].dtype, tensors[0].device)
         fill_margins = math.prod(shape) >= _FILL_MARGINS_FROM
         if not fill_margins:
             out.fill_(padding_value)
@@ -53,9 +49,18 @@ def stack(
     return padded(forward, tensors)
 
 
-def pack(tensors: Sequence[Tensor], new: Allocator = allocate) -> Tensor:
+def traceable_stack(tensors: Sequence[Tensor], shape: Sequence[int], padding_value: Any) -> Tensor:
+    """`stack` with no writes in place, for graph capture."""
+    grown = []
+    for x in tensors:
+        margins = [m for size, room in zip(x.shape, shape) for m in (room - size, 0)]
+        grown.append(torch.nn.functional.pad(x, margins[::-1], value=padding_value))
+    return torch.stack(grown)
+
+
+def pack(tensors: Sequence[Tensor]) -> Tensor:
     """Concatenate along the first axis."""
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return torch.cat(list(tensors))
+    if not is_sharing() or any(x.requires_grad for x in tensors):
+        return torch.cat(tuple(tensors))
     shape = (sum(x.shape[0] for x in tensors), *tensors[0].shape[1:])
-    return torch.cat(list(tensors), out=new(shape, tensors[0].dtype, tensors[0].device))
+    return torch.cat(tuple(tensors), out=allocate(shape, tensors[0].dtype, tensors[0].device))

@@ -1,0 +1,66 @@
+"""Keeps object-detection training alive on crowded, empty and ragged batches.
+
+Every Python process imports this module at start-up, so it loads each name on first use.
+"""
+
+__version__ = "0.1.0"
+
+TYPE_CHECKING = False  # importing typing would take longer than the rest of start-up
+if TYPE_CHECKING:
+    from tritonsafe._activation import activate as activate
+    from tritonsafe._activation import deactivate as deactivate
+    from tritonsafe._guard.api import guard as guard
+    from tritonsafe._ops.collate import Collate as Collate
+    from tritonsafe._ops.collate import collate as collate
+    from tritonsafe._ops.index import gather as gather
+    from tritonsafe._ops.index import index as index
+    from tritonsafe._ops.index import index_put_ as index_put_
+    from tritonsafe._ops.index import index_select as index_select
+    from tritonsafe._ops.match import Matches as Matches
+    from tritonsafe._ops.match import match_boxes as match_boxes
+    from tritonsafe._ops.nonzero import masked_select as masked_select
+    from tritonsafe._ops.nonzero import nonzero as nonzero
+    from tritonsafe._ops.reshape import reshape as reshape
+    from tritonsafe._ops.reshape import view as view
+    from tritonsafe._ops.stack import Packed as Packed
+    from tritonsafe._ops.stack import Padded as Padded
+    from tritonsafe._ops.stack import pack as pack
+    from tritonsafe._ops.stack import stack as stack
+    from tritonsafe._ops.table import register as register
+    from tritonsafe._patches.types import Fuse as Fuse
+    from tritonsafe._patches.types import Guard as Guard
+    from tritonsafe._patches.types import Intercept as Intercept
+    from tritonsafe._patches.types import Plugin as Plugin
+    from tritonsafe._patches.types import Replace as Replace
+    from tritonsafe._repairs import repairs as repairs
+    from tritonsafe._status import status as status
+
+_EXPORTS = {
+    "_activation": ("activate", "deactivate"),
+    "_guard.api": ("guard",),
+    "_ops.collate": ("Collate", "collate"),
+    "_ops.index": ("gather", "index", "index_put_", "index_select"),
+    "_ops.match": ("Matches", "match_boxes"),
+    "_ops.nonzero": ("masked_select", "nonzero"),
+    "_ops.reshape": ("reshape", "view"),
+    "_ops.stack": ("Packed", "Padded", "pack", "stack"),
+    "_ops.table": ("register",),
+    "_patches.types": ("Fuse", "Guard", "Intercept", "Plugin", "Replace"),
+    "_repairs": ("repairs",),
+    "_status": ("status",),
+}
+
+__all__ = sorted(name for names in _EXPORTS.values() for name in names)
+
+if not TYPE_CHECKING:
+    del TYPE_CHECKING
+
+    def __getattr__(name: str) -> object:
+        for module, names in _EXPORTS.items():
+            if name in names:
+                globals()[name] = getattr(__import__(f"tritonsafe.{module}", fromlist=names), name)
+                return globals()[name]
+        raise AttributeError(f"module 'tritonsafe' has no attribute {name!r}")
+
+    def __dir__() -> "list[str]":
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,30 @@
+"""Explaining exceptions."""
+
+from __future__ import annotations
+
+import sys
+
+
+class RequestedError(RuntimeError):
+    """Raised because a setting asks for it, so no fallback may swallow it."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Attach the likely cause and the fix to an exception that is about to be raised again.
+
+    Before Python 3.11, which has no notes, the text is added to the exception's message.
+    """
+    note = f"tritonsafe: {note}"
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    elif error.args and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0]}\n{note}", *error.args[1:])
+    else:
+        error.args = (*error.args, note)
+
+
+def summary(error: BaseException) -> str:
+    """An exception on one line. Compilers put the cause last, after the source."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = " ... ".join(lines if len(lines) < 3 else [lines[0], lines[-1]])
+    return f"{type(error).__name__}: {text}"

@@ -1,0 +1,134 @@
+"""Calling back when modules are imported. In the start-up path, so it imports only `sys`."""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any, Callable
+
+    Callback = Callable[[ModuleType], None]
+
+_callbacks: "dict[str, list[Callback]]" = {}
+_adjusters: "list[Callable[[ModuleSpec], None]]" = []
+_searching: "set[str]" = set()  # Python holds its global import lock around each search
+
+
+def watch(name: str, callback: "Callback") -> None:
+    """Call `callback(module)` whenever module `name` has been executed, and now if it has been."""
+    _callbacks.setdefault(name, []).append(callback)
+    _Watcher.install()
+
+    def catch_up() -> None:
+        module = sys.modules.get(name)
+        if module is not None and callback in _callbacks.get(name, ()):
+            _safely(callback, module)
+
+    if not _after_execution(name, catch_up):
+        catch_up()
+
+
+def unwatch(name: str, callback: "Callback") -> None:
+    remaining = [other for other in _callbacks.pop(name, ()) if other != callback]
+    if remaining:
+        _callbacks[name] = remaining
+
+
+def adjust_specs(adjuster: "Callable[[ModuleSpec], None]") -> None:
+    """Let `adjuster` change the spec of every module that is imported from now on."""
+    if adjuster not in _adjusters:
+        _adjusters.append(adjuster)
+    _Watcher.install()
+
+
+def stop_adjusting(adjuster: "Callable[[ModuleSpec], None]") -> None:
+    if adjuster in _adjusters:
+        _adjusters.remove(adjuster)
+
+
+def when_loaded(prefix: str, callback: "Callable[[], None]") -> None:
+    """Call `callback` as soon as no module whose name starts with `prefix` is half executed."""
+    for name in list(sys.modules):
+        if name.startswith(prefix) and _after_execution(
+            name, lambda: when_loaded(prefix, callback)
+        ):
+            return
+    _safely(callback)
+
+
+def _after_execution(name: str, callback: "Callable[[], None]") -> bool:
+    """If module `name` is being executed, arrange a call for when that ends, and return True.
+
+    It is too late to wrap its loader. What is left to observe is importlib clearing the flag.
+    """
+    spec: Any = getattr(sys.modules.get(name), "__spec__", None)
+    if not getattr(spec, "_initializing", False):
+        return False
+    before: Any = type(spec)
+
+    class Observed(before):  # type: ignore[misc]
+        def __setattr__(self, attribute: str, value: object) -> None:
+            before.__setattr__(self, attribute, value)
+            if attribute == "_initializing" and not value:
+                object.__setattr__(self, "__class__", type(self).__base__)
+                callback()
+
+    spec.__class__ = Observed
+    return bool(spec._initializing)  # another thread may just have finished
+
+
+def _safely(callback: "Callable[..., None]", *args: object) -> None:
+    """A fault of ours must not fail the user's import."""
+    try:
+        callback(*args)
+    except Exception as error:
+        sys.stderr.write(f"tritonsafe: carrying on after an internal error: {error!r}\n")
+
+
+class _Watcher:
+    """A finder that lets the other finders do the finding."""
+
+    @classmethod
+    def install(cls) -> None:
+        if cls not in sys.meta_path:
+            sys.meta_path.insert(0, cls)
+
+    @classmethod
+    def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if (name not in _callbacks and not _adjusters) or name in _searching:
+            return None
+        _searching.add(name)
+        try:
+            for finder in list(sys.meta_path):
+                if not hasattr(finder, "find_spec"):
+                    continue
+                spec = finder.find_spec(name, path, target)
+                if spec is not None:
+                    break
+            else:
+                return None
+        finally:
+            _searching.discard(name)
+        for adjuster in _adjusters:
+            _safely(adjuster, spec)
+        if name in _callbacks and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(name, spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    """Stands in for a module's loader until the module is executed."""
+
+    def __init__(self, name: str, loader: "Any") -> None:
+        self._name, self._loader = name, loader
+
+    def __getattr__(self, attribute: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), attribute)
+
+    def exec_module(self, module: "Any") -> None:
+        if getattr(module.__spec__, "loader", None) is self:
+            module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for callback in list(_callbacks.get(self._name, ())):
+            _safely(callback, module)

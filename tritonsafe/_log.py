@@ -1,0 +1,58 @@
+"""Messages to the user.
+
+They go through the `tritonsafe` logger and not `warnings`, so that `-W error` cannot turn one into
+a crash. The logger has its own handler, because frameworks replace the root logger's.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+
+from tritonsafe import _settings
+
+_logger = logging.getLogger("tritonsafe")
+_said: set[object] = set()
+_rank: int | None = None
+
+
+class _CurrentStderr:
+    """Frameworks also replace `sys.stderr`."""
+
+    def write(self, text: str) -> None:
+        if sys.stderr is not None:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+
+if not _logger.handlers:
+    _logger.addHandler(logging.StreamHandler(_CurrentStderr()))
+    _logger.propagate = False
+if _logger.level == logging.NOTSET:
+    _logger.setLevel(logging.WARNING)
+
+
+def rank() -> int | None:
+    """This process's rank in distributed training, remembered after the group is destroyed."""
+    global _rank
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and getattr(distributed, "is_initialized", bool)():
+        _rank = distributed.get_rank()
+    for known in (_rank, _settings.current.rank):
+        if known is not None:
+            return known
+    text = os.environ.get("RANK", "")
+    return int(text) if text.isdecimal() else None
+
+
+def warn(message: str) -> None:
+    _logger.disabled = False  # logging.config switches off every logger that it is not told about
+    number = rank()
+    _logger.warning("tritonsafe%s: %s", "" if number is None else f" [rank {number}]", message)
+
+
+def warn_once(key: object, message: str) -> None:
+    if key not in _said:
+        _said.add(key)
+        warn(message)

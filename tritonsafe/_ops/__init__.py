@@ -1,0 +1,1 @@
+"""The public ops: argument checks, and each op's row of the registry."""

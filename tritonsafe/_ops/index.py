@@ -1,0 +1,240 @@
+"""Indexing across devices."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator
+
+import torch
+from torch import Tensor
+
+from tritonsafe._modes import is_capturing
+from tritonsafe._ops import samples
+from tritonsafe._ops.arguments import as_integer, require_tensor
+from tritonsafe._ops.nonzero import nonzero
+from tritonsafe._ops.reshape import KERNEL_FROM as _WIDE_OFFSETS_FROM
+from tritonsafe._registry import Arguments, Implementation, Op
+from tritonsafe._triton import launcher
+from tritonsafe_kernels.index import fallback, keys
+
+#: From this many indices, checking their range inside the kernel saves more than its launch costs.
+#: Not tuned on a GPU.
+_KERNEL_FROM = 2**20
+
+#: A CPU tensor smaller than this is indexed by torch directly, whatever masks the key holds.
+_SMALL = 2**27
+
+_CPU = torch.device("cpu")
+
+
+def _rows(device: torch.device) -> tuple[Tensor, Tensor]:
+    return samples.values(41, 24, device=device), (torch.arange(37, device="cpu") * 7 % 41).to(device)
+
+
+def _index_samples(device: torch.device) -> Iterator[Arguments]:
+    x, rows = _rows(device)
+    yield x, [0], [rows - 41]
+
+
+def _put_samples(device: torch.device) -> Iterator[Arguments]:
+    x, rows = _rows(device)
+    yield x, [0], [rows], -x[:37]
+
+
+def _gather_samples(device: torch.device) -> Iterator[Arguments]:
+    yield _rows(device)[0], 1, samples.scrambled(40, 19, below=24).to(device), device
+
+
+def _select_samples(device: torch.device) -> Iterator[Arguments]:
+    x, rows = _rows(device)
+    yield x, 0, rows, device
+    if device.type == "cuda":
+        yield x.cpu().pin_memory(), 0, rows, device
+
+
+def _unreachable(x: Tensor, dim: int, index: Tensor, device: torch.device) -> str | None:
+    if x.device == device or (x.device == _CPU and device.type == "cuda" and x.is_pinned()):
+        return None
+    return f"x must be on {device} or in pinned memory, and it is on {x.device}"
+
+
+def _along_op(name: str, samples_for: Any) -> Op:
+    kernel = Implementation(
+        *("triton", "triton", 20, launcher("index", name), _unreachable),
+        is_worthwhile=lambda x, dim, index, device: (
+            x.device != device or index.numel() >= _KERNEL_FROM
+        ),
+    )
+    return Op(name, getattr(fallback, name), samples_for, kernel)
+
+
+def _unwritable(x: Tensor, axes: Any, indices: Any, value: Tensor) -> str | None:
+    if x.is_conj() or x.is_neg():
+        return "x is a lazily conjugated or negated view"
+    if any(step == 0 and size > 1 for size, step in zip(x.shape, x.stride())):
+        return "x is expanded, so its elements share memory"
+    if torch.are_deterministic_algorithms_enabled():
+        return "deterministic algorithms are on, and repeated indices would race"
+    return None
+
+
+def _is_wide(x: Tensor, *_: Any) -> bool:
+    return x.numel() >= _WIDE_OFFSETS_FROM
+
+
+INDEX = Op(
+    "index",
+    fallback.index,
+    _index_samples,
+    Implementation("triton", "triton", 20, launcher("index", "index"), is_worthwhile=_is_wide),
+)
+INDEX_PUT = Op(
+    "index_put_",
+    fallback.index_put_,
+    _put_samples,
+    Implementation("triton", "triton", 20, launcher("index", "index_put_"), _unwritable, _is_wide),
+    in_place=True,
+)
+GATHER = _along_op("gather", _gather_samples)
+INDEX_SELECT = _along_op("index_select", _select_samples)
+
+
+def _is_small_on_cpu(op: Op, x: Tensor, backend: str | None) -> bool:
+    """There, torch checks the range itself, and a failed call has no lasting effect."""
+    return op.allows_shortcut(backend) and x.device == _CPU and x.numel() < _SMALL
+
+
+def index(x: Tensor, key: Any, *, backend: str | None = None) -> Tensor:
+    """`x[key]`, with the tensors in `key` on any device. The result is on `x`'s device.
+
+    An index out of range raises IndexError, on a GPU too. Masks may be of any size.
+    """
+    require_tensor("x", x)
+    if is_capturing() or _is_small_on_cpu(INDEX, x, backend):
+        return x[keys.moved(key, x.device)]
+    parts = keys.split(x, key, nonzero)
+    if not parts.axes:
+        INDEX.require(backend, x.device)
+        return x[parts.basic]
+    selected: Tensor = INDEX(backend, x.device, x[parts.basic], parts.axes, parts.indices)
+    return selected
+
+
+def index_put_(x: Tensor, key: Any, value: Any, *, backend: str | None = None) -> Tensor:
+    """`x[key] = value`, with `value` and the tensors in `key` on any device. Returns `x`.
+
+    An index out of range raises IndexError before anything is written.
+    """
+    require_tensor("x", x)
+    if isinstance(value, Tensor) and value.device != x.device:
+        value = value.to(x.device)
+    if is_capturing() or (_is_small_on_cpu(INDEX_PUT, x, backend) and keys.is_mask(key)):
+        x[keys.moved(key, x.device)] = value
+        return x
+    if _is_small_on_cpu(INDEX_PUT, x, backend) and keys.is_short_and_in_range(key, x):
+        x[key] = value
+        return x
+
+    parts = keys.split(x, key, nonzero)
+    if not parts.axes:
+        INDEX_PUT.require(backend, x.device)
+        x[parts.basic] = value
+        return x
+    target = x[parts.basic]
+    value = _fitted(value, target, keys.result_shape(target, parts.axes, parts.indices))
+    if x.requires_grad and torch.is_grad_enabled():
+        target[(slice(0),) * target.dim()].zero_()  # torch's errors, such as that for a leaf
+    INDEX_PUT(backend, x.device, target, parts.axes, parts.indices, value)
+    return x
+
+
+def _fitted(value: Any, x: Tensor, shape: list[int]) -> Tensor:
+    """`value` as a tensor that broadcasts to `shape` and shares no memory with `x`."""
+    if not isinstance(value, Tensor):
+        cell = x.new_empty(())
+        cell[...] = value
+        return cell
+    if value.dtype != x.dtype and value.dim():
+        raise TypeError(f"value must have x's dtype, {x.dtype}, got {value.dtype}")
+    value = value.to(x.dtype)
+    while value.dim() > len(shape) and value.shape[0] == 1:
+        value = value[0]
+    sizes = zip(reversed(value.shape), reversed(shape))
+    if value.dim() > len(shape) or any(size not in (1, room) for size, room in sizes):
+        raise ValueError(f"value must broadcast to {tuple(shape)}, got shape {tuple(value.shape)}")
+    return value.clone() if keys.may_overlap(value, x) else value
+
+
+def _checked(x: Tensor, dim: int, index: Tensor, device: Any) -> tuple[int, torch.device]:
+    rank = max(x.dim(), 1)
+    if not -rank <= as_integer("dim", dim) < rank:
+        raise IndexError(f"dim must be from {-rank} to {rank - 1}, got {dim}")
+    if index.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"index must have dtype torch.int64 or torch.int32, got {index.dtype}")
+    # Allocating turns "cuda" into the current GPU, so that devices compare equal.
+    return dim % rank, x.device if device is None else torch.empty(0, device=device).device
+
+
+def _directly(op: Op, x: Tensor, dim: int, index: Tensor, device: Any, backend: Any) -> Any:
+    """torch's own result where that is right and quick, else None."""
+    require_tensor("x", x)
+    require_tensor("index", index)
+    stock = torch.gather if op is GATHER else torch.index_select
+    if is_capturing():
+        result = stock(x, dim, index.to(x.device))
+        return result if device is None else result.to(device)
+    if op.allows_shortcut(backend) and device is None and x.device == index.device == _CPU:
+        with contextlib.suppress(RuntimeError, IndexError, TypeError):  # explained by the caller
+            return stock(x, dim, index)
+    return None
+
+
+def gather(
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    *,
+    device: torch.device | str | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`torch.gather` with `index` on any device. The result is on `device`, by default `x`'s.
+
+    An index out of range raises IndexError, on a GPU too. If `x` is pinned and `device` is a GPU,
+    the kernel reads only the elements asked for, straight from host memory.
+    """
+    result: Tensor | None = _directly(GATHER, x, dim, index, device, backend)
+    if result is not None:
+        return result
+    dim, device = _checked(x, dim, index, device)
+    source, chosen = torch.atleast_1d(x, index)
+    if index.numel() == 0:
+        return source.flatten()[:0].reshape(index.shape).to(device)
+    sizes = enumerate(zip(chosen.shape, source.shape))
+    if chosen.dim() != source.dim() or any(size > room for i, (size, room) in sizes if i != dim):
+        raise ValueError(
+            f"index must have x's rank, and be no larger than x except along dim {dim}, got "
+            f"shapes {tuple(index.shape)} and {tuple(x.shape)}"
+        )
+    gathered: Tensor = GATHER(backend, device, source, dim, chosen, device)
+    return gathered if index.dim() else gathered[0]
+
+
+def index_select(
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    *,
+    device: torch.device | str | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`torch.index_select` across devices, as `gather` is."""
+    result: Tensor | None = _directly(INDEX_SELECT, x, dim, index, device, backend)
+    if result is not None:
+        return result
+    dim, device = _checked(x, dim, index, device)
+    if index.dim() > 1 or (x.dim() == 0 and index.numel() != 1):
+        expected = "have one axis" if x.dim() else "have one element, because x is a scalar"
+        raise ValueError(f"index must {expected}, got shape {tuple(index.shape)}")
+    source, chosen = torch.atleast_1d(x, index)
+    selected: Tensor = INDEX_SELECT(backend, device, source, dim, chosen, device)
+    return selected if x.dim() else selected[0]

@@ -1,0 +1,190 @@
+"""`match_boxes`."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from tritonsafe import _settings
+from tritonsafe._modes import is_capturing
+from tritonsafe._ops import samples
+from tritonsafe._ops.arguments import as_integer, require_choice, require_tensor
+from tritonsafe._registry import Arguments, Implementation, Op, with_scratch
+from tritonsafe._triton import launcher
+from tritonsafe_kernels.match import dense, tiled
+from tritonsafe_kernels.match.rules import MAX_THRESHOLDS, RULES, Options, overlap
+
+#: On a CPU, the tiled path's set-up is repaid from about this many pairs.
+_TILED_FROM = 60_000
+
+
+class Matches(NamedTuple):
+    """One entry for each anchor."""
+
+    #: int64: the box that the anchor is given, whatever its label. 0 if there are no boxes.
+    box: Tensor
+    #: int8: the label of the band that `iou` falls in, or 1 for a low-quality match.
+    label: Tensor
+    #: The anchor's best overlap with any box. -1 if it is ignored.
+    iou: Tensor
+
+
+def _samples(device: torch.device) -> Iterator[Arguments]:
+    boxes, anchors = samples.awkward_matching(device)
+    plain = Options(RULES["detectron2"], (0.3, 0.7), (0, -1, 1), "ties", 0.0, None, "union", None)
+    yield boxes, anchors, plain
+    ignore = (samples.scrambled(len(anchors), below=9) == 0).to(device)
+    other = plain._replace(rules=RULES["mmdet"], low_quality="first", ignore=ignore)
+    yield torch.cat([boxes + 500, boxes]), anchors, other
+
+
+def _tiled_refuses(boxes: Tensor, anchors: Tensor, options: Options) -> str | None:
+    if options.iou is not None:
+        return "it cannot see into a custom iou function"
+    if boxes.dtype != torch.float32 or anchors.dtype != torch.float32:
+        return f"boxes and anchors must be float32, got {boxes.dtype} and {anchors.dtype}"
+    return None
+
+
+def _kernel_refuses(boxes: Tensor, anchors: Tensor, options: Options) -> str | None:
+    if len(options.thresholds) > MAX_THRESHOLDS:
+        return f"thresholds must have at most {MAX_THRESHOLDS} entries"
+    if len(anchors) >= 2**32 or len(boxes) >= 2**30:
+        return "there must be fewer than 2^32 anchors and 2^30 boxes"
+    return _tiled_refuses(boxes, anchors, options)
+
+
+def _tiling_pays(boxes: Tensor, anchors: Tensor, options: Options) -> bool:
+    pairs = len(boxes) * len(anchors)
+    if anchors.device.type == "cpu":
+        return pairs >= _TILED_FROM and len(anchors) >= 256
+    # It waits for the device at each step, so there it is for what one dense chunk cannot hold.
+    return pairs * dense.BYTES_PER_PAIR > _settings.current.scratch
+
+
+MATCH = Op(
+    "match_boxes",
+    with_scratch(dense.match),
+    _samples,
+    Implementation("triton", "triton", 20, launcher("match", "match"), _kernel_refuses),
+    Implementation("tiled", "torch", 10, with_scratch(tiled.match), _tiled_refuses, _tiling_pays),
+)
+
+
+def match_boxes(
+    boxes: Tensor,
+    anchors: Tensor,
+    *,
+    rules: str = "detectron2",
+    thresholds: Sequence[float] = (0.5,),
+    labels: Sequence[int] | None = None,
+    low_quality: str | None = None,
+    min_iou: float = 0.0,
+    ignore: Tensor | None = None,
+    over: str = "union",
+    iou: Callable[[Tensor, Tensor], Tensor] | None = None,
+    backend: str | None = None,
+) -> Matches:
+    """Give each anchor its best box and a label, without the boxes x anchors matrix.
+
+    The result has the bits of the chosen framework's IoU and matcher. Among equal overlaps the
+    first box wins.
+
+    Args:
+        boxes: `(G, 4)` as x1, y1, x2, y2.
+        anchors: `(A, 4)`, on the same device.
+        rules: whose rounding and tie rules to follow: `"detectron2"`, `"torchvision"`, `"mmdet"`
+            or `"maskrcnn_benchmark"`.
+        thresholds: ascending. An overlap equal to a threshold is in the band above it.
+        labels: one int8 value for each band. By default 0 for the lowest, 1 for the highest, and
+            -1 between them.
+        low_quality: also give label 1 to each box's best anchors: all that tie (`"ties"`), or the
+            first (`"first"`). Under mmdet's rules, and with `"first"`, such an anchor is also given
+            that box, and the last box wins. A box that overlaps nothing ties with every anchor.
+        min_iou: a box whose best overlap is lower makes no low-quality match.
+        ignore: `(A,)` bool. These anchors have overlap -1 with every box.
+        over: divide the intersection by the `"union"`, or by the `"anchor"`'s or `"box"`'s area.
+        iou: a function from `(g, k)` boxes and `(A, k)` anchors to their `(g, A)` overlaps, for
+            other shapes such as rotated boxes. It is called on a few boxes at a time.
+    """
+    _check_tensors(boxes, anchors, ignore, columns=4 if iou is None else None)
+    require_choice("rules", rules, *RULES)
+    require_choice("low_quality", low_quality, None, "ties", "first")
+    require_choice("over", over, "union", "anchor", "box")
+    if not isinstance(min_iou, (int, float)) or not min_iou >= 0:
+        raise ValueError(f"min_iou must be a number that is at least 0, got {min_iou!r}")
+    if iou is not None and not callable(iou):
+        raise TypeError(f"iou must be a function, got {type(iou).__name__}")
+    options = Options(
+        RULES[rules], *_bands(thresholds, labels), low_quality, float(min_iou), ignore, over, iou
+    )
+    if iou is None:
+        boxes, anchors = _cast(boxes, anchors, options)
+
+    if is_capturing():
+        return Matches(*dense.match_whole(boxes, anchors, options))
+    if len(boxes) == 0 or len(anchors) == 0:
+        MATCH.require(backend, anchors.device)
+        return Matches(*dense.match_whole(boxes, anchors, options))
+    found = Matches(*MATCH(backend, anchors.device, boxes.detach(), anchors.detach(), options))
+    if torch.is_grad_enabled() and (boxes.requires_grad or anchors.requires_grad) and iou is None:
+        return found._replace(iou=_differentiable_iou(boxes, anchors, options, found, backend))
+    return found
+
+
+def _check_tensors(boxes: Tensor, anchors: Tensor, ignore: Any, columns: int | None) -> None:
+    for name, x in (("boxes", boxes), ("anchors", anchors)):
+        require_tensor(name, x)
+        if x.dim() != 2 or (columns is not None and x.shape[1] != columns):
+            raise ValueError(f"{name} must have shape (n, {columns or 'k'}), got {tuple(x.shape)}")
+        if x.is_complex() or x.dtype == torch.bool:
+            raise TypeError(f"{name} must have a real or integer dtype, got {x.dtype}")
+    if boxes.device != anchors.device:
+        raise ValueError(f"boxes must be on the anchors' device, {anchors.device}, got {boxes.device}")
+    if ignore is not None:
+        require_tensor("ignore", ignore)
+        if (ignore.dtype, ignore.shape, ignore.device) != (torch.bool, anchors.shape[:1], boxes.device):
+            raise ValueError(
+                f"ignore must be a torch.bool tensor of shape ({len(anchors)},) on {boxes.device}, "
+                f"got {ignore.dtype} of shape {tuple(ignore.shape)} on {ignore.device}"
+            )
+
+
+def _bands(thresholds: Any, labels: Any) -> tuple[list[float], list[int]]:
+    try:
+        limits = [float(threshold) for threshold in thresholds]
+    except (TypeError, ValueError):
+        raise TypeError(f"thresholds must be a sequence of numbers, got {thresholds!r}") from None
+    if not limits or not all(low <= high for low, high in zip(limits, [*limits[1:], limits[-1]])):
+        raise ValueError(f"thresholds must be one or more ascending numbers, got {thresholds!r}")
+    if labels is None:
+        return limits, [0, *[-1] * (len(limits) - 1), 1]
+    if not isinstance(labels, (list, tuple)) or len(labels) != len(limits) + 1:
+        raise ValueError(f"labels must have {len(limits) + 1} entries, one a band, got {labels!r}")
+    values = [as_integer("each of labels", label) for label in labels]
+    if not all(-128 <= value < 128 for value in values):
+        raise ValueError(f"labels must be from -128 to 127, got {labels!r}")
+    return limits, values
+
+
+def _cast(boxes: Tensor, anchors: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """Convert to float32 up front wherever that is what stock's arithmetic comes to."""
+    dtypes = (boxes.dtype, anchors.dtype)
+    mixed = torch.float32 in dtypes and (torch.float16 in dtypes or torch.bfloat16 in dtypes)
+    if options.rules.float32 or (options.rules.widen and mixed):
+        return boxes.float(), anchors.float()
+    return boxes, anchors
+
+
+def _differentiable_iou(
+    boxes: Tensor, anchors: Tensor, options: Options, found: Matches, backend: str | None
+) -> Tensor:
+    """The same values, computed again from each anchor's best box where autograd can see."""
+    best = found.box
+    if options.low_quality and options.reassigns:
+        plain = options._replace(low_quality=None)
+        best = MATCH(backend, anchors.device, boxes.detach(), anchors.detach(), plain)[0]
+    iou = overlap(boxes[best], anchors, options)
+    return iou if options.ignore is None else iou.masked_fill(options.ignore, -1)

@@ -1,0 +1,96 @@
+"""`reshape` and `view`."""
+
+from __future__ import annotations
+
+from typing import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from tritonsafe._modes import is_capturing
+from tritonsafe._ops import empty_shapes, samples
+from tritonsafe._ops.arguments import as_integer, require_tensor
+from tritonsafe._registry import Arguments, Implementation, Op, resolve
+from tritonsafe._triton import launcher
+from tritonsafe_kernels.reshape import fallback
+
+#: Above this many elements torch splits a copy to keep to 32-bit offsets. Not tuned on a GPU.
+KERNEL_FROM = 2**31
+
+
+def _samples(device: torch.device) -> Iterator[Arguments]:
+    yield samples.values(5, 30, 8, device=device).transpose(0, 1), (30, 40)
+
+
+RESHAPE = Op(
+    "reshape",
+    fallback.reshape,
+    _samples,
+    Implementation(
+        *("triton", "triton", 20, launcher("reshape", "reshape")),
+        is_worthwhile=lambda x, shape: x.numel() >= KERNEL_FROM,
+    ),
+)
+
+
+def _settled(x: Tensor, shape: int | Sequence[int], if_empty: int | None) -> Sequence[int]:
+    """`shape`, with a `-1` that torch would refuse replaced by its value."""
+    require_tensor("x", x)
+    if isinstance(shape, int):
+        shape = (shape,)
+    elif not isinstance(shape, (tuple, list)):
+        raise TypeError(f"shape must be a tuple or list of integers, got {type(shape).__name__}")
+    if if_empty is not None:
+        if_empty = as_integer("if_empty", if_empty, least=0)
+    if torch.jit.is_tracing() or x.numel() != 0:  # type: ignore[attr-defined]
+        return shape
+    shape = [as_integer("each size in shape", size) for size in shape]
+    if not empty_shapes.is_ambiguous(x.shape, shape):
+        return shape
+    value = empty_shapes.cancel(x.shape, shape, (x.shape, shape)) if if_empty is None else if_empty
+    if value is None:
+        raise RuntimeError(
+            f"cannot reshape a tensor of shape {tuple(x.shape)} into {tuple(shape)}: it has no "
+            "elements, so the -1 could be any size. Pass that size as if_empty."
+        )
+    return empty_shapes.filled(shape, value)
+
+
+def reshape(
+    x: Tensor,
+    shape: int | Sequence[int],
+    *,
+    if_empty: int | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`x.reshape(shape)`, which also takes a `-1` when `x` has no elements.
+
+    That `-1` becomes `if_empty`. Without it, the zeros of the two shapes are taken to be the same
+    axes and cancelled, so `(0, 2048, 1, 1)` into `(0, -1)` gives `(0, 2048)`; if what is left does
+    not divide, the call raises.
+    """
+    shape = _settled(x, shape, if_empty)
+    if is_capturing() or (RESHAPE.allows_shortcut(backend) and x.numel() < KERNEL_FROM):
+        return x.reshape(shape)
+    try:
+        viewed = x.view(shape)
+    except RuntimeError:
+        sizes = x.new_empty(()).expand(x.shape).reshape(shape).shape  # torch checks, without a copy
+        copied: Tensor = RESHAPE(backend, x.device, x, tuple(sizes))
+        return copied
+    RESHAPE.require(backend, x.device)
+    return viewed
+
+
+def view(
+    x: Tensor,
+    shape: int | Sequence[int],
+    *,
+    if_empty: int | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`x.view(shape)`, with the `-1` of an empty tensor as in `reshape`. It never moves data."""
+    shape = _settled(x, shape, if_empty)
+    if not is_capturing() and resolve(backend) == "triton":
+        RESHAPE.require(backend, x.device)
+    return x.view(shape)

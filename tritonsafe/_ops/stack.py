@@ -1,0 +1,215 @@
+"""`stack` and `pack`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any, Iterator, NamedTuple, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritonsafe._modes import is_capturing
+from tritonsafe._ops import samples
+from tritonsafe._ops.arguments import as_integer, require_tensor
+from tritonsafe._registry import Arguments, Implementation, Op
+from tritonsafe._triton import launcher
+from tritonsafe_kernels.stack import fallback
+
+#: From this many tensors, one launch and its table cost less than a launch for each tensor.
+#: Not tuned on a GPU.
+_STACK_KERNEL_FROM = 8
+
+_CPU = torch.device("cpu")
+
+
+class Padded(NamedTuple):
+    """Tensors padded at the end of each axis and stacked."""
+
+    #: `(batch, *largest shape)`.
+    data: Tensor
+    #: `(batch, rank)` int64, made on the CPU: each tensor's own shape.
+    sizes: Tensor
+
+    @property
+    def mask(self) -> Tensor:
+        """A bool tensor like `data` that is True at values and False at padding."""
+        data, sizes = self.data, self.sizes.to(self.data.device)
+        mask = torch.ones(len(data), dtype=torch.bool, device=data.device)
+        for axis, room in enumerate(data.shape[1:]):
+            inside = torch.arange(room, device=data.device) < sizes[:, axis, None]
+            mask = mask[..., None] & inside.view(len(data), *[1] * axis, room)
+        return mask
+
+    def unbind(self) -> tuple[Tensor, ...]:
+        """The original tensors, as views of `data`."""
+        return tuple(map(fallback.corner, self.data.unbind(), self.sizes.tolist()))
+
+
+class Packed(NamedTuple):
+    """Tensors concatenated along their first axis."""
+
+    #: `(total rows, ...)`.
+    data: Tensor
+    #: `(batch + 1,)` int64, made on the CPU: tensor `i` is `data[offsets[i]:offsets[i + 1]]`.
+    offsets: Tensor
+
+    @property
+    def batch_index(self) -> Tensor:
+        """For each row of `data`, on its device, the number of the tensor that it came from."""
+        return torch.repeat_interleave(self.offsets.diff()).to(self.data.device)
+
+    def unbind(self) -> tuple[Tensor, ...]:
+        """The original tensors, as views of `data`."""
+        return tuple(self.data.split(self.offsets.diff().tolist()))
+
+
+def _ragged(device: torch.device) -> list[Tensor]:
+    x = samples.values(200, 4, device=device)
+    return [x[:3], x[:0], x[3:], x[::9]]
+
+
+def _stack_samples(device: torch.device) -> Iterator[Arguments]:
+    yield _ragged(device), (197, 4), -1
+    yield [x.t() for x in _ragged(device)], (5, 200), 0
+
+
+STACK = Op(
+    "stack",
+    fallback.stack,
+    _stack_samples,
+    Implementation(
+        *("triton", "triton", 20, launcher("stack", "stack")),
+        is_worthwhile=lambda tensors, *_: len(tensors) >= _STACK_KERNEL_FROM,
+    ),
+)
+
+PACK = Op(
+    "pack",
+    fallback.pack,
+    lambda device: [(_ragged(device),)],
+    Implementation(
+        *("triton", "triton", 20, launcher("stack", "pack")),
+        # torch.cat is a single launch already, unless an input is strided.
+        is_worthwhile=lambda tensors: (
+            len(tensors) >= _STACK_KERNEL_FROM and not all(x.is_contiguous() for x in tensors)
+        ),
+    ),
+)
+
+
+def _integers(values: Any) -> Tensor:
+    """A table on the CPU. NumPy reads lists several times faster than torch does."""
+    if is_capturing():
+        return torch.tensor(values, dtype=torch.int64, device=_CPU)
+    return torch.from_numpy(np.array(values, np.int64))
+
+
+def uniform(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[torch.Size]]:
+    """The tensors with one rank, dtype and device, and their shapes."""
+    if not isinstance(tensors, (list, tuple)):
+        raise TypeError(f"tensors must be a list or tuple, got {type(tensors).__name__}")
+    if not tensors:
+        raise ValueError("tensors must hold at least one tensor, got none")
+    require_tensor("tensors[0]", tensors[0])
+    dtype, device, rank = tensors[0].dtype, tensors[0].device, tensors[0].dim()
+    for x in tensors:
+        if not (isinstance(x, Tensor) and x.dtype == dtype and x.device == device and x.ndim == rank):
+            tensors = _reconciled(tensors)
+            break
+    return tensors, [x.shape for x in tensors]
+
+
+def _reconciled(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """An empty tensor has no say in the dtype, and a bare `(0,)` none in the shape or device."""
+    for number, x in enumerate(tensors):
+        require_tensor(f"tensors[{number}]", x)
+    shaped = [(i, x) for i, x in enumerate(tensors) if x.shape != (0,)] or [(0, tensors[0])]
+    first, model = shaped[0]
+    for number, x in shaped:
+        if x.device != model.device or x.dim() != model.dim():
+            raise ValueError(
+                f"tensors must share a device and a rank, but tensors[{first}] has shape "
+                f"{tuple(model.shape)} on {model.device} and tensors[{number}] has shape "
+                f"{tuple(x.shape)} on {x.device}"
+            )
+    if model.dim() == 0 and len(shaped) < len(tensors):
+        raise ValueError("tensors must share a rank, but some are scalars and some have shape (0,)")
+    dtypes = [x.dtype for x in tensors if x.numel()] or [model.dtype]
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    return [
+        (x.reshape(0, *model.shape[1:]) if x.shape == (0,) else x).to(model.device, dtype)
+        for x in tensors
+    ]
+
+
+def require_padding(value: Any, dtype: torch.dtype) -> None:
+    if not isinstance(value, (int, float, complex)):
+        raise TypeError(f"padding_value must be a number, got {type(value).__name__}")
+    if dtype.is_complex or (dtype.is_floating_point and not isinstance(value, complex)):
+        return
+    if dtype == torch.bool:
+        low, high = 0, 1
+    elif not dtype.is_floating_point:
+        low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    if isinstance(value, complex) or not low <= value <= high or value != int(value):
+        raise ValueError(f"padding_value must be a value of {dtype}, got {value!r}")
+
+
+def stack(
+    tensors: Sequence[Tensor],
+    *,
+    padding_value: complex = 0,
+    size_divisibility: int = 1,
+    backend: str | None = None,
+) -> Padded:
+    """Stack tensors that differ in any axis, padding each at the end of every axis.
+
+    The last two axes are rounded up to a multiple of `size_divisibility`. An empty `(0,)` beside
+    tensors of shape `(n, 4)` stands for `(0, 4)`.
+    """
+    tensors, shapes = uniform(tensors)
+    shape = [max(sizes) for sizes in zip(*shapes)]
+    if size_divisibility != 1:
+        step = as_integer("size_divisibility", size_divisibility, least=1)
+        shape[-2:] = [-(-size // step) * step for size in shape[-2:]]
+    if padding_value != 0:
+        require_padding(padding_value, tensors[0].dtype)
+    if is_capturing():
+        data = fallback.traceable_stack(tensors, shape, padding_value)
+    elif STACK.allows_shortcut(backend) and tensors[0].device == _CPU:
+        data = fallback.stack(tensors, shape, padding_value)
+    else:
+        data = STACK(backend, tensors[0].device, tensors, shape, padding_value)
+    return Padded(data, _integers(shapes))
+
+
+def pack(tensors: Sequence[Tensor], *, backend: str | None = None) -> Packed:
+    """Concatenate tensors that differ in their first axis only, and keep where each starts.
+
+    An empty `(0,)` beside tensors of shape `(n, 4)` stands for `(0, 4)`.
+    """
+    tensors, shapes = uniform(tensors)
+    if not shapes[0]:
+        raise ValueError("tensors must have at least one axis, got scalars")
+    if is_capturing() or (PACK.allows_shortcut(backend) and tensors[0].device == _CPU):
+        try:
+            data = fallback.pack(tensors)
+        except RuntimeError:
+            _require_rows(shapes)
+            raise
+    else:
+        _require_rows(shapes)
+        data = PACK(backend, tensors[0].device, tensors)
+    return Packed(data, _integers([0, *itertools.accumulate([shape[0] for shape in shapes])]))
+
+
+def _require_rows(shapes: Sequence[torch.Size]) -> None:
+    row = shapes[0][1:]
+    for number, shape in enumerate(shapes):
+        if shape[1:] != row:
+            raise ValueError(
+                f"tensors may differ in their first axis only, but tensors[0] has shape "
+                f"{tuple(shapes[0])} and tensors[{number}] has shape {tuple(shape)}"
+            ) from None

@@ -1,0 +1,112 @@
+"""The `TRITONSAFE_*` environment variables."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any, Callable, Mapping, NamedTuple
+
+from tritonsafe._startup import TRUE
+
+BACKENDS = ("auto", "triton", "torch")
+
+_PREFIX = "TRITONSAFE_"
+_FALSE = ("0", "false", "no", "off")
+
+
+class Settings(NamedTuple):
+    #: True for everything, or else the lower-case names of plugins and patches.
+    disable: bool | tuple[str, ...] = ()
+    backend: str = "auto"
+    guard: tuple[str, ...] = ()
+    on_repair: str = "warn"
+    verify: bool = False
+    scratch_mb: float = 256
+    report: str | None = None
+    rank: int | None = None
+
+    @property
+    def scratch(self) -> int:
+        return int(self.scratch_mb * 2**20)
+
+
+def _choice(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _flag(text: str) -> bool:
+    return _choice(*TRUE, *_FALSE)(text) in TRUE
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip().lower() for name in text.split(",") if name.strip())
+
+
+def _disable(text: str) -> bool | tuple[str, ...]:
+    return (_flag(text) or ()) if text.lower() in TRUE + _FALSE else _names(text)
+
+
+def _modules(text: str) -> tuple[str, ...]:
+    if not all(part.isidentifier() for name in _names(text) for part in name.split(".")):
+        raise ValueError("a comma list of module or package names, such as utils.loss,models")
+    return _names(text)
+
+
+def _megabytes(text: str) -> float:
+    try:
+        if 1 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError("a number of megabytes, at least 1")
+
+
+def _rank(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError("a whole number")
+    return int(text)
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "disable": _disable,
+    "backend": _choice(*BACKENDS),
+    "guard": _modules,
+    "on_repair": _choice("warn", "silent", "raise"),
+    "verify": _flag,
+    "scratch_mb": _megabytes,
+    "report": lambda text: os.path.abspath(os.path.expanduser(text)),
+    "rank": _rank,
+}
+
+
+def parse(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """The settings, with the default in place of each bad value, and a message for each mistake."""
+    values, problems = {}, []
+    for variable, text in sorted(environ.items()):
+        if not variable.upper().startswith(_PREFIX):
+            continue
+        field = variable[len(_PREFIX) :].strip().lower()
+        if field not in _PARSERS:
+            valid = ", ".join(_PREFIX + name.upper() for name in _PARSERS)
+            problems.append(f"{variable} is not a setting; the settings are {valid}")
+        elif text.strip():
+            try:
+                values[field] = _PARSERS[field](text.strip())
+            except ValueError as expected:
+                problems.append(f"{variable}={text!r} is not valid; expected {expected}")
+    return Settings(**values), problems
+
+
+def reload() -> list[str]:
+    """Read the environment again, and return the mistakes in it."""
+    global current
+    current, problems = parse(os.environ)
+    return problems
+
+
+current = parse(os.environ)[0]

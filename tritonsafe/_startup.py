@@ -1,0 +1,44 @@
+"""The hook that `tritonsafe.pth` runs in every Python process, sometimes twice.
+
+It only arranges to be called back when torch is imported.
+"""
+
+import os
+
+from tritonsafe import _imports
+
+TRUE = ("1", "true", "yes", "on")
+
+#: Set by `tritonsafe run` for itself and its children: the source tree to guard.
+RUN_ROOT = "_TRITONSAFE_RUN_ROOT"
+
+_started = False
+
+
+def start() -> None:
+    global _started
+    if _started or os.environ.get("TRITONSAFE_DISABLE", "").strip().lower() in TRUE:
+        return
+    _started = True
+    _imports.watch("torch", _on_torch)
+    if os.environ.get("TRITONSAFE_GUARD") or os.environ.get(RUN_ROOT):
+        from tritonsafe._guard import modules
+
+        modules.start()
+
+
+def cancel() -> None:
+    """Stop waiting for torch."""
+    _imports.unwatch("torch", _on_torch)
+
+
+def _on_torch(_: object) -> None:
+    cancel()
+    # If one of our own modules is importing torch, plugins cannot import from it yet.
+    _imports.when_loaded("tritonsafe", _activate)
+
+
+def _activate() -> None:
+    from tritonsafe._activation import activate
+
+    activate()
