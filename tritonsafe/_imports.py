@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
     Callback = Callable[[ModuleType], None]
 
+OUR_PACKAGES = ("tritonsafe", "tritonsafe_kernels", "tritonsafe_plugins", "tritonsafe_bench")
+
 _callbacks: "dict[str, list[Callback]]" = {}
 _adjusters: "list[Callable[[ModuleSpec], None]]" = []
 _searching: "set[str]" = set()  # Python holds its global import lock around each search
@@ -47,11 +49,11 @@ def stop_adjusting(adjuster: "Callable[[ModuleSpec], None]") -> None:
         _adjusters.remove(adjuster)
 
 
-def when_loaded(prefix: str, callback: "Callable[[], None]") -> None:
-    """Call `callback` as soon as no module whose name starts with `prefix` is half executed."""
+def when_loaded(packages: "tuple[str, ...]", callback: "Callable[[], None]") -> None:
+    """Call `callback` as soon as no module of `packages` is half executed."""
     for name in list(sys.modules):
-        if name.startswith(prefix) and _after_execution(
-            name, lambda: when_loaded(prefix, callback)
+        if name.partition(".")[0] in packages and _after_execution(
+            name, lambda: when_loaded(packages, callback)
         ):
             return
     _safely(callback)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from typing import Any, Callable
 
@@ -36,6 +37,27 @@ _dispatch_modes = _first("_C._len_torch_dispatch_stack")
 def is_capturing() -> bool:
     """Whether torch is recording a graph, which a kernel launch would silently be missing from."""
     return _is_compiling() or _is_tracing()
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+_call_outside_dynamo = None
+
+
+def eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` as it is written.
+
+    When `torch.compile` gives up on a frame, it still tries each function that the frame calls.
+    """
+    global _call_outside_dynamo
+    if _call_outside_dynamo is None:
+        disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
+        if disable is None:
+            return function(*args)
+        _call_outside_dynamo = disable(_call)
+    return _call_outside_dynamo(function, *args)
 
 
 def is_plain(x: Tensor) -> bool:

@@ -8,9 +8,9 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tritonsafe import _log, _repairs, _settings, _triton
+from tritonsafe import _log, _settings, _triton
 from tritonsafe._errors import RequestedError, summary
-from tritonsafe._modes import hosted, is_plain
+from tritonsafe._modes import eagerly, hosted, is_plain
 from tritonsafe._verify import difference, verify
 from tritonsafe_kernels.memory import is_out_of_memory
 
@@ -29,6 +29,7 @@ class Implementation:
     is_worthwhile: Callable[..., bool] = lambda *args: True
     #: For each device that it was checked on: why it is disabled there, or None.
     faults: dict[torch.device, str | None] = dataclasses.field(default_factory=dict)
+    calls: int = 0
 
     def problem(self, device: torch.device) -> str | None:
         return (_triton.problem(device) if self.backend == "triton" else None) or self.faults.get(
@@ -87,6 +88,9 @@ class Op:
         return resolve(backend) != "triton" and not self.is_extended
 
     def __call__(self, backend: str | None, device: torch.device, *args: Any) -> Any:
+        return eagerly(self._dispatch, backend, device, args)
+
+    def _dispatch(self, backend: str | None, device: torch.device, args: Arguments) -> Any:
         wanted = resolve(backend)
         reasons = []
         for candidate in self.others:
@@ -112,8 +116,8 @@ class Op:
 
         if wanted == "triton":
             self._refuse(backend, "; ".join(reasons))
-            return self("torch", device, *args)
-        _repairs.count_call(f"{self.name}/torch")
+            return self._dispatch("torch", device, args)
+        self.reference.calls += 1
         return self.reference.function(*args)
 
     def require(self, backend: str | None, device: torch.device) -> None:
@@ -162,11 +166,10 @@ class Op:
         return (args[0].detach().clone(), *args[1:]) if self.in_place else args
 
     def _run(self, candidate: Implementation, args: Arguments) -> Any:
-        name = f"{self.name}/{candidate.name}"
         before = self._disposable(args) if _settings.current.verify else args
         result = candidate.function(*args)
-        _repairs.count_call(name)
-        verify(name, result, lambda: self.reference.function(*before))
+        candidate.calls += 1
+        verify(f"{self.name}/{candidate.name}", result, lambda: self.reference.function(*before))
         return result
 
     def _disable(self, candidate: Implementation, device: torch.device, reason: str) -> None:

@@ -1,9 +1,8 @@
-"""The log of repairs, and the counts of what ran."""
+"""The log of repairs."""
 
 from __future__ import annotations
 
 import atexit
-import collections
 import multiprocessing.util
 import os
 import sys
@@ -22,22 +21,17 @@ class _Ledger:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.sites: dict[tuple[str, str, int], dict[str, Any]] = {}
-        self.calls: collections.Counter[str] = collections.Counter()
         self.report = Report()
         self.is_open = False
 
     def open(self) -> None:
         if not self.is_open:
             self.is_open = True
-            _log.rank()  # while the process group is still there to ask
             # Forked children of multiprocessing leave without running atexit.
             multiprocessing.util.Finalize(None, _close, exitpriority=0)
 
     def save(self) -> None:
-        lines = [{"kind": "repair", **site} for site in self.sites.values()]
-        if self.calls:
-            lines.append({"kind": "calls", "calls": dict(self.calls)})
-        self.report.write(lines)
+        self.report.write(list(self.sites.values()))
 
 
 _ledger = _Ledger()
@@ -110,13 +104,3 @@ def repairs() -> list[dict[str, Any]]:
     """
     with _ledger.lock:
         return [dict(site) for site in _ledger.sites.values()]
-
-
-def count_call(name: str) -> None:
-    with _ledger.lock:
-        _ledger.open()
-        _ledger.calls[name] += 1
-
-
-def calls(name: str) -> int:
-    return _ledger.calls[name]

@@ -21,7 +21,7 @@ class Report:
     def write(self, lines: Sequence[dict[str, Any]]) -> None:
         """Replace the file in one step, so that a killed process leaves it whole."""
         folder, rank = _settings.current.report, _log.rank()
-        if folder is None or not lines:
+        if folder is None:
             return
         if self._name is None:
             self._name = f"repairs-{'' if rank is None else f'rank{rank}-'}{self._suffix}"

@@ -22,9 +22,11 @@ def start() -> None:
     _started = True
     _imports.watch("torch", _on_torch)
     if os.environ.get("TRITONSAFE_GUARD") or os.environ.get(RUN_ROOT):
-        from tritonsafe._guard import modules
+        from tritonsafe._guard import modules, scripts
 
         modules.start()
+        if os.environ.get(RUN_ROOT):
+            scripts.follow_into_child()
 
 
 def cancel() -> None:
@@ -35,7 +37,7 @@ def cancel() -> None:
 def _on_torch(_: object) -> None:
     cancel()
     # If one of our own modules is importing torch, plugins cannot import from it yet.
-    _imports.when_loaded("tritonsafe", _activate)
+    _imports.when_loaded(_imports.OUR_PACKAGES, _activate)
 
 
 def _activate() -> None:

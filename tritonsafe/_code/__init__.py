@@ -1,0 +1,1 @@
+"""Changing functions in place, by swapping their `__code__`. Nothing here imports torch."""

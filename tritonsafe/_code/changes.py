@@ -1,0 +1,190 @@
+"""What has been done to each function, and undoing it.
+
+A function can be guarded by any number of owners, have expressions intercepted by one, and be
+replaced by one. Its code is rebuilt from the stock code whenever that set changes.
+"""
+
+from __future__ import annotations
+
+import ast
+import gc
+import importlib
+import inspect
+import threading
+import weakref
+from types import CodeType, FunctionType
+from typing import Any, Callable, Iterator, NamedTuple, Sequence, Tuple
+
+from tritonsafe._code import risky_sites, source
+from tritonsafe._code.source import Mismatch
+from tritonsafe._code.trampoline import HOOKS, trampoline
+
+Hook = Callable[..., Any]
+
+#: Picks expressions in a definition, each with the hook that its value is to pass through.
+Selector = Callable[[ast.FunctionDef], Sequence[Tuple[ast.expr, Hook]]]
+
+#: Makes the hook that runs in a function's place, given a copy of the function to fall back on.
+Wrapper = Callable[[FunctionType], Hook]
+
+
+class _Changes(NamedTuple):
+    stock: CodeType
+    installed: CodeType
+    guards: frozenset[str] = frozenset()
+    interception: tuple[str, Selector] | None = None
+    replacement: tuple[str, Wrapper] | None = None
+
+
+_changed: weakref.WeakKeyDictionary[FunctionType, _Changes] = weakref.WeakKeyDictionary()
+_hooks: dict[str, Hook] = {}
+_lock = threading.RLock()
+
+
+def _changes(function: FunctionType) -> _Changes:
+    code = function.__code__
+    known = _changed.get(function)
+    if known is not None and known.installed is code:
+        return known
+    stock = source.unguarded(code)
+    return _Changes(stock, code, frozenset() if stock is code else frozenset(["import"]))
+
+
+def _copy(function: FunctionType, code: CodeType) -> FunctionType:
+    copy = FunctionType(
+        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+    return copy
+
+
+def stock_copy(function: FunctionType) -> FunctionType:
+    """`function` as it was before any change."""
+    return _copy(function, _changes(function).stock)
+
+
+def _install(function: FunctionType, changes: _Changes) -> None:
+    """Nothing is touched until all that can fail has been done."""
+    hooks: dict[str, Hook] = {}
+
+    def key_for(hook: Hook, kind: object) -> str:
+        hooks[f"{id(function)}:{kind}"] = hook
+        return f"{id(function)}:{kind}"
+
+    def edit(definition: ast.FunctionDef) -> None:
+        assert changes.interception is not None
+        chosen = enumerate(changes.interception[1](definition))
+        _Interceptor({node: key_for(hook, number) for number, (node, hook) in chosen}).visit(
+            definition
+        )
+
+    code, scope = changes.stock, function.__globals__
+    if changes.guards or changes.interception:
+        code = source.recompiled(code, scope, changes.interception and edit, bool(changes.guards))
+    if changes.replacement:
+        hook = changes.replacement[1](_copy(function, code))
+        code = trampoline(changes.stock, key_for(hook, "replacement"))
+
+    if changes.guards and code != changes.stock:
+        scope[risky_sites.RUNTIME] = importlib.import_module(risky_sites.RUNTIME_MODULE)
+    if hooks:
+        _hooks.update(hooks)
+        scope[HOOKS] = _hooks
+    function.__code__ = code
+    _changed[function] = changes._replace(installed=code)
+
+
+class _Interceptor(ast.NodeTransformer):
+    def __init__(self, keys: dict[ast.expr, str]) -> None:
+        self._keys = keys
+
+    def visit(self, node: Any) -> Any:
+        self.generic_visit(node)
+        if node not in self._keys:
+            return node
+        call: Any = ast.parse(f"{HOOKS}[{self._keys[node]!r}]()", mode="eval").body
+        for part in ast.walk(call):
+            ast.copy_location(part, node)
+        call.args = [node]
+        return call
+
+
+def guard(function: FunctionType, owner: str) -> None:
+    with _lock:
+        changes = _changes(function)
+        _install(function, changes._replace(guards=changes.guards | {owner}))
+
+
+def intercept(function: FunctionType, owner: str, selector: Selector) -> None:
+    with _lock:
+        changes = _unclaimed(function, owner, "interception")
+        _install(function, changes._replace(interception=(owner, selector)))
+
+
+def replace(function: FunctionType, owner: str, wrapper: Wrapper) -> None:
+    with _lock:
+        changes = _unclaimed(function, owner, "replacement")
+        _install(function, changes._replace(replacement=(owner, wrapper)))
+
+
+def _unclaimed(function: FunctionType, owner: str, kind: str) -> _Changes:
+    """One owner may both intercept and replace; two owners would not know of each other."""
+    changes = _changes(function)
+    for claim in (changes.interception, changes.replacement):
+        if claim is not None and (claim[0] != owner or claim is getattr(changes, kind)):
+            raise Mismatch(f"plugin {claim[0]} has already patched it")
+    return changes
+
+
+def undo(function: FunctionType, owner: str) -> None:
+    with _lock:
+        changes = _changes(function)
+        kept: dict[str, Any] = {
+            kind: None
+            for kind in ("interception", "replacement")
+            if (claim := getattr(changes, kind)) and claim[0] == owner
+        }
+        try:
+            _install(function, changes._replace(guards=changes.guards - {owner}, **kept))
+        except Mismatch:  # its source has changed since
+            _install(function, _Changes(changes.stock, changes.stock))
+
+
+def undo_all() -> None:
+    with _lock:
+        # Functions made by guarded code are not known one by one.
+        for function in list(all_functions() if source.has_guarded_any() else _changed):
+            stock = _changes(function).stock
+            if function.__code__ is not stock:
+                function.__code__ = stock
+        _changed.clear()
+
+
+def all_functions() -> Iterator[FunctionType]:
+    yield from list(_changed)
+    for thing in gc.get_objects():
+        if type(thing) is FunctionType and thing not in _changed:
+            yield thing
+
+
+def functions_of(thing: Any) -> list[FunctionType]:
+    """The function inside any decorators, or all those that a class itself defines."""
+    if isinstance(thing, type):
+        return [
+            function
+            for member in vars(thing).values()
+            if not isinstance(member, type)
+            or member.__qualname__ == f"{thing.__qualname__}.{member.__name__}"
+            for function in functions_of(member)
+        ]
+    if isinstance(thing, property):
+        return [f for part in (thing.fget, thing.fset, thing.fdel) for f in functions_of(part)]
+    if isinstance(thing, (staticmethod, classmethod)) or inspect.ismethod(thing):
+        return functions_of(thing.__func__)
+    for attribute in ("__wrapped__", "func"):  # the second is of partial and cached_property
+        inner = inspect.getattr_static(thing, attribute, None)
+        if inspect.ismemberdescriptor(inner):
+            inner = getattr(thing, attribute, None)
+        if callable(inner) and inner is not thing:
+            return functions_of(inner)
+    return [thing] if isinstance(thing, FunctionType) else []

@@ -1,0 +1,1 @@
+"""The guard: repairs for code that has no hand-written patch."""

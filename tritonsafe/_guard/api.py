@@ -1,0 +1,52 @@
+"""Guarding code that is already loaded."""
+
+from __future__ import annotations
+
+from types import FunctionType, ModuleType
+from typing import Callable, Iterable, TypeVar
+
+from tritonsafe import _log, _settings
+from tritonsafe._code import changes
+from tritonsafe._code.source import Mismatch
+from tritonsafe._guard import numba_support
+
+T = TypeVar("T")
+
+
+def guard(target: T) -> T:
+    """Repair the known crashes in a function, class or module, and return it. Also a decorator.
+
+    The code is changed in place, so every alias, instance and subclass follows. A module's
+    submodules are not included. Code that has no source, or no longer matches it, is left alone,
+    with a warning if that is all there was. `deactivate` undoes the change.
+    """
+    if isinstance(target, ModuleType):
+        functions = loaded_functions(lambda function: function.__globals__ is vars(target))
+    else:
+        functions = changes.functions_of(target)
+        if not functions and not isinstance(target, type):
+            raise TypeError(
+                f"target must be a Python function, class or module, got {type(target).__name__}"
+            )
+    if _settings.current.disable is not True:
+        reasons = guard_each(functions, "guard")
+        if functions and len(reasons) == len(functions):
+            _log.warn(f"{getattr(target, '__name__', target)} is not guarded: {reasons[0]}")
+    return target
+
+
+def loaded_functions(wanted: Callable[[FunctionType], bool]) -> list[FunctionType]:
+    """This finds those behind any decorator too. They are grouped by file, which is compiled once."""
+    return sorted(filter(wanted, changes.all_functions()), key=lambda f: f.__code__.co_filename)
+
+
+def guard_each(functions: Iterable[FunctionType], owner: str) -> list[str]:
+    """Guard what can be guarded, and return the reason for each function that cannot."""
+    numba_support.start()
+    reasons = []
+    for function in functions:
+        try:
+            changes.guard(function, owner)
+        except Mismatch as mismatch:
+            reasons.append(str(mismatch))
+    return reasons

@@ -1,0 +1,181 @@
+"""Guarded calls of torch's functions and tensors' methods.
+
+Each handler takes the stock callable and its arguments, tries it first, and acts only on the error
+that it knows.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from tritonsafe import _labels
+from tritonsafe._code.risky_sites import JOINS, REDUCTIONS, RESHAPES
+from tritonsafe._errors import add_note
+from tritonsafe._guard import faults
+from tritonsafe._guard.faults import describe, repair
+from tritonsafe._guard.history import histories
+from tritonsafe._modes import hosted, is_capturing
+from tritonsafe._ops import empty_shapes
+from tritonsafe._ops.index import gather, index_select
+from tritonsafe._ops.nonzero import masked_select, nonzero
+from tritonsafe._ragged import explain_shapes
+
+
+def guarded(function: Any, site: str | None) -> Any:
+    """`function` behind its handler, if it is one of torch's."""
+    name = function.__name__
+    handler = _HANDLERS.get(name)
+    is_torch = isinstance(function.__self__, Tensor) or function is vars(torch).get(name)
+    if handler is None or not is_torch or is_capturing():
+        return function
+    if handler is _reshape:
+        return functools.partial(_reshape, site, function)
+    return functools.partial(handler, function)
+
+
+def _operands(function: Any, args: Any, kwargs: Any, *names: str) -> list[Any]:
+    """The tensor and the named arguments, however they were passed. None for one left out."""
+    given = [function.__self__, *args] if isinstance(function.__self__, Tensor) else list(args)
+    return given + [kwargs.get(name) for name in ("input", *names)[len(given) :]]
+
+
+def _reshape(site: str | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    x, *shape = _operands(function, args, kwargs, "size" if "size" in kwargs else "shape")
+    if isinstance(shape[0], (tuple, list)):
+        shape = list(shape[0])
+    try:
+        result = function(*args, **kwargs)
+    except RuntimeError as error:
+        if "tensor of 0 elements" not in str(error):
+            raise
+        return _reshape_empty(site, function.__name__, x, [int(size) for size in shape], error)
+    for axis, size in enumerate(shape):
+        # A size may be a tensor, and comparing that would wait for its device.
+        if type(size) is int and size == -1 and not getattr(x, "is_nested", False) and x.numel():
+            histories[site].record(x.shape, result.shape, axis)
+    return result
+
+
+def _reshape_empty(site: str | None, op: str, x: Tensor, shape: list[int], error: Exception) -> Any:
+    history = histories[site]
+    resolved = history.resolve(x.shape, shape)
+    if resolved is None:
+        seen = "it has varied on this line" if history else "this line has seen no other batch yet"
+        add_note(
+            error,
+            f"the tensor, of shape {tuple(x.shape)}, is empty, probably because this batch has no "
+            f"objects, and the -1 cannot be known: {seen}. Write the size in place of the -1, or "
+            f"call tritonsafe.{op}(x, shape, if_empty=size).",
+        )
+        raise error
+    value, grounds = resolved
+    history.empties_in_a_row += 1
+    if history.empties_in_a_row == _labels.LONG_RUN:
+        _labels.warn_of_empty_run()
+    detail = f"empty {tuple(x.shape)} into {tuple(shape)}; took -1 to be {value}, {grounds}"
+    return repair(op, detail, error, lambda: getattr(x, op)(empty_shapes.filled(shape, value)))
+
+
+def _nonzero(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operands = _operands(function, args, kwargs)
+    x, as_tuple = operands[0], function.__name__ == "where" or kwargs.get("as_tuple", False)
+    is_search = len(operands) == 1 and kwargs.keys() <= {"input", "as_tuple"}
+    if not (is_search and isinstance(x, Tensor) and x.numel() > faults.LARGE_MASK):
+        return function(*args, **kwargs)
+    if x.device.type != "cpu" and x.numel() < 2**31 - 1:
+        # Here old CUDA builds can fail with no error to catch. The result is torch's either way.
+        with hosted:
+            return nonzero(x, as_tuple=as_tuple)
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        if not faults.is_past_nonzero_limit(error, [x]):
+            raise
+        detail = f"{describe(x)} is too large for torch; searched it in pieces"
+        return repair("nonzero", detail, error, lambda: nonzero(x, as_tuple=as_tuple))
+
+
+def _selecting(op: Callable[..., Tensor], *names: str) -> Callable[..., Any]:
+    def handler(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except (RuntimeError, IndexError) as error:
+            operands = _operands(function, args, kwargs, *names)
+            x, chooser = operands[0], operands[-1]
+            known = faults.is_across_devices(error, x, [chooser]) or faults.is_past_nonzero_limit(
+                error, [x, chooser]
+            )
+            if not known or not kwargs.keys() <= {"input", *names}:
+                raise
+            detail = f"{describe(x)} selected by {describe(chooser)}; the result is on {x.device}"
+            return repair(op.__name__, detail, error, lambda: op(*operands))
+
+    return handler
+
+
+def _clamp(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        x, *bounds = _operands(function, args, kwargs, "min", "max")
+        if "can't be cast" not in str(error) or x.is_floating_point() or x.dtype == torch.bool:
+            raise
+        given = [torch.as_tensor(b, dtype=torch.float64) for b in bounds if b is not None]
+        if not all(bool((bound.to(x.dtype) == bound).all()) for bound in given):
+            add_note(error, f"a bound is not a value of {x.dtype}. Round it the way you intend.")
+            raise
+        whole = [
+            b.to(x.device, x.dtype) if isinstance(b, Tensor) else b if b is None else int(b)
+            for b in bounds
+        ]
+        detail = f"{x.dtype} {describe(x)} with whole numbers as float bounds; converted them"
+        return repair("clamp_", detail, error, lambda: x.clamp_(*whole))
+
+
+def _join(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except (RuntimeError, ValueError) as error:
+        tensors = args[0] if args else kwargs.get("tensors")
+        if isinstance(tensors, (list, tuple)) and not tensors:
+            add_note(error, f"there are no tensors to join, so no right result. {_NO_OBJECTS}")
+        elif function.__name__ == "stack" and "equal size" in str(error):
+            add_note(
+                error,
+                f"{explain_shapes([tuple(x.shape) for x in tensors], 'tensor')} If they are meant "
+                "to differ, use tritonsafe.stack or tritonsafe.pack.",
+            )
+        raise
+
+
+def _reduce(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except (RuntimeError, IndexError) as error:
+        x = _operands(function, args, kwargs)[0]
+        if isinstance(x, Tensor) and x.numel() == 0:
+            name, shape = function.__name__, tuple(x.shape)
+            add_note(error, f"{name} of an empty axis of {shape} has no right value. {_NO_OBJECTS}")
+        raise
+
+
+_NO_OBJECTS = (
+    "Probably this batch has no objects, which the code must handle before this line. If every "
+    "batch is empty, the labels did not load."
+)
+
+_HANDLERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(RESHAPES, _reshape),
+    **dict.fromkeys(JOINS, _join),
+    **dict.fromkeys(REDUCTIONS, _reduce),
+    "nonzero": _nonzero,
+    "where": _nonzero,
+    "masked_select": _selecting(masked_select, "mask"),
+    "gather": _selecting(gather, "dim", "index"),
+    "index_select": _selecting(index_select, "dim", "index"),
+    "clamp_": _clamp,
+}

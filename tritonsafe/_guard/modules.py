@@ -1,0 +1,90 @@
+"""Guarding whole modules as they are imported: `TRITONSAFE_GUARD` and `tritonsafe run`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType
+from typing import Any
+
+from tritonsafe import _imports, _settings
+from tritonsafe._code import source
+from tritonsafe._guard import api, numba_support
+from tritonsafe._startup import RUN_ROOT
+
+#: The names of the modules that have been guarded.
+guarded: set[str] = set()
+
+_root: str | None = None
+
+
+def _folder(path: str) -> str:
+    return os.path.join(os.path.normcase(os.path.realpath(path)), "")
+
+
+_STANDARD_LIBRARY = _folder(os.path.dirname(os.__file__))
+
+
+def is_in_tree(path: str) -> bool:
+    """Whether a file is the project's own. An environment inside its folder is not."""
+    if _root is None:
+        return False
+    path = _folder(path)
+    inside = set(path[len(_root) :].split(os.sep))
+    return (
+        path.startswith(_root)
+        and not inside & {"site-packages", "dist-packages"}
+        and not path.startswith(_STANDARD_LIBRARY)
+    )
+
+
+def _is_wanted(name: str, path: Any) -> bool:
+    if name.partition(".")[0] in _imports.OUR_PACKAGES or not isinstance(path, str):
+        return False
+    packages = tuple(f"{package}." for package in _settings.current.guard)
+    return f"{name.lower()}.".startswith(packages) or is_in_tree(path)
+
+
+class GuardingLoader(SourceFileLoader):
+    """The bytecode cache keeps only stock code, so it stays right for unguarded runs."""
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        stock = super().get_code(fullname)
+        guarded.add(fullname)
+        return stock and source.guarded_module(stock, self.get_data(self.path))
+
+
+def _adjust(spec: ModuleSpec) -> None:
+    if type(spec.loader) is SourceFileLoader and _is_wanted(spec.name, spec.origin):
+        spec.loader = GuardingLoader(spec.loader.name, spec.loader.path)
+
+
+def guard_loaded() -> None:
+    """Guard the functions of the wanted modules that were executed without the guard."""
+    scopes = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())}
+    names = {
+        scope.get("__name__", name)
+        for name, scope in scopes.items()
+        if name not in guarded and _is_wanted(name, scope.get("__file__"))
+    } - guarded
+    if names:
+        guarded.update(names)
+        functions = api.loaded_functions(lambda f: f.__globals__.get("__name__") in names)
+        api.guard_each(functions, "import")
+
+
+def start() -> None:
+    global _root
+    _root = _folder(os.environ[RUN_ROOT]) if os.environ.get(RUN_ROOT) else None
+    if _settings.current.disable is True or not (_settings.current.guard or _root):
+        return
+    numba_support.start()
+    _imports.adjust_specs(_adjust)
+    guard_loaded()
+
+
+def stop() -> None:
+    _imports.stop_adjusting(_adjust)
+    numba_support.stop()
+    guarded.clear()

@@ -1,0 +1,63 @@
+"""Guarded `x[key]` and `x[key] = value`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tritonsafe._errors import add_note
+from tritonsafe._guard.faults import describe, is_across_devices, is_past_nonzero_limit, repair
+from tritonsafe._ops.index import index, index_put_
+from tritonsafe_kernels.index.keys import tensors_in
+
+WATCHED = (Tensor, np.number, np.bool_)
+
+
+class Subscripted:
+    """Stands in for `x` in one subscript."""
+
+    __slots__ = ("x",)
+
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return self.x[key]
+        except (RuntimeError, IndexError) as error:
+            detail = _diagnose(error, self.x, key)
+            if detail is None:
+                raise
+            return repair("index", detail, error, lambda: index(self.x, key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        try:
+            self.x[key] = value
+        except (RuntimeError, IndexError) as error:
+            detail = _diagnose(error, self.x, key, value)
+            if detail is None:
+                raise
+            repair("index_put_", detail, error, lambda: index_put_(self.x, key, value))
+
+
+def _diagnose(error: Exception, x: Any, key: Any, value: Any = None) -> str | None:
+    """What a repair would do, if there is one."""
+    if not isinstance(x, Tensor):
+        add_note(
+            error,
+            f"the indexed value is a NumPy scalar ({x!r}), not an array. A variable that held an "
+            "array was probably overwritten with one of its elements, as `a = a[i]` does in a loop.",
+        )
+        return None
+    indices = list(tensors_in(key))
+    values = [value] if isinstance(value, Tensor) else []
+    if is_across_devices(error, x, indices + values):
+        done = f"moved them to {x.device}"
+    elif is_past_nonzero_limit(error, indices):
+        done = "searched the mask in pieces"
+    else:
+        return None
+    given = "".join(f", given values {describe(value)}" for value in values)
+    return f"{describe(x)} indexed by {', '.join(map(describe, indices))}{given}; {done}"

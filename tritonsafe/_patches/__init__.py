@@ -1,0 +1,1 @@
+"""Plugins' patches: what they declare, and putting them in place."""

@@ -1,0 +1,118 @@
+"""A plugin and its patches, from waiting for their modules to being undone."""
+
+from __future__ import annotations
+
+import ast
+from types import FunctionType, ModuleType
+from typing import Any
+
+from tritonsafe import _imports, _log
+from tritonsafe._code import changes
+from tritonsafe._code.source import Mismatch
+from tritonsafe._errors import summary
+from tritonsafe._guard.api import guard_each
+from tritonsafe._patches import hooks, selection
+from tritonsafe._patches.types import Fuse, Intercept, Patch, Plugin, Replace
+
+
+class LivePatch:
+    def __init__(self, patch: Patch, plugin: LivePlugin) -> None:
+        self.patch, self.plugin = patch, plugin
+        self.module, _, self.qualname = patch.target.partition(":")
+        #: waiting, applied, skipped, disabled or failed.
+        self.state, self.detail = "waiting", f"{self.module} has not been imported"
+        self.usage = hooks.Usage(patch.target)
+        self._functions: list[FunctionType] = []
+
+    @property
+    def names(self) -> set[str]:
+        """What `TRITONSAFE_DISABLE` may call it."""
+        return {self.plugin.name.lower(), self.qualname.lower(), self.patch.target.lower()}
+
+    def start(self) -> None:
+        _imports.watch(self.module, self._on_import)
+
+    def stop(self, state: str, detail: str) -> None:
+        _imports.unwatch(self.module, self._on_import)
+        while self._functions:
+            changes.undo(self._functions.pop(), self.plugin.name)
+        self.state, self.detail = state, detail
+
+    def _on_import(self, module: ModuleType) -> None:
+        try:
+            self._apply(self._find(module))
+            self.state, self.detail = "applied", ""
+        except Mismatch as mismatch:
+            self.state, self.detail = "skipped", str(mismatch)
+        except Exception as error:
+            self.plugin.fail(f"patching {self.patch.target} raised {summary(error)}")
+
+    def _find(self, module: ModuleType) -> Any:
+        """An inherited method is not found: it belongs to other classes too."""
+        found: Any = module
+        for name in self.qualname.split("."):
+            found = getattr(found, "__dict__", {}).get(name)
+            if found is None:
+                raise Mismatch(f"{self.module} has no {self.qualname}")
+        return found
+
+    def _apply(self, target: Any) -> None:
+        patch: Any = self.patch
+        owner, functions = self.plugin.name, changes.functions_of(target)
+        is_class = isinstance(target, type)
+        if not functions or (is_class and isinstance(patch, (Replace, Intercept, Fuse))):
+            raise Mismatch("it is not a Python function")
+        if all(function in self._functions for function in functions):
+            return
+        if patch.check and (reason := patch.check(target if is_class else changes.stock_copy(functions[0]))):
+            raise Mismatch(reason)
+
+        if isinstance(patch, Replace):
+            changes.replace(
+                functions[0], owner, lambda stock: hooks.replacing(stock, patch.replacement, self.usage)
+            )
+        elif isinstance(patch, (Intercept, Fuse)):
+            changes.intercept(functions[0], owner, self._select)
+        elif len(reasons := guard_each(functions, owner)) == len(functions):
+            raise Mismatch(reasons[0])
+        self._functions += functions
+
+    def _select(self, definition: ast.FunctionDef) -> list[tuple[ast.expr, changes.Hook]]:
+        patch = self.patch
+        if isinstance(patch, Intercept):
+            return [
+                (node, hooks.intercepting(handler, self.usage))
+                for text, handler in patch.handlers.items()
+                for node in selection.occurrences(definition, text)
+            ]
+        assert isinstance(patch, Fuse)
+        pair = hooks.deferring, hooks.fusing(patch.fused, self.usage)
+        found = selection.handovers(definition, patch.producer, patch.consumer)
+        return [chosen for nodes in found for chosen in zip(nodes, pair)]
+
+
+class LivePlugin:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.plugin: Plugin | None = None
+        self.patches: list[LivePatch] = []
+        self.fault: str | None = None
+
+    def start(self, plugin: Plugin, disabled: tuple[str, ...]) -> None:
+        self.name, self.plugin = plugin.name, plugin
+        self.patches = [LivePatch(patch, self) for patch in plugin.patches]
+        for patch in self.patches:
+            if patch.names & set(disabled):
+                patch.stop("disabled", "by TRITONSAFE_DISABLE")
+            elif self.fault is None:
+                patch.start()
+
+    def stop(self, state: str, detail: str) -> None:
+        for patch in self.patches:
+            patch.stop(state, detail)
+
+    def fail(self, fault: str) -> None:
+        """Its patches may rely on each other, so all of them go."""
+        self.fault = fault
+        self.stop("failed", "the plugin failed, and its patches were undone")
+        _log.warn(f"plugin {self.name} is off, because {fault}")

@@ -1,0 +1,105 @@
+"""What a plugin is made of. docs/plugins.md is the guide."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import dataclass
+from typing import Any, Callable, Mapping, Optional, Sequence
+
+#: Given the stock function or class: why it is not the code that the patch expects, or None.
+Check = Callable[[Any], Optional[str]]
+
+
+@dataclass(frozen=True)
+class Patch:
+    #: `"module:qualname"`. The patch is applied whenever that module has been imported.
+    target: str
+    #: What goes wrong without the patch, for `tritonsafe status`.
+    reason: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.target, str) or not re.fullmatch(r"[\w.]+:[\w.]+", self.target):
+            raise ValueError(f"target must be 'module:qualname', got {self.target!r}")
+        for name in ("check", "replacement", "fused"):
+            value = getattr(self, name, callable)
+            if not callable(value) and not (name == "check" and value is None):
+                raise TypeError(f"{name} must be callable, got {value!r}")
+
+
+def _require_expressions(*texts: str) -> None:
+    for text in texts:
+        try:
+            ast.parse(text, mode="eval")
+        except (SyntaxError, TypeError):
+            raise ValueError(f"expected the text of a Python expression, got {text!r}") from None
+
+
+@dataclass(frozen=True)
+class Guard(Patch):
+    """Put a function or class under the guard."""
+
+    check: Check | None = None
+
+
+@dataclass(frozen=True)
+class Replace(Patch):
+    """Run `replacement(stock, *arguments)` in a function's place.
+
+    It is given every argument, with defaults filled in, and by position where that is allowed.
+    """
+
+    replacement: Callable[..., Any]
+    check: Check | None = None
+
+
+@dataclass(frozen=True)
+class Intercept(Patch):
+    """Pass the values of some of a function's expressions through handlers.
+
+    `handlers` maps an expression's text to a function from its value to the value to use. The patch
+    is skipped unless each expression occurs.
+    """
+
+    handlers: Mapping[str, Callable[[Any], Any]]
+    check: Check | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_expressions(*self.handlers)
+
+
+@dataclass(frozen=True)
+class Fuse(Patch):
+    """Turn `y = producer(*args)` and then `consumer(y)` into `fused(producer, consumer, *args)`.
+
+    `producer` and `consumer` are the texts of the two callables. The patch is skipped unless
+    nothing else reads `y`. `fused` returns NotImplemented to leave a call to the stock code.
+    """
+
+    producer: str
+    consumer: str
+    fused: Callable[..., Any]
+    check: Check | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_expressions(self.producer, self.consumer)
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """The patches for one codebase: the object that a `tritonsafe.plugins` entry point names."""
+
+    name: str
+    patches: Sequence[Patch]
+    #: For `tritonsafe status`: what is wrong with the installed codebase and how to mend it, or None.
+    diagnose: Callable[[], str | None] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"[\w.-]+", self.name):
+            raise ValueError(f"name must be letters, digits, '.', '_' and '-', got {self.name!r}")
+        object.__setattr__(self, "patches", tuple(self.patches))
+        for patch in self.patches:
+            if not isinstance(patch, (Guard, Replace, Intercept, Fuse)):
+                raise TypeError(f"patches must be Guard, Replace, Intercept or Fuse, got {patch!r}")

@@ -1,0 +1,91 @@
+"""What tritonsafe is doing in this process, and why."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+from typing import Any
+
+import torch
+
+import tritonsafe
+from tritonsafe import _activation, _settings
+from tritonsafe._errors import summary
+from tritonsafe._guard import modules
+from tritonsafe._ops.table import OPS
+from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
+from tritonsafe._registry import Op
+
+VERSION = 1
+
+
+def default_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {
+        "tritonsafe": tritonsafe.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    for name in ("triton", "numpy"):
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            found[name] = None
+    return found
+
+
+def status() -> dict[str, Any]:
+    """Versions, settings, each op's implementations and each plugin's patches, as plain data.
+
+    It imports no framework: a patch whose module has not been imported is `"waiting"`.
+    """
+    device = default_device()
+    return {
+        "version": VERSION,
+        "versions": versions(),
+        "active": _activation.plugins is not None,
+        "device": str(device),
+        "settings": _settings.current._asdict(),
+        "problems": _settings.parse(os.environ)[1] + _activation.unknown_disabled_names(),
+        "ops": {name: _op(op, device) for name, op in OPS.items()},
+        "plugins": [_plugin(plugin) for plugin in _activation.plugins or ()],
+        "guarded_modules": sorted(modules.guarded),
+    }
+
+
+def _op(op: Op, device: torch.device) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": candidate.name,
+            "backend": candidate.backend,
+            "problem": next(filter(None, candidate.faults.values()), candidate.problem(device)),
+            "calls": candidate.calls,
+        }
+        for candidate in (*op.others, op.reference)
+    ]
+
+
+def _plugin(live: LivePlugin) -> dict[str, Any]:
+    try:
+        advice = live.plugin.diagnose() if live.plugin and live.plugin.diagnose else None
+    except Exception as error:
+        advice = f"its diagnosis raised {summary(error)}"
+    patches = [_patch(patch) for patch in live.patches]
+    return {"name": live.name, "problem": live.fault, "advice": advice, "patches": patches}
+
+
+def _patch(live: LivePatch) -> dict[str, Any]:
+    return {
+        "target": live.patch.target,
+        "kind": type(live.patch).__name__,
+        "reason": live.patch.reason,
+        "state": "failed" if live.usage.fault else live.state,
+        "detail": live.usage.fault or live.detail,
+        "calls": live.usage.calls,
+    }
