@@ -5,6 +5,13 @@ from __future__ import annotations
 import sys
 
 
+class Mismatch(Exception):
+    """The code is not what a patch expects, so the stock code runs and `status` shows the message.
+
+    A replacement or a fused function may raise it for one call, before it has changed anything.
+    """
+
+
 class RequestedError(RuntimeError):
     """Raised because a setting asks for it, so no fallback may swallow it."""
 

@@ -6,9 +6,11 @@ a crash. The logger has its own handler, because frameworks replace the root log
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
+from typing import Iterator
 
 from tritonsafe import _settings
 
@@ -56,3 +58,14 @@ def warn_once(key: object, message: str) -> None:
     if key not in _said:
         _said.add(key)
         warn(message)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For commands that report the same facts in their own way."""
+    level = _logger.level
+    _logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        _logger.setLevel(level)

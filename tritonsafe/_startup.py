@@ -12,14 +12,14 @@ TRUE = ("1", "true", "yes", "on")
 #: Set by `tritonsafe run` for itself and its children: the source tree to guard.
 RUN_ROOT = "_TRITONSAFE_RUN_ROOT"
 
-_started = False
+started = False
 
 
 def start() -> None:
-    global _started
-    if _started or os.environ.get("TRITONSAFE_DISABLE", "").strip().lower() in TRUE:
+    global started
+    if started or os.environ.get("TRITONSAFE_DISABLE", "").strip().lower() in TRUE:
         return
-    _started = True
+    started = True
     _imports.watch("torch", _on_torch)
     if os.environ.get("TRITONSAFE_GUARD") or os.environ.get(RUN_ROOT):
         from tritonsafe._guard import modules, scripts

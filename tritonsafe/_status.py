@@ -86,6 +86,6 @@ def _patch(live: LivePatch) -> dict[str, Any]:
         "kind": type(live.patch).__name__,
         "reason": live.patch.reason,
         "state": "failed" if live.usage.fault else live.state,
-        "detail": live.usage.fault or live.detail,
+        "detail": live.usage.fault or live.usage.mismatch or live.detail,
         "calls": live.usage.calls,
     }

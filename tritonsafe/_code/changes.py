@@ -16,7 +16,7 @@ from types import CodeType, FunctionType
 from typing import Any, Callable, Iterator, NamedTuple, Sequence, Tuple
 
 from tritonsafe._code import risky_sites, source
-from tritonsafe._code.source import Mismatch
+from tritonsafe._errors import Mismatch
 from tritonsafe._code.trampoline import HOOKS, trampoline
 
 Hook = Callable[..., Any]

@@ -16,6 +16,7 @@ from types import CodeType
 from typing import Any, Callable, Dict, Iterator
 
 from tritonsafe._code import risky_sites
+from tritonsafe._errors import Mismatch
 
 #: Changes a function's definition in place, or raises `Mismatch`.
 Edit = Callable[[ast.FunctionDef], None]
@@ -25,10 +26,6 @@ _FUTURE_FLAGS = __future__.annotations.compiler_flag
 
 #: From guarded code to the stock code. Code objects that are equal may be from different files.
 _stock: dict[tuple[str, CodeType], CodeType] = {}
-
-
-class Mismatch(Exception):
-    """The code is not what a change to it expects."""
 
 
 def unguarded(code: CodeType) -> CodeType:

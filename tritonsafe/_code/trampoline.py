@@ -6,7 +6,7 @@ import inspect
 from types import CodeType
 from typing import Any
 
-from tritonsafe._code.source import Mismatch
+from tritonsafe._errors import Mismatch
 
 #: A global of each patched module: the table of hooks.
 HOOKS = "__tritonsafe_hooks__"

@@ -7,7 +7,7 @@ from typing import Callable, Iterable, TypeVar
 
 from tritonsafe import _log, _settings
 from tritonsafe._code import changes
-from tritonsafe._code.source import Mismatch
+from tritonsafe._errors import Mismatch
 from tritonsafe._guard import numba_support
 
 T = TypeVar("T")

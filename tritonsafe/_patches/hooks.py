@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 from tritonsafe import _log
 from tritonsafe._code.changes import Hook
-from tritonsafe._errors import RequestedError, summary
+from tritonsafe._errors import Mismatch, RequestedError, summary
 from tritonsafe._modes import eagerly, hosted, is_capturing
 from tritonsafe_kernels.memory import is_out_of_memory
 
@@ -18,7 +18,10 @@ class Usage:
     def __init__(self, name: str) -> None:
         self.name = name
         self.calls = 0
+        #: Why the patch has switched itself off.
         self.fault: str | None = None
+        #: Why it last left a call to the stock code.
+        self.mismatch: str | None = None
 
 
 def replacing(stock: FunctionType, replacement: Callable[..., Any], usage: Usage) -> Hook:
@@ -26,8 +29,12 @@ def replacing(stock: FunctionType, replacement: Callable[..., Any], usage: Usage
         if is_capturing():
             return stock(*args, **kwargs)
         usage.calls += 1
-        with hosted:
-            return replacement(stock, *args, **kwargs)
+        try:
+            with hosted:
+                return replacement(stock, *args, **kwargs)
+        except Mismatch as mismatch:
+            usage.mismatch = f"some calls ran the stock code: {mismatch}"
+        return stock(*args, **kwargs)
 
     return hook
 
@@ -71,6 +78,8 @@ def fusing(fused: Callable[..., Any], usage: Usage) -> Hook:
             if usage.fault is None:
                 with hosted:
                     result = fused(call.producer, consumer, *call.args)
+        except Mismatch as mismatch:
+            usage.mismatch = f"some calls ran the stock code: {mismatch}"
         except Exception as error:
             if isinstance(error, RequestedError) or is_out_of_memory(error):
                 raise

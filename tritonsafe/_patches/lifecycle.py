@@ -8,7 +8,7 @@ from typing import Any
 
 from tritonsafe import _imports, _log
 from tritonsafe._code import changes
-from tritonsafe._code.source import Mismatch
+from tritonsafe._errors import Mismatch
 from tritonsafe._errors import summary
 from tritonsafe._guard.api import guard_each
 from tritonsafe._patches import hooks, selection

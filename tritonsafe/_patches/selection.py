@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from typing import Any, Iterator
 
-from tritonsafe._code.source import Mismatch
+from tritonsafe._errors import Mismatch
 
 
 def _is(node: Any, text: str) -> bool:

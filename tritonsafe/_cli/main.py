@@ -1,0 +1,62 @@
+"""Choosing a subcommand. Each imports what it needs, so `--help` and `run` do not wait for torch."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from typing import Any, Sequence
+
+import tritonsafe
+from tritonsafe import _discovery, _settings
+
+_COMMANDS = {
+    "status": "show versions, each op's backend, and each patch with why it is applied or not",
+    "demo": "run stock torch beside tritonsafe on batches that end training runs",
+    "run": "run a script with its own source tree under the guard",
+    "selftest": "check every kernel against torch on this device",
+    "bench": "time every op beside its peers",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tritonsafe",
+        description="Keeps object-detection training alive on crowded, empty and ragged batches.",
+    )
+    parser.add_argument("--version", action="version", version=tritonsafe.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _problems() -> list[str]:
+    settings, problems = _settings.parse(os.environ)
+    if isinstance(settings.disable, tuple) and settings.disable and not problems:
+        from tritonsafe import _activation, _log  # only the plugins know their names
+
+        with _log.muted():
+            _activation.activate()
+        problems += _activation.unknown_disabled_names()
+    return problems
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    name = _parser().parse_args(argv[:1]).command
+    if problems := _problems():
+        for problem in problems:
+            print(f"tritonsafe: error: {problem}", file=sys.stderr)
+        return 2
+    command: Any
+    if name == "bench":
+        found = [entry for entry in _discovery.entries("tritonsafe.commands") if entry.name == name]
+        if not found:
+            sys.exit("tritonsafe: error: bench needs the installed package: run `pip install .`")
+        command = found[0].load()
+    else:
+        command = importlib.import_module(f"tritonsafe._cli.{name}").main
+    parser = argparse.ArgumentParser(prog=f"tritonsafe {name}", description=_COMMANDS[name])
+    return int(command(parser, argv[1:]))

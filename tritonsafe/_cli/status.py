@@ -1,0 +1,57 @@
+"""`tritonsafe status`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any, Iterator
+
+from tritonsafe import _activation, _startup
+from tritonsafe._cli import survey
+from tritonsafe._status import status
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument("--json", action="store_true", help="print the same facts as JSON")
+    arguments = parser.parse_args(argv)
+    _activation.activate()
+    found = status()
+    if found["active"] and not _startup.started:
+        found["problems"].append(
+            "tritonsafe did not start by itself, because Python has not read its tritonsafe.pth. "
+            "Install it into this environment with pip, or call tritonsafe.activate()."
+        )
+    found["plugins"] = [survey.completed(plugin) for plugin in found["plugins"]]
+    print(json.dumps(found, indent=2) if arguments.json else "\n".join(_lines(found)))
+    return 0
+
+
+def _lines(found: dict[str, Any]) -> Iterator[str]:
+    yield ", ".join(f"{name} {version or 'absent'}" for name, version in found["versions"].items())
+    yield f"device: {found['device']}"
+    yield "settings: " + ", ".join(
+        f"{name}={','.join(value) if isinstance(value, tuple) else value}"
+        for name, value in found["settings"].items()
+        if value not in (None, ())
+    )
+    yield from (f"problem: {problem}" for problem in found["problems"])
+
+    yield "\nops, each with its implementations in order of preference"
+    reasons = {}
+    for op, candidates in found["ops"].items():
+        backend = found["settings"]["backend"]
+        usable = [c["name"] for c in candidates if not c["problem"] and backend in ("auto", c["backend"])]
+        yield f"  {op:<14} {', '.join(usable) or 'torch in plugins; direct calls raise'}"
+        reasons.update({f"{c['name']} is not used: {c['problem']}": 0 for c in candidates if c["problem"]})
+    yield from (f"  {reason}" for reason in reasons)
+
+    yield "\nplugins" if found["active"] else "\nplugins: none, because TRITONSAFE_DISABLE is set"
+    for plugin in found["plugins"]:
+        present = [patch for patch in plugin["patches"] if patch["state"] != "absent"]
+        headline = plugin["problem"] or ("" if present else "not installed")
+        yield f"  {plugin['name']}: {headline}".rstrip()
+        for patch in present:
+            yield f"    {patch['state']:<8} {patch['target']}"
+            yield f"             {patch['detail'] or patch['reason']}"
+        if plugin["advice"]:
+            yield f"    to mend: {plugin['advice']}"
