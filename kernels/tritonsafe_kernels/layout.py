@@ -44,7 +44,7 @@ def device_table(values: Sequence[int], device: torch.device) -> Tensor:
     As arguments, Triton would specialise on them and compile again for a new image size. A copy
     from pageable memory is staged before the call returns, so it needs no synchronisation.
     """
-    return torch.tensor(values, dtype=torch.int64).to(device, non_blocking=True)
+    return torch.tensor(values, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
 
 
 def launching_on(device: torch.device) -> ContextManager[Any]:

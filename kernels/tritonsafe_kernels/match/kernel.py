@@ -143,7 +143,8 @@ def best_kernel(
     anchor, live, free, tile = _load_tile(anchors, ignore, anchor_count, PAD, TILE)
     bounds = _bounds(tile)
     # Overlaps are never negative, so their bits order them, with NaN on top as in torch.max.
-    best = tl.zeros((TILE,), tl.int32)
+    # An anchor that is not free starts with all bits set, which also masks its overlaps.
+    best = tl.where(free, 0, -1)
     winner = tl.zeros((TILE,), tl.int32)
     start = tl.zeros((), tl.int32)
     while start < box_count:
@@ -152,8 +153,7 @@ def best_kernel(
         box = tl.min(waiting)
         while box < NO_BOX:
             iou = _overlap(tile, boxes + box.to(tl.int64) * 4, PAD, FLOOR, ZERO_IF_DISJOINT, OVER)
-            bits = tl.where(iou != iou, NAN_BITS, iou.to(tl.int32, bitcast=True))
-            bits = tl.where(free, bits, 0)
+            bits = tl.where(iou != iou, NAN_BITS, iou.to(tl.int32, bitcast=True)) | (best >> 31)
             winner = tl.where(bits > best, box, winner)
             best = tl.maximum(bits, best)
             if keys is not None:
@@ -161,11 +161,11 @@ def best_kernel(
                 if peak > 0:
                     lane = tl.min(tl.where(bits == peak, tl.arange(0, TILE), TILE))
                     first = tl.program_id(0).to(tl.int64) * TILE + lane
-                    key = (peak.to(tl.int64) << 32) + (LAST_ANCHOR - first)
+                    key = (peak.to(tl.int64) << 32) + (first ^ LAST_ANCHOR)
                     tl.atomic_max(keys + box, key, sem="relaxed")
             box = tl.min(tl.where(waiting > box, waiting, NO_BOX))
         start += GROUP
-    tl.store(best_iou + anchor, tl.where(free, best.to(tl.float32, bitcast=True), -1.0), live)
+    tl.store(best_iou + anchor, tl.where(best < 0, -1.0, best.to(tl.float32, bitcast=True)), live)
     tl.store(best_box + anchor, winner.to(tl.int64), live)
 
 
@@ -219,7 +219,7 @@ def label_kernel(
             else:
                 if NAN_LABEL == 1:
                     wanted |= peak == NAN_BITS
-                wanted &= (LAST_ANCHOR - (key & LAST_ANCHOR)) // TILE == tl.program_id(0)
+                wanted &= (~key & LAST_ANCHOR) // TILE == tl.program_id(0)
             waiting = tl.where(wanted, row, NO_BOX)
             box = tl.min(waiting)
             while box < NO_BOX:
@@ -229,7 +229,7 @@ def label_kernel(
                     iou = _overlap(tile, corners, PAD, FLOOR, ZERO_IF_DISJOINT, OVER)
                     chosen = iou.to(tl.int32, bitcast=True) == (own >> 32).to(tl.int32)
                 else:
-                    chosen = anchor == LAST_ANCHOR - (own & LAST_ANCHOR)
+                    chosen = anchor == (~own & LAST_ANCHOR)
                 claim = tl.maximum(claim, tl.where(chosen, box, -1))
                 box = tl.min(tl.where(waiting > box, waiting, NO_BOX))
             start += GROUP

@@ -17,8 +17,8 @@ from tritonsafe_kernels.layout import Walk, as_words, device_table, launching_on
 from tritonsafe_kernels.memory import allocate
 from tritonsafe_kernels.nonzero.fallback import count, scatter_selected
 
-#: Elements per program: at four warps, one 16-byte load of a bool mask for each thread. Twice
-#: this makes the second pass spill registers. Not tuned on a GPU.
+#: Elements per program. At two warps, each thread reads a bool mask 16 bytes at a time on AMD too;
+#: work on 64-bit coordinates needs eight warps to stay in registers. Not tuned on a GPU.
 BLOCK = 2048
 
 #: The bits of which any makes a value nonzero: all but the signs, so NaN counts and -0.0 does not.
@@ -99,7 +99,7 @@ def emit_kernel(
 ) -> None:
     """Write each hit's element of `values`, or else its coordinates."""
     block = tl.program_id(0)
-    start = tl.load(ends + block - 1, block > 0, other=0)
+    start = tl.where(block > 0, tl.load(ends + tl.maximum(block - 1, 0)), 0)
     if tl.load(ends + block) > start:
         if bits is None:
             hit = _test(x, table, size, RANK, MAGNITUDE, PAIRS, BLOCK).to(tl.int32)
@@ -147,7 +147,10 @@ def _scan(x: Tensor, scratch: int) -> _Scan:
     if blocks * (BLOCK // 8 + 8) <= scratch:  # otherwise the second pass reads x again
         bits = torch.empty(blocks * BLOCK // 16, dtype=torch.int16, device=x.device)
     magnitude = _MAGNITUDE.get(x.dtype, -1)
-    count_kernel[(blocks,)](source, table, counts, bits, size, rank, magnitude, pairs, BLOCK)
+    count_kernel[(blocks,)](
+        *(source, table, counts, bits, size, rank, magnitude, pairs, BLOCK),
+        num_warps=8 if rank else 2,
+    )
     ends = counts.cumsum_(0)
     return _Scan(source, table, ends, bits, size, rank, magnitude, pairs, int(ends[-1]))
 

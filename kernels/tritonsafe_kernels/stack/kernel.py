@@ -1,12 +1,15 @@
 """Padding and packing in Triton: one launch, in which each output byte is written once.
 
 Each input fills one region of the output: of the padded shape for `stack`, and of its own shape for
-`pack`. A table has a row for each: its first program, the region's offset and length, the input's
-address, then the region's sizes, the input's sizes and the input's strides.
+`pack`. A table has a row for each: its first program, whether it moves in units of 16 bytes or of
+one word, the region's offset and length in those units, and the input's address; then for each
+axis, last first, the region's size, the input's size and the input's stride.
+
+Nothing that depends on a shape is a compile-time constant, so a new image size compiles nothing.
 """
 
 import math
-from typing import List, Sequence
+from typing import List, NamedTuple, Sequence
 
 import torch
 import triton
@@ -15,52 +18,95 @@ from torch import Tensor
 
 from tritonsafe_kernels.addressing import MOVE_BLOCK, words
 from tritonsafe_kernels.autograd import differentiable
-from tritonsafe_kernels.layout import as_words, device_table, launching_on, widest_lanes
+from tritonsafe_kernels.layout import VECTOR_BYTES, as_words, device_table, launching_on
 from tritonsafe_kernels.memory import allocate
 from tritonsafe_kernels.stack.fallback import padded
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _move(
+    out: tl.tensor,
+    target: tl.tensor,
+    source: tl.tensor,
+    offset: tl.tensor,
+    live: tl.tensor,
+    inside: tl.tensor,
+    padding: tl.tensor,
+    LANES: tl.constexpr,
+) -> None:
+    value = tl.load(source + words(offset, LANES), inside[:, None])
+    word = words(target, LANES)
+    filler = tl.where(word % 2 == 0, tl.load(padding), tl.load(padding + 1)).to(value.dtype)
+    tl.store(out + word, tl.where(inside[:, None], value, filler), live[:, None])
+
+
+@triton.jit(do_not_specialize=["rows", "rank"])
 def join_kernel(
     out: tl.tensor,
     table: tl.tensor,
-    rows: tl.int64,
-    RANK: tl.constexpr,
+    rows: tl.int32,
+    rank: tl.int32,
     LANES: tl.constexpr,
-    ALIGNMENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """The table starts with the two words of the padding value."""
-    WIDTH: tl.constexpr = 4 + 3 * RANK
+    width = 5 + 3 * rank.to(tl.int64)
     program = tl.program_id(0).to(tl.int64)
     low = tl.zeros((), tl.int64)
     high = rows.to(tl.int64)
     while high - low > 1:
         middle = (low + high) // 2
-        reached = tl.load(table + 2 + middle * WIDTH) <= program
+        reached = tl.load(table + 2 + middle * width) <= program
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)
-    row = table + 2 + low * WIDTH
+    row = table + 2 + low * width
 
     unit = (program - tl.load(row)) * BLOCK + tl.arange(0, BLOCK)
-    live = unit < tl.load(row + 2)
+    live = unit < tl.load(row + 3)
     inside = live
     rest = unit
     offset = tl.zeros_like(unit)
-    for axis in tl.static_range(RANK - 1, -1, -1):
-        coordinate = rest
-        if axis > 0:
-            room = tl.load(row + 4 + axis)
-            rest = rest // room
-            coordinate -= rest * room
-        inside &= coordinate < tl.load(row + 4 + RANK + axis)
-        offset += coordinate * tl.load(row + 4 + 2 * RANK + axis)
+    axis = tl.full((), 5, tl.int64)
+    while axis < width - 3:
+        room = tl.load(row + axis)
+        coordinate = rest % room
+        rest = rest // room
+        inside &= coordinate < tl.load(row + axis + 1)
+        offset += coordinate * tl.load(row + axis + 2)
+        axis += 3
+    inside &= rest < tl.load(row + axis + 1)
+    offset += rest * tl.load(row + axis + 2)
 
-    source = tl.multiple_of(tl.load(row + 3).to(out.dtype), ALIGNMENT)
-    value = tl.load(source + words(offset, LANES), inside[:, None])
-    target = words(tl.load(row + 1) + unit, LANES)
-    padding = tl.where(target % 2 == 0, tl.load(table), tl.load(table + 1)).to(value.dtype)
-    tl.store(out + target, tl.where(inside[:, None], value, padding), live[:, None])
+    target = tl.load(row + 2) + unit
+    if tl.load(row + 1) != 0:
+        aligned = tl.multiple_of(tl.load(row + 4).to(out.dtype), 16)
+        _move(out, target, aligned, offset, live, inside, table, LANES)
+    else:
+        _move(out, target, tl.load(row + 4).to(out.dtype), offset, live, inside, table, 1)
+
+
+class _Region(NamedTuple):
+    address: int
+    room: List[int]
+    sizes: List[int]
+    strides: List[int]
+
+    def is_foldable(self) -> bool:
+        """Whether the last axis is whole and follows on from itself, like the 4 of a box."""
+        follows = self.strides[-2] == self.sizes[-1] * self.strides[-1] or 0 in self.sizes
+        return self.sizes[-1] == self.room[-1] and follows
+
+    def fold(self) -> None:
+        self.room[-2:] = [self.room[-2] * self.room[-1]]
+        self.sizes[-2:] = [self.sizes[-2] * self.sizes[-1]]
+        del self.strides[-2]
+
+
+def _region(x: Tensor, room: Sequence[int]) -> _Region:
+    address = x.data_ptr() if x.numel() else 0
+    if x.dtype == torch.complex128:
+        return _Region(address, [*room, 2], [*x.shape, 2], [*(2 * s for s in x.stride()), 1])
+    return _Region(address, list(room), list(x.shape), list(x.stride()))
 
 
 def _join(
@@ -70,46 +116,30 @@ def _join(
     if out.numel() == 0:
         return out
     target = as_words(out)
-    word = target.element_size()
-    pair = [2] if out.dtype == torch.complex128 else []
+    widest = VECTOR_BYTES // target.element_size()
     # Only a lazily conjugated or negated tensor needs more than its address and layout.
     tensors = [x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x for x in tensors]
-    layouts = []
-    for x, room in zip(tensors, rooms):
-        if 0 not in room:
-            strides = [2 * step for step in x.stride()] + [1] if pair else list(x.stride())
-            layouts.append((x.data_ptr(), [*room, *pair], [*x.shape, *pair], strides))
+    regions = [_region(x, room) for x, room in zip(tensors, rooms) if 0 not in room]
+    while len(regions[0].room) > 1 and all(map(_Region.is_foldable, regions)):
+        for region in regions:
+            region.fold()
 
-    # Fold trailing axes that are whole and contiguous in every input, such as the 4 of a box.
-    def foldable(room: List[int], sizes: List[int], strides: List[int]) -> bool:
-        return sizes[-1] == room[-1] and (strides[-2] == sizes[-1] * strides[-1] or 0 in sizes)
-
-    while len(layouts[0][1]) > 1 and all(foldable(*layout[1:]) for layout in layouts):
-        for _, room, sizes, strides in layouts:
-            room[-2:], sizes[-2:] = [room[-2] * room[-1]], [sizes[-2] * sizes[-1]]
-            del strides[-2]
-
-    lanes = widest_lanes(word)
-    for address, room, sizes, strides in layouts:
-        lanes = math.gcd(lanes, room[-1])
-        if 0 not in sizes:
-            runs = (address // word, sizes[-1], *strides[:-1]) if strides[-1] == 1 else (1,)
-            lanes = widest_lanes(word, lanes, *runs)
-
-    padding = as_words(torch.empty(2, dtype=out.dtype).fill_(padding_value))
+    padding = as_words(torch.empty(2, dtype=out.dtype, device="cpu").fill_(padding_value))
     table, programs, start = padding.flatten()[:2].tolist(), 0, 0
-    for address, room, sizes, strides in layouts:
-        room[-1] //= lanes
-        sizes[-1] //= lanes
-        units = math.prod(room)
-        table += (programs, start, units, address, *room, *sizes)
-        table += (*(step // lanes for step in strides[:-1]), strides[-1])
+    for address, room, sizes, strides in regions:
+        runs = (start, room[-1], sizes[-1], *strides[:-1])
+        is_wide = strides[-1] == 1 and not (address % VECTOR_BYTES or any(n % widest for n in runs))
+        lanes = widest if is_wide else 1
+        units = math.prod(room) // lanes
+        table += (programs, is_wide, start // lanes, units, address)
+        table += (room[-1] // lanes, sizes[-1] // lanes, strides[-1])
+        for axis in range(len(room) - 2, -1, -1):
+            table += (room[axis], sizes[axis], strides[axis] // lanes)
         programs += -(-units // MOVE_BLOCK)
-        start += units
+        start += units * lanes
     with launching_on(out.device):
         join_kernel[(programs,)](
-            *(target, device_table(table, out.device), len(layouts)),
-            *(len(layouts[0][1]), lanes, lanes * word, MOVE_BLOCK),
+            target, device_table(table, out.device), len(regions), len(room), widest, MOVE_BLOCK
         )
     return out
 

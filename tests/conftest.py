@@ -1,0 +1,104 @@
+"""Fixtures, and skipping what this environment cannot run."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import tritonsafe
+from support import features
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("TEST_EXAMPLES", 40)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        default="",
+        help="comma list of features whose tests must run here, and fail instead of skipping",
+    )
+    parser.addoption(
+        "--only-required", action="store_true", help="run only the tests that need one of those"
+    )
+
+
+def _needs(item):
+    return {name for mark in item.iter_markers("needs") for name in mark.args}
+
+
+def _required(config):
+    return set(filter(None, config.getoption("--require").split(",")))
+
+
+def pytest_collection_modifyitems(config, items):
+    if unknown := _required(config) - features.KNOWN.keys():
+        raise pytest.UsageError(f"--require names {unknown}; expected some of {[*features.KNOWN]}")
+    if config.getoption("--only-required"):
+        items[:] = [item for item in items if _needs(item) & _required(config)]
+
+
+def pytest_runtest_setup(item):
+    missing = {name for name in _needs(item) if not features.has(name)}
+    if missing & _required(item.config):
+        pytest.fail(f"required but missing: {', '.join(sorted(missing))}", pytrace=False)
+    if missing:
+        pytest.skip(f"needs {', '.join(sorted(missing))}")
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture(params=["torch", pytest.param("triton", marks=pytest.mark.needs("triton"))])
+def backend(request):
+    """Each backend. Without a GPU, kernels run in the interpreter with every address checked."""
+    with contextlib.ExitStack() as stack:
+        if request.param == "triton" and features.has("interpreter"):
+            from support.interpreter import checked
+
+            stack.enter_context(checked())
+        yield request.param
+
+
+@pytest.fixture
+def configure(monkeypatch):
+    """Sets `TRITONSAFE_*` variables for one test."""
+
+    def set_variables(**values):
+        for name, value in values.items():
+            monkeypatch.setenv(f"TRITONSAFE_{name.upper()}", str(value))
+        tritonsafe.activate()
+
+    yield set_variables
+    monkeypatch.undo()
+    tritonsafe.activate()
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate(monkeypatch):
+    """No test sees another's repairs, warnings or disabled kernels."""
+    from tritonsafe import _labels, _log, _repairs
+    from tritonsafe._ops.table import OPS
+
+    rows = {op: (list(op.others), op.is_extended) for op in OPS.values()}
+    yield
+    _repairs._forget()
+    _log._said.clear()
+    _labels._empty_runs.clear()
+    for op, (op.others, op.is_extended) in rows.items():  # noqa: B020
+        for other in op.others:
+            other.faults = {device: None for device, fault in other.faults.items() if not fault}

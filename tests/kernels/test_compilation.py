@@ -1,0 +1,62 @@
+"""What can be read from the compiled kernels, with no GPU."""
+
+import json
+
+import pytest
+
+from support import processes
+
+pytestmark = [pytest.mark.needs("triton"), pytest.mark.slow]
+
+
+@pytest.fixture(scope="module", params=["sm_80", "sm_90", "sm_100", "gfx942"])
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def launches(target):
+    done = processes.python(processes.TESTS / "kernels" / "compile_all.py", target)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def each_kernel(launches):
+    return {f"{name}: {k['name']}": k for name, launch in launches.items() for k in launch["kernels"]}
+
+
+def test_every_kernel_is_compiled(launches):
+    sources = (processes.ROOT / "kernels").rglob("kernel.py")
+    lines = [line for path in sources for line in path.read_text().splitlines()]
+    defined = {line[4:].partition("(")[0] for line in lines if line.startswith("def ") and "_kernel(" in line}
+    assert {kernel["name"] for kernel in each_kernel(launches).values()} == defined
+
+
+def test_no_spills(launches):
+    assert [name for name, kernel in each_kernel(launches).items() if kernel["spills"]] == []
+
+
+def test_sixteen_byte_accesses_at_odd_lengths(launches):
+    for name, launch in launches.items():
+        first = launch["kernels"][0]
+        if "strided" not in name:
+            assert first["wide_loads"], name
+            assert first["wide_stores"] or first["name"] in ("count_kernel", "best_kernel"), name
+
+
+def test_a_new_box_count_or_image_size_compiles_nothing(launches):
+    assert [name for name, launch in launches.items() if launch["variants"] > len(launch["kernels"])] == []
+
+
+def test_few_launches(launches):
+    for name, launch in launches.items():
+        assert len(launch["kernels"]) == (2 if name.startswith(("match", "nonzero", "masked")) else 1), name
+
+
+def test_no_offset_is_multiplied_in_32_bits(launches):
+    """The interpreter cannot show this, because its loop variables are Python's integers."""
+    assert [name for name, kernel in each_kernel(launches).items() if kernel["narrow_multiplies"]] == []
+
+
+def test_the_iou_has_no_approximate_divide_and_no_fused_multiply_add(launches, target):
+    ops = {op for kernel in each_kernel(launches).values() for op in kernel["float_ops"]}
+    assert ops == ({"div.rn.f32"} if target.startswith("sm_") else set())

@@ -1,0 +1,86 @@
+"""Fresh Python processes."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+TESTS = Path(__file__).resolve().parents[1]
+ROOT = TESTS.parent
+
+
+def environment(**variables):
+    """This process's environment without its settings, plus `variables`."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("TRITONSAFE_", "TRITON_INTERPRET"))
+    }
+    paths = [variables.pop("PYTHONPATH", None), TESTS, kept.get("PYTHONPATH")]
+    kept["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+    return {**kept, **{name: str(value) for name, value in variables.items()}}
+
+
+def python(*args, check=True, cwd=None, timeout=900, **variables):
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        env=environment(**variables),
+        cwd=cwd or tempfile.gettempdir(),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+    return done
+
+
+def write(folder, files):
+    """Writes `{relative path: indented source}`, and returns the folder."""
+    for name, source in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(source), encoding="utf-8")
+    return folder
+
+
+def script(folder, source, *options, **keywords):
+    write(folder, {"script.py": source})
+    return python(*options, folder / "script.py", cwd=folder, **keywords)
+
+
+def install_plugin(folder, name, source):
+    """Makes `folder` hold a distribution whose entry point is the `plugin` that `source` defines."""
+    return write(
+        folder,
+        {
+            f"{name}.py": source,
+            f"{name}-1.0.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n",
+            f"{name}-1.0.dist-info/entry_points.txt": f"[tritonsafe.plugins]\n{name} = {name}:plugin\n",
+        },
+    )
+
+
+class Run(NamedTuple):
+    """The outcomes of a scenario's cases, by name. See `support.scenario`."""
+
+    outcomes: dict
+    log: str
+
+    def __getitem__(self, name):
+        return self.outcomes[name]
+
+
+def run_scenario(module, *cases, **variables):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "outcomes.pickle")
+        done = python("-m", "support.scenario", module, path, *cases, cwd=folder, **variables)
+        return Run(pickle.loads(path.read_bytes()), done.stdout + done.stderr)
+
+
+def stock_and_patched(module, *cases, **variables):
+    stock = run_scenario(module, *cases, **{**variables, "TRITONSAFE_DISABLE": 1})
+    return stock, run_scenario(module, *cases, **variables)

@@ -1,0 +1,59 @@
+"""Runs the `case_*` functions of a module that never imports tritonsafe, and pickles the outcomes.
+
+Each starts from the same seeds, and the random state that it leaves is part of its outcome.
+"""
+
+import collections
+import importlib
+import pickle
+import random
+import sys
+import traceback
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+
+def _counts():
+    """How often each patch and implementation has run, and each op has been repaired."""
+    counts = collections.Counter()
+    if "tritonsafe._activation" in sys.modules:
+        found = sys.modules["tritonsafe"].status()
+        for plugin in found["plugins"]:
+            for patch in plugin["patches"]:
+                counts[patch["target"].partition(":")[2]] += patch["calls"]
+        for op, candidates in found["ops"].items():
+            counts.update({f"{op}/{c['name']}": c["calls"] for c in candidates})
+        for repair in sys.modules["tritonsafe"].repairs():
+            counts[f"repaired {repair['op']}"] += repair["count"]
+    return counts
+
+
+def _outcome(case):
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(0)
+    before, value, error, trace = _counts(), None, None, ""
+    try:
+        value = case()
+    except Exception as raised:
+        error = "\n".join(traceback.format_exception_only(type(raised), raised))
+        trace = traceback.format_exc()
+    states = torch.rand(1).item(), np.random.rand(), random.random()
+    ran = _counts() - before
+    return SimpleNamespace(value=value, error=error, trace=trace, random=states, ran=ran)
+
+
+def main(module, path, *wanted):
+    cases = vars(importlib.import_module(f"plugins.scenarios.{module}"))
+    names = wanted or [name[5:] for name in cases if name.startswith("case_")]
+    outcomes = {name: _outcome(cases[f"case_{name}"]) for name in names}
+    if "tritonsafe._activation" in sys.modules:
+        plugins = sys.modules["tritonsafe"].status()["plugins"]
+        outcomes["patches"] = [patch for plugin in plugins for patch in plugin["patches"]]
+    with open(path, "wb") as file:
+        pickle.dump(outcomes, file)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
