@@ -127,7 +127,7 @@ def match_indices(
 
     def stock(boxes: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
         matrix = iou(boxes, anchors)
-        return matcher(matrix), matrix.amax(0)
+        return matcher(matrix), matrix.amax(0) + 0
 
     require_agreement((identity, type(matcher), thresholds, labels, low_quality), ours, stock)
     indices: Tensor = run(ours, stock, boxes, anchors)[0]

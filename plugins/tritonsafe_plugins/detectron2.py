@@ -64,7 +64,7 @@ def _match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors:
 
     def stock(boxes: Tensor, anchors: Tensor) -> tuple[Tensor, ...]:
         matrix = iou(kind(boxes), kind(anchors))
-        return (*matcher(matrix), matrix.amax(0))
+        return (*matcher(matrix), matrix.amax(0) + 0)
 
     identity = iou, type(matcher), thresholds, labels, low_quality
     _matching.require_agreement(identity, ours, stock, columns=4 + rotated)

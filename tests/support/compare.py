@@ -19,7 +19,11 @@ def assert_same(actual, expected, where="result"):
         assert isinstance(actual, torch.Tensor), where
         facts = [(x.shape, x.dtype, x.device) for x in (actual, expected)]
         assert facts[0] == facts[1], f"{where}: {facts}"
-        assert torch.equal(_canonical(actual), _canonical(expected)), f"{where}: {actual} {expected}"
+        left, right = _canonical(actual).flatten(), _canonical(expected).flatten()
+        if not torch.equal(left, right):
+            at = (left != right).nonzero()[:5, 0] // (1 + actual.is_complex())
+            shown = [x.flatten()[at].tolist() for x in (actual, expected)]
+            raise AssertionError(f"{where} differs at {at.tolist()}: {shown[0]}, not {shown[1]}")
     elif isinstance(expected, np.ndarray):
         assert actual.dtype == expected.dtype and np.array_equal(actual, expected), where
     elif isinstance(expected, dict):

@@ -51,7 +51,7 @@ def expected(boxes, anchors, rules, thresholds, labels, low_quality, min_iou=0.0
             label[chosen] = 1
             if rules == "mmdet" or low_quality == "first":
                 box[chosen] = number
-    return box, label, iou
+    return box, label, iou + 0
 
 
 def grid_anchors(height, width, strides=(8, 16)):

@@ -27,7 +27,7 @@ class Matches(NamedTuple):
     box: Tensor
     #: int8: the label of the band that `iou` falls in, or 1 for a low-quality match.
     label: Tensor
-    #: The anchor's best overlap with any box. -1 if it is ignored.
+    #: The anchor's best overlap with any box, never -0.0. -1 if it is ignored.
     iou: Tensor
 
 

@@ -84,4 +84,4 @@ def _labelled(
         label = label.masked_fill(claimed, 1)
         if options.reassigns:
             box = torch.where(claimed, claim.long() - 1, box)
-    return box, label, iou
+    return box, label, iou + 0  # -0.0 becomes 0.0, as it is wherever a pair is skipped

@@ -170,6 +170,7 @@ class _Matcher:
         iou, box = (x.view(-1)[: self.tiles.count] for x in (self.iou, self.box))
         if order is not None:
             iou, box = (torch.empty_like(x).index_copy_(0, order, x) for x in (iou, box))
+        iou.abs_()  # -0.0
         if options.ignore is not None:
             iou.masked_fill_(options.ignore, -1)
         label = band_labels(iou, options)

@@ -146,7 +146,7 @@ class _Job:
 
     def stock(self, boxes: Tensor, anchors: Tensor, labels: Any, regions: Any) -> tuple[Any, ...]:
         result = self.reference(self.assigner, boxes, anchors, labels, regions)
-        return result.gt_inds, result.max_overlaps, result.labels
+        return result.gt_inds, result.max_overlaps + 0, result.labels
 
     def ours(self, boxes: Tensor, anchors: Tensor, labels: Any, regions: Any) -> tuple[Any, ...]:
         assigner, columns = self.assigner, self.columns

@@ -1,0 +1,127 @@
+"""`tritonsafe bench`."""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import importlib.util
+import json
+import logging
+import os
+import shutil
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tritonsafe
+from tritonsafe_bench import cases, machine, table
+from tritonsafe_bench.contest import OURS, Case
+from tritonsafe_bench.measure import measure
+
+#: Of the results file.
+VERSION = 1
+
+#: On a GPU no case is started after this, so that the run ends within eight minutes.
+_GPU_SECONDS = 7 * 60
+
+
+def _arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    parser.add_argument("--quick", action="store_true", help="a few cases, in under 30 seconds")
+    parser.add_argument("--op", nargs="+", action="extend", choices=cases.OPS, metavar="OP", help=f"some of: {', '.join(cases.OPS)}")
+    parser.add_argument("--device", help="such as cpu or cuda:1; by default the GPU, if there is one")
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="for results.json and the plots; by default a new one here")
+    arguments = parser.parse_args(argv)
+    if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
+        parser.error("TRITON_INTERPRET is set, and the interpreter's time is not a kernel's speed")
+    name = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        arguments.device = torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        parser.error(f"--device {name} cannot be used: {str(error).splitlines()[0]}")
+    if arguments.device.type not in ("cpu", "cuda"):
+        parser.error(f"--device must be cpu or a cuda device, got {name}")
+    folder = arguments.output = arguments.output or Path(time.strftime("tritonsafe-bench-%Y%m%d-%H%M%S"))
+    if (folder / "results.json").exists():
+        parser.error(f"--output {folder} already holds results; choose another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _save({}, folder).unlink()
+    except OSError as error:
+        parser.error(f"--output {folder} cannot be written: {error}")
+    return arguments
+
+
+def _save(results: dict[str, Any], folder: Path) -> Path:
+    partial = folder / "results.json.tmp"
+    partial.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    return partial.replace(folder / "results.json")
+
+
+def _progress(done: int, total: int, case: Case | None) -> None:
+    if sys.stderr.isatty():
+        filled, width = 24 * done // total, shutil.get_terminal_size().columns - 1
+        text = f"[{'#' * filled:<24}] {done}/{total} {case.op}: {case.name}" if case else ""
+        print(f"\r{text[:width]:<{width}}\r", end="", file=sys.stderr, flush=True)
+
+
+def _run(chosen: list[Case], arguments: argparse.Namespace, results: dict[str, Any]) -> None:
+    device, start = arguments.device, time.monotonic()
+    budget = 0.3 if arguments.quick else 1.0 if device.type == "cuda" else 3.0
+    for done, case in enumerate(chosen):
+        _progress(done, len(chosen), case)
+        if device.type == "cuda" and time.monotonic() - start > _GPU_SECONDS:
+            skipped = f"out of time; run it with --op {case.op}"
+            entry: dict[str, Any] = {"op": case.op, "case": case.name, "contenders": [], "skipped": skipped}
+        else:
+            entry = measure(case, device, budget, results["copy_bytes_per_s"])
+        results["cases"].append(entry)
+        results["complete"] = done + 1 == len(chosen)
+        _save(results, arguments.output)
+        _progress(done, len(chosen), None)
+        print("\n".join(table.lines(entry)), flush=True)
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    arguments = _arguments(parser, argv)
+    device, folder = arguments.device, arguments.output
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    warnings.simplefilter("ignore")  # the peers' own, which would break up the table
+    logging.getLogger("tritonsafe").addFilter(lambda record: "labels may be" not in record.getMessage())
+    status = tritonsafe.status()
+    results = {
+        "version": VERSION,
+        "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        "hardware": machine.describe(device),
+        "versions": {**status["versions"], **cases.framework_versions()},
+        "settings": {name: status["settings"][name] for name in ("backend", "scratch_mb", "verify")},
+        "copy_bytes_per_s": machine.copy_bandwidth(device),
+        "quick": arguments.quick,
+        "complete": False,
+        "cases": [],
+    }
+    print(table.heading(results))
+    if device.type == "cuda" and (problem := status["ops"]["nonzero"][0]["problem"]):
+        print(f"No kernel runs: {problem}")
+    print(f"A copy moves {results['copy_bytes_per_s'] / 1e9:.0f} GB/s. Spread is between the quartiles.")
+    print(table.HEADER)
+    try:
+        _run(cases.chosen(arguments.op, device, arguments.quick), arguments, results)
+    except KeyboardInterrupt:
+        print("\nInterrupted.")
+
+    print(f"\nSaved {_save(results, folder)}")
+    if importlib.util.find_spec("matplotlib") is None:
+        print("For plots, install matplotlib, which the bench extra has.")
+    else:
+        from tritonsafe_bench import plots
+
+        print(f"Saved {len(plots.save(results, folder))} plots in {folder}")
+    ours = [row for entry in results["cases"] for row in entry["contenders"] if row["name"] == OURS]
+    if any(row["outcome"] in ("wrong", "crashed") for row in ours):
+        return 1
+    return 0 if results["complete"] else 130

@@ -1,0 +1,39 @@
+"""What a benchmark is made of."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple, Sequence
+
+#: The contender that the others are measured against.
+OURS = "tritonsafe"
+
+
+class Contender(NamedTuple):
+    name: str
+    run: Callable[[], Any]
+    #: Turns its result into the form in which results are compared. Not timed.
+    result: Callable[[Any], Any] = lambda result: result
+    #: Called before each of its turns. Not timed.
+    prepare: Callable[[], Any] = lambda: None
+    #: About the memory that it needs. On a CPU, asking for too much gets the process killed.
+    needs_bytes: int = 0
+
+
+class Contest(NamedTuple):
+    """Ours comes first. The first peer that runs gives the result that all are checked against."""
+
+    contenders: Sequence[Contender]
+    #: The least that any implementation must read and write, if that is what limits the op.
+    bytes_moved: int | None = None
+    #: Differences of a percent need more rounds than most.
+    least_rounds: int = 3
+
+
+class Case(NamedTuple):
+    op: str
+    name: str
+    #: Makes the input, which lives only while the case runs.
+    build: Callable[[], Contest]
+    in_quick: bool = False
+    #: The size of that input.
+    needs_bytes: int = 0

@@ -1,0 +1,124 @@
+"""Checking and timing one case."""
+
+from __future__ import annotations
+
+import gc
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritonsafe_bench import machine
+from tritonsafe_bench.contest import OURS, Case, Contender, Contest
+
+#: Quick calls are repeated until one sample takes this long.
+_SAMPLE_SECONDS = 0.005
+_MOST_ROUNDS = 200
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.dtype == b.dtype and torch.equal(a, b.to(a.device))
+    if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return bool(a == b)
+
+
+def _failure(error: BaseException) -> dict[str, Any]:
+    line = next(iter(str(error).strip().splitlines()), "")
+    is_memory = isinstance(error, MemoryError) or "memory" in line
+    detail = f"{type(error).__name__}: {line:.200}"
+    return {"outcome": "out of memory" if is_memory else "crashed", "detail": detail}
+
+
+def _too_large(needs: int, device: torch.device) -> dict[str, Any] | None:
+    if device.type == "cuda" or needs < 0.8 * machine.free_host_bytes():
+        return None
+    return {"outcome": "out of memory", "detail": f"not tried: it needs about {needs / 1e9:.0f} GB"}
+
+
+def _release(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def _check(contest: Contest, device: torch.device) -> dict[str, dict[str, Any]]:
+    """Run each contender once, which also warms it up, and compare the results."""
+    rows: dict[str, dict[str, Any]] = {}
+    expected = None
+    for contender in (*contest.contenders[1:], contest.contenders[0]):
+        try:
+            row = _too_large(contender.needs_bytes, device)
+            if row is None:
+                contender.prepare()
+                found = contender.result(contender.run())
+                row = {"outcome": "ok" if expected is not None or contender.name != OURS else "unchecked"}
+                if expected is None:
+                    expected = found
+                elif not _equal(found, expected):
+                    # A peer may round differently, and is still timed.
+                    row = {"outcome": "wrong" if contender.name == OURS else "inexact"}
+                del found
+        except Exception as error:
+            row = _failure(error)
+        if row["outcome"] == "out of memory":
+            _release(device)
+        rows[contender.name] = row
+    return {contender.name: rows[contender.name] for contender in contest.contenders}
+
+
+def _time(contest: Contest, rows: dict[str, Any], device: torch.device, budget: float) -> None:
+    timed = [c for c in contest.contenders if rows[c.name]["outcome"] in ("ok", "inexact")]
+    samples: dict[str, list[float]] = {contender.name: [] for contender in timed}
+    calls = dict.fromkeys(samples, 1)
+
+    def turn(contender: Contender) -> None:
+        name = contender.name
+        try:
+            contender.prepare()
+            if "peak_bytes" not in rows[name]:
+                rows[name]["peak_bytes"] = machine.peak_bytes(contender.run, device)
+            # The contender before has left the caches and the allocator in its own state.
+            took = machine.seconds(contender.run, device)
+            if took < 0.1:
+                if not samples[name]:
+                    calls[name] = 1 + int(_SAMPLE_SECONDS / machine.seconds(contender.run, device))
+                took = machine.seconds(contender.run, device, calls[name])
+            samples[name].append(took)
+        except Exception as error:
+            rows[name] = _failure(error)
+            timed.remove(contender)
+
+    start = time.perf_counter()
+    for number in range(_MOST_ROUNDS):
+        if number >= contest.least_rounds and time.perf_counter() - start > budget:
+            break
+        for contender in timed[:: -1 if number % 2 else 1]:
+            turn(contender)
+    for contender in timed:
+        low, median, high = np.percentile(samples[contender.name], [25, 50, 75]).tolist()
+        rounds = len(samples[contender.name])
+        rows[contender.name].update(median_s=median, p25_s=low, p75_s=high, rounds=rounds)
+
+
+def measure(case: Case, device: torch.device, budget: float, bandwidth: float) -> dict[str, Any]:
+    """One entry of the results. A failure is a result too."""
+    entry: dict[str, Any] = {"op": case.op, "case": case.name, "contenders": []}
+    try:
+        if refusal := _too_large(case.needs_bytes, device):
+            return {**entry, "skipped": refusal["detail"]}
+        contest = case.build()
+    except Exception as error:
+        return {**entry, "skipped": _failure(error)["detail"]}
+    rows = _check(contest, device)
+    _time(contest, rows, device, budget)
+    for name, row in rows.items():
+        if contest.bytes_moved and "median_s" in row:
+            row["bandwidth_share"] = contest.bytes_moved / row["median_s"] / bandwidth
+        entry["contenders"].append({"name": name, **row})
+    del contest
+    _release(device)
+    return entry

@@ -1,0 +1,63 @@
+"""One face for mmdet 2 and mmdet 3."""
+
+import os
+
+import mmdet
+import torch
+
+IS_V2 = mmdet.__version__.startswith("2.")
+CONFIGS = os.path.join(os.path.dirname(mmdet.__file__), ".mim", "configs")
+
+if IS_V2:
+    from mmcv import Config
+    from mmdet.core import post_processing as layers
+    from mmdet.core.bbox import assigners, coder
+    from mmdet.models import build_detector
+else:
+    from mmdet.models import layers
+    from mmdet.models.task_modules import assigners
+    from mmdet.models.task_modules import coders as coder
+    from mmdet.registry import MODELS
+    from mmdet.structures import DetDataSample
+    from mmdet.utils import register_all_modules
+    from mmengine import Config
+    from mmengine.structures import InstanceData
+
+    register_all_modules()
+    build_detector = MODELS.build
+
+__all__ = ["assigners", "coder", "layers"]
+
+
+def assign(assigner, anchors, boxes, labels, regions=None):
+    if IS_V2:
+        result = assigner.assign(anchors, boxes, regions, labels)
+    else:
+        ignored = None if regions is None else InstanceData(bboxes=regions)
+        result = assigner.assign(InstanceData(priors=anchors), InstanceData(bboxes=boxes, labels=labels), ignored)
+    return [result.num_gts, result.gt_inds, result.max_overlaps, result.labels]
+
+
+def detector(folder, name):
+    """A shipped config, with a narrow backbone and no weights."""
+    path = os.path.join(CONFIGS, folder, name.replace("-", "_") if IS_V2 else name)
+    model = Config.fromfile(path).model
+    model.backbone.update(depth=18, base_channels=8, stem_channels=8, init_cfg=None, norm_eval=False)
+    model.neck.in_channels = [8, 16, 32, 64]
+    if "roi_head" in model:
+        model.train_cfg.rcnn.sampler.num = 16
+    return build_detector(model).train()
+
+
+def losses(model, images, boxes):
+    side = images.shape[-1]
+    meta = {"img_shape": (side, side, 3), "pad_shape": (side, side, 3)}
+    labels = [torch.arange(len(some)) % 80 for some in boxes]
+    if IS_V2:
+        found = model(images, [meta] * len(boxes), gt_bboxes=boxes, gt_labels=labels)
+    else:
+        samples = [DetDataSample(metainfo=meta) for _ in boxes]
+        for sample, some, classes in zip(samples, boxes, labels):
+            sample.gt_instances = InstanceData(bboxes=some, labels=classes)
+        found = model(images, samples, mode="loss")
+    return {name: value for name, value in found.items() if "loss" in name}

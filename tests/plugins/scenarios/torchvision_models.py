@@ -1,0 +1,143 @@
+import io
+import os
+
+import torch
+from torch import nn
+from torchvision.models import detection
+from torchvision.models.detection import _utils, anchor_utils, rpn
+from torchvision.ops import MultiScaleRoIAlign, box_iou
+
+from plugins.scenarios.common import attempt, boxes_of, hard_scenes, train
+
+SIDE = 128
+#: The interpreter is slow, so there it is given fewer steps, with just enough boxes to be fused.
+STEPS = 2 if os.environ.get("TRITON_INTERPRET") else 3
+
+
+def backbone():
+    layers = nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.ReLU())
+    layers.out_channels = 8
+    return layers
+
+
+def options():
+    generator = anchor_utils.AnchorGenerator(((16, 32),), ((0.5, 1.0),))
+    return generator, {"min_size": SIDE, "max_size": SIDE}
+
+
+def rcnn(kind, **extra):
+    generator, sizes = options()
+    pool = MultiScaleRoIAlign(["0"], 2, 2)
+    few = {"box_batch_size_per_image": 16, "rpn_nms_thresh": 0.99}
+    return kind(backbone(), 3, rpn_anchor_generator=generator, box_roi_pool=pool, **sizes, **few, **extra)
+
+
+def trained(model):
+    def losses(step):
+        targets = []
+        for count in (70, (3, 0, 90)[step]):
+            boxes = boxes_of(count, SIDE, step)
+            points = torch.cat([boxes[:, None, :2] + 2, torch.ones(count, 1, 1)], 2)
+            masks = torch.ones(count, SIDE, SIDE, dtype=torch.uint8)
+            labels = torch.arange(count) % 2 + 1
+            targets.append({"boxes": boxes, "labels": labels, "masks": masks, "keypoints": points})
+        return model([torch.rand(3, SIDE, SIDE) for _ in targets], targets)
+
+    return train(model, losses, STEPS)
+
+
+def case_faster_rcnn():
+    return trained(rcnn(detection.FasterRCNN))
+
+
+def case_mask_rcnn():
+    return trained(rcnn(detection.MaskRCNN, mask_roi_pool=MultiScaleRoIAlign(["0"], 4, 2)))
+
+
+def case_keypoint_rcnn():
+    pool = MultiScaleRoIAlign(["0"], 2, 2)
+    return trained(rcnn(detection.KeypointRCNN, keypoint_roi_pool=pool, num_keypoints=1))
+
+
+def retinanet():
+    generator, sizes = options()
+    return detection.RetinaNet(backbone(), 3, anchor_generator=generator, **sizes)
+
+
+def case_retinanet():
+    return trained(retinanet())
+
+
+def case_ssd():
+    layers = backbone()
+    layers.out_channels = [8]
+    return trained(detection.ssd.SSD(layers, anchor_utils.DefaultBoxGenerator([[2]]), (SIDE, SIDE), 3))
+
+
+def assign(boxes, anchors, matcher=None):
+    network = rpn.RegionProposalNetwork(None, None, 0.7, 0.3, 256, 0.5, {}, {}, 0.7)
+    network.proposal_matcher = matcher or network.proposal_matcher
+    return network.assign_targets_to_anchors([anchors], [{"boxes": boxes}])
+
+
+def case_hard_input():
+    matchers = [None, _utils.Matcher(0.5, 0.5), _utils.SSDMatcher(0.5)]
+    return {name: [assign(*scene, m) for m in matchers] for name, scene in hard_scenes().items()}
+
+
+def case_dtypes():
+    boxes, anchors = hard_scenes()["plain"]
+    kinds = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    results = [attempt(assign, boxes.to(a), anchors.to(b)) for a in kinds for b in kinds]
+    with torch.autocast("cpu"):
+        return [results, assign(boxes, anchors)]
+
+
+def case_subclassed_matcher():
+    class Strict(_utils.Matcher):
+        def set_low_quality_matches_(self, matches, all_matches, matrix):
+            matches[:100] = 1
+
+    return assign(*hard_scenes()["plain"], Strict(0.7, 0.3, True))
+
+
+def case_ready_matrix():
+    return _utils.Matcher(0.7, 0.3, True)(box_iou(*hard_scenes()["plain"]))
+
+
+def case_script():
+    model, image = torch.jit.script(retinanet()), torch.rand(3, SIDE, SIDE)
+    target = {"boxes": boxes_of(70, SIDE), "labels": torch.ones(70, dtype=torch.int64)}
+    losses = model([image], [target])[0]
+    detections = torch.jit.script(rcnn(detection.FasterRCNN).eval())([image])[1]
+    return [{k: v.detach() for k, v in found.items()} for found in (losses, *detections)]
+
+
+def case_trace():
+    boxes, anchors = hard_scenes()["plain"]
+    traced = torch.jit.trace(lambda boxes, anchors: assign(boxes, anchors)[0][0], (boxes, anchors), check_trace=False)
+    return traced(boxes + 9, anchors)
+
+
+def case_onnx():
+    file, recent = io.BytesIO(), {"dynamo": False} if torch.__version__ >= "2.5" else {}
+    torch.onnx.export(rcnn(detection.FasterRCNN).eval(), ([torch.rand(3, SIDE, SIDE)],), file, opset_version=11, **recent)
+    graph = __import__("onnx").load_from_string(file.getvalue()).graph
+    return [node.op_type for node in graph.node]
+
+
+def case_compile():
+    model = retinanet()
+    model.forward = torch.compile(model.forward, backend="aot_eager")
+    return trained(model)
+
+
+def case_compile_whole_graph():
+    network = rpn.RegionProposalNetwork(None, None, 0.7, 0.3, 256, 0.5, {}, {}, 0.7)
+    network.proposal_matcher = _utils.Matcher(0.7, 0.3)
+    boxes, anchors = hard_scenes()["plain"]
+    try:
+        compiled = torch.compile(network.assign_targets_to_anchors, backend="eager", fullgraph=True)
+        return compiled([anchors], [{"boxes": boxes}])
+    except torch._dynamo.exc.Unsupported:
+        return "unsupported"

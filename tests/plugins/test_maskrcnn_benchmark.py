@@ -1,0 +1,57 @@
+import io
+import os
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+
+from support import processes
+from support.compare import assert_same, assert_unchanged
+
+STAND_IN = processes.TESTS / "plugins" / "stand_ins" / "relaug"
+BROKEN, MENDED = "b34e183", "eb0b1f1"
+
+
+def stand_in(folder, commit):
+    shutil.copytree(STAND_IN, folder, dirs_exist_ok=True)
+    if commit == MENDED:
+        path = next(folder.rglob("visual_genome.py"))
+        path.write_text(path.read_text().replace("names = gt_classes = ", "names = "))
+    return folder
+
+
+def checkout(folder, commit):
+    command = ["git", "-C", os.environ["RELAUG_CHECKOUT"], "archive", commit, "maskrcnn_benchmark"]
+    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
+        archive.extractall(folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=[stand_in, pytest.param(checkout, marks=pytest.mark.needs("relaug"))])
+def runs(request, tmp_path_factory):
+    paths = {commit: request.param(tmp_path_factory.mktemp(commit), commit) for commit in (BROKEN, MENDED)}
+    return {c: processes.stock_and_patched("relaug_statistics", PYTHONPATH=paths[c]) for c in paths}
+
+
+@pytest.mark.parametrize("case", ["graft", "no_graft", "all_pairs"])
+def test_the_broken_commit_returns_what_the_fix_returns(runs, case):
+    stock, patched, fixed = runs[BROKEN][0][case], runs[BROKEN][1][case], runs[MENDED][0][case]
+    assert "invalid index to scalar variable" in stock.error or "'numpy'" in stock.error
+    assert patched.error is None, patched.trace
+    assert_same(patched.value, fixed.value)
+    assert patched.random == fixed.random
+    assert patched.value[2] is None or {len(row) for row in patched.value[2]} == {15}
+
+
+def test_a_mended_version_is_untouched(runs):
+    stock, patched = runs[MENDED]
+    assert_unchanged(stock["graft"], patched["graft"])
+    (patch,) = (patch for patch in patched["patches"] if "get_VG_statistics" in patch["target"])
+    assert (patch["state"], patch["detail"]) == ("skipped", "it has been mended")
+
+
+def test_matching_is_fused(runs):
+    stock, patched = (run["matching"] for run in runs[BROKEN])
+    assert_unchanged(stock, patched)
+    assert patched.ran["RPNLossComputation.match_targets_to_anchors"] == len(patched.value)

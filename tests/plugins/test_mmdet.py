@@ -1,0 +1,80 @@
+import pytest
+
+from support import processes
+from support.compare import assert_same, assert_unchanged
+
+pytestmark = pytest.mark.needs("mmdet")
+
+FUSED = ["faster_rcnn", "retinanet", "reppoints", "options", "hard_input", "kinds_of_boxes"]
+EMPTY = ["multiclass_nms", "fast_nms", "bucketing_coder", "double_head", "sabl_head"]
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return processes.stock_and_patched("mmdet_models")
+
+
+def test_every_patch_for_this_version_applies(runs):
+    states = [p["state"] for p in runs[1]["patches"] if p["target"].startswith("mmdet")]
+    assert set(states) == {"applied", "waiting"} and states.count("applied") > states.count("waiting")
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_fused_assignment_gives_stocks_bits(runs, case):
+    stock, patched = (run[case] for run in runs)
+    assert_unchanged(stock, patched)
+    assert patched.ran["match_boxes/tiled"]
+
+
+def test_subclasses_custom_calculators_and_gradients_keep_the_stock_code(runs):
+    stock, patched = (run["customised"] for run in runs)
+    assert_unchanged(stock, patched)
+    assert not patched.ran["match_boxes/tiled"]
+
+
+def test_verify_passes(runs):
+    run = processes.run_scenario("mmdet_models", "kinds_of_boxes", TRITONSAFE_VERIFY=1)
+    assert_unchanged(runs[0]["kinds_of_boxes"], run["kinds_of_boxes"])
+
+
+def test_point_assigner_on_another_device(runs):
+    stock, patched = runs
+    outcome = patched["points_on_another_device"]
+    reported = "indices should be either on cpu or on the same device as the indexed tensor"
+    assert reported in stock["points_on_another_device"].error
+    assert outcome.error is None, outcome.trace
+    assert_same(outcome.value, stock["points_on_the_cpu"].value)
+    assert patched.log.count("repaired index at") == 1 and "point_assigner.py:" in patched.log
+
+
+@pytest.mark.parametrize("case", EMPTY)
+def test_no_rows(runs, case):
+    stock, patched = (run[case] for run in runs)
+    assert "cannot reshape tensor of 0 elements" in stock.error
+    assert patched.error is None, patched.trace
+    for_none, for_two = patched.value
+    assert for_none == [(0, *shape[1:]) for shape in for_two]
+
+
+def test_status_says_how_to_get_mmcvs_ops(tmp_path):
+    assert "to mend" not in processes.python("-m", "tritonsafe", "status").stdout
+    processes.write(tmp_path, {"mmcv/__init__.py": "__version__ = '2.1.0'  # as mmcv-lite: no _ext"})
+    shown = processes.python("-m", "tritonsafe", "status", PYTHONPATH=tmp_path).stdout
+    assert "mmdet needs mmcv's compiled ops, and this mmcv has none" in shown
+    assert "conda install -c conda-forge" in shown and "its module cannot be imported" in shown
+
+
+def test_the_extra_changes_no_installed_package():
+    import importlib.metadata
+    import json
+
+    if importlib.metadata.packages_distributions()["mmdet"][0] != "mmdet":
+        extra = ""  # the fork's users install without it
+    else:
+        extra = "[mmdet]"
+    command = ["-m", "pip", "install", "--dry-run", "--quiet", "--report", "-", f"{processes.ROOT}{extra}"]
+    shown = processes.python(*command).stdout
+    installed = {d.metadata["Name"].lower() for d in importlib.metadata.distributions()}
+    wanted = {item["metadata"]["name"].lower() for item in json.loads(shown[shown.index("{") :])["install"]}
+    assert wanted & installed == {"tritonsafe"}
+    assert wanted <= {"tritonsafe", "triton"}

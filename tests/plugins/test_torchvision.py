@@ -1,0 +1,81 @@
+import pytest
+
+from support import processes
+from support.compare import assert_unchanged
+
+pytestmark = pytest.mark.needs("torchvision")
+
+RPN = "RegionProposalNetwork.assign_targets_to_anchors"
+ROI = "RoIHeads.assign_targets_to_proposals"
+FUSED = {
+    "faster_rcnn": [RPN, ROI],
+    "mask_rcnn": [RPN, ROI],
+    "keypoint_rcnn": [RPN, ROI],
+    "retinanet": ["RetinaNet.compute_loss"],
+    "ssd": ["SSD.forward"],
+    "hard_input": [RPN],
+    "dtypes": [RPN],
+}
+LEFT_TO_STOCK = ["subclassed_matcher", "ready_matrix", "script", "trace"]
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return processes.stock_and_patched("torchvision_models", *FUSED, *LEFT_TO_STOCK)
+
+
+def test_every_patch_applies(runs):
+    assert {p["state"] for p in runs[1]["patches"] if p["target"].startswith("torchvision")} == {"applied"}
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_fused_matching_gives_stocks_bits(runs, case):
+    stock, patched = (run[case] for run in runs)
+    assert_unchanged(stock, patched)
+    assert all(patched.ran[name] for name in [*FUSED[case], "match_boxes/tiled"])
+    assert not stock.ran
+
+
+@pytest.mark.parametrize("case", LEFT_TO_STOCK)
+def test_what_must_run_the_stock_code(runs, case):
+    stock, patched = (run[case] for run in runs)
+    assert_unchanged(stock, patched)
+    assert not any(name.startswith("match_boxes") for name in patched.ran)
+
+
+def test_status_says_why_a_subclass_was_left_alone(runs):
+    (patch,) = (patch for patch in runs[1]["patches"] if patch["target"].endswith(RPN))
+    assert "Strict.set_low_quality_matches_ is not torchvision" in patch["detail"]
+
+
+@pytest.mark.slow
+@pytest.mark.needs("triton")
+def test_training_on_the_kernels_under_the_interpreter():
+    cases = ["faster_rcnn", "retinanet", "ssd"]
+    stock, patched = processes.stock_and_patched(
+        "torchvision_models", *cases, TRITON_INTERPRET=1, TRITONSAFE_BACKEND="triton"
+    )
+    for case in cases:
+        assert_unchanged(stock[case], patched[case])
+        assert patched[case].ran["match_boxes/triton"] and not patched[case].ran["match_boxes/tiled"]
+
+
+def test_verify_passes_and_a_backend_that_cannot_run_gives_way(runs):
+    settings = {"TRITONSAFE_VERIFY": 1, "TRITONSAFE_BACKEND": "triton"}
+    run = processes.run_scenario("torchvision_models", "hard_input", **settings)
+    assert_unchanged(runs[0]["hard_input"], run["hard_input"])
+    assert run.log.count("match_boxes cannot run on the triton backend") == 1
+
+
+@pytest.mark.needs("onnx")
+def test_onnx_export():
+    assert_unchanged(*(run["onnx"] for run in processes.stock_and_patched("torchvision_models", "onnx")))
+
+
+@pytest.mark.slow
+@pytest.mark.needs("dynamo")
+def test_torch_compile():
+    cases = ["compile", "compile_whole_graph"]
+    stock, patched = processes.stock_and_patched("torchvision_models", *cases)
+    for case in cases:
+        assert_unchanged(stock[case], patched[case])

@@ -1,0 +1,33 @@
+"""Measuring and limiting this process's memory, on Linux."""
+
+import contextlib
+import ctypes
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+
+def _bytes(field):
+    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+@contextlib.contextmanager
+def peak():
+    """Yields an object whose `bytes` becomes the most resident memory added meanwhile."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    used, before = SimpleNamespace(), _bytes("VmRSS")
+    yield used
+    used.bytes = _bytes("VmHWM") - before
+
+
+@contextlib.contextmanager
+def address_space_limit(extra):
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (_bytes("VmSize") + extra, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
