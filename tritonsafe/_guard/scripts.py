@@ -48,10 +48,10 @@ class _ChildScript:
     """
 
     def __init__(self, path: str) -> None:
-        is_script = hasattr(sys, "argv") and os.path.abspath(sys.argv[0]) == os.path.abspath(path)
-        if not (is_script and path.endswith(".py") and os.path.isfile(path) and modules.is_in_tree(path)):
+        is_the_interpreter_asking = sys._getframe().f_back is None  # and not runpy, or an import
+        if not (is_the_interpreter_asking and path.endswith(".py") and modules.is_in_tree(path)):
             raise ImportError(path)
-        if hasattr(sys.modules["__main__"], "__file__"):  # not the interpreter asking, but runpy
+        if not os.path.isfile(path):
             raise ImportError(path)
         self._path = path
 

@@ -46,6 +46,7 @@ def detector(folder, name):
     model.neck.in_channels = [8, 16, 32, 64]
     if "roi_head" in model:
         model.train_cfg.rcnn.sampler.num = 16
+        model.roi_head.bbox_roi_extractor.roi_layer.use_torchvision = True  # quicker on a CPU
     return build_detector(model).train()
 
 

@@ -27,7 +27,7 @@ def case_retinanet():
 
 
 def case_reppoints():
-    return trained(api.detector("reppoints", "reppoints-moment_r50_fpn_1x_coco.py"), (400, 3))
+    return trained(api.detector("reppoints", "reppoints-moment_r50_fpn_1x_coco.py"), (700, 3))
 
 
 def assign(assigner, boxes, anchors, regions=None):
