@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import tritonsafe
 from support import features
@@ -22,6 +22,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+settings.register_profile("no-shrinking", settings.default, phases=[Phase.generate])
 
 
 def pytest_addoption(parser):

@@ -61,6 +61,10 @@ def test_a_third_party_suite_passes_with_its_package_guarded(package, tmp_path):
     assert int(outputs[1].split()[-1]) > 5 > int(outputs[0].split()[-1])
 
 
+def hiding(function):
+    return lambda x: function(x)
+
+
 def test_a_class_is_guarded_in_place_and_restored():
     class Head:
         def forward(self, x):
@@ -75,12 +79,17 @@ def test_a_class_is_guarded_in_place_and_restored():
         def cached(self):
             return torch.zeros(0, 2).view(0, -1)
 
+        @staticmethod
+        @hiding
+        def hidden(x):
+            return x.view(0, -1)
+
         class Inner:
             shape = property(lambda self: torch.zeros(0, 2).view(0, -1))
 
     alias, stock, x = Head().forward, Head.forward.__code__, torch.zeros(0, 2)
     assert tritonsafe.guard(tritonsafe.guard(Head)) is Head
-    assert {r.shape for r in (alias(x), Head.static(x), Head().cached, Head.Inner().shape)} == {(0, 2)}
+    assert {r.shape for r in (alias(x), Head.static(x), Head.hidden(x), Head().cached, Head.Inner().shape)} == {(0, 2)}
     tritonsafe.deactivate()
     tritonsafe.activate()
     assert Head.forward.__code__ is stock

@@ -22,7 +22,7 @@ def stand_in(folder, commit):
 
 
 def checkout(folder, commit):
-    command = ["git", "-C", os.environ["RELAUG_CHECKOUT"], "archive", commit, "maskrcnn_benchmark"]
+    command = ["git", "-C", os.environ["RELAUG_CHECKOUT"], "archive", commit, "maskrcnn_benchmark/*.py"]
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
         archive.extractall(folder)
     return folder

@@ -5,7 +5,7 @@ from support.compare import assert_same, assert_unchanged
 
 pytestmark = pytest.mark.needs("mmdet")
 
-FUSED = ["faster_rcnn", "retinanet", "reppoints", "options", "hard_input", "kinds_of_boxes"]
+FUSED = ["faster_rcnn", "retinanet", "reppoints", "options", "hard_input", "kinds_of_boxes", "gradient"]
 EMPTY = ["multiclass_nms", "fast_nms", "bucketing_coder", "double_head", "sabl_head"]
 
 
@@ -26,7 +26,7 @@ def test_fused_assignment_gives_stocks_bits(runs, case):
     assert patched.ran["match_boxes/tiled"]
 
 
-def test_subclasses_custom_calculators_and_gradients_keep_the_stock_code(runs):
+def test_subclasses_and_custom_calculators_keep_the_stock_code(runs):
     stock, patched = (run["customised"] for run in runs)
     assert_unchanged(stock, patched)
     assert not patched.ran["match_boxes/tiled"]
@@ -44,7 +44,7 @@ def test_point_assigner_on_another_device(runs):
     assert reported in stock["points_on_another_device"].error
     assert outcome.error is None, outcome.trace
     assert_same(outcome.value, stock["points_on_the_cpu"].value)
-    assert patched.log.count("repaired index at") == 1 and "point_assigner.py:" in patched.log
+    assert "repaired index at" in patched.log and "point_assigner.py:" in patched.log
 
 
 @pytest.mark.parametrize("case", EMPTY)

@@ -7,6 +7,7 @@ replaced by one. Its code is rebuilt from the stock code whenever that set chang
 from __future__ import annotations
 
 import ast
+import contextlib
 import gc
 import importlib
 import inspect
@@ -167,24 +168,39 @@ def all_functions() -> Iterator[FunctionType]:
             yield thing
 
 
-def functions_of(thing: Any) -> list[FunctionType]:
-    """The function inside any decorators, or all those that a class itself defines."""
+def functions_of(thing: Any, name: str | None = None) -> list[FunctionType]:
+    """The function inside any decorators, or all those that a class itself defines.
+
+    With the `name` that it was defined under, it is found behind decorators that hide it too.
+    """
     if isinstance(thing, type):
         return [
             function
-            for member in vars(thing).values()
-            if not isinstance(member, type)
-            or member.__qualname__ == f"{thing.__qualname__}.{member.__name__}"
-            for function in functions_of(member)
+            for key, member in vars(thing).items()
+            if not isinstance(member, type) or member.__qualname__ == f"{thing.__qualname__}.{key}"
+            for function in functions_of(member, key)
         ]
     if isinstance(thing, property):
-        return [f for part in (thing.fget, thing.fset, thing.fdel) for f in functions_of(part)]
+        return [f for part in (thing.fget, thing.fset, thing.fdel) for f in functions_of(part, name)]
     if isinstance(thing, (staticmethod, classmethod)) or inspect.ismethod(thing):
-        return functions_of(thing.__func__)
+        return functions_of(thing.__func__, name)
     for attribute in ("__wrapped__", "func"):  # the second is of partial and cached_property
         inner = inspect.getattr_static(thing, attribute, None)
         if inspect.ismemberdescriptor(inner):
             inner = getattr(thing, attribute, None)
         if callable(inner) and inner is not thing:
-            return functions_of(inner)
-    return [thing] if isinstance(thing, FunctionType) else []
+            return functions_of(inner, name)
+    if not isinstance(thing, FunctionType):
+        return []
+    return [next((f for f in _enclosed(thing, set()) if f.__code__.co_name == name), thing)]
+
+
+def _enclosed(function: FunctionType, seen: set[FunctionType]) -> Iterator[FunctionType]:
+    """`function`, then the functions in its closure, and so on."""
+    seen.add(function)
+    yield function
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            inner = cell.cell_contents
+            if isinstance(inner, FunctionType) and inner not in seen:
+                yield from _enclosed(inner, seen)

@@ -58,7 +58,7 @@ class LivePatch:
 
     def _apply(self, target: Any) -> None:
         patch: Any = self.patch
-        owner, functions = self.plugin.name, changes.functions_of(target)
+        owner, functions = self.plugin.name, changes.functions_of(target, self.qualname.split(".")[-1])
         is_class = isinstance(target, type)
         if not functions or (is_class and isinstance(patch, (Replace, Intercept, Fuse))):
             raise Mismatch("it is not a Python function")

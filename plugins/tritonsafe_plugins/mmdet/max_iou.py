@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Callable
 
@@ -89,13 +90,34 @@ def _assign(
         perturb = stock.__globals__["perm_repeat_bboxes"]
         boxes = perturb(boxes, assigner.iou_calculator, assigner.perm_repeat_gt_cfg)
 
-    found = _matching.run(
-        lambda *pair: job.ours(*pair, labels, regions),  # type: ignore[call-arg]
-        lambda *pair: job.stock(*pair, labels, regions),  # type: ignore[call-arg]
-        *(boxes, anchors),
-    )
-    moved = [x if x is None else x.to(device) for x in found]
+    ours, slow = (partial(way, labels=labels, regions=regions) for way in (job.ours, job.stock))
+    indices, overlaps, classes = _matching.run(ours, slow, boxes, anchors)
+    if torch.is_grad_enabled() and (boxes.requires_grad or anchors.requires_grad):
+        overlaps = _StockGradient.apply(overlaps, slow, boxes, anchors)
+    moved = [x if x is None else x.to(device) for x in (indices, overlaps, classes)]
     return stock.__globals__["AssignResult"](len(boxes), *moved)
+
+
+class _StockGradient(torch.autograd.Function):
+    """RepPoints' anchors require grad, though nothing differentiates their overlaps.
+
+    The matrix is built only if something does.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, overlaps: Tensor, stock: _matching.Matcher, *inputs: Tensor) -> Tensor:
+        ctx.stock = stock
+        ctx.save_for_backward(*inputs)
+        return overlaps.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            inputs = [x.view_as(x) for x in ctx.saved_tensors]
+            wanted = [x for x in inputs if x.requires_grad]
+            found = list(torch.autograd.grad(ctx.stock(*inputs)[1], wanted, grads, create_graph=again))
+        return (None, None, *(found.pop(0) if x.requires_grad else None for x in inputs))
 
 
 class _Job:
@@ -124,7 +146,6 @@ class _Job:
         tensors = [boxes, anchors] if regions is None else [boxes, anchors, regions]
         return (
             all(x.dim() == 2 and x.shape[1] - self.columns in (0, 1) for x in tensors)
-            and not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
             and (labels is None or (labels.dtype, labels.shape) == (torch.int64, boxes.shape[:1]))
             # If every anchor is ignored, a box's best overlap is -1.
             and (regions is None or self.assigner.min_pos_iou >= 0)

@@ -11,8 +11,14 @@ CONFIGS = os.path.join(os.path.dirname(mmdet.__file__), ".mim", "configs")
 if IS_V2:
     from mmcv import Config
     from mmdet.core import post_processing as layers
+    from mmdet.core.anchor import MlvlPointGenerator
     from mmdet.core.bbox import assigners, coder
     from mmdet.models import build_detector
+
+    # RepPoints asks for these on "cuda", wherever the model is.
+    _flags = MlvlPointGenerator.valid_flags
+    MlvlPointGenerator.valid_flags = lambda self, sizes, shape, *_, **__: _flags(self, sizes, shape, "cpu")
+    torch.backends.mkldnn.enabled = False  # in torch 1.13 it can hang on layers this narrow
 else:
     from mmdet.models import layers
     from mmdet.models.task_modules import assigners

@@ -27,7 +27,7 @@ def case_retinanet():
 
 
 def case_reppoints():
-    return trained(api.detector("reppoints", "reppoints-moment_r50_fpn_1x_coco.py"), (700, 3))
+    return trained(api.detector("reppoints", "reppoints-moment_r50_fpn_1x_coco.py"), (400, 3))
 
 
 def assign(assigner, boxes, anchors, regions=None):
@@ -85,9 +85,13 @@ def case_customised():
     custom = MaxIoU(0.5, 0.4)
     custom.iou_calculator = lambda a, b: matching.matrix(a, b, "mmdet") ** 2
     boxes, anchors = hard_scenes()["plain"]
-    leaf = anchors.clone().requires_grad_()
-    gradient = torch.autograd.grad(assign(MaxIoU(0.5, 0.4), boxes, leaf)[2].sum(), leaf)
-    return [assign(assigner, boxes, anchors) for assigner in (Halving(0.5, 0.4), custom)], gradient
+    return [assign(assigner, boxes, anchors) for assigner in (Halving(0.5, 0.4), custom)]
+
+
+def case_gradient():
+    boxes, anchors = hard_scenes()["plain"]
+    overlaps = assign(MaxIoU(0.5, 0.4), boxes, anchors.requires_grad_())[2]
+    return torch.autograd.grad(overlaps.square().sum(), anchors)
 
 
 def points_assigned(move):

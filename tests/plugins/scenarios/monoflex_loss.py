@@ -112,6 +112,8 @@ def case_degenerate():
 
 def prepared(move):
     loss = build()
+    constants = vars(loss.anno_encoder)  # made on MODEL.DEVICE
+    constants.update({name: move(x) for name, x in constants.items() if torch.is_tensor(x)})
     fields = loss.prepare_targets([target(3, move=move), target(1, move=move)])[1]
     found = loss.prepare_predictions(fields, {"reg": move(torch.rand(2, 50, 8, 8))})
     return [{name: x.cpu() for name, x in part.items()} for part in found[:2]]

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from support import features, processes
+from tritonsafe._cli.main import main
+
+
+def tritonsafe(*args, **options):
+    return processes.python("-m", "tritonsafe", *args, **options)
+
+
+def test_help_and_unknown_commands():
+    shown = tritonsafe("--help").stdout
+    assert all(name in shown for name in ("status", "demo", "run", "selftest", "bench"))
+    done = tritonsafe("stats", check=False)
+    assert done.returncode == 2 and "invalid choice: 'stats'" in done.stderr
+
+
+def test_status_as_json_leaves_no_patch_waiting():
+    found = json.loads(tritonsafe("status", "--json").stdout)
+    assert (found["version"], found["active"], found["problems"]) == (1, True, [])
+    states = {plugin["name"]: {patch["state"] for patch in plugin["patches"]} for plugin in found["plugins"]}
+    assert (states["torch"], states["monoflex"]) == ({"applied"}, {"absent"})
+    assert states["torchvision"] == {"applied" if features.has("torchvision") else "absent"}
+
+
+def test_status_when_disabled():
+    assert "plugins: none, because TRITONSAFE_DISABLE is set" in tritonsafe("status", TRITONSAFE_DISABLE=1).stdout
+
+
+@pytest.mark.slow
+def test_the_demo_runs_stock_beside_safe():
+    shown = tritonsafe("demo").stdout
+    assert shown.count("  stock ") == shown.count("  safe ") == 6
+    assert "CRASH: RuntimeError: cannot reshape tensor of 0 elements" in shown
+    assert "CRASH: RuntimeError: stack expects" in shown and "shape (0, 2048)" in shown
+    assert features.has("cuda") or shown.count("This machine cannot show the crash") == 2
+
+
+@pytest.mark.slow
+def test_selftest_passes():
+    shown = tritonsafe("selftest").stdout
+    assert shown.endswith("All passed.\n")
+    assert shown.count(" passed ") == (20 if features.has("triton") else 10)
+
+
+def test_selftest_reports_a_wrong_op(monkeypatch, capsys):
+    import tritonsafe as package
+    from tritonsafe import _triton
+
+    stock = package.index_select
+    monkeypatch.setattr(package, "index_select", lambda *args, **kwargs: stock(*args, **kwargs).flip(0))
+    monkeypatch.setattr(_triton, "problem", lambda device: "left out, to be quick")
+    assert main(["selftest", "--device", "cpu"]) == 1
+    shown = capsys.readouterr().out
+    assert "torch.float32, contiguous: " in shown and "8 checks FAILED" in shown
+
+
+@pytest.mark.parametrize("command", ["selftest", "bench"])
+def test_a_device_that_is_not_there(command, capsys, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(SystemExit):
+        main([command, "--device", "cuda:99"])
+    assert "--device cuda:99 cannot be used" in capsys.readouterr().err

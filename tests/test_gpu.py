@@ -1,0 +1,72 @@
+"""What only a GPU can show. The op tests also run on the GPU wherever there is one."""
+
+import pytest
+import torch
+
+import tritonsafe
+from support import matching
+from support.compare import assert_same
+
+pytestmark = pytest.mark.needs("cuda", "triton")
+
+RPN = {"thresholds": (0.3, 0.7), "labels": (0, -1, 1), "low_quality": "ties"}
+
+
+def kernel_calls(op):
+    return tritonsafe.status()["ops"][op][0]["calls"]
+
+
+@pytest.mark.parametrize("rules", ["detectron2", "torchvision", "mmdet", "maskrcnn_benchmark"])
+def test_matching_at_full_size_is_exact_and_free_of_races(rules):
+    anchors = matching.grid_anchors(800, 1344, strides=(4, 8, 16, 32, 64))
+    boxes = matching.awkward_boxes(200, 800, anchors).cuda()
+    anchors, before = anchors.cuda(), kernel_calls("match_boxes")
+    expected = matching.expected(boxes, anchors, rules, **RPN)
+    for _ in range(10):
+        assert_same(tritonsafe.match_boxes(boxes, anchors, rules=rules, **RPN), expected)
+    assert kernel_calls("match_boxes") == before + 10
+
+
+def test_matching_waits_for_nothing_and_needs_little_memory():
+    anchors = matching.grid_anchors(1120, 1200, strides=(8,)).cuda()
+    boxes = matching.random_boxes(35_000, 1120).cuda()
+    expected = tritonsafe.match_boxes(boxes, anchors, **RPN, backend="torch")
+    tritonsafe.match_boxes(boxes[:9], anchors, **RPN)  # the first-use check does wait
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = tritonsafe.match_boxes(boxes, anchors, **RPN)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.max_memory_allocated() - before < 2**22
+    assert_same(found, expected)
+
+
+@pytest.mark.slow
+def test_nonzero_past_32_bits(backend):
+    if torch.cuda.mem_get_info()[0] < 6 * 2**30:
+        pytest.skip("needs 6 GiB of GPU memory")
+    masks = torch.zeros(4097, 1024, 1024, dtype=torch.bool, device="cuda")
+    hits = [[0, 0, 0], [2047, 1023, 1023], [2048, 0, 0], [4096, 1023, 1023]]
+    for hit in hits:
+        masks[tuple(hit)] = True
+    assert tritonsafe.nonzero(masks, backend=backend).tolist() == hits
+
+
+def test_rows_come_straight_from_pinned_memory():
+    table, rows = torch.rand(5000, 64).pin_memory(), torch.tensor([4999, 0, 7])
+    before = kernel_calls("index_select")
+    assert_same(tritonsafe.index_select(table, 0, rows, device="cuda"), table[rows].cuda())
+    assert kernel_calls("index_select") == before + 1
+
+
+def test_kernels_follow_the_current_stream_and_the_tensors_device():
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        x = (torch.rand(2048, 2048, device=device) @ torch.rand(2048, 2048, device=device)) > 530
+        found = tritonsafe.nonzero(x, backend="triton")
+    stream.synchronize()
+    assert_same(tritonsafe.nonzero(x, backend="triton"), found)
+    assert_same(found, x.nonzero())

@@ -1,0 +1,124 @@
+"""Each way of installing, outside the checkout, into an environment that already has torch."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from support import processes
+
+pytestmark = [pytest.mark.slow, pytest.mark.needs("installers", "linux")]
+
+UV = [sys.executable, "-m", "uv"]
+WORKS = """
+import sys
+assert "tritonsafe._startup" in sys.modules and "torch" not in sys.modules
+import torch
+assert "__tritonsafe_hooks__" in torch.utils.data.dataloader.default_collate.__code__.co_names
+import pathlib, tritonsafe, tritonsafe_bench, tritonsafe_kernels, tritonsafe_plugins
+for package in (tritonsafe, tritonsafe_bench, tritonsafe_kernels, tritonsafe_plugins):
+    assert pathlib.Path(package.__file__).with_name("py.typed").exists()
+    assert package.__file__.startswith(sys.argv[1]), package.__file__
+print(torch.zeros(0, 2).view(0, -1).shape[1])
+"""
+
+
+def run(*command, cwd):
+    variables = {name: value for name, value in processes.environment().items() if name != "PYTHONPATH"}
+    done = subprocess.run([*map(str, command)], cwd=cwd, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    clone = shutil.copytree(processes.ROOT, folder / "clone", ignore=shutil.ignore_patterns(".*", "__pycache__", "tritonsafe-bench*"))
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m all"):
+        run("git", *command.split(), cwd=clone)
+    run(sys.executable, "-m", "build", "--outdir", folder, cwd=clone)
+    return {
+        "wheel": [*folder.glob("*.whl")],
+        "sdist": [*folder.glob("*.tar.gz")],
+        "git": [f"git+{clone.as_uri()}"],
+        "editable": ["-e", clone],
+    }
+
+
+def environment_with_torch(folder):
+    """A new environment that borrows this one's packages, but for ours.
+
+    The links stay outside it, because an installer would write through them. It gets copies of
+    the metadata, since uv looks nowhere else.
+    """
+    venv.create(folder)
+    target, borrowed = next(folder.glob("lib/python*/site-packages")), folder.with_name("borrowed")
+    borrowed.mkdir()
+    (target / "borrowed.pth").write_text(str(borrowed))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "tritonsafe" in entry.name:
+            continue
+        if entry.suffix == ".dist-info":
+            shutil.copytree(entry, target / entry.name, ignore=shutil.ignore_patterns("RECORD"))
+        else:
+            (borrowed / entry.name).symlink_to(entry)
+    return folder / "bin" / "python"
+
+
+def listing(folder):
+    return {Path(root, name) for root, folders, files in os.walk(folder) for name in folders + files}
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git", "editable"])
+def test_install_use_and_uninstall(kind, installer, sources, tmp_path):
+    python = environment_with_torch(tmp_path / "env")
+    tool = [python, "-m", "pip"] if installer == "pip" else [*UV, "pip"]
+    where = ["--python", python] * (installer == "uv")
+    before = listing(tmp_path / "env")
+    run(*tool, "install", *where, *sources[kind], cwd=tmp_path)
+    added = {path.name for path in listing(tmp_path / "env") - before if path.parent.name == "site-packages"}
+    assert before <= listing(tmp_path / "env") and all("tritonsafe" in name for name in added)
+    assert {"tritonsafe.pth", "tritonsafe.start"} <= added
+
+    command, home = python.with_name("tritonsafe"), sources[kind][1] if kind == "editable" else tmp_path
+    (tmp_path / "works.py").write_text(WORKS)
+    assert run(command, "run", "works.py", home, cwd=tmp_path) == "2\n"
+    if (kind, installer) == ("wheel", "pip"):
+        assert "applied" in run(command, "status", cwd=tmp_path)
+        assert "safe" in run(command, "demo", cwd=tmp_path)
+        assert "All passed" in run(command, "selftest", cwd=tmp_path)
+        assert "Saved" in run(command, "bench", "--quick", "--op", "pack", cwd=tmp_path)
+
+    run(*tool, "uninstall", *where, *["-y"] * (installer == "pip"), "tritonsafe", cwd=tmp_path)
+    assert {path.name for path in listing(tmp_path / "env") - before} <= {".lock"}  # uv's own
+
+
+@pytest.mark.parametrize("platform", ["x86_64-pc-windows-msvc", "aarch64-apple-darwin"])
+@pytest.mark.parametrize("python", ["3.8", "3.12"])
+def test_dependencies_resolve_elsewhere(platform, python, tmp_path):
+    options = ["--python-platform", platform, "--python-version", python, "--extra", "torchvision", "--extra", "bench"]
+    resolved = run(*UV, "pip", "compile", *options, processes.ROOT / "pyproject.toml", cwd=tmp_path)
+    assert "\ntorch==" in resolved and "\ntriton==" not in resolved
+
+
+def test_nothing_assumes_posix(tmp_path):
+    code = """
+        import os, sys, torch, tritonsafe
+        tritonsafe.deactivate()
+        for name in [name for name in sys.modules if name.startswith("tritonsafe")]:
+            del sys.modules[name]
+        del os.register_at_fork, os.sysconf, os.fork
+        sys.modules.update(dict.fromkeys(["resource", "fcntl"]))
+        import tritonsafe
+        tritonsafe.activate()
+        tritonsafe.guard(lambda: torch.zeros(0, 2).view(0, -1))()
+        print(len(tritonsafe.nonzero(torch.eye(1000) > 0)))
+    """
+    done = processes.script(tmp_path, code, TRITONSAFE_VERIFY=1, TRITONSAFE_REPORT="reports")
+    assert done.stdout == "1000\n" and len(list((tmp_path / "reports").iterdir())) == 1
