@@ -100,6 +100,6 @@ def _clean_slate(monkeypatch):
     _repairs._forget()
     _log._said.clear()
     _labels._empty_runs.clear()
-    for op, (op.others, op.is_extended) in rows.items():  # noqa: B020
+    for op, (op.others, op.is_extended) in rows.items():
         for other in op.others:
             other.faults = {device: None for device, fault in other.faults.items() if not fault}

@@ -29,8 +29,12 @@ print(torch.zeros(0, 2).view(0, -1).shape[1])
 
 
 def run(*command, cwd):
-    variables = {name: value for name, value in processes.environment().items() if name != "PYTHONPATH"}
-    done = subprocess.run([*map(str, command)], cwd=cwd, env=variables, capture_output=True, text=True)
+    variables = {
+        name: value for name, value in processes.environment().items() if name != "PYTHONPATH"
+    }
+    done = subprocess.run(
+        [*map(str, command)], cwd=cwd, env=variables, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -38,8 +42,16 @@ def run(*command, cwd):
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
-    clone = shutil.copytree(processes.ROOT, folder / "clone", ignore=shutil.ignore_patterns(".*", "__pycache__", "tritonsafe-bench*"))
-    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m all"):
+    clone = shutil.copytree(
+        processes.ROOT,
+        folder / "clone",
+        ignore=shutil.ignore_patterns(".*", "__pycache__", "tritonsafe-bench*"),
+    )
+    for command in (
+        "init",
+        "add .",
+        "-c user.name=test -c user.email=test@example.com commit -m all",
+    ):
         run("git", *command.split(), cwd=clone)
     run(sys.executable, "-m", "build", "--outdir", folder, cwd=clone)
     return {
@@ -71,7 +83,9 @@ def environment_with_torch(folder):
 
 
 def listing(folder):
-    return {Path(root, name) for root, folders, files in os.walk(folder) for name in folders + files}
+    return {
+        Path(root, name) for root, folders, files in os.walk(folder) for name in folders + files
+    }
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
@@ -82,11 +96,18 @@ def test_install_use_and_uninstall(kind, installer, sources, tmp_path):
     where = ["--python", python] * (installer == "uv")
     before = listing(tmp_path / "env")
     run(*tool, "install", *where, *sources[kind], cwd=tmp_path)
-    added = {path.name for path in listing(tmp_path / "env") - before if path.parent.name == "site-packages"}
+    added = {
+        path.name
+        for path in listing(tmp_path / "env") - before
+        if path.parent.name == "site-packages"
+    }
     assert before <= listing(tmp_path / "env") and all("tritonsafe" in name for name in added)
     assert {"tritonsafe.pth", "tritonsafe.start"} <= added
 
-    command, home = python.with_name("tritonsafe"), sources[kind][1] if kind == "editable" else tmp_path
+    command, home = (
+        python.with_name("tritonsafe"),
+        sources[kind][1] if kind == "editable" else tmp_path,
+    )
     (tmp_path / "works.py").write_text(WORKS)
     assert run(command, "run", "works.py", home, cwd=tmp_path) == "2\n"
     if (kind, installer) == ("wheel", "pip"):
@@ -102,7 +123,16 @@ def test_install_use_and_uninstall(kind, installer, sources, tmp_path):
 @pytest.mark.parametrize("platform", ["x86_64-pc-windows-msvc", "aarch64-apple-darwin"])
 @pytest.mark.parametrize("python", ["3.8", "3.12"])
 def test_dependencies_resolve_elsewhere(platform, python, tmp_path):
-    options = ["--python-platform", platform, "--python-version", python, "--extra", "torchvision", "--extra", "bench"]
+    options = [
+        "--python-platform",
+        platform,
+        "--python-version",
+        python,
+        "--extra",
+        "torchvision",
+        "--extra",
+        "bench",
+    ]
     resolved = run(*UV, "pip", "compile", *options, processes.ROOT / "pyproject.toml", cwd=tmp_path)
     assert "\ntorch==" in resolved and "\ntriton==" not in resolved
 

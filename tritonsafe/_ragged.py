@@ -31,7 +31,9 @@ def _cause(shapes: Sequence[tuple[int, ...]]) -> str:
     if len(shapes[0]) == 3 and ragged in ({0}, {2}):
         (axis,) = ragged
         if {shape[axis] for shape in shapes} <= {1, 3, 4}:
-            return "If these are images, some are grey or have alpha: convert each to RGB on loading."
+            return (
+                "If these are images, some are grey or have alpha: convert each to RGB on loading."
+            )
     if ragged <= {0}:
         return "They look like one row for each object, which a plain stack cannot hold."
     return "If these are images, a resize or a pad is missing from the transforms."

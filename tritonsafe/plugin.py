@@ -7,4 +7,12 @@ from tritonsafe._ragged import explain_shapes
 from tritonsafe._repairs import report_repair
 from tritonsafe._verify import verify
 
-__all__ = ["Mismatch", "add_note", "count_boxes", "expect", "explain_shapes", "report_repair", "verify"]
+__all__ = [
+    "Mismatch",
+    "add_note",
+    "count_boxes",
+    "expect",
+    "explain_shapes",
+    "report_repair",
+    "verify",
+]

@@ -31,9 +31,23 @@ _GPU_SECONDS = 7 * 60
 
 def _arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="a few cases, in under 30 seconds")
-    parser.add_argument("--op", nargs="+", action="extend", choices=cases.OPS, metavar="OP", help=f"some of: {', '.join(cases.OPS)}")
-    parser.add_argument("--device", help="such as cpu or cuda:1; by default the GPU, if there is one")
-    parser.add_argument("--output", type=Path, metavar="FOLDER", help="for results.json and the plots; by default a new one here")
+    parser.add_argument(
+        "--op",
+        nargs="+",
+        action="extend",
+        choices=cases.OPS,
+        metavar="OP",
+        help=f"some of: {', '.join(cases.OPS)}",
+    )
+    parser.add_argument(
+        "--device", help="such as cpu or cuda:1; by default the GPU, if there is one"
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="for results.json and the plots; by default a new one here",
+    )
     arguments = parser.parse_args(argv)
     if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
         parser.error("TRITON_INTERPRET is set, and the interpreter's time is not a kernel's speed")
@@ -44,7 +58,9 @@ def _arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Nam
         parser.error(f"--device {name} cannot be used: {str(error).splitlines()[0]}")
     if arguments.device.type not in ("cpu", "cuda"):
         parser.error(f"--device must be cpu or a cuda device, got {name}")
-    folder = arguments.output = arguments.output or Path(time.strftime("tritonsafe-bench-%Y%m%d-%H%M%S"))
+    folder = arguments.output = arguments.output or Path(
+        time.strftime("tritonsafe-bench-%Y%m%d-%H%M%S")
+    )
     if (folder / "results.json").exists():
         parser.error(f"--output {folder} already holds results; choose another folder")
     try:
@@ -75,7 +91,12 @@ def _run(chosen: list[Case], arguments: argparse.Namespace, results: dict[str, A
         _progress(done, len(chosen), case)
         if device.type == "cuda" and time.monotonic() - start > _GPU_SECONDS:
             skipped = f"out of time; run it with --op {case.op}"
-            entry: dict[str, Any] = {"op": case.op, "case": case.name, "contenders": [], "skipped": skipped}
+            entry: dict[str, Any] = {
+                "op": case.op,
+                "case": case.name,
+                "contenders": [],
+                "skipped": skipped,
+            }
         else:
             entry = measure(case, device, budget, results["copy_bytes_per_s"])
         results["cases"].append(entry)
@@ -91,14 +112,18 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     warnings.simplefilter("ignore")  # the peers' own, which would break up the table
-    logging.getLogger("tritonsafe").addFilter(lambda record: "labels may be" not in record.getMessage())
+    logging.getLogger("tritonsafe").addFilter(
+        lambda record: "labels may be" not in record.getMessage()
+    )
     status = tritonsafe.status()
     results = {
         "version": VERSION,
         "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "hardware": machine.describe(device),
         "versions": {**status["versions"], **cases.framework_versions()},
-        "settings": {name: status["settings"][name] for name in ("backend", "scratch_mb", "verify")},
+        "settings": {
+            name: status["settings"][name] for name in ("backend", "scratch_mb", "verify")
+        },
         "copy_bytes_per_s": machine.copy_bandwidth(device),
         "quick": arguments.quick,
         "complete": False,
@@ -107,7 +132,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     print(table.heading(results))
     if device.type == "cuda" and (problem := status["ops"]["nonzero"][0]["problem"]):
         print(f"No kernel runs: {problem}")
-    print(f"A copy moves {results['copy_bytes_per_s'] / 1e9:.0f} GB/s. Spread is between the quartiles.")
+    print(
+        f"A copy moves {results['copy_bytes_per_s'] / 1e9:.0f} GB/s. Spread is between the quartiles."
+    )
     print(table.HEADER)
     try:
         _run(cases.chosen(arguments.op, device, arguments.quick), arguments, results)

@@ -55,7 +55,11 @@ def _check(contest: Contest, device: torch.device) -> dict[str, dict[str, Any]]:
             if row is None:
                 contender.prepare()
                 found = contender.result(contender.run())
-                row = {"outcome": "ok" if expected is not None or contender.name != OURS else "unchecked"}
+                row = {
+                    "outcome": "ok"
+                    if expected is not None or contender.name != OURS
+                    else "unchecked"
+                }
                 if expected is None:
                     expected = found
                 elif not _equal(found, expected):

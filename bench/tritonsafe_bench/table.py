@@ -18,7 +18,10 @@ def duration(seconds: float) -> str:
 
 def heading(results: dict[str, Any]) -> str:
     hardware = results["hardware"]
-    where = hardware["gpu"] or f"CPU paths only (no kernel runs): {hardware['cpu']}, {hardware['threads']} threads"
+    where = (
+        hardware["gpu"]
+        or f"CPU paths only (no kernel runs): {hardware['cpu']}, {hardware['threads']} threads"
+    )
     return f"{where}; torch {results['versions']['torch']}"
 
 

@@ -120,7 +120,12 @@ def match_indices(
 
     def ours(boxes: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
         found = tritonsafe.match_boxes(
-            boxes, anchors, rules=rules, thresholds=thresholds, labels=labels, low_quality=low_quality
+            boxes,
+            anchors,
+            rules=rules,
+            thresholds=thresholds,
+            labels=labels,
+            low_quality=low_quality,
         )
         # label where it is negative, else box; arithmetic is quicker on a CPU than `where`
         return found.box.mul_(found.label == 1).add_(found.label.clamp_(max=0)), found.iou

@@ -40,7 +40,10 @@ def _match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors:
         return NotImplemented
     rotated = tensors[0].shape[1] == 5
     _require_stock(iou, matcher, rotated)
-    if any(type(given).__module__.rpartition(".")[0] != "detectron2.structures" for given in (boxes, anchors)):
+    if any(
+        type(given).__module__.rpartition(".")[0] != "detectron2.structures"
+        for given in (boxes, anchors)
+    ):
         raise Mismatch("the boxes are of a subclass, which may have its own area")
     kind = type(boxes)
     thresholds, labels = tuple(matcher.thresholds[1:-1]), tuple(matcher.labels)
@@ -87,12 +90,30 @@ def _fuse(target: str, iou: str, matcher: str) -> Fuse:
 plugin = Plugin(
     "detectron2",
     [
-        _fuse("proposal_generator.rpn:RPN.label_and_sample_anchors", "pairwise_iou", "anchor_matcher"),
-        _fuse("proposal_generator.rrpn:RRPN.label_and_sample_anchors", "pairwise_iou_rotated", "anchor_matcher"),
+        _fuse(
+            "proposal_generator.rpn:RPN.label_and_sample_anchors", "pairwise_iou", "anchor_matcher"
+        ),
+        _fuse(
+            "proposal_generator.rrpn:RRPN.label_and_sample_anchors",
+            "pairwise_iou_rotated",
+            "anchor_matcher",
+        ),
         _fuse("meta_arch.retinanet:RetinaNet.label_anchors", "pairwise_iou", "anchor_matcher"),
-        _fuse("roi_heads.roi_heads:ROIHeads.label_and_sample_proposals", "pairwise_iou", "proposal_matcher"),
-        _fuse("roi_heads.rotated_fast_rcnn:RROIHeads.label_and_sample_proposals", "pairwise_iou_rotated", "proposal_matcher"),
-        _fuse("roi_heads.cascade_rcnn:CascadeROIHeads._match_and_label_boxes", "pairwise_iou", "proposal_matchers[stage]"),
+        _fuse(
+            "roi_heads.roi_heads:ROIHeads.label_and_sample_proposals",
+            "pairwise_iou",
+            "proposal_matcher",
+        ),
+        _fuse(
+            "roi_heads.rotated_fast_rcnn:RROIHeads.label_and_sample_proposals",
+            "pairwise_iou_rotated",
+            "proposal_matcher",
+        ),
+        _fuse(
+            "roi_heads.cascade_rcnn:CascadeROIHeads._match_and_label_boxes",
+            "pairwise_iou",
+            "proposal_matchers[stage]",
+        ),
         Replace(
             f"{_MATCHER}.set_low_quality_matches_",
             "nonzero fails on a ready matrix of over INT_MAX elements",

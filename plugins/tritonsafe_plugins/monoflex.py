@@ -57,7 +57,11 @@ def _call(stock: Callable[..., Any], loss: Any, predictions: Any, targets: Any) 
     keys, errors = _keys(loss)
     # A detached zero would leave the other ranks waiting for this head's gradients.
     losses.update({key: regression[:0].sum() for key in keys})
-    first = ["2D_IoU", "3D_IoU", *(key for key in ("depth_loss", "keypoint_depth_loss") if key in keys)]
+    first = [
+        "2D_IoU",
+        "3D_IoU",
+        *(key for key in ("depth_loss", "keypoint_depth_loss") if key in keys),
+    ]
     log = {**dict.fromkeys(first, 0.0), **{key: value.item() for key, value in losses.items()}}
     return losses, {**log, **dict.fromkeys(errors, 0.0)}
 
@@ -77,12 +81,16 @@ def _mean_or_zero(detail: str | None) -> Callable[[Any], Any]:
 plugin = Plugin(
     "monoflex",
     [
-        Replace(f"{_LOSS}.__call__", "a batch with no objects fails to reshape", _call, _is_the_loss),
+        Replace(
+            f"{_LOSS}.__call__", "a batch with no objects fails to reshape", _call, _is_the_loss
+        ),
         Intercept(
             f"{_LOSS}.__call__",
             "only truncated objects give NaN and open the debugger; only degenerate boxes crash",
             {
-                "offset_3D_loss[~trunc_mask].mean": _mean_or_zero("every object is truncated; offset_loss is zero"),
+                "offset_3D_loss[~trunc_mask].mean": _mean_or_zero(
+                    "every object is truncated; offset_loss is zero"
+                ),
                 "num_reg_2D > 0": lambda _: True,  # the block also assigns what later ones read
                 "reg_2D_loss.mean": _mean_or_zero("every 2D box is degenerate; bbox_loss is zero"),
                 "iou_2D.mean": _mean_or_zero(None),

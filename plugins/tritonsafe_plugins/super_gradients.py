@@ -22,7 +22,9 @@ _FIELDS = (["image", "target"], ["image", "target", "crowd_target"])
 def _layout(target_format: Any) -> str:
     """Formats have no equality of their own."""
     return ", ".join(
-        type(item.format).__name__.replace("CoordinateFormat", "") if hasattr(item, "format") else name
+        type(item.format).__name__.replace("CoordinateFormat", "")
+        if hasattr(item, "format")
+        else name
         for name, item in target_format.layout.items()
     )
 
@@ -36,7 +38,8 @@ class _DetectionCollate:
 
         shapes = [tuple(sample[0].shape) for sample in samples]
         converted = [
-            (image, *(self._converted(rows, image) for rows in targets)) for image, *targets in samples
+            (image, *(self._converted(rows, image) for rows in targets))
+            for image, *targets in samples
         ]
         for sample in converted:
             count_boxes(len(sample[1]))
@@ -65,7 +68,9 @@ class _DetectionCollate:
         size = tuple(image.shape[:2] if image.shape[-1] <= 4 else image.shape[-2:])
         if _layout(given) == _layout(LABEL_CXCYWH):
             return rows
-        if not any(isinstance(step, DetectionTargetsFormatTransform) for step in self.dataset.transforms):
+        if not any(
+            isinstance(step, DetectionTargetsFormatTransform) for step in self.dataset.transforms
+        ):
             # The transform that is missing, which also drops boxes a pixel wide.
             return DetectionTargetsFormatTransform(size, given, LABEL_CXCYWH).apply_on_targets(rows)
         convert = ConcatenatedTensorFormatConverter(given, LABEL_CXCYWH, size)
@@ -80,7 +85,9 @@ def _sources(dataset: Any) -> list[Any]:
     return [dataset]
 
 
-def _get(stock: Callable[..., Any], name: Any, dataset_params: Any, params: Any, dataset: Any) -> Any:
+def _get(
+    stock: Callable[..., Any], name: Any, dataset_params: Any, params: Any, dataset: Any
+) -> Any:
     from super_gradients.training.datasets.data_formats.formats import ConcatenatedTensorFormat
     from super_gradients.training.datasets.detection_datasets import DetectionDataset
 

@@ -73,7 +73,11 @@ def _ragged_field(values: Sequence[Any], path: str) -> str | None:
 
 def _start_workers(stock: Callable[[Any], Any], loader: Any) -> Any:
     """A spawned worker has no process group to ask, and only torchrun sets RANK."""
-    if loader.num_workers and torch.distributed.is_available() and torch.distributed.is_initialized():
+    if (
+        loader.num_workers
+        and torch.distributed.is_available()
+        and torch.distributed.is_initialized()
+    ):
         os.environ["TRITONSAFE_RANK"] = str(torch.distributed.get_rank())
     return stock(loader)
 

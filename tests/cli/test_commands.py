@@ -20,13 +20,19 @@ def test_help_and_unknown_commands():
 def test_status_as_json_leaves_no_patch_waiting():
     found = json.loads(tritonsafe("status", "--json").stdout)
     assert (found["version"], found["active"], found["problems"]) == (1, True, [])
-    states = {plugin["name"]: {patch["state"] for patch in plugin["patches"]} for plugin in found["plugins"]}
+    states = {
+        plugin["name"]: {patch["state"] for patch in plugin["patches"]}
+        for plugin in found["plugins"]
+    }
     assert (states["torch"], states["monoflex"]) == ({"applied"}, {"absent"})
     assert states["torchvision"] == {"applied" if features.has("torchvision") else "absent"}
 
 
 def test_status_when_disabled():
-    assert "plugins: none, because TRITONSAFE_DISABLE is set" in tritonsafe("status", TRITONSAFE_DISABLE=1).stdout
+    assert (
+        "plugins: none, because TRITONSAFE_DISABLE is set"
+        in tritonsafe("status", TRITONSAFE_DISABLE=1).stdout
+    )
 
 
 @pytest.mark.slow
@@ -50,7 +56,9 @@ def test_selftest_reports_a_wrong_op(monkeypatch, capsys):
     from tritonsafe import _triton
 
     stock = package.index_select
-    monkeypatch.setattr(package, "index_select", lambda *args, **kwargs: stock(*args, **kwargs).flip(0))
+    monkeypatch.setattr(
+        package, "index_select", lambda *args, **kwargs: stock(*args, **kwargs).flip(0)
+    )
     monkeypatch.setattr(_triton, "problem", lambda device: "left out, to be quick")
     assert main(["selftest", "--device", "cpu"]) == 1
     shown = capsys.readouterr().out

@@ -12,14 +12,18 @@ ANCHORS = matching.grid_anchors(32, 32)
 
 STATIC = {
     "reshape": lambda x, b: ts.reshape(x.t(), (-1,), backend=b),
-    "view": lambda x, b: ts.view(x[:0], (0, -1), if_empty=4, backend=b) if not torch.jit.is_tracing() else x[:0],
+    "view": lambda x, b: (
+        ts.view(x[:0], (0, -1), if_empty=4, backend=b) if not torch.jit.is_tracing() else x[:0]
+    ),
     "index": lambda x, b: ts.index(x, (ROWS.to(x.device), slice(1, 3)), backend=b),
     "index_put_": lambda x, b: ts.index_put_(x.clone(), ROWS.to(x.device), x[1], backend=b),
     "gather": lambda x, b: ts.gather(x, 0, ROWS[None], backend=b),
     "index_select": lambda x, b: ts.index_select(x, 1, ROWS, backend=b),
     "stack": lambda x, b: tuple(ts.stack([x, x[:2, :3]], padding_value=-1, backend=b)),
     "pack": lambda x, b: tuple(ts.pack([x, x[:2]], backend=b)),
-    "match_boxes": lambda x, b: tuple(ts.match_boxes(x, ANCHORS.to(x.device), low_quality="ties", backend=b)),
+    "match_boxes": lambda x, b: tuple(
+        ts.match_boxes(x, ANCHORS.to(x.device), low_quality="ties", backend=b)
+    ),
 }
 DYNAMIC = {
     "nonzero": lambda x, b: ts.nonzero(x > 20, backend=b),
@@ -55,5 +59,12 @@ def test_compile_needs_no_graph_break_that_torch_does_not(op, device):
 @pytest.mark.needs("dynamo")
 def test_vmap_takes_the_torch_path():
     x = torch.arange(24.0).view(2, 3, 4)
-    ts.register("gather", lambda *args: pytest.fail("it was given a wrapped tensor"), name="raw", backend="torch")
-    assert_same(torch.vmap(lambda row: ts.gather(row, 0, ROWS[None]))(x), x.gather(1, ROWS.expand(2, 1, 2)))
+    ts.register(
+        "gather",
+        lambda *args: pytest.fail("it was given a wrapped tensor"),
+        name="raw",
+        backend="torch",
+    )
+    assert_same(
+        torch.vmap(lambda row: ts.gather(row, 0, ROWS[None]))(x), x.gather(1, ROWS.expand(2, 1, 2))
+    )

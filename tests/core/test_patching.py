@@ -42,7 +42,9 @@ CODEBASE = """
 """
 
 HEADER = "from tritonsafe import *\nfrom tritonsafe.plugin import *\n"
-PLUS_ONE = "Replace('codebase:scale', 'why', lambda stock, *args, **kwargs: stock(*args, **kwargs) + 1)"
+PLUS_ONE = (
+    "Replace('codebase:scale', 'why', lambda stock, *args, **kwargs: stock(*args, **kwargs) + 1)"
+)
 
 PRELUDE = """
 import json, sys
@@ -94,7 +96,14 @@ def test_patched_in_place_reloaded_and_undone(run):
         """,
         {"one": PLUS_ONE},
     )
-    assert values == [3, 9, "Its docstring.", "(x, factor=2, /, *rest, offset=0, **named)", 3, *[2, 2, 3] * 3]
+    assert values == [
+        3,
+        9,
+        "Its docstring.",
+        "(x, factor=2, /, *rest, offset=0, **named)",
+        3,
+        *[2, 2, 3] * 3,
+    ]
     assert (states(plugins["one"]), log) == (["applied"], "")
 
 
@@ -136,7 +145,9 @@ def test_code_that_is_not_what_a_patch_expects_is_skipped(run):
         "Fuse('codebase:Head.leaky', 'why', 'iou', 'best', print)": "it has another use for the result of `iou`",
         "Fuse('codebase:Head.assign', 'why', 'iou', 'int', print)": "it does not pass the result of `iou` straight to `int`",
     }
-    values, plugins, log = run("import codebase; report(codebase.scale(1))", {"one": ", ".join([*reasons, PLUS_ONE])})
+    values, plugins, log = run(
+        "import codebase; report(codebase.scale(1))", {"one": ", ".join([*reasons, PLUS_ONE])}
+    )
     assert [patch["detail"] for patch in plugins["one"]["patches"]] == [*reasons.values(), ""]
     assert (values, log) == ([3], "")
 
@@ -150,43 +161,74 @@ def test_source_that_has_changed_since_the_import(run):
         tritonsafe.activate()
         report(codebase.scale(-1))
     """
-    values, plugins, _ = run(code, {"one": "Intercept('codebase:scale', 'why', {'x * factor': abs})"})
-    assert (values, plugins["one"]["patches"][0]["detail"]) == ([-2], "it no longer matches its source")
+    values, plugins, _ = run(
+        code, {"one": "Intercept('codebase:scale', 'why', {'x * factor': abs})"}
+    )
+    assert (values, plugins["one"]["patches"][0]["detail"]) == (
+        [-2],
+        "it no longer matches its source",
+    )
 
 
 def test_broken_and_rival_plugins_leave_the_codebase_working(run, tmp_path):
-    processes.write(tmp_path, {"junk-1.0.dist-info/entry_points.txt": "no section\n[[[", "junk-1.0.dist-info/METADATA": "Name: junk"})
+    processes.write(
+        tmp_path,
+        {
+            "junk-1.0.dist-info/entry_points.txt": "no section\n[[[",
+            "junk-1.0.dist-info/METADATA": "Name: junk",
+        },
+    )
     values, plugins, log = run(
         "import codebase; report(codebase.scale(1), codebase.iou(2, 3))",
         {
             "a_raises": "plugin = 1 / 0",
             "b_exits": "plugin = __import__('sys').exit(4)",
             "c_wrong_type": "plugin = []",
-            "d_halfway": "Replace('codebase:iou', 'why', print), Guard('codebase:best', 'why', lambda f: {}[0]), " + PLUS_ONE,
+            "d_halfway": "Replace('codebase:iou', 'why', print), Guard('codebase:best', 'why', lambda f: {}[0]), "
+            + PLUS_ONE,
             "e_first": PLUS_ONE,
             "f_second": PLUS_ONE,
         },
     )
     assert values == [3, 6]
-    for name, cause in {"a_raises": "ZeroDivisionError", "b_exits": "SystemExit", "c_wrong_type": "got list", "d_halfway": "KeyError"}.items():
+    for name, cause in {
+        "a_raises": "ZeroDivisionError",
+        "b_exits": "SystemExit",
+        "c_wrong_type": "got list",
+        "d_halfway": "KeyError",
+    }.items():
         assert cause in plugins[name]["problem"] and log.count(f"plugin {name} is off") == 1
     assert states(plugins["d_halfway"]) == ["failed"] * 3
     assert (states(plugins["e_first"]), states(plugins["f_second"])) == (["applied"], ["skipped"])
     assert plugins["f_second"]["patches"][0]["detail"] == "plugin e_first has already patched it"
     shown = processes.python("-m", "tritonsafe", "status", cwd=tmp_path).stdout
-    assert all(text in shown for text in ("ZeroDivisionError", "KeyError", "has already patched it"))
+    assert all(
+        text in shown for text in ("ZeroDivisionError", "KeyError", "has already patched it")
+    )
 
 
 def test_fused_code_that_raises_gives_way_to_the_stock_code(run):
     code = "import torch, codebase; x = torch.arange(3); report(*(codebase.Head().assign(x, x) for _ in 'ab'))"
-    values, plugins, log = run(code, {"one": "Fuse('codebase:Head.assign', 'why', 'iou', 'best', lambda *_: 1 / 0)"})
-    assert (values, states(plugins["one"]), log.count("ZeroDivisionError")) == ([104, 104], ["failed"], 1)
+    values, plugins, log = run(
+        code, {"one": "Fuse('codebase:Head.assign', 'why', 'iou', 'best', lambda *_: 1 / 0)"}
+    )
+    assert (values, states(plugins["one"]), log.count("ZeroDivisionError")) == (
+        [104, 104],
+        ["failed"],
+        1,
+    )
 
 
-@pytest.mark.parametrize(("names", "expected"), [("ONE", [2, 6]), (" scale", [2, None]), ("torch,codebase:iou", [3, 6])])
+@pytest.mark.parametrize(
+    ("names", "expected"), [("ONE", [2, 6]), (" scale", [2, None]), ("torch,codebase:iou", [3, 6])]
+)
 def test_disabling_plugins_and_patches(run, names, expected):
     plugins = {"one": PLUS_ONE + ", Replace('codebase:iou', 'why', lambda *_: None)"}
-    values, _, log = run("import codebase; report(codebase.scale(1), codebase.iou(2, 3))", plugins, TRITONSAFE_DISABLE=names)
+    values, _, log = run(
+        "import codebase; report(codebase.scale(1), codebase.iou(2, 3))",
+        plugins,
+        TRITONSAFE_DISABLE=names,
+    )
     assert (values, log) == (expected, "")
 
 

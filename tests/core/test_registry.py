@@ -48,7 +48,10 @@ def fails_to_compile(x):
         (lambda x: torch.nonzero(x) + 1, "it disagrees with torch"),
         (lambda x: torch.nonzero(x).int(), "dtype torch.int32 where torch.int64"),
         (fails_to_compile, "PTX assembly aborted"),
-        (lambda x: torch.nonzero(x) if x.dim() > 1 else fails_to_compile(x), "PTX assembly aborted"),
+        (
+            lambda x: torch.nonzero(x) if x.dim() > 1 else fails_to_compile(x),
+            "PTX assembly aborted",
+        ),
     ],
 )
 def test_a_faulty_one_is_disabled_with_one_warning(function, reason, capsys):
@@ -80,7 +83,9 @@ def test_running_out_of_memory_tries_the_next_and_disables_nothing(capsys):
 def test_verify_catches_what_the_first_use_check_cannot(configure):
     add(lambda x: torch.nonzero(x) + (x is X))
     configure(verify=1)
-    with pytest.raises(RuntimeError, match="nonzero/mine differs from the stock code: 2 of 2 values"):
+    with pytest.raises(
+        RuntimeError, match="nonzero/mine differs from the stock code: 2 of 2 values"
+    ):
         tritonsafe.nonzero(X)
 
 
@@ -95,13 +100,18 @@ def test_verify_gives_way_where_the_stock_code_does_not_fit(configure, capsys):
 
 def test_a_forced_backend_that_cannot_run_says_why(monkeypatch, configure):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.raises(RuntimeError, match="nonzero cannot run on the triton backend: Triton needs a GPU"):
+    with pytest.raises(
+        RuntimeError, match="nonzero cannot run on the triton backend: Triton needs a GPU"
+    ):
         tritonsafe.nonzero(X, backend="triton")
     configure(backend="triton")
     with pytest.raises(RuntimeError, match="Triton needs a GPU"):
         tritonsafe.view(X, (2, 2))
     assert_same(tritonsafe.nonzero(X, backend="auto"), HITS)
-    assert tritonsafe.collate([X]).data.shape == (1, 4)  # samples are on the CPU whatever the model is on
+    assert tritonsafe.collate([X]).data.shape == (
+        1,
+        4,
+    )  # samples are on the CPU whatever the model is on
 
 
 @pytest.mark.needs("triton")
@@ -158,7 +168,11 @@ def test_a_triton_that_cannot_build_its_kernels(fault, reason, tmp_path):
         "cache": "from support.compiler import compiling_for; held = compiling_for('sm_90'); held.__enter__()",
     }[fault]
     cache = tmp_path / ("script.py/cache" if fault == "cache" else "cache")
-    variables = {"PATH": "", "TRITON_CACHE_DIR": cache} if fault == "no compiler" else {"TRITON_CACHE_DIR": cache}
+    variables = (
+        {"PATH": "", "TRITON_CACHE_DIR": cache}
+        if fault == "no compiler"
+        else {"TRITON_CACHE_DIR": cache}
+    )
     done = processes.script(tmp_path, f"\n    {setup}{ON_A_PRETEND_GPU}", **variables)
     assert done.stdout.startswith("disabled because") and reason in done.stdout
     assert done.stderr.count("match_boxes/triton is disabled") == 1

@@ -21,7 +21,9 @@ def test_the_first_is_logged_and_the_rest_are_counted(flatten, capsys):
         flatten()
     line = flatten.__code__.co_firstlineno
     (logged,) = capsys.readouterr().err.splitlines()
-    assert logged.startswith(f"tritonsafe: repaired view at {__file__}:{line}: empty (0, 2) into (0, -1)")
+    assert logged.startswith(
+        f"tritonsafe: repaired view at {__file__}:{line}: empty (0, 2) into (0, -1)"
+    )
     assert [(r["op"], r["line"], r["count"]) for r in tritonsafe.repairs()] == [("view", line, 3)]
 
 
@@ -33,7 +35,9 @@ def test_silent_still_counts(flatten, capsys, configure):
 
 def test_raise_stops_a_repair_that_has_no_stock_error(configure):
     configure(on_repair="raise")
-    with pytest.raises(RuntimeError, match="TRITONSAFE_ON_REPAIR=raise stopped a repair of collate"):
+    with pytest.raises(
+        RuntimeError, match="TRITONSAFE_ON_REPAIR=raise stopped a repair of collate"
+    ):
         report_repair("collate", "why")
 
 
@@ -73,7 +77,11 @@ def test_users_text_stays_text(configure, tmp_path, capsys):
     report_repair("%s {0}", 'a "quoted"\nline %d {count}')
     (path,) = (tmp_path / "new folder").iterdir()
     (line,) = map(json.loads, path.read_text().splitlines())
-    assert (line["version"], line["op"], line["detail"]) == (1, "%s {0}", 'a "quoted"\nline %d {count}')
+    assert (line["version"], line["op"], line["detail"]) == (
+        1,
+        "%s {0}",
+        'a "quoted"\nline %d {count}',
+    )
     assert "repaired %s {0} at" in capsys.readouterr().err
 
 
@@ -95,8 +103,13 @@ def test_each_process_sums_up_its_own_at_exit(tmp_path):
         """,
         TRITONSAFE_REPORT="reports",
     )
-    assert [line.split(" at ")[0] for line in done.stderr.splitlines() if " x " in line] == ["  5 x view", "  3 x view"]
-    assert sorted(json.loads(path.read_text())["count"] for path in (tmp_path / "reports").iterdir()) == [3, 5]
+    assert [line.split(" at ")[0] for line in done.stderr.splitlines() if " x " in line] == [
+        "  5 x view",
+        "  3 x view",
+    ]
+    assert sorted(
+        json.loads(path.read_text())["count"] for path in (tmp_path / "reports").iterdir()
+    ) == [3, 5]
 
 
 def test_labels_that_look_faulty(capsys):

@@ -2,7 +2,11 @@ from support import processes
 
 
 def modules(code, **variables):
-    return set(processes.python("-c", f"{code}; import sys; print(*sys.modules)", **variables).stdout.split())
+    return set(
+        processes.python(
+            "-c", f"{code}; import sys; print(*sys.modules)", **variables
+        ).stdout.split()
+    )
 
 
 def test_the_hook_imports_three_modules_of_its_own_and_nothing_else():
@@ -19,7 +23,10 @@ def test_the_hook_is_installed_once_however_often_it_runs():
 
 
 def test_importing_torch_activates_and_imports_no_framework_and_no_triton():
-    added = {name.partition(".")[0] for name in modules("import torch") - modules("import torch", TRITONSAFE_DISABLE=1)}
+    added = {
+        name.partition(".")[0]
+        for name in modules("import torch") - modules("import torch", TRITONSAFE_DISABLE=1)
+    }
     assert "tritonsafe_plugins" in added
     assert not added & {"triton", "torchvision", "detectron2", "mmdet", "mmcv", "super_gradients"}
 
@@ -31,7 +38,8 @@ def test_disabled_means_no_activation_at_all():
 def test_warnings_as_errors():
     """Whatever torch itself does under this option, we add nothing."""
     stock, patched = (
-        processes.python("-W", "error", "-c", "import torch", check=False, TRITONSAFE_DISABLE=off) for off in (1, 0)
+        processes.python("-W", "error", "-c", "import torch", check=False, TRITONSAFE_DISABLE=off)
+        for off in (1, 0)
     )
     assert (patched.returncode, bool(patched.stderr)) == (stock.returncode, bool(stock.stderr))
 

@@ -49,7 +49,10 @@ def test_a_cpu_tensor_indexed_from_another_device(key, axis):
     def select(x, key):
         return x[:, key] if axis else x[key]
 
-    assert_same(repaired(select, X, move(key), stock_says="indices should be"), X[:, key] if axis else X[key])
+    assert_same(
+        repaired(select, X, move(key), stock_says="indices should be"),
+        X[:, key] if axis else X[key],
+    )
 
 
 @elsewhere
@@ -162,7 +165,9 @@ def test_one_line_that_serves_several_widths():
 
 
 def test_two_reshapes_on_one_line_have_a_history_each():
-    both = tritonsafe.guard(lambda n: (torch.zeros(n * 2).view(n, -1), torch.zeros(n * 5).view(n, -1)))
+    both = tritonsafe.guard(
+        lambda n: (torch.zeros(n * 2).view(n, -1), torch.zeros(n * 5).view(n, -1))
+    )
     both(1)
     assert [x.shape for x in both(0)] == [(0, 2), (0, 5)]
 
@@ -196,7 +201,10 @@ def test_a_bound_that_is_no_integer_has_no_right_answer(bound):
 
 @pytest.mark.parametrize(
     ("shapes", "cause"),
-    [([(3, 512, 512), (3, 576, 576)], "a resize or a pad is missing"), ([(3, 9, 9), (1, 9, 9)], "grey")],
+    [
+        ([(3, 512, 512), (3, 576, 576)], "a resize or a pad is missing"),
+        ([(3, 9, 9), (1, 9, 9)], "grey"),
+    ],
 )
 def test_stacking_images_that_differ(shapes, cause):
     text = still_raised(lambda: torch.stack([torch.zeros(shape) for shape in shapes]))
@@ -210,7 +218,9 @@ def test_joining_or_reducing_nothing():
 
 
 def test_indexing_a_numpy_scalar():
-    assert "probably overwritten" in still_raised(lambda a, i: a[i][i], np.arange(3)[1], np.array([0]))
+    assert "probably overwritten" in still_raised(
+        lambda a, i: a[i][i], np.arange(3)[1], np.array([0])
+    )
 
 
 def test_other_errors_are_untouched():
@@ -224,7 +234,9 @@ def test_other_errors_are_untouched():
 
 def test_on_repair_raise_keeps_the_stock_error(configure):
     configure(on_repair="raise")
-    assert "TRITONSAFE_ON_REPAIR=raise stopped" in still_raised(lambda: torch.zeros(0, 2).view(0, -1))
+    assert "TRITONSAFE_ON_REPAIR=raise stopped" in still_raised(
+        lambda: torch.zeros(0, 2).view(0, -1)
+    )
 
 
 def test_a_long_run_of_empty_batches_is_suspicious(capsys):

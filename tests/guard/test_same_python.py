@@ -33,12 +33,17 @@ def test_the_specimen_behaves_as_before(python):
         path = os.pathsep.join([str(Path(__file__).parent), str(processes.ROOT)])
         variables = processes.environment(PYTHONPATH=path, **variables)
         command = [python, "-W", "error", "-c", code]
-        return subprocess.check_output(command, env=variables, text=True).strip().rpartition(" ")[::2]
+        return (
+            subprocess.check_output(command, env=variables, text=True).strip().rpartition(" ")[::2]
+        )
 
     stock, was_guarded = observe(OBSERVE.format("pass"))
     assert was_guarded == "False"
     assert observe(OBSERVE.format(AFTER_IMPORT)) == (stock, "True")
-    assert observe(AT_IMPORT + OBSERVE.format("pass"), TRITONSAFE_GUARD="specimen") == (stock, "True")
+    assert observe(AT_IMPORT + OBSERVE.format("pass"), TRITONSAFE_GUARD="specimen") == (
+        stock,
+        "True",
+    )
     if python == sys.executable:  # with torch loaded, the helpers look at each operand
         assert observe("import torch; " + OBSERVE.format(AFTER_IMPORT)) == (stock, "True")
 
@@ -55,8 +60,13 @@ def test_a_third_party_suite_passes_with_its_package_guarded(package, tmp_path):
         print("guarded", len(names))
     """
     processes.write(tmp_path, {"empty.ini": "[pytest]"})
-    outputs = [processes.script(tmp_path, code, **variables).stdout for variables in ({}, {"TRITONSAFE_GUARD": package})]
-    stock, guarded = (re.findall(r"(\d+) (passed|failed|error)", out.splitlines()[-2]) for out in outputs)
+    outputs = [
+        processes.script(tmp_path, code, **variables).stdout
+        for variables in ({}, {"TRITONSAFE_GUARD": package})
+    ]
+    stock, guarded = (
+        re.findall(r"(\d+) (passed|failed|error)", out.splitlines()[-2]) for out in outputs
+    )
     assert guarded == stock and int({kind: n for n, kind in stock}["passed"]) > 100
     assert int(outputs[1].split()[-1]) > 5 > int(outputs[0].split()[-1])
 
@@ -89,7 +99,10 @@ def test_a_class_is_guarded_in_place_and_restored():
 
     alias, stock, x = Head().forward, Head.forward.__code__, torch.zeros(0, 2)
     assert tritonsafe.guard(tritonsafe.guard(Head)) is Head
-    assert {r.shape for r in (alias(x), Head.static(x), Head.hidden(x), Head().cached, Head.Inner().shape)} == {(0, 2)}
+    assert {
+        r.shape
+        for r in (alias(x), Head.static(x), Head.hidden(x), Head().cached, Head.Inner().shape)
+    } == {(0, 2)}
     tritonsafe.deactivate()
     tritonsafe.activate()
     assert Head.forward.__code__ is stock
@@ -142,7 +155,10 @@ def define(text, filename):
 def test_code_with_no_source_or_changed_source_is_left_alone(tmp_path, capsys):
     path = tmp_path / "changed.py"
     path.write_text("def f(x, i): return x[i + 1]\n")
-    for filename, reason in (("<nowhere>", "it has no source"), (path, "it no longer matches its source")):
+    for filename, reason in (
+        ("<nowhere>", "it has no source"),
+        (path, "it no longer matches its source"),
+    ):
         function = tritonsafe.guard(define("def f(x, i): return x[i]\n", filename))
         assert not is_guarded(function) and function("ab", 0) == "a"
         assert f"f is not guarded: {reason}" in capsys.readouterr().err
@@ -158,5 +174,7 @@ def test_a_notebook_cell(monkeypatch):
 
 
 def test_what_cannot_be_guarded():
-    with pytest.raises(TypeError, match="target must be a Python function, class or module, got str"):
+    with pytest.raises(
+        TypeError, match="target must be a Python function, class or module, got str"
+    ):
         tritonsafe.guard("models.loss")

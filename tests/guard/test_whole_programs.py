@@ -31,8 +31,16 @@ def test_the_variable_guards_packages_as_they_are_imported(tmp_path):
         tritonsafe.activate()
         print(Yolo.loss.flatten())
     """
-    done = processes.script(tmp_path, code, TRITONSAFE_GUARD=" yolo , absent", PYTHONDONTWRITEBYTECODE="")
-    assert done.stdout.splitlines() == ["5 (0, 6) (0, 6)", "['Yolo', 'Yolo.loss']", "stock", "stock", "(0, 6)"]
+    done = processes.script(
+        tmp_path, code, TRITONSAFE_GUARD=" yolo , absent", PYTHONDONTWRITEBYTECODE=""
+    )
+    assert done.stdout.splitlines() == [
+        "5 (0, 6) (0, 6)",
+        "['Yolo', 'Yolo.loss']",
+        "stock",
+        "stock",
+        "(0, 6)",
+    ]
     cached = list(tmp_path.rglob("loss*.pyc"))
     assert cached and not any(b"__tritonsafe__" in path.read_bytes() for path in cached)
 
@@ -40,7 +48,9 @@ def test_the_variable_guards_packages_as_they_are_imported(tmp_path):
 def test_a_guarded_package_that_uses_no_torch_imports_none(tmp_path):
     processes.write(tmp_path, {"plain.py": "def get(x, i): return x[i]"})
     code = "import plain, sys; print(plain.get('ab', 1), 'torch' in sys.modules)"
-    assert processes.python("-c", code, cwd=tmp_path, TRITONSAFE_GUARD="plain").stdout == "b False\n"
+    assert (
+        processes.python("-c", code, cwd=tmp_path, TRITONSAFE_GUARD="plain").stdout == "b False\n"
+    )
 
 
 def test_run_guards_the_script_its_tree_and_its_children(tmp_path):
@@ -85,8 +95,14 @@ def test_the_script_runs_as_under_python(args, as_child, tmp_path):
     processes.write(tmp_path, {"my tools/facts.py": FACTS, "parent.py": parent})
     plain = processes.python("my tools/facts.py", *args, cwd=tmp_path, check=False)
     guarded = run(tmp_path, *["parent.py"] * as_child, "my tools/facts.py", *args, check=False)
-    assert (guarded.returncode, json.loads(guarded.stdout)) == (plain.returncode, json.loads(plain.stdout))
-    frames = [[line.split("facts.py")[-1] for line in done.stderr.splitlines() if "File" in line] for done in (guarded, plain)]
+    assert (guarded.returncode, json.loads(guarded.stdout)) == (
+        plain.returncode,
+        json.loads(plain.stdout),
+    )
+    frames = [
+        [line.split("facts.py")[-1] for line in done.stderr.splitlines() if "File" in line]
+        for done in (guarded, plain)
+    ]
     assert frames[0] == frames[1]
 
 

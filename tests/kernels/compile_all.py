@@ -27,7 +27,9 @@ def rows(count):
 def matching(rules, low_quality, ignores=False, over="union"):
     def launch(n):
         ignore = ones(n * 9, dtype=torch.bool) if ignores else None
-        options = Options(RULES[rules], (0.3, 0.7), (0, -1, 1), low_quality, 0.0, ignore, over, None)
+        options = Options(
+            RULES[rules], (0.3, 0.7), (0, -1, 1), low_quality, 0.0, ignore, over, None
+        )
         match.match(ones(n, 4), ones(n * 9, 4), options)
 
     return launch
@@ -47,7 +49,9 @@ LAUNCHES = {
     "nonzero strided": lambda n: nonzero.nonzero(ones(n + 1, 3, 2).transpose(0, 2), SCRATCH),
     "masked_select": lambda n: nonzero.masked_select(ones(n, n), ones(n, n) > 0, SCRATCH),
     "reshape": lambda n: reshape.reshape(ones(n + 1, 3, 64).transpose(0, 1), (3 * n + 3, 64)),
-    "reshape strided": lambda n: reshape.reshape(ones(n + 1, 3, dtype=torch.half).t(), (3 * n + 3,)),
+    "reshape strided": lambda n: reshape.reshape(
+        ones(n + 1, 3, dtype=torch.half).t(), (3 * n + 3,)
+    ),
     "index": lambda n: index.index(ones(n, 4), [0], [rows(n + 1)]),
     "index_put_": lambda n: index.index_put_(ones(n, 4), [0], [rows(n + 1)], ones(n + 1, 4)),
     "index_select": lambda n: index.index_select(ones(n, 4), 0, rows(n + 1), CPU),

@@ -70,7 +70,9 @@ def test_index_values(size):
         assert_same(index.gather(x, 0, rows, CPU), TAIL)
         assert_same(index.index(x, [0], [rows - size]), TAIL)
         table = x[3:].view(-1, 64)  # a 32-bit index, whose offset is not
-        assert_same(index.index_select(table, 0, torch.tensor([len(table) - 1]).int(), CPU)[0], TAIL[-64:])
+        assert_same(
+            index.index_select(table, 0, torch.tensor([len(table) - 1]).int(), CPU)[0], TAIL[-64:]
+        )
         index.index_put_(x, [0], [rows], -TAIL)
     assert_same(x[-100:], -TAIL)
 

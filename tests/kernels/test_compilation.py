@@ -21,13 +21,19 @@ def launches(target):
 
 
 def each_kernel(launches):
-    return {f"{name}: {k['name']}": k for name, launch in launches.items() for k in launch["kernels"]}
+    return {
+        f"{name}: {k['name']}": k for name, launch in launches.items() for k in launch["kernels"]
+    }
 
 
 def test_every_kernel_is_compiled(launches):
     sources = (processes.ROOT / "kernels").rglob("kernel.py")
     lines = [line for path in sources for line in path.read_text().splitlines()]
-    defined = {line[4:].partition("(")[0] for line in lines if line.startswith("def ") and "_kernel(" in line}
+    defined = {
+        line[4:].partition("(")[0]
+        for line in lines
+        if line.startswith("def ") and "_kernel(" in line
+    }
     assert {kernel["name"] for kernel in each_kernel(launches).values()} == defined
 
 
@@ -44,17 +50,23 @@ def test_sixteen_byte_accesses_at_odd_lengths(launches):
 
 
 def test_a_new_box_count_or_image_size_compiles_nothing(launches):
-    assert [name for name, launch in launches.items() if launch["variants"] > len(launch["kernels"])] == []
+    assert [
+        name for name, launch in launches.items() if launch["variants"] > len(launch["kernels"])
+    ] == []
 
 
 def test_few_launches(launches):
     for name, launch in launches.items():
-        assert len(launch["kernels"]) == (2 if name.startswith(("match", "nonzero", "masked")) else 1), name
+        assert len(launch["kernels"]) == (
+            2 if name.startswith(("match", "nonzero", "masked")) else 1
+        ), name
 
 
 def test_no_offset_is_multiplied_in_32_bits(launches):
     """The interpreter cannot show this, because its loop variables are Python's integers."""
-    assert [name for name, kernel in each_kernel(launches).items() if kernel["narrow_multiplies"]] == []
+    assert [
+        name for name, kernel in each_kernel(launches).items() if kernel["narrow_multiplies"]
+    ] == []
 
 
 def test_the_iou_has_no_approximate_divide_and_no_fused_multiply_add(launches, target):

@@ -12,27 +12,98 @@ ADDRESSES, MATCH = "kernels/test_addresses.py", "ops/test_match.py"
 
 #: File, right text, wrong text, and the tests that must notice.
 FAULTS = {
-    "nonzero reads one past its mask": ("nonzero/kernel.py", "position < size", "position <= size", "ops/test_nonzero.py"),
-    "stack writes one past its mask": ("stack/kernel.py", "live = unit < ", "live = unit <= ", "ops/test_stack.py"),
-    "the copy stops one short": ("reshape/kernel.py", "(unit < units)", "(unit < units - 1)", "ops/test_reshape.py"),
-    "gather accepts the limit": ("index/kernel.py", "chosen >= limit", "chosen > limit", "ops/test_index.py::test_an_index_out_of_range"),
-    "a 32-bit position": ("addressing.py", "tl.program_id(0).to(tl.int64) * BLOCK", "(tl.program_id(0) * BLOCK).to(tl.int64)", f"{ADDRESSES}::test_reshape"),
-    "a 32-bit index offset": ("index/kernel.py", "base + chosen * step", "(base + chosen * step).to(tl.int32)", f"{ADDRESSES}::test_index_values"),
-    "a 32-bit anchor offset": ("match/kernel.py", "row.to(tl.int64)[:, None]", "row.to(tl.int32)[:, None]", f"{ADDRESSES}::test_match"),
-    "the last of equal boxes wins": ("match/kernel.py", "bits > best, box", "bits >= best, box", MATCH),
-    "the last of equal anchors is first": ("match/kernel.py", "tl.min(tl.where(bits == peak, tl.arange(0, TILE), TILE))", "tl.max(tl.where(bits == peak, tl.arange(0, TILE), 0))", MATCH),
-    "the torch path swaps the tie rule": ("match/tiled.py", "iou > before", "iou >= before", f"{MATCH}::test_each_torch_path_at_any_scratch"),
-    "a false promise of alignment": ("stack/kernel.py", "address % VECTOR_BYTES or ", "", "ops/test_stack.py"),
+    "nonzero reads one past its mask": (
+        "nonzero/kernel.py",
+        "position < size",
+        "position <= size",
+        "ops/test_nonzero.py",
+    ),
+    "stack writes one past its mask": (
+        "stack/kernel.py",
+        "live = unit < ",
+        "live = unit <= ",
+        "ops/test_stack.py",
+    ),
+    "the copy stops one short": (
+        "reshape/kernel.py",
+        "(unit < units)",
+        "(unit < units - 1)",
+        "ops/test_reshape.py",
+    ),
+    "gather accepts the limit": (
+        "index/kernel.py",
+        "chosen >= limit",
+        "chosen > limit",
+        "ops/test_index.py::test_an_index_out_of_range",
+    ),
+    "a 32-bit position": (
+        "addressing.py",
+        "tl.program_id(0).to(tl.int64) * BLOCK",
+        "(tl.program_id(0) * BLOCK).to(tl.int64)",
+        f"{ADDRESSES}::test_reshape",
+    ),
+    "a 32-bit index offset": (
+        "index/kernel.py",
+        "base + chosen * step",
+        "(base + chosen * step).to(tl.int32)",
+        f"{ADDRESSES}::test_index_values",
+    ),
+    "a 32-bit anchor offset": (
+        "match/kernel.py",
+        "row.to(tl.int64)[:, None]",
+        "row.to(tl.int32)[:, None]",
+        f"{ADDRESSES}::test_match",
+    ),
+    "the last of equal boxes wins": (
+        "match/kernel.py",
+        "bits > best, box",
+        "bits >= best, box",
+        MATCH,
+    ),
+    "the last of equal anchors is first": (
+        "match/kernel.py",
+        "tl.min(tl.where(bits == peak, tl.arange(0, TILE), TILE))",
+        "tl.max(tl.where(bits == peak, tl.arange(0, TILE), 0))",
+        MATCH,
+    ),
+    "the torch path swaps the tie rule": (
+        "match/tiled.py",
+        "iou > before",
+        "iou >= before",
+        f"{MATCH}::test_each_torch_path_at_any_scratch",
+    ),
+    "a false promise of alignment": (
+        "stack/kernel.py",
+        "address % VECTOR_BYTES or ",
+        "",
+        "ops/test_stack.py",
+    ),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_suite_catches(fault, tmp_path):
     file, right, wrong, tests = FAULTS[fault]
-    copy = shutil.copytree(processes.ROOT / "kernels" / "tritonsafe_kernels", tmp_path / "tritonsafe_kernels")
+    copy = shutil.copytree(
+        processes.ROOT / "kernels" / "tritonsafe_kernels", tmp_path / "tritonsafe_kernels"
+    )
     source = (copy / file).read_text()
     assert right in source
     (copy / file).write_text(source.replace(right, wrong))
-    command = ["-m", "pytest", "-x", "-q", "-m", "not slow", "-p", "no:cacheprovider", "--hypothesis-profile=no-shrinking"]
-    done = processes.python(*command, f"tests/{tests}", cwd=processes.ROOT, PYTHONPATH=tmp_path, check=False)
-    assert done.returncode and ("1 failed" in done.stdout or "KernelFault" in done.stdout + done.stderr), done.stdout[-2000:]
+    command = [
+        "-m",
+        "pytest",
+        "-x",
+        "-q",
+        "-m",
+        "not slow",
+        "-p",
+        "no:cacheprovider",
+        "--hypothesis-profile=no-shrinking",
+    ]
+    done = processes.python(
+        *command, f"tests/{tests}", cwd=processes.ROOT, PYTHONPATH=tmp_path, check=False
+    )
+    assert done.returncode and (
+        "1 failed" in done.stdout or "KernelFault" in done.stdout + done.stderr
+    ), done.stdout[-2000:]

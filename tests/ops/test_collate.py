@@ -44,7 +44,11 @@ def test_named_tuples_dataclasses_and_mappings():
     assert type(tritonsafe.collate([collections.OrderedDict(a=1)])) is collections.OrderedDict
 
 
-@pytest.mark.parametrize("values", [[1, 2], [0.1, 2.0], [True, False], [np.float32(1)] * 2, [torch.tensor(3)] * 2], ids=str)
+@pytest.mark.parametrize(
+    "values",
+    [[1, 2], [0.1, 2.0], [True, False], [np.float32(1)] * 2, [torch.tensor(3)] * 2],
+    ids=str,
+)
 def test_scalars_are_as_in_the_default_collate(values):
     assert_same(tritonsafe.collate(values), default_collate(values))
 
@@ -59,7 +63,11 @@ def test_the_layout_does_not_depend_on_the_batch(layout, kind):
 def test_fields_by_position_key_path_or_function():
     collate = Collate(fields={0: "stack", "1.boxes": "pack", "id": sum, "tags": "list"})
     images, target = collate([sample(2), sample(3)])
-    assert (images.shape, target["boxes"].offsets.tolist(), target["id"]) == ((2, 3, 4, 4), [0, 2, 5], 5)
+    assert (images.shape, target["boxes"].offsets.tolist(), target["id"]) == (
+        (2, 3, 4, 4),
+        [0, 2, 5],
+        5,
+    )
 
 
 def test_a_list_of_boxes_can_be_padded():
@@ -86,7 +94,12 @@ def test_flipped_and_read_only_arrays():
         (Collate(), [{"a": 1}, {"b": 1}], ValueError, r"same keys.*sample 1 has .*'b'"),
         (Collate(), [(1, 2), (1,)], ValueError, "same length.*sample 1 has 1"),
         (Collate(), [{"a": torch.ones(1)}, {"a": None}], TypeError, "field 'a'.*NoneType"),
-        (Collate("stack"), [sample(1), sample(2)], ValueError, r"field '1.boxes'.*\(1, 4\).*\(2, 4\)"),
+        (
+            Collate("stack"),
+            [sample(1), sample(2)],
+            ValueError,
+            r"field '1.boxes'.*\(1, 4\).*\(2, 4\)",
+        ),
         (Collate(fields={"bboxes": "pack"}), [sample(1)], ValueError, r"\['bboxes'\].*'1.boxes'"),
     ],
 )
@@ -102,7 +115,9 @@ def test_bad_layouts():
         Collate(fields={"boxes": "cat"})
 
 
-@pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.needs("linux")), "spawn"])
+@pytest.mark.parametrize(
+    "method", [pytest.param("fork", marks=pytest.mark.needs("linux")), "spawn"]
+)
 def test_in_workers(method, tmp_path):
     processes.script(
         tmp_path,

@@ -30,12 +30,20 @@ def keys(draw, x):
         kind = draw(st.sampled_from(["tensor", "tensor", "int", "slice", "none", "dots"]))
         if kind == "tensor" and use_mask and not masked:
             rank, masked = draw(st.integers(1, x.dim() - axis)), True
-            items.append(draw(strategies.tensors(x.device, x.shape[axis : axis + rank], torch.bool)))
+            items.append(
+                draw(strategies.tensors(x.device, x.shape[axis : axis + rank], torch.bool))
+            )
             axis += rank - 1
         elif kind == "tensor" and not use_mask:
-            chosen = [i - size * draw(st.booleans()) for i in draw(st.permutations(range(size)))[:count]]
+            chosen = [
+                i - size * draw(st.booleans()) for i in draw(st.permutations(range(size)))[:count]
+            ]
             as_tensor = torch.tensor(chosen, dtype=torch.int64)
-            items.append(draw(st.sampled_from([as_tensor, as_tensor.to(x.device), chosen, as_tensor.numpy()])))
+            items.append(
+                draw(
+                    st.sampled_from([as_tensor, as_tensor.to(x.device), chosen, as_tensor.numpy()])
+                )
+            )
         elif kind == "int":
             items.append(draw(st.sampled_from([size - 1, -size, torch.tensor(0)])))
         elif kind == "none":
@@ -78,7 +86,9 @@ def test_gather_and_index_select_equal_torch(data, backend, device):
     if shape:
         shape[dim] = data.draw(st.sampled_from([0, 1, 20]))
     index = data.draw(strategies.tensors(device, shape, torch.int64)) % size
-    assert_same(tritonsafe.gather(x, dim, index, device=device, backend=backend), x.gather(dim, index))
+    assert_same(
+        tritonsafe.gather(x, dim, index, device=device, backend=backend), x.gather(dim, index)
+    )
     rows = index.flatten()
     found = tritonsafe.index_select(x, dim, rows.int(), device=device, backend=backend)
     assert_same(found, x.index_select(dim, rows))
@@ -103,13 +113,24 @@ def test_unusual_keys(key, backend, device):
 
 
 def test_gradients(backend, device):
-    x, rows = torch.arange(24.0, device=device).view(6, 4), torch.tensor([5, 0, 5, 2], device=device)
+    x, rows = (
+        torch.arange(24.0, device=device).view(6, 4),
+        torch.tensor([5, 0, 5, 2], device=device),
+    )
     spread, options = rows[:, None].expand(4, 3), {"backend": backend}
-    assert_same_gradients(lambda x: tritonsafe.index(x, (rows, slice(1, 3)), **options), lambda x: x[rows, 1:3], x)
-    assert_same_gradients(lambda x: tritonsafe.index(x.t(), (..., rows), **options), lambda x: x.t()[..., rows], x)
+    assert_same_gradients(
+        lambda x: tritonsafe.index(x, (rows, slice(1, 3)), **options), lambda x: x[rows, 1:3], x
+    )
+    assert_same_gradients(
+        lambda x: tritonsafe.index(x.t(), (..., rows), **options), lambda x: x.t()[..., rows], x
+    )
     options["device"] = device
-    assert_same_gradients(lambda x: tritonsafe.gather(x, 0, spread, **options), lambda x: x.gather(0, spread), x)
-    assert_same_gradients(lambda x: tritonsafe.index_select(x, 0, rows, **options), lambda x: x[rows], x)
+    assert_same_gradients(
+        lambda x: tritonsafe.gather(x, 0, spread, **options), lambda x: x.gather(0, spread), x
+    )
+    assert_same_gradients(
+        lambda x: tritonsafe.index_select(x, 0, rows, **options), lambda x: x[rows], x
+    )
 
     def stock(x, value):
         x = x * 1
@@ -150,7 +171,9 @@ def test_an_index_out_of_range(stray, route, backend, device):
         lambda: tritonsafe.gather(x, 0, index, backend=backend),
         lambda: tritonsafe.index_select(x, 0, index, backend=backend),
     ):
-        with pytest.raises(IndexError, match=f"index {stray} is out of bounds for dimension 0 with size 3"):
+        with pytest.raises(
+            IndexError, match=f"index {stray} is out of bounds for dimension 0 with size 3"
+        ):
             call()
     assert x.tolist() == [0, 0, 0]  # nothing is half written, and the device still works
 

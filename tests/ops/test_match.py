@@ -31,7 +31,9 @@ def test_each_torch_path_at_any_scratch(data, scratch, copies, path, device):
     boxes = torch.cat([boxes + shift % 3 for shift in range(copies)])  # enough to sort the anchors
     options = data.draw(matching.options(anchors))
     packed = Options(**{**options, "rules": RULES[options["rules"]]}, iou=None)
-    assert_same(path.match(boxes, anchors, packed, scratch), matching.expected(boxes, anchors, **options))
+    assert_same(
+        path.match(boxes, anchors, packed, scratch), matching.expected(boxes, anchors, **options)
+    )
 
 
 @pytest.mark.parametrize("rules", RULES)
@@ -93,7 +95,9 @@ def test_no_boxes_or_no_anchors(backend, device):
     box, label, iou = tritonsafe.match_boxes(some[:0], some, labels=(-1, 1), backend=backend)
     assert (box.tolist(), label.tolist(), iou.tolist()) == ([0] * 3, [-1] * 3, [0] * 3)
     found = tritonsafe.match_boxes(some, some[:0], backend=backend)
-    assert [(x.shape, x.dtype) for x in found] == [((0,), d) for d in (torch.int64, torch.int8, torch.float32)]
+    assert [(x.shape, x.dtype) for x in found] == [
+        ((0,), d) for d in (torch.int64, torch.int8, torch.float32)
+    ]
 
 
 def test_a_custom_iou_sees_a_few_boxes_at_a_time(configure):
@@ -128,7 +132,11 @@ BOXES = torch.zeros(2, 4)
     ("arguments", "error", "message"),
     [
         ({"boxes": [[0, 0, 1, 1]]}, TypeError, "boxes must be a tensor, got list"),
-        ({"anchors": torch.zeros(2, 5)}, ValueError, r"anchors must have shape \(n, 4\), got \(2, 5\)"),
+        (
+            {"anchors": torch.zeros(2, 5)},
+            ValueError,
+            r"anchors must have shape \(n, 4\), got \(2, 5\)",
+        ),
         ({"boxes": BOXES.bool()}, TypeError, "boxes must have a real or integer dtype"),
         ({"boxes": BOXES.to("meta")}, ValueError, "boxes must be on the anchors' device"),
         ({"rules": "yolo"}, ValueError, "rules must be one of 'detectron2', "),

@@ -25,7 +25,9 @@ def test_nonzero_equals_torch(data, as_tuple, backend, device):
 @given(data=st.data())
 def test_masked_select_equals_torch(data, backend, device):
     x = data.draw(strategies.tensors(device))
-    shape = [size if data.draw(st.booleans()) else 1 for size in x.shape][data.draw(st.integers(0, 1)) :]
+    shape = [size if data.draw(st.booleans()) else 1 for size in x.shape][
+        data.draw(st.integers(0, 1)) :
+    ]
     mask = data.draw(strategies.tensors(device, shape, torch.bool))
     assert_same(tritonsafe.masked_select(x, mask, backend=backend), torch.masked_select(x, mask))
 
@@ -38,7 +40,11 @@ def test_the_fallback_in_pieces(data, scratch, device):
     assert_same(fallback.masked_select(x, mask, scratch), torch.masked_select(x, mask))
 
 
-@given(shape=st.lists(st.sampled_from([1, 7, 64, 257]), min_size=1, max_size=2), seed=strategies.seeds, density=st.sampled_from([0, 0.001, 0.5]))
+@given(
+    shape=st.lists(st.sampled_from([1, 7, 64, 257]), min_size=1, max_size=2),
+    seed=strategies.seeds,
+    density=st.sampled_from([0, 0.001, 0.5]),
+)
 def test_the_sparse_path(shape, seed, density):
     x = strategies.filled(shape, torch.bool, seed, density)
     assert_same(sparse.nonzero(x, 2**14), torch.nonzero(x))
@@ -100,7 +106,9 @@ def test_a_contiguous_mask_past_int_max():
 
 def test_a_result_too_large_to_allocate_fails_before_the_search(backend, device):
     everything = torch.ones(1, 1, dtype=torch.bool, device=device).expand(2**24, 2**24)
-    with pytest.raises(RuntimeError, match=r"cannot allocate the result: shape .* takes [\d,.]+ GiB"):
+    with pytest.raises(
+        RuntimeError, match=r"cannot allocate the result: shape .* takes [\d,.]+ GiB"
+    ):
         tritonsafe.nonzero(everything, backend=backend)
 
 
@@ -110,5 +118,7 @@ def test_bad_arguments():
         tritonsafe.nonzero([1])
     with pytest.raises(TypeError, match=r"mask must have dtype torch\.bool, got torch\.float32"):
         tritonsafe.masked_select(x, x)
-    with pytest.raises(ValueError, match=r"mask must broadcast with x, got shapes \(2,\) and \(3,\)"):
+    with pytest.raises(
+        ValueError, match=r"mask must broadcast with x, got shapes \(2,\) and \(3,\)"
+    ):
         tritonsafe.masked_select(x, x[:2] > 0)

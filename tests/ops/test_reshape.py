@@ -55,7 +55,9 @@ def test_the_minus_one_of_an_empty_tensor(op, before, shape, if_empty, after, ba
 @BOTH
 @pytest.mark.parametrize(("before", "shape"), [((0, 8), (0, 3, -1)), ((0, 0, 4), (0, -1))])
 def test_a_minus_one_that_cannot_be_known(op, before, shape):
-    with pytest.raises(RuntimeError, match=r"the -1 could be any size\. Pass that size as if_empty"):
+    with pytest.raises(
+        RuntimeError, match=r"the -1 could be any size\. Pass that size as if_empty"
+    ):
         op(torch.zeros(before), shape)
 
 

@@ -15,7 +15,11 @@ def batches(draw, device, first_axis_only, min_rank=0):
     ragged = 1 if first_axis_only or draw(st.booleans()) else len(shape)
     sizes = st.sampled_from([0, 1, 3, 4, 8])
     return [
-        draw(strategies.tensors(device, [draw(sizes) if a < ragged else n for a, n in enumerate(shape)], dtype))
+        draw(
+            strategies.tensors(
+                device, [draw(sizes) if a < ragged else n for a, n in enumerate(shape)], dtype
+            )
+        )
         for _ in range(draw(st.sampled_from([1, 2, 3, 9])))
     ]
 
@@ -31,7 +35,9 @@ def test_stack_pads_and_unbinds(data, padding, step, backend, device):
         corner = (number, *map(slice, x.shape))
         expected[corner], mask[corner] = x.resolve_conj(), True
 
-    padded = tritonsafe.stack(tensors, padding_value=padding, size_divisibility=step, backend=backend)
+    padded = tritonsafe.stack(
+        tensors, padding_value=padding, size_divisibility=step, backend=backend
+    )
     assert_same(padded.data, expected)
     assert_same(padded.mask, mask)
     assert_same(padded.unbind(), tensors)
@@ -50,7 +56,9 @@ def test_pack_concatenates_and_unbinds(data, backend, device):
 
 @pytest.mark.parametrize("widths", [(160, 200), (161, 200), (161, 199)])
 def test_images_of_many_blocks(widths, backend, device):
-    images = [strategies.filled([3, 120 + i, w], torch.uint8, i).to(device) for i, w in enumerate(widths)]
+    images = [
+        strategies.filled([3, 120 + i, w], torch.uint8, i).to(device) for i, w in enumerate(widths)
+    ]
     padded = tritonsafe.stack(images, padding_value=114, backend=backend)
     assert_same(padded.unbind(), images)
     assert (padded.data[~padded.mask] == 114).all()
@@ -58,7 +66,12 @@ def test_images_of_many_blocks(widths, backend, device):
 
 @pytest.mark.parametrize(
     ("dtype", "value"),
-    [(torch.float32, -0.0), (torch.half, float("nan")), (torch.complex128, 1 - 2j), (torch.int64, 2**62 + 1)],
+    [
+        (torch.float32, -0.0),
+        (torch.half, float("nan")),
+        (torch.complex128, 1 - 2j),
+        (torch.int64, 2**62 + 1),
+    ],
 )
 @pytest.mark.parametrize("count", [1, 20])
 def test_padding_keeps_its_bits(dtype, value, count, backend, device):
@@ -72,12 +85,17 @@ def test_gradients(copies, backend, device):
     tensors = [torch.ones(rows, 4, device=device) for rows in (2, 0, 5) * copies]
     stack = lambda *xs: tritonsafe.stack(xs, backend=backend).data  # noqa: E731
     assert_same_gradients(stack, lambda *xs: pad_sequence(list(xs), batch_first=True), *tensors)
-    assert_same_gradients(lambda *xs: tritonsafe.pack(xs, backend=backend).data, lambda *xs: torch.cat(xs), *tensors)
+    assert_same_gradients(
+        lambda *xs: tritonsafe.pack(xs, backend=backend).data, lambda *xs: torch.cat(xs), *tensors
+    )
 
 
 def test_a_bare_empty_tensor_has_no_rows_and_no_say(backend, device):
     tensors = [torch.tensor([]), torch.ones(63, 4, dtype=torch.int64, device=device)]
-    for joined in (tritonsafe.stack(tensors, backend=backend), tritonsafe.pack(tensors, backend=backend)):
+    for joined in (
+        tritonsafe.stack(tensors, backend=backend),
+        tritonsafe.pack(tensors, backend=backend),
+    ):
         assert_same(joined.unbind(), [tensors[1][:0], tensors[1]])
 
 
@@ -97,10 +115,28 @@ X = torch.zeros(2, 4, dtype=torch.uint8)
         ("stack", [X, None], {}, TypeError, r"tensors\[1\] must be a tensor"),
         ("stack", [X, X[0]], {}, ValueError, r"tensors\[1\] has shape \(4,\)"),
         ("stack", [X, X.to("meta")], {}, ValueError, "share a device"),
-        ("stack", [X], {"padding_value": -1}, ValueError, "padding_value must be a value of torch.uint8"),
-        ("stack", [X], {"padding_value": 0.5}, ValueError, "padding_value must be a value of torch.uint8"),
+        (
+            "stack",
+            [X],
+            {"padding_value": -1},
+            ValueError,
+            "padding_value must be a value of torch.uint8",
+        ),
+        (
+            "stack",
+            [X],
+            {"padding_value": 0.5},
+            ValueError,
+            "padding_value must be a value of torch.uint8",
+        ),
         ("stack", [X], {"padding_value": "0"}, TypeError, "padding_value must be a number"),
-        ("stack", [X], {"size_divisibility": 0}, ValueError, "size_divisibility must be at least 1"),
+        (
+            "stack",
+            [X],
+            {"size_divisibility": 0},
+            ValueError,
+            "size_divisibility must be at least 1",
+        ),
         ("pack", [X, X[:, :3]], {}, ValueError, r"first axis only.*\(2, 3\)"),
         ("pack", [X, X[0]], {}, ValueError, r"tensors\[1\] has shape \(4,\)"),
         ("pack", [X[0, 0]], {}, ValueError, "at least one axis"),

@@ -23,11 +23,15 @@ def runs():
 
 @pytest.fixture(scope="module")
 def huge():
-    return processes.stock_and_patched("detectron2_models", "crowded", "ready_matrix", "nonzero_tuple")
+    return processes.stock_and_patched(
+        "detectron2_models", "crowded", "ready_matrix", "nonzero_tuple"
+    )
 
 
 def test_every_patch_applies(runs):
-    assert {p["state"] for p in runs[1]["patches"] if p["target"].startswith("detectron2")} == {"applied"}
+    assert {p["state"] for p in runs[1]["patches"] if p["target"].startswith("detectron2")} == {
+        "applied"
+    }
 
 
 @pytest.mark.parametrize("case", FUSED)
@@ -53,7 +57,9 @@ def test_training_on_the_kernels_under_the_interpreter():
     )
     for case in cases:
         assert_unchanged(stock[case], patched[case])
-        assert patched[case].ran["match_boxes/triton"] and not patched[case].ran["match_boxes/tiled"]
+        assert (
+            patched[case].ran["match_boxes/triton"] and not patched[case].ran["match_boxes/tiled"]
+        )
 
 
 @pytest.mark.slow

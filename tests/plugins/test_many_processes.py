@@ -27,12 +27,18 @@ def launch(launcher, folder, **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc_per_node=2",
+        "--master_addr=127.0.0.1",
+        f"--master_port={port}",
+    ]
     codebase = os.environ.get("MONOFLEX_CHECKOUT", STAND_IN)
     return processes.python(
         *torchrun * (launcher == "torchrun"),
         SCRIPT,
-        timeout=300,
+        timeout=180,
         LAUNCHER=launcher,
         GLOO_SOCKET_IFNAME="lo",
         PYTHONPATH=os.pathsep.join([str(folder), str(codebase)]),
@@ -45,7 +51,10 @@ def weights(done):
     return [line for line in done.stdout.splitlines() if line.startswith("weights")]
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "spawn", pytest.param("detectron2", marks=pytest.mark.needs("detectron2"))])
+@pytest.mark.parametrize(
+    "launcher",
+    ["torchrun", "spawn", pytest.param("detectron2", marks=pytest.mark.needs("detectron2"))],
+)
 def test_an_empty_batch_on_one_rank(launcher, tmp_path):
     done = launch(launcher, tmp_path, TRITONSAFE_REPORT=tmp_path / "reports")
     first, second = weights(done)
@@ -56,7 +65,10 @@ def test_an_empty_batch_on_one_rank(launcher, tmp_path):
         (line,) = map(json.loads, path.read_text().splitlines())
         assert f"rank{line['rank']}-{line['pid']}" in path.name
         found[line["rank"], os.path.basename(line["file"])] = line["count"]
-        assert f"tritonsafe [rank {line['rank']}]: repaired reshape at {line['file']}" in done.stderr
+        assert (
+            f"tritonsafe [rank {line['rank']}]: repaired {line['op']} at {line['file']}"
+            in done.stderr
+        )
     assert found == {(1, "detector_loss.py"): 3, (0, "flatten.py"): 6, (1, "flatten.py"): 6}
 
 
@@ -66,6 +78,6 @@ def test_an_unwritable_report_folder_does_not_stop_training(tmp_path):
     assert "[rank 1]: cannot write to TRITONSAFE_REPORT, carrying on" in done.stderr
 
 
-def test_stock_fails(tmp_path):
-    done = launch("spawn", tmp_path, TRITONSAFE_DISABLE=1, check=False)
+def test_without_the_plugin_the_run_dies(tmp_path):
+    done = launch("spawn", tmp_path, TRITONSAFE_DISABLE="monoflex", check=False)
     assert done.returncode and "cannot reshape tensor of 0 elements" in done.stderr

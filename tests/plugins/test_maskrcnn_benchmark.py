@@ -22,15 +22,27 @@ def stand_in(folder, commit):
 
 
 def checkout(folder, commit):
-    command = ["git", "-C", os.environ["RELAUG_CHECKOUT"], "archive", commit, "maskrcnn_benchmark/*.py"]
+    command = [
+        "git",
+        "-C",
+        os.environ["RELAUG_CHECKOUT"],
+        "archive",
+        commit,
+        "maskrcnn_benchmark/*.py",
+    ]
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
         archive.extractall(folder)
     return folder
 
 
-@pytest.fixture(scope="module", params=[stand_in, pytest.param(checkout, marks=pytest.mark.needs("relaug"))])
+@pytest.fixture(
+    scope="module", params=[stand_in, pytest.param(checkout, marks=pytest.mark.needs("relaug"))]
+)
 def runs(request, tmp_path_factory):
-    paths = {commit: request.param(tmp_path_factory.mktemp(commit), commit) for commit in (BROKEN, MENDED)}
+    paths = {
+        commit: request.param(tmp_path_factory.mktemp(commit), commit)
+        for commit in (BROKEN, MENDED)
+    }
     return {c: processes.stock_and_patched("relaug_statistics", PYTHONPATH=paths[c]) for c in paths}
 
 

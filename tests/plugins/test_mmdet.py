@@ -1,3 +1,7 @@
+import collections
+import importlib.metadata
+import json
+
 import pytest
 
 from support import processes
@@ -5,7 +9,16 @@ from support.compare import assert_same, assert_unchanged
 
 pytestmark = pytest.mark.needs("mmdet")
 
-FUSED = ["faster_rcnn", "retinanet", "reppoints", "options", "hard_input", "kinds_of_boxes", "gradient"]
+FUSED = [
+    "faster_rcnn",
+    "retinanet",
+    "reppoints",
+    "point_rend",
+    "options",
+    "hard_input",
+    "kinds_of_boxes",
+    "gradient",
+]
 EMPTY = ["multiclass_nms", "fast_nms", "bucketing_coder", "double_head", "sabl_head"]
 
 
@@ -15,8 +28,9 @@ def runs():
 
 
 def test_every_patch_for_this_version_applies(runs):
+    """The rest are for the other major version."""
     states = [p["state"] for p in runs[1]["patches"] if p["target"].startswith("mmdet")]
-    assert set(states) == {"applied", "waiting"} and states.count("applied") > states.count("waiting")
+    assert collections.Counter(states) == {"applied": 10, "waiting": 5, "skipped": 1}
 
 
 @pytest.mark.parametrize("case", FUSED)
@@ -56,25 +70,43 @@ def test_no_rows(runs, case):
     assert for_none == [(0, *shape[1:]) for shape in for_two]
 
 
+def test_point_rend_on_an_empty_batch(runs):
+    stock, patched = (run["point_rend_of_nothing"] for run in runs)
+    assert "RoI is a empty tensor" in stock.error or "non-empty list of Tensors" in stock.error
+    assert patched.error is None, patched.trace
+    assert patched.value[0] == 0
+
+
 def test_status_says_how_to_get_mmcvs_ops(tmp_path):
     assert "to mend" not in processes.python("-m", "tritonsafe", "status").stdout
-    processes.write(tmp_path, {"mmcv/__init__.py": "__version__ = '2.1.0'  # as mmcv-lite: no _ext"})
+    processes.write(
+        tmp_path, {"mmcv/__init__.py": "__version__ = '2.1.0'  # as mmcv-lite: no _ext"}
+    )
     shown = processes.python("-m", "tritonsafe", "status", PYTHONPATH=tmp_path).stdout
     assert "mmdet needs mmcv's compiled ops, and this mmcv has none" in shown
     assert "conda install -c conda-forge" in shown and "its module cannot be imported" in shown
 
 
 def test_the_extra_changes_no_installed_package():
-    import importlib.metadata
-    import json
-
     if importlib.metadata.packages_distributions()["mmdet"][0] != "mmdet":
         extra = ""  # the fork's users install without it
     else:
         extra = "[mmdet]"
-    command = ["-m", "pip", "install", "--dry-run", "--quiet", "--report", "-", f"{processes.ROOT}{extra}"]
+    command = [
+        "-m",
+        "pip",
+        "install",
+        "--dry-run",
+        "--quiet",
+        "--report",
+        "-",
+        f"{processes.ROOT}{extra}",
+    ]
     shown = processes.python(*command).stdout
     installed = {d.metadata["Name"].lower() for d in importlib.metadata.distributions()}
-    wanted = {item["metadata"]["name"].lower() for item in json.loads(shown[shown.index("{") :])["install"]}
+    wanted = {
+        item["metadata"]["name"].lower()
+        for item in json.loads(shown[shown.index("{") :])["install"]
+    }
     assert wanted & installed == {"tritonsafe"}
     assert wanted <= {"tritonsafe", "triton"}

@@ -9,7 +9,9 @@ from support.compare import assert_same, assert_unchanged
 STAND_IN = processes.TESTS / "plugins" / "stand_ins" / "monoflex"
 
 
-@pytest.fixture(scope="module", params=["stand-in", pytest.param("real", marks=pytest.mark.needs("monoflex"))])
+@pytest.fixture(
+    scope="module", params=["stand-in", pytest.param("real", marks=pytest.mark.needs("monoflex"))]
+)
 def runs(request):
     path = STAND_IN if request.param == "stand-in" else os.environ["MONOFLEX_CHECKOUT"]
     return processes.stock_and_patched("monoflex_loss", PYTHONPATH=path)

@@ -12,7 +12,9 @@ def runs():
     return processes.stock_and_patched("super_gradients_loaders")
 
 
-@pytest.mark.parametrize("case", ["no_workers", "two_workers", "spawned_worker", "already_converted"])
+@pytest.mark.parametrize(
+    "case", ["no_workers", "two_workers", "spawned_worker", "already_converted"]
+)
 def test_batches_and_losses_equal_the_configured_pipelines(runs, case):
     stock, patched = runs
     assert "equal size" in stock[case].error or "not resizable" in stock[case].error

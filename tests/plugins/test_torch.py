@@ -18,7 +18,9 @@ def failure(call):
 def test_a_ragged_batch_names_samples_field_shapes_and_collate_fn(workers):
     data = [(torch.ones(1), {"boxes": torch.ones(n, 4)}) for n in (2, 2, 2, 2, 5, 2)]
     text = failure(lambda: list(DataLoader(data, 3, num_workers=workers)))
-    assert "in sample[1]['boxes'], samples 0, 2 have shape (2, 4); sample 1 has shape (5, 4)" in text
+    assert (
+        "in sample[1]['boxes'], samples 0, 2 have shape (2, 4); sample 1 has shape (5, 4)" in text
+    )
     assert "the dataset's [3, 4, 5]" in text and "collate_fn=tritonsafe.collate" in text
     assert text.count("tritonsafe: ") == 1
 
@@ -37,7 +39,9 @@ def test_the_likely_cause(shapes, cause):
 
 
 def test_lists_of_different_lengths():
-    assert "in sample['tags'], a list" in failure(lambda: default_collate([{"tags": [1]}, {"tags": []}]))
+    assert "in sample['tags'], a list" in failure(
+        lambda: default_collate([{"tags": [1]}, {"tags": []}])
+    )
 
 
 def test_no_result_changes_and_nothing_is_repaired():

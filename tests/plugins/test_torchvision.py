@@ -25,7 +25,9 @@ def runs():
 
 
 def test_every_patch_applies(runs):
-    assert {p["state"] for p in runs[1]["patches"] if p["target"].startswith("torchvision")} == {"applied"}
+    assert {p["state"] for p in runs[1]["patches"] if p["target"].startswith("torchvision")} == {
+        "applied"
+    }
 
 
 @pytest.mark.parametrize("case", FUSED)
@@ -57,7 +59,9 @@ def test_training_on_the_kernels_under_the_interpreter():
     )
     for case in cases:
         assert_unchanged(stock[case], patched[case])
-        assert patched[case].ran["match_boxes/triton"] and not patched[case].ran["match_boxes/tiled"]
+        assert (
+            patched[case].ran["match_boxes/triton"] and not patched[case].ran["match_boxes/tiled"]
+        )
 
 
 def test_verify_passes_and_a_backend_that_cannot_run_gives_way(runs):
@@ -69,7 +73,9 @@ def test_verify_passes_and_a_backend_that_cannot_run_gives_way(runs):
 
 @pytest.mark.needs("onnx")
 def test_onnx_export():
-    assert_unchanged(*(run["onnx"] for run in processes.stock_and_patched("torchvision_models", "onnx")))
+    assert_unchanged(
+        *(run["onnx"] for run in processes.stock_and_patched("torchvision_models", "onnx"))
+    )
 
 
 @pytest.mark.slow

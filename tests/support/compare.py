@@ -56,7 +56,9 @@ def assert_same_gradients(ours, stock, *inputs):
         weights = (torch.arange(out.numel(), device=out.device) % 5 - 2).view(out.shape)
         results.append(torch.autograd.grad(out, leaves, weights.to(out.dtype), allow_unused=True))
     for x, *pair in zip(inputs, *results):
-        assert_same(*(torch.zeros_like(x) if grad is None else grad + 0 for grad in pair), "gradient")
+        assert_same(
+            *(torch.zeros_like(x) if grad is None else grad + 0 for grad in pair), "gradient"
+        )
 
 
 def text_of(error):

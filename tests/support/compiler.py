@@ -51,17 +51,28 @@ def facts(kernel):
         assembly = kernel.asm["ptx"]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.cubin").write_bytes(kernel.asm["cubin"])
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", Path(folder, "kernel.cubin")]
+            command = [
+                triton.knobs.nvidia.cuobjdump.path,
+                "-res-usage",
+                Path(folder, "kernel.cubin"),
+            ]
             usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         registers = re.search(r"REG:(\d+)", usage)[1]
         spills = re.findall(r"(?:STACK|LOCAL):(\d+)", usage)
         wide = r"\.global(?:\.\w+)*\.(?:v4\.[bfu]32|v2\.[bfu]64|v8\.[bfu]32|v4\.[bfu]64)"
-        wide_loads, wide_stores = re.findall(f"ld{wide}", assembly), re.findall(f"st{wide}", assembly)
+        wide_loads, wide_stores = (
+            re.findall(f"ld{wide}", assembly),
+            re.findall(f"st{wide}", assembly),
+        )
     else:
         assembly = kernel.asm["amdgcn"]
         registers = re.search(r"\.vgpr_count:\s+(\d+)", assembly)[1]
-        spills = re.findall(r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size):\s+(\d+)", assembly)
-        wide_loads, wide_stores = (re.findall(f"_{verb}_dwordx4 v", assembly) for verb in ("load", "store"))
+        spills = re.findall(
+            r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size):\s+(\d+)", assembly
+        )
+        wide_loads, wide_stores = (
+            re.findall(f"_{verb}_dwordx4 v", assembly) for verb in ("load", "store")
+        )
     assert spills
     return {
         "name": kernel.name,
@@ -71,5 +82,7 @@ def facts(kernel):
         "wide_loads": len(wide_loads),
         "wide_stores": len(wide_stores),
         "float_ops": sorted(set(re.findall(r"\b(?:div|fma|mad|rcp)(?:\.\w+)*\.f32\b", assembly))),
-        "narrow_multiplies": len(re.findall(r"arith\.muli .* : (?:tensor<\w*x)?i32", kernel.asm["ttir"])),
+        "narrow_multiplies": len(
+            re.findall(r"arith\.muli .* : (?:tensor<\w*x)?i32", kernel.asm["ttir"])
+        ),
     }

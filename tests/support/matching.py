@@ -21,7 +21,10 @@ def matrix(boxes, anchors, rules, over="union"):
         sides = widened(x)[:, 2:] - widened(x)[:, :2] + pad
         return sides[:, 0] * sides[:, 1]
 
-    high, low = torch.min(boxes[:, None, 2:], anchors[:, 2:]), torch.max(boxes[:, None, :2], anchors[:, :2])
+    high, low = (
+        torch.min(boxes[:, None, 2:], anchors[:, 2:]),
+        torch.max(boxes[:, None, :2], anchors[:, :2]),
+    )
     sides = widened(high - low + pad)
     sides = sides.double().clamp(min=0).to(sides.dtype)
     inter = sides[..., 0] * sides[..., 1]
@@ -36,7 +39,9 @@ def matrix(boxes, anchors, rules, over="union"):
     return torch.where(inter > 0, iou, torch.zeros_like(iou)) if rules == "detectron2" else iou
 
 
-def expected(boxes, anchors, rules, thresholds, labels, low_quality, min_iou=0.0, ignore=None, over="union"):
+def expected(
+    boxes, anchors, rules, thresholds, labels, low_quality, min_iou=0.0, ignore=None, over="union"
+):
     overlaps = matrix(boxes, anchors, rules, over)
     if ignore is not None:
         overlaps[:, ignore] = -1
@@ -74,7 +79,9 @@ def random_boxes(count, side, seed=0, least=4, most=60):
 def awkward_boxes(count, side, anchors, seed=0):
     """Random boxes, then a duplicate, an anchor itself, and a small one that many anchors tie for."""
     boxes = random_boxes(count, side, seed)
-    return torch.cat([boxes, boxes[:1], anchors[len(anchors) // 3][None], torch.tensor([[30.0, 30, 34, 34]])])
+    return torch.cat(
+        [boxes, boxes[:1], anchors[len(anchors) // 3][None], torch.tensor([[30.0, 30, 34, 34]])]
+    )
 
 
 ODDITIES = {
@@ -95,7 +102,9 @@ def scenes(draw):
     anchors = grid_anchors(draw(st.sampled_from([16, 48, 72])), 64)
     seed = draw(st.integers(0, 999))
     if draw(st.booleans()):
-        anchors = anchors[torch.randperm(len(anchors), generator=torch.Generator().manual_seed(seed))]
+        anchors = anchors[
+            torch.randperm(len(anchors), generator=torch.Generator().manual_seed(seed))
+        ]
     boxes = awkward_boxes(draw(st.sampled_from([1, 4, 9])), 64, anchors, seed)
     if draw(st.booleans()):  # whole numbers make many more ties
         boxes, anchors = boxes.round(), anchors.round()
@@ -114,7 +123,9 @@ def options(draw, anchors):
     )
     every = draw(st.sampled_from([None, None, 1, 2, 7]))
     return {
-        "rules": draw(st.sampled_from(["detectron2", "torchvision", "mmdet", "maskrcnn_benchmark"])),
+        "rules": draw(
+            st.sampled_from(["detectron2", "torchvision", "mmdet", "maskrcnn_benchmark"])
+        ),
         "thresholds": thresholds,
         "labels": labels,
         "low_quality": draw(st.sampled_from(["ties", "first", None])),

@@ -26,15 +26,19 @@ def environment(**variables):
 
 
 def python(*args, check=True, cwd=None, timeout=900, **variables):
-    done = subprocess.run(
-        [sys.executable, *map(str, args)],
-        env=environment(**variables),
-        cwd=cwd or tempfile.gettempdir(),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
+    """Output goes to files, because an orphaned worker would hold a pipe open."""
+    with tempfile.TemporaryFile("a+") as out, tempfile.TemporaryFile("a+") as err:
+        done = subprocess.run(
+            [sys.executable, *map(str, args)],
+            env=environment(**variables),
+            cwd=cwd or tempfile.gettempdir(),
+            stdin=subprocess.DEVNULL,
+            stdout=out,
+            stderr=err,
+            timeout=timeout,
+        )
+        out.seek(0), err.seek(0)
+        done.stdout, done.stderr = out.read(), err.read()
     assert not check or done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
     return done
 

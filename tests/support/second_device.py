@@ -33,7 +33,9 @@ class Elsewhere(torch.Tensor):
     @staticmethod
     def __new__(cls, host):
         layout = {"strides": host.stride(), "storage_offset": host.storage_offset()}
-        self = cls._make_wrapper_subclass(cls, host.shape, dtype=host.dtype, device=DEVICE, **layout)
+        self = cls._make_wrapper_subclass(
+            cls, host.shape, dtype=host.dtype, device=DEVICE, **layout
+        )
         self.host = host
         return self
 
@@ -58,7 +60,9 @@ class Elsewhere(torch.Tensor):
                 f"Expected all tensors to be on the same device, but found at least two ({name})"
             )
         if any(mask.numel() >= nonzero_limit for mask in masks):
-            raise RuntimeError("nonzero is not supported for tensors with more than INT_MAX elements")
+            raise RuntimeError(
+                "nonzero is not supported for tensors with more than INT_MAX elements"
+            )
 
         stays = torch.device(kwargs.get("device") or DEVICE).type != "cpu"
         if "device" in kwargs:
@@ -95,7 +99,9 @@ for _name in (
     *("arange.default", "arange.start", "arange.start_step"),
 ):
     _packet, _overload = _name.split(".")
-    _library.impl(_name.replace(".default", ""), _on_host(getattr(getattr(aten, _packet), _overload)))
+    _library.impl(
+        _name.replace(".default", ""), _on_host(getattr(getattr(aten, _packet), _overload))
+    )
 
 
 def move(x):

@@ -39,7 +39,9 @@ def filled(shape, dtype, seed, density=0.6):
 def tensors(draw, device, shape=None, dtype=None, writable=False):
     shape = list(draw(shapes()) if shape is None else shape)
     dtype, seed = dtype or draw(dtypes), draw(seeds)
-    layouts = ["contiguous", "permuted", "strided", "offset"] + ["expanded", "conj"] * (not writable)
+    layouts = ["contiguous", "permuted", "strided", "offset"] + ["expanded", "conj"] * (
+        not writable
+    )
     layout = draw(st.sampled_from(layouts))
 
     def make(sizes):
@@ -47,7 +49,9 @@ def tensors(draw, device, shape=None, dtype=None, writable=False):
 
     if layout == "permuted":
         order = draw(st.permutations(range(len(shape))))
-        return make([shape[axis] for axis in order]).permute([order.index(a) for a in range(len(shape))])
+        return make([shape[axis] for axis in order]).permute(
+            [order.index(a) for a in range(len(shape))]
+        )
     if layout == "strided" and shape:
         axis = draw(st.integers(0, len(shape) - 1))
         return make([size * (1 + (a == axis)) for a, size in enumerate(shape)])[

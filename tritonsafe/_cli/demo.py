@@ -33,7 +33,9 @@ def _show(who: str, code: str, run: Callable[[], Any], describe: Callable[[Any],
 def _compare(stock: Any, safe: Tensor) -> None:
     if stock is not None:
         if not torch.equal(stock, safe):
-            raise SystemExit("  The results DIFFER. Please report this, with `tritonsafe selftest`.")
+            raise SystemExit(
+                "  The results DIFFER. Please report this, with `tritonsafe selftest`."
+            )
         print("  The results are identical.")
 
 
@@ -103,7 +105,12 @@ def _empty(device: torch.device) -> None:
     print("\nA batch with no objects")
     features = torch.zeros(0, 2048, 1, 1, device=device)
     _show("stock", "features.view(0, -1)", lambda: _flatten(features), _shape)
-    _show("safe", "tritonsafe.view(features, (0, -1))", lambda: tritonsafe.view(features, (0, -1)), _shape)
+    _show(
+        "safe",
+        "tritonsafe.view(features, (0, -1))",
+        lambda: tritonsafe.view(features, (0, -1)),
+        _shape,
+    )
 
 
 def _other_device(device: torch.device) -> None:
@@ -111,7 +118,9 @@ def _other_device(device: torch.device) -> None:
     points = torch.arange(6)
     mask = (points % 2 == 0).to(device)
     stock = _show("stock", f"points_on_cpu[mask_on_{device.type}]", lambda: points[mask], str)
-    safe = _show("safe", "tritonsafe.index(points, mask)", lambda: tritonsafe.index(points, mask), str)
+    safe = _show(
+        "safe", "tritonsafe.index(points, mask)", lambda: tritonsafe.index(points, mask), str
+    )
     _compare(stock, safe)
     if stock is not None:
         print("  This machine cannot show the crash, which needs a GPU and torch 1.13 or later.")
@@ -130,7 +139,9 @@ def _ragged(device: torch.device) -> None:
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.parse_args(argv)
     device = default_device()
-    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU (no GPU found)"
+    where = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU (no GPU found)"
+    )
     print(f"torch {torch.__version__} beside tritonsafe {tritonsafe.__version__}, on {where}")
     for scene in (_crowded, _large_mask, _empty, _other_device, _ragged):
         scene(device)

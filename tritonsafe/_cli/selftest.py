@@ -38,7 +38,9 @@ def _fault(case: selftest_cases.Case, backend: str) -> str | None:
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    parser.add_argument("--device", help="such as cpu or cuda:1; by default the GPU, if there is one")
+    parser.add_argument(
+        "--device", help="such as cpu or cuda:1; by default the GPU, if there is one"
+    )
     device = _device(parser, parser.parse_args(argv).device)
     if device.type == "cpu" and "triton" not in sys.modules:
         os.environ["TRITON_INTERPRET"] = "1"
@@ -66,7 +68,14 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
                     faults.append(f"    {case.name}: {fault}")
             verdict = f"{len(faults)} of {count} FAILED" if faults else f"{count} passed"
             seconds = time.perf_counter() - start
-            print(f"  {op:<14} {backend:<7} {verdict:<16} {seconds:5.1f} s", *faults, sep="\n", flush=True)
+            print(
+                f"  {op:<14} {backend:<7} {verdict:<16} {seconds:5.1f} s",
+                *faults,
+                sep="\n",
+                flush=True,
+            )
             failures += len(faults)
-    print(f"{failures} checks FAILED. Please report all of the above." if failures else "All passed.")
+    print(
+        f"{failures} checks FAILED. Please report all of the above." if failures else "All passed."
+    )
     return int(failures > 0)

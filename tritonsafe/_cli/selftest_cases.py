@@ -46,7 +46,9 @@ def _moving(op: str, x: Tensor) -> tuple[Callable[..., Any], Callable[[], Any]]:
         "reshape": (partial(tritonsafe.reshape, x[:, 1:], (-1,)), lambda: x[:, 1:].reshape(-1)),
         "index": (partial(tritonsafe.index, x, rows.cpu()), lambda: x[rows]),
         "index_put_": (
-            lambda **backend: tritonsafe.index_put_(x.clone(), rows, x[: len(rows)].cpu(), **backend),
+            lambda **backend: tritonsafe.index_put_(
+                x.clone(), rows, x[: len(rows)].cpu(), **backend
+            ),
             lambda: _put(x.clone(), rows, x[: len(rows)]),
         ),
         "gather": (partial(tritonsafe.gather, x, 0, spread), lambda: x.gather(0, spread)),
@@ -55,7 +57,10 @@ def _moving(op: str, x: Tensor) -> tuple[Callable[..., Any], Callable[[], Any]]:
             lambda **backend: tritonsafe.stack(parts, **backend).data,
             lambda: pad_sequence(parts, batch_first=True),
         ),
-        "pack": (lambda **backend: tritonsafe.pack(parts, **backend).data, lambda: torch.cat(parts)),
+        "pack": (
+            lambda **backend: tritonsafe.pack(parts, **backend).data,
+            lambda: torch.cat(parts),
+        ),
     }
     return pairs[op]
 

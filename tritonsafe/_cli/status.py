@@ -40,9 +40,13 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
     reasons = {}
     for op, candidates in found["ops"].items():
         backend = found["settings"]["backend"]
-        usable = [c["name"] for c in candidates if not c["problem"] and backend in ("auto", c["backend"])]
+        usable = [
+            c["name"] for c in candidates if not c["problem"] and backend in ("auto", c["backend"])
+        ]
         yield f"  {op:<14} {', '.join(usable) or 'torch in plugins; direct calls raise'}"
-        reasons.update({f"{c['name']} is not used: {c['problem']}": 0 for c in candidates if c["problem"]})
+        reasons.update(
+            {f"{c['name']} is not used: {c['problem']}": 0 for c in candidates if c["problem"]}
+        )
     yield from (f"  {reason}" for reason in reasons)
 
     yield "\nplugins" if found["active"] else "\nplugins: none, because TRITONSAFE_DISABLE is set"

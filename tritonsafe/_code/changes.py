@@ -17,8 +17,8 @@ from types import CodeType, FunctionType
 from typing import Any, Callable, Iterator, NamedTuple, Sequence, Tuple
 
 from tritonsafe._code import risky_sites, source
-from tritonsafe._errors import Mismatch
 from tritonsafe._code.trampoline import HOOKS, trampoline
+from tritonsafe._errors import Mismatch
 
 Hook = Callable[..., Any]
 
@@ -181,7 +181,9 @@ def functions_of(thing: Any, name: str | None = None) -> list[FunctionType]:
             for function in functions_of(member, key)
         ]
     if isinstance(thing, property):
-        return [f for part in (thing.fget, thing.fset, thing.fdel) for f in functions_of(part, name)]
+        return [
+            f for part in (thing.fget, thing.fset, thing.fdel) for f in functions_of(part, name)
+        ]
     if isinstance(thing, (staticmethod, classmethod)) or inspect.ismethod(thing):
         return functions_of(thing.__func__, name)
     for attribute in ("__wrapped__", "func"):  # the second is of partial and cached_property

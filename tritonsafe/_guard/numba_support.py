@@ -37,6 +37,8 @@ def stop() -> None:
     global _started
     module: Any = sys.modules.get(_MODULE)
     if _started and module is not None:
-        module.get_code_object = getattr(module.get_code_object, "__wrapped__", module.get_code_object)
+        module.get_code_object = getattr(
+            module.get_code_object, "__wrapped__", module.get_code_object
+        )
     _imports.unwatch(_MODULE, _divert)
     _started = False

@@ -82,7 +82,9 @@ class Collate:
             return list(values)
 
         def child(name: Any, items: Sequence[Any]) -> Any:
-            return self._collate(items, f"{path}.{name}" if path else str(name), str(name), chosen, seen)
+            return self._collate(
+                items, f"{path}.{name}" if path else str(name), str(name), chosen, seen
+            )
 
         first = values[0]
         if isinstance(first, Mapping):

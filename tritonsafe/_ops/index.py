@@ -28,7 +28,9 @@ _CPU = torch.device("cpu")
 
 
 def _rows(device: torch.device) -> tuple[Tensor, Tensor]:
-    return samples.values(41, 24, device=device), (torch.arange(37, device="cpu") * 7 % 41).to(device)
+    return samples.values(41, 24, device=device), (torch.arange(37, device="cpu") * 7 % 41).to(
+        device
+    )
 
 
 def _index_samples(device: torch.device) -> Iterator[Arguments]:

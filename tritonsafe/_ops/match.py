@@ -142,10 +142,16 @@ def _check_tensors(boxes: Tensor, anchors: Tensor, ignore: Any, columns: int | N
         if x.is_complex() or x.dtype == torch.bool:
             raise TypeError(f"{name} must have a real or integer dtype, got {x.dtype}")
     if boxes.device != anchors.device:
-        raise ValueError(f"boxes must be on the anchors' device, {anchors.device}, got {boxes.device}")
+        raise ValueError(
+            f"boxes must be on the anchors' device, {anchors.device}, got {boxes.device}"
+        )
     if ignore is not None:
         require_tensor("ignore", ignore)
-        if (ignore.dtype, ignore.shape, ignore.device) != (torch.bool, anchors.shape[:1], boxes.device):
+        if (ignore.dtype, ignore.shape, ignore.device) != (
+            torch.bool,
+            anchors.shape[:1],
+            boxes.device,
+        ):
             raise ValueError(
                 f"ignore must be a torch.bool tensor of shape ({len(anchors)},) on {boxes.device}, "
                 f"got {ignore.dtype} of shape {tuple(ignore.shape)} on {ignore.device}"

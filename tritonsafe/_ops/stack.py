@@ -115,7 +115,9 @@ def uniform(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[torch.Siz
     require_tensor("tensors[0]", tensors[0])
     dtype, device, rank = tensors[0].dtype, tensors[0].device, tensors[0].dim()
     for x in tensors:
-        if not (isinstance(x, Tensor) and x.dtype == dtype and x.device == device and x.ndim == rank):
+        if not (
+            isinstance(x, Tensor) and x.dtype == dtype and x.device == device and x.ndim == rank
+        ):
             tensors = _reconciled(tensors)
             break
     return tensors, [x.shape for x in tensors]

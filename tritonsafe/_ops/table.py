@@ -41,4 +41,6 @@ def register(
     def refuses(*args: Any) -> str | None:
         return None if accepts is None or accepts(*args) else f"{name} does not accept this input"
 
-    OPS[op].add(Implementation(name, backend, as_integer("priority", priority, 1), function, refuses))
+    OPS[op].add(
+        Implementation(name, backend, as_integer("priority", priority, 1), function, refuses)
+    )

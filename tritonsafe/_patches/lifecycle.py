@@ -8,8 +8,7 @@ from typing import Any
 
 from tritonsafe import _imports, _log
 from tritonsafe._code import changes
-from tritonsafe._errors import Mismatch
-from tritonsafe._errors import summary
+from tritonsafe._errors import Mismatch, summary
 from tritonsafe._guard.api import guard_each
 from tritonsafe._patches import hooks, selection
 from tritonsafe._patches.types import Fuse, Intercept, Patch, Plugin, Replace
@@ -58,18 +57,25 @@ class LivePatch:
 
     def _apply(self, target: Any) -> None:
         patch: Any = self.patch
-        owner, functions = self.plugin.name, changes.functions_of(target, self.qualname.split(".")[-1])
+        owner, functions = (
+            self.plugin.name,
+            changes.functions_of(target, self.qualname.split(".")[-1]),
+        )
         is_class = isinstance(target, type)
         if not functions or (is_class and isinstance(patch, (Replace, Intercept, Fuse))):
             raise Mismatch("it is not a Python function")
         if all(function in self._functions for function in functions):
             return
-        if patch.check and (reason := patch.check(target if is_class else changes.stock_copy(functions[0]))):
+        if patch.check and (
+            reason := patch.check(target if is_class else changes.stock_copy(functions[0]))
+        ):
             raise Mismatch(reason)
 
         if isinstance(patch, Replace):
             changes.replace(
-                functions[0], owner, lambda stock: hooks.replacing(stock, patch.replacement, self.usage)
+                functions[0],
+                owner,
+                lambda stock: hooks.replacing(stock, patch.replacement, self.usage),
             )
         elif isinstance(patch, (Intercept, Fuse)):
             changes.intercept(functions[0], owner, self._select)

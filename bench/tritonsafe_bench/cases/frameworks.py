@@ -79,9 +79,13 @@ def _training(count: int, device: torch.device) -> Contest:
 
     torch.manual_seed(0)
     is_gpu = device.type == "cuda"
-    backbone = backbone_utils.resnet_fpn_backbone(backbone_name="resnet50" if is_gpu else "resnet18", pretrained=False)
+    backbone = backbone_utils.resnet_fpn_backbone(
+        backbone_name="resnet50" if is_gpu else "resnet18", pretrained=False
+    )
     side = 800 if is_gpu else 320
-    model = FasterRCNN(backbone, 2, min_size=side, box_batch_size_per_image=512 if is_gpu else 64).to(device)
+    model = FasterRCNN(
+        backbone, 2, min_size=side, box_batch_size_per_image=512 if is_gpu else 64
+    ).to(device)
     image = torch.rand(3, inputs.HEIGHT, inputs.WIDTH, device=device)
     labels = torch.ones(count, dtype=torch.int64, device=device)
     target = {"boxes": inputs.boxes(count).to(device), "labels": labels}
@@ -115,7 +119,11 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
             *((count, None) for count in (7, 1, 100, 500)),
             *((count, 2000) for count in (7, 70, 500)),
         ],
-        ("detectron2", "label_and_sample_anchors", _detectron2): [(7, None), (100, None), (70, 2000)],
+        ("detectron2", "label_and_sample_anchors", _detectron2): [
+            (7, None),
+            (100, None),
+            (70, 2000),
+        ],
         ("mmdet", "MaxIoUAssigner", _mmdet): [(7, None), (100, None), (70, 2000)],
         ("mmdet", "MaxIoUAssigner, 5 ignore regions", partial(_mmdet, regions=5)): [(100, None)],
     }
@@ -128,4 +136,8 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
             build = partial(_assigning, assign, count, proposals, device)
             yield Case("plugins", f"{name} {method}, {count} x {against}", build)
     for count in (7, 500):
-        yield Case("training", f"torchvision Faster R-CNN step, {count} boxes", partial(_training, count, device))
+        yield Case(
+            "training",
+            f"torchvision Faster R-CNN step, {count} boxes",
+            partial(_training, count, device),
+        )

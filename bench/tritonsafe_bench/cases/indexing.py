@@ -29,8 +29,14 @@ def _indexing(op: str, home: torch.device, device: torch.device) -> Contest:
     ways: dict[str, tuple[Callable[[], Tensor], Callable[[], Tensor]]] = {
         "index": (lambda: tritonsafe.index(x, rows), lambda: x[rows.to(home)]),
         "index_put_": (lambda: tritonsafe.index_put_(x, rows, values), put),
-        "gather": (lambda: tritonsafe.gather(x, 0, spread, device=device), lambda: x.gather(0, spread.to(home)).to(device)),
-        "index_select": (lambda: tritonsafe.index_select(x, 0, rows, device=device), lambda: x.index_select(0, rows.to(home)).to(device)),
+        "gather": (
+            lambda: tritonsafe.gather(x, 0, spread, device=device),
+            lambda: x.gather(0, spread.to(home)).to(device),
+        ),
+        "index_select": (
+            lambda: tritonsafe.index_select(x, 0, rows, device=device),
+            lambda: x.index_select(0, rows.to(home)).to(device),
+        ),
     }
     contenders = [Contender(OURS, ways[op][0]), Contender(".to() and indexing", ways[op][1])]
     if home != device and op == "index_select":

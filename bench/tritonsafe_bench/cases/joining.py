@@ -23,7 +23,11 @@ def _stack(tensors: list[Tensor], peer: Contender) -> Contest:
     contenders = [Contender(OURS, lambda: tritonsafe.stack(tensors), _data), peer]
     if hasattr(torch, "nested"):
         nested = torch.nested
-        contenders.append(Contender("nested tensor", lambda: nested.to_padded_tensor(nested.nested_tensor(tensors), 0)))
+        contenders.append(
+            Contender(
+                "nested tensor", lambda: nested.to_padded_tensor(nested.nested_tensor(tensors), 0)
+            )
+        )
     return Contest(contenders, 4 * (sum(x.numel() for x in tensors) + peer.run().numel()))
 
 
@@ -33,7 +37,9 @@ def _stack_boxes(count: int, most: int, device: torch.device) -> Contest:
 
 
 def _stack_images(count: int, device: torch.device) -> Contest:
-    images = [torch.rand(3, 800 - 24 * (n % 8), 1344 - 37 * (n % 5), device=device) for n in range(count)]
+    images = [
+        torch.rand(3, 800 - 24 * (n % 8), 1344 - 37 * (n % 5), device=device) for n in range(count)
+    ]
 
     def fill_and_copy() -> Tensor:
         out = images[0].new_zeros(count, 3, 800, 1344)
@@ -60,11 +66,19 @@ def _pack(count: int, most: int, device: torch.device) -> Contest:
 
 def _collate(count: int, side: int) -> Contest:
     """Every sample has as many boxes, or the default collate could not take part."""
-    batch = [{"image": torch.rand(3, side, side), "boxes": inputs.boxes(9, n), "id": n} for n in range(count)]
+    batch = [
+        {"image": torch.rand(3, side, side), "boxes": inputs.boxes(9, n), "id": n}
+        for n in range(count)
+    ]
     collate = tritonsafe.Collate()
     contenders = [
         Contender(OURS, lambda: collate(batch), lambda found: [*map(_data, found.values())]),
-        Contender("default_collate", lambda: default_collate(batch), lambda found: [*found.values()], tritonsafe.deactivate),
+        Contender(
+            "default_collate",
+            lambda: default_collate(batch),
+            lambda found: [*found.values()],
+            tritonsafe.deactivate,
+        ),
     ]
     return Contest(contenders)
 
@@ -76,4 +90,9 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         yield Case("pack", name, partial(_pack, count, most, device), in_quick)
     yield Case("stack", "8 images of up to 800 x 1344", partial(_stack_images, 8, device))
     for count, side in ((8, 640), (64, 64)):
-        yield Case("collate", f"{count} samples of {side} px, on the CPU", partial(_collate, count, side), count == 8)
+        yield Case(
+            "collate",
+            f"{count} samples of {side} px, on the CPU",
+            partial(_collate, count, side),
+            count == 8,
+        )

@@ -74,7 +74,12 @@ def _contest(count: int, device: torch.device, quick: bool, kind: str = "ordered
 
     def ours() -> tritonsafe.Matches:
         return tritonsafe.match_boxes(
-            boxes, anchors, rules="torchvision", thresholds=(0.3, 0.7), labels=(-1, -2, 1), low_quality="ties"
+            boxes,
+            anchors,
+            rules="torchvision",
+            thresholds=(0.3, 0.7),
+            labels=(-1, -2, 1),
+            low_quality="ties",
         )
 
     peers: dict[str, tuple[Callable[[Tensor, Tensor], Any], int]] = {
@@ -87,7 +92,11 @@ def _contest(count: int, device: torch.device, quick: bool, kind: str = "ordered
         peers["torch.compile"] = _with_compile, 12
     return Contest(
         [
-            Contender(OURS, ours, lambda found: torch.where(found.label == 1, found.box, found.label.long())),
+            Contender(
+                OURS,
+                ours,
+                lambda found: torch.where(found.label == 1, found.box, found.label.long()),
+            ),
             *(
                 Contender(name, functools.partial(peer, boxes, anchors), needs_bytes=pairs * size)
                 for name, (peer, size) in peers.items()

@@ -22,7 +22,10 @@ def _chunked(masks: Tensor) -> Tensor:
 
 def _nonzero(rows: int, density: float, device: torch.device) -> Contest:
     masks = inputs.mask(rows, density, device)
-    contenders = [Contender(OURS, lambda: tritonsafe.nonzero(masks)), Contender("eager torch", masks.nonzero)]
+    contenders = [
+        Contender(OURS, lambda: tritonsafe.nonzero(masks)),
+        Contender("eager torch", masks.nonzero),
+    ]
     if rows > 64:
         contenders.append(Contender("chunked torch", lambda: _chunked(masks)))
     return Contest(contenders, int(masks.numel() * (1 + 24 * density)))
@@ -40,11 +43,24 @@ def _masked_select(rows: int, density: float, device: torch.device) -> Contest:
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
-    sizes = [(1, 1e-4), (64, 1e-4), (640, 1e-4), (64, 1e-6), (64, 1e-2), (1, 0.5), (16, 0.5), (2100, 1e-5)]
+    sizes = [
+        (1, 1e-4),
+        (64, 1e-4),
+        (640, 1e-4),
+        (64, 1e-6),
+        (64, 1e-2),
+        (1, 0.5),
+        (16, 0.5),
+        (2100, 1e-5),
+    ]
     for rows, density in sizes:
         name = f"{rows:,} x 1024 x 1024 bool, density {density:g}{' (past 2^31)' * (rows > 2048)}"
         in_quick = (rows, density) in ((64, 1e-4), (1, 0.5))
-        yield Case("nonzero", name, partial(_nonzero, rows, density, device), in_quick, rows * 2**20)
+        yield Case(
+            "nonzero", name, partial(_nonzero, rows, density, device), in_quick, rows * 2**20
+        )
     for density in (1e-4, 0.5):
         name = f"16 x 1024 x 1024 float32, density {density:g}"
-        yield Case("masked_select", name, partial(_masked_select, 16, density, device), density < 0.1)
+        yield Case(
+            "masked_select", name, partial(_masked_select, 16, density, device), density < 0.1
+        )

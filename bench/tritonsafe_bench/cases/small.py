@@ -51,8 +51,14 @@ def _contest(name: str, device: torch.device) -> Contest:
         "index": (lambda: tritonsafe.index(x, rows), lambda: x[rows]),
         "index_put_": (lambda: tritonsafe.index_put_(x, rows, values), put),
         "gather": (lambda: tritonsafe.gather(x, 0, spread), lambda: x.gather(0, spread)),
-        "index_select": (lambda: tritonsafe.index_select(x, 0, rows), lambda: x.index_select(0, rows)),
-        "stack": (lambda: tritonsafe.stack(parts).data, lambda: pad_sequence(parts, batch_first=True)),
+        "index_select": (
+            lambda: tritonsafe.index_select(x, 0, rows),
+            lambda: x.index_select(0, rows),
+        ),
+        "stack": (
+            lambda: tritonsafe.stack(parts).data,
+            lambda: pad_sequence(parts, batch_first=True),
+        ),
         "pack": (lambda: tritonsafe.pack(parts).data, lambda: torch.cat(parts)),
         "guarded subscript": (lambda: subscript(x, rows), lambda: plain_subscript(x, rows)),
         "guarded view": (lambda: view(x), lambda: plain_view(x)),

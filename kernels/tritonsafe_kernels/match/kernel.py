@@ -99,9 +99,7 @@ def _bounds(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _may_touch(
-    bounds: tl.tensor, boxes: tl.tensor, row: tl.tensor, PAD: tl.constexpr
-) -> tl.tensor:
+def _may_touch(bounds: tl.tensor, boxes: tl.tensor, row: tl.tensor, PAD: tl.constexpr) -> tl.tensor:
     """Where False, the box's overlap with every anchor of the tile is exactly 0."""
     x1, y1, x2, y2, area = _load_many(boxes, row, PAD)
     near = (x1 - PAD <= bounds[2]) & (y1 - PAD <= bounds[3])

@@ -87,7 +87,9 @@ def overlap(boxes: Tensor, anchors: Tensor, options: Options) -> Tensor:
     if rules.floor:
         whole = torch.max(whole, whole.new_full((1,), rules.floor))
     result = inter / whole
-    return torch.where(inter > 0, result, result.new_zeros(())) if rules.zero_if_disjoint else result
+    return (
+        torch.where(inter > 0, result, result.new_zeros(())) if rules.zero_if_disjoint else result
+    )
 
 
 def band_labels(iou: Tensor, options: Options) -> Tensor:

@@ -36,7 +36,9 @@ def _match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors:
 
     corners = boxes.convert("xyxy").bbox, anchors.convert("xyxy").bbox
     low_quality = "ties" if matcher.allow_low_quality_matches else None
-    return _matching.match_indices(of_tensors, matcher, iou, *corners, "maskrcnn_benchmark", low_quality)
+    return _matching.match_indices(
+        of_tensors, matcher, iou, *corners, "maskrcnn_benchmark", low_quality
+    )
 
 
 def _fuse(target: str) -> Fuse:
@@ -53,7 +55,9 @@ plugin = Plugin(
         _fuse("roi_heads.box_head.sampling:FastRCNNSampling.match_targets_to_proposals"),
         _fuse("roi_heads.box_head.sampling:FastRCNNSampling.assign_label_to_proposals"),
         _fuse("roi_heads.mask_head.loss:MaskRCNNLossComputation.match_targets_to_proposals"),
-        _fuse("roi_heads.keypoint_head.loss:KeypointRCNNLossComputation.match_targets_to_proposals"),
+        _fuse(
+            "roi_heads.keypoint_head.loss:KeypointRCNNLossComputation.match_targets_to_proposals"
+        ),
         Replace(
             "maskrcnn_benchmark.data.datasets.visual_genome:VGDataset.get_VG_statistics",
             "its loop overwrites gt_classes, so the second image fails",

@@ -28,7 +28,9 @@ def has_the_fault(function: Any) -> str | None:
         return "it has no source"
     for node in ast.walk(tree):
         if isinstance(node, ast.Assign) and isinstance(node.value, ast.Subscript):
-            source, *targets = (getattr(name, "id", "") for name in (node.value.value, *node.targets))
+            source, *targets = (
+                getattr(name, "id", "") for name in (node.value.value, *node.targets)
+            )
             if source == "gt_classes" and source in targets:
                 return None
     return "it has been mended"

@@ -1,7 +1,4 @@
-"""Functions whose results for no rows have shapes that only they know.
-
-Each is given one stand-in row, which is then cut from its results.
-"""
+"""Functions that fail on no rows, in ways that the guard cannot repair."""
 
 from __future__ import annotations
 
@@ -21,6 +18,7 @@ BBOX2BUCKET = (
 
 
 def _on_one_row(call: Stock, tensors: Sequence[Tensor]) -> Any:
+    """Only the function knows its results' shapes, so it is given a row that is then cut off."""
     if any(len(x) for x in tensors):
         return call(*tensors)
     shapes = ", ".join(str(tuple(x.shape)) for x in tensors)
@@ -40,3 +38,26 @@ def bbox2bucket(stock: Stock, proposals: Tensor, boxes: Tensor, *rest: Any) -> A
 
 def reg_pred(stock: Stock, head: Any, x: Tensor, *layers: Any) -> Any:
     return _on_one_row(lambda rows: stock(head, rows, *layers), [x])
+
+
+def point_features(
+    stock: Stock, head: Any, levels: Any, rois: Tensor, points: Tensor, *rest: Any
+) -> Any:
+    """PointRend's `(rois, channels, points)` features, which it joins from a list of none."""
+    if len(rois):
+        return stock(head, levels, rois, points, *rest)
+    report_repair("cat", f"no regions for points {tuple(points.shape)}; returned no features")
+    nothing = [level[:0, :, 0, :1] for level in levels[: head.mask_roi_extractor.num_inputs]]
+    return torch.cat(nothing, 1).expand(-1, -1, points.shape[1])
+
+
+def point_loss(loss: Stock) -> Stock:
+    """The mean over no points would be NaN. mmdet's other mask heads make it an attached zero."""
+    return lambda predicted, *rest: loss(predicted, *rest) if len(predicted) else predicted.sum()
+
+
+def roi_features(stock: Stock, layer: Any, features: Tensor, rois: Tensor) -> Any:
+    if len(rois):
+        return stock(layer, features, rois)
+    report_repair("cat", f"no regions of {tuple(features.shape)}; returned no features")
+    return features[:0, :, :1, :1].expand(-1, -1, *layer.output_size)

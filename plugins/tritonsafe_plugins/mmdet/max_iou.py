@@ -54,7 +54,9 @@ def assign_v3(stock: Any, assigner: Any, pred: Any, gt: Any, ignored: Any, **kwa
     return stock(assigner, pred, gt, ignored, **kwargs) if result is None else result
 
 
-def assign_v2(stock: Any, assigner: Any, anchors: Any, boxes: Any, regions: Any, labels: Any) -> Any:
+def assign_v2(
+    stock: Any, assigner: Any, anchors: Any, boxes: Any, regions: Any, labels: Any
+) -> Any:
     def reference(assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
         return stock(assigner, anchors, boxes, regions, labels)
 
@@ -63,7 +65,13 @@ def assign_v2(stock: Any, assigner: Any, anchors: Any, boxes: Any, regions: Any,
 
 
 def _assign(
-    stock: Any, reference: Reference, assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any
+    stock: Any,
+    reference: Reference,
+    assigner: Any,
+    boxes: Any,
+    anchors: Any,
+    labels: Any,
+    regions: Any,
 ) -> Any:
     """The `AssignResult`, or None to leave the call to the stock code."""
     count_boxes(len(boxes))
@@ -116,7 +124,9 @@ class _StockGradient(torch.autograd.Function):
         with torch.enable_grad():
             inputs = [x.view_as(x) for x in ctx.saved_tensors]
             wanted = [x for x in inputs if x.requires_grad]
-            found = list(torch.autograd.grad(ctx.stock(*inputs)[1], wanted, grads, create_graph=again))
+            found = list(
+                torch.autograd.grad(ctx.stock(*inputs)[1], wanted, grads, create_graph=again)
+            )
         return (None, None, *(found.pop(0) if x.requires_grad else None for x in inputs))
 
 
@@ -162,8 +172,14 @@ class _Job:
 
         options = {**vars(self.assigner), "iou_calculator": vars(self.calculator)}
         names = "pos_iou_thr neg_iou_thr min_pos_iou gt_max_assign_all ignore_iof_thr ignore_wrt_candidates match_low_quality iou_calculator"
-        identity = type(self.assigner), type(self.calculator), repr([options[name] for name in names.split()])
-        _matching.require_agreement(identity, with_extras(self.ours), with_extras(self.stock), self.columns)
+        identity = (
+            type(self.assigner),
+            type(self.calculator),
+            repr([options[name] for name in names.split()]),
+        )
+        _matching.require_agreement(
+            identity, with_extras(self.ours), with_extras(self.stock), self.columns
+        )
 
     def stock(self, boxes: Tensor, anchors: Tensor, labels: Any, regions: Any) -> tuple[Any, ...]:
         result = self.reference(self.assigner, boxes, anchors, labels, regions)
@@ -178,7 +194,9 @@ class _Job:
             **self._bands(),
             low_quality=ties if assigner.match_low_quality else None,
             min_iou=max(float(assigner.min_pos_iou), 0.0),
-            ignore=None if regions is None else self._ignored(regions[:, :columns], anchors[:, :columns]),
+            ignore=None
+            if regions is None
+            else self._ignored(regions[:, :columns], anchors[:, :columns]),
             iou=None if self.is_plain else self.calculator,
         )
         indices = found.box.mul_(found.label == 1).add_(found.label)  # -1, 0, or the box plus 1

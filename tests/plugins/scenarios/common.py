@@ -20,7 +20,10 @@ def train(model, losses_of, steps=3):
     for step in range(steps):
         optimiser.zero_grad()
         losses = losses_of(step)
-        total = sum(sum(x.sum() for x in loss) if isinstance(loss, list) else loss for loss in losses.values())
+        total = sum(
+            sum(x.sum() for x in loss) if isinstance(loss, list) else loss
+            for loss in losses.values()
+        )
         assert math.isfinite(total.item()), losses
         total.backward()
         history.append((total.item(), digest(p.grad for p in model.parameters())))

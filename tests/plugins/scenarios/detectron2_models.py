@@ -63,7 +63,9 @@ def trained(model, kind=Boxes, steps=STEPS):
     def losses(step):
         boxes = [kind(boxes_of(count, SIDE, step)) for count in (80, (0, 3, 90)[step])]
         with EventStorage():
-            return model([{"image": torch.rand(3, SIDE, SIDE), "instances": instances(b)} for b in boxes])
+            return model(
+                [{"image": torch.rand(3, SIDE, SIDE), "instances": instances(b)} for b in boxes]
+            )
 
     return train(model, losses, steps)
 
@@ -73,7 +75,9 @@ def case_faster_rcnn():
 
 
 def case_cascade_rcnn():
-    return trained(build({"ROI_HEADS.NAME": "CascadeROIHeads", "ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True}))
+    return trained(
+        build({"ROI_HEADS.NAME": "CascadeROIHeads", "ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True})
+    )
 
 
 def case_retinanet():
@@ -130,7 +134,12 @@ def case_script_and_trace():
         return Matcher([0.3, 0.7], [0, -1, 1], True)(matrix)
 
     traced = torch.jit.trace(nonzero_tuple, matrix > 0.5)
-    return matcher(matrix), scripted(matrix), torch.jit.script(nonzero_tuple)(matrix > 0.5), traced(matrix > 0.2)
+    return (
+        matcher(matrix),
+        scripted(matrix),
+        torch.jit.script(nonzero_tuple)(matrix > 0.5),
+        traced(matrix > 0.2),
+    )
 
 
 def case_script_whole_model():
@@ -139,10 +148,14 @@ def case_script_whole_model():
     from detectron2.export.torchscript import scripting_with_instances
 
     fields = {"proposal_boxes": Boxes, "pred_boxes": Boxes}
-    fields.update(dict.fromkeys(["objectness_logits", "scores", "pred_classes", "pred_masks"], torch.Tensor))
+    fields.update(
+        dict.fromkeys(["objectness_logits", "scores", "pred_classes", "pred_masks"], torch.Tensor)
+    )
     model = scripting_with_instances(build().eval(), fields)
     with torch.no_grad():
-        return model.inference([{"image": torch.rand(3, SIDE, SIDE)}], do_postprocess=False)[0].scores
+        return model.inference([{"image": torch.rand(3, SIDE, SIDE)}], do_postprocess=False)[
+            0
+        ].scores
 
 
 def case_crowded():
@@ -175,16 +188,28 @@ def with_int_max(function):
 
     def limited(x, **kwargs):
         if x.numel() >= 2**31 - 1:
-            raise RuntimeError("nonzero is not supported for tensors with more than INT_MAX elements")
+            raise RuntimeError(
+                "nonzero is not supported for tensors with more than INT_MAX elements"
+            )
         return stock(x, **kwargs)
 
-    with mock.patch.object(torch.Tensor, "nonzero", limited), mock.patch.object(torch, "nonzero", limited):
+    with mock.patch.object(torch.Tensor, "nonzero", limited), mock.patch.object(
+        torch, "nonzero", limited
+    ):
         return function()
 
 
 def case_ready_matrix():
-    matrix = torch.tensor([0.1, 0.2, 0.0]).repeat_interleave(torch.tensor([2**16, 2, 5])).expand(2**15, -1)
-    return with_int_max(lambda: Matcher([0.3, 0.7], [0, -1, 1], True)(matrix))[1].nonzero()[:, 0].tolist()
+    matrix = (
+        torch.tensor([0.1, 0.2, 0.0])
+        .repeat_interleave(torch.tensor([2**16, 2, 5]))
+        .expand(2**15, -1)
+    )
+    return (
+        with_int_max(lambda: Matcher([0.3, 0.7], [0, -1, 1], True)(matrix))[1]
+        .nonzero()[:, 0]
+        .tolist()
+    )
 
 
 def case_nonzero_tuple():

@@ -3,6 +3,7 @@
 import os
 
 import mmdet
+import numpy as np
 import torch
 
 IS_V2 = mmdet.__version__.startswith("2.")
@@ -10,6 +11,7 @@ CONFIGS = os.path.join(os.path.dirname(mmdet.__file__), ".mim", "configs")
 
 if IS_V2:
     from mmcv import Config
+    from mmdet.core import BitmapMasks
     from mmdet.core import post_processing as layers
     from mmdet.core.anchor import MlvlPointGenerator
     from mmdet.core.bbox import assigners, coder
@@ -17,7 +19,9 @@ if IS_V2:
 
     # RepPoints asks for these on "cuda", wherever the model is.
     _flags = MlvlPointGenerator.valid_flags
-    MlvlPointGenerator.valid_flags = lambda self, sizes, shape, *_, **__: _flags(self, sizes, shape, "cpu")
+    MlvlPointGenerator.valid_flags = lambda self, sizes, shape, *_, **__: _flags(
+        self, sizes, shape, "cpu"
+    )
     torch.backends.mkldnn.enabled = False  # in torch 1.13 it can hang on layers this narrow
 else:
     from mmdet.models import layers
@@ -25,6 +29,7 @@ else:
     from mmdet.models.task_modules import coders as coder
     from mmdet.registry import MODELS
     from mmdet.structures import DetDataSample
+    from mmdet.structures.mask import BitmapMasks
     from mmdet.utils import register_all_modules
     from mmengine import Config
     from mmengine.structures import InstanceData
@@ -40,7 +45,9 @@ def assign(assigner, anchors, boxes, labels, regions=None):
         result = assigner.assign(anchors, boxes, regions, labels)
     else:
         ignored = None if regions is None else InstanceData(bboxes=regions)
-        result = assigner.assign(InstanceData(priors=anchors), InstanceData(bboxes=boxes, labels=labels), ignored)
+        result = assigner.assign(
+            InstanceData(priors=anchors), InstanceData(bboxes=boxes, labels=labels), ignored
+        )
     return [result.num_gts, result.gt_inds, result.max_overlaps, result.labels]
 
 
@@ -48,7 +55,9 @@ def detector(folder, name):
     """A shipped config, with a narrow backbone and no weights."""
     path = os.path.join(CONFIGS, folder, name.replace("-", "_") if IS_V2 else name)
     model = Config.fromfile(path).model
-    model.backbone.update(depth=18, base_channels=8, stem_channels=8, init_cfg=None, norm_eval=False)
+    model.backbone.update(
+        depth=18, base_channels=8, stem_channels=8, init_cfg=None, norm_eval=False
+    )
     model.neck.in_channels = [8, 16, 32, 64]
     if "roi_head" in model:
         model.train_cfg.rcnn.sampler.num = 16
@@ -60,11 +69,13 @@ def losses(model, images, boxes):
     side = images.shape[-1]
     meta = {"img_shape": (side, side, 3), "pad_shape": (side, side, 3)}
     labels = [torch.arange(len(some)) % 80 for some in boxes]
+    masks = [BitmapMasks(np.ones((len(some), side, side), np.uint8), side, side) for some in boxes]
     if IS_V2:
-        found = model(images, [meta] * len(boxes), gt_bboxes=boxes, gt_labels=labels)
+        extra = {"gt_masks": masks} if hasattr(model, "roi_head") and model.with_mask else {}
+        found = model(images, [meta] * len(boxes), gt_bboxes=boxes, gt_labels=labels, **extra)
     else:
         samples = [DetDataSample(metainfo=meta) for _ in boxes]
-        for sample, some, classes in zip(samples, boxes, labels):
-            sample.gt_instances = InstanceData(bboxes=some, labels=classes)
+        for sample, some, classes, shapes in zip(samples, boxes, labels, masks):
+            sample.gt_instances = InstanceData(bboxes=some, labels=classes, masks=shapes)
         found = model(images, samples, mode="loss")
     return {name: value for name, value in found.items() if "loss" in name}

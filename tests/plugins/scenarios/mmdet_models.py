@@ -13,7 +13,9 @@ MaxIoU = api.assigners.MaxIoUAssigner
 
 def trained(model, counts=(70, 0)):
     def losses(step):
-        return api.losses(model, torch.rand(2, 3, SIDE, SIDE), [boxes_of(n, SIDE, step) for n in counts])
+        return api.losses(
+            model, torch.rand(2, 3, SIDE, SIDE), [boxes_of(n, SIDE, step) for n in counts]
+        )
 
     return train(model, losses, steps=2)
 
@@ -30,6 +32,24 @@ def case_reppoints():
     return trained(api.detector("reppoints", "reppoints-moment_r50_fpn_1x_coco.py"), (400, 3))
 
 
+def point_rend():
+    return api.detector(
+        "point_rend",
+        "point-rend_r50-caffe_fpn_ms-1x_coco.py".replace("ms-", "mstrain_" if api.IS_V2 else "ms-"),
+    )
+
+
+def case_point_rend():
+    return trained(point_rend(), (40, 0))
+
+
+def case_point_rend_of_nothing():
+    model = point_rend()
+    losses = api.losses(model, torch.rand(2, 3, SIDE, SIDE), [torch.zeros(0, 4)] * 2)
+    backward_too(model.roi_head.point_head, [losses["loss_point"]])
+    return losses["loss_point"].item(), trained(model, (0, 0))
+
+
 def assign(assigner, boxes, anchors, regions=None):
     return api.assign(assigner, anchors, boxes, torch.arange(len(boxes)) * 3, regions)
 
@@ -42,8 +62,12 @@ def case_options():
     for negative, least, every, low_quality, wrt in itertools.product(
         [0.3, (0.1, 0.4), 0.8, 0], [0.0, 0.3, -1], [True, False], [True, False], [None, True, False]
     ):
-        assigner = MaxIoU(0.5, negative, least, every, -1 if wrt is None else 0.5, wrt, low_quality, 10)
-        results[negative, least, every, low_quality, wrt] = assign(assigner, *scenes["far away box"], REGIONS)
+        assigner = MaxIoU(
+            0.5, negative, least, every, -1 if wrt is None else 0.5, wrt, low_quality, 10
+        )
+        results[negative, least, every, low_quality, wrt] = assign(
+            assigner, *scenes["far away box"], REGIONS
+        )
     return results
 
 
@@ -60,7 +84,12 @@ def case_hard_input():
 def case_kinds_of_boxes():
     boxes, anchors = hard_scenes()["plain"]
     assigner = MaxIoU(0.5, 0.4, ignore_iof_thr=0.5)
-    half = MaxIoU(0.5, 0.4, ignore_iof_thr=0.5, iou_calculator={"type": "BboxOverlaps2D", "scale": 512.0, "dtype": "fp16"})
+    half = MaxIoU(
+        0.5,
+        0.4,
+        ignore_iof_thr=0.5,
+        iou_calculator={"type": "BboxOverlaps2D", "scale": 512.0, "dtype": "fp16"},
+    )
     results = [
         assign(assigner, boxes, torch.cat([anchors, anchors[:, :1]], 1), REGIONS),
         assign(assigner, boxes.double(), anchors, REGIONS),
@@ -96,7 +125,9 @@ def case_gradient():
 
 def points_assigned(move):
     steps = torch.arange(0.0, 64, 8)
-    points = torch.cat([torch.cartesian_prod(steps, steps), torch.tensor([[8.0], [16]]).repeat(32, 1)], 1)
+    points = torch.cat(
+        [torch.cartesian_prod(steps, steps), torch.tensor([[8.0], [16]]).repeat(32, 1)], 1
+    )
     tensors = map(move, [points, boxes_of(5, 64), torch.arange(5)])
     _, indices, _, labels = api.assign(api.assigners.PointAssigner(pos_num=2), *tensors)
     return indices.cpu(), labels.cpu()
@@ -123,29 +154,39 @@ def on_rows(function):
 
 def backward_too(head, results):
     sum(x.sum() for x in results).backward()
-    assert all(weight.grad is not None and weight.grad.isfinite().all() for weight in head.parameters())
+    assert all(
+        weight.grad is not None and weight.grad.isfinite().all() for weight in head.parameters()
+    )
     return results
 
 
 @on_rows
 def case_multiclass_nms(rows):
     nms = {"type": "nms", "iou_threshold": 0.5}
-    return api.layers.multiclass_nms(boxes_of(rows * 3, 999).view(rows, 12), torch.eye(4)[:rows], 0.05, nms)
+    return api.layers.multiclass_nms(
+        boxes_of(rows * 3, 999).view(rows, 12), torch.eye(4)[:rows], 0.05, nms
+    )
 
 
 @on_rows
 def case_fast_nms(rows):
-    return api.layers.fast_nms(boxes_of(rows, 999), torch.eye(4)[:rows], torch.ones(rows, 32), 0.05, 0.5, 200)
+    return api.layers.fast_nms(
+        boxes_of(rows, 999), torch.eye(4)[:rows], torch.ones(rows, 32), 0.05, 0.5, 200
+    )
 
 
 @on_rows
 def case_bucketing_coder(rows):
-    return api.coder.BucketingBBoxCoder(14, 1.7).encode(boxes_of(rows, 99), boxes_of(rows, 99, seed=1))
+    return api.coder.BucketingBBoxCoder(14, 1.7).encode(
+        boxes_of(rows, 99), boxes_of(rows, 99, seed=1)
+    )
 
 
 @on_rows
 def case_double_head(rows):
-    head = bbox_heads.DoubleConvFCBBoxHead(1, 1, conv_out_channels=8, fc_out_channels=8, in_channels=4, num_classes=3)
+    head = bbox_heads.DoubleConvFCBBoxHead(
+        1, 1, conv_out_channels=8, fc_out_channels=8, in_channels=4, num_classes=3
+    )
     return backward_too(head, head(*torch.rand(2, rows, 4, 7, 7)))
 
 

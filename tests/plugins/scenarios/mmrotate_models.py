@@ -12,7 +12,9 @@ def rotated(corners):
 
 def case_max_iou():
     boxes, anchors = map(rotated, hard_scenes()["far away box"])
-    assigner = MaxIoUAssigner(0.5, 0.4, ignore_iof_thr=0.5, iou_calculator={"type": "RBboxOverlaps2D"})
+    assigner = MaxIoUAssigner(
+        0.5, 0.4, ignore_iof_thr=0.5, iou_calculator={"type": "RBboxOverlaps2D"}
+    )
     result = assigner.assign(anchors, boxes, boxes[:2] * 1.5, torch.arange(len(boxes)))
     return result.gt_inds, result.max_overlaps, result.labels
 
@@ -21,7 +23,9 @@ def convex(move):
     steps = torch.arange(0.0, 64, 8)
     points = torch.cat([torch.cartesian_prod(steps, steps), torch.full((64, 1), 8.0)], 1)
     quadrilaterals = boxes_of(4, 64)[:, [0, 1, 2, 1, 2, 3, 0, 3]]
-    result = ConvexAssigner(pos_num=2).assign(move(points), move(quadrilaterals), None, move(torch.arange(4)))
+    result = ConvexAssigner(pos_num=2).assign(
+        move(points), move(quadrilaterals), None, move(torch.arange(4))
+    )
     return result.gt_inds.cpu(), result.labels.cpu()
 
 

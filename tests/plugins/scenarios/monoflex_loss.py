@@ -75,7 +75,8 @@ def step(targets, changes=()):
         "log": log,
         "attached": attached,
         "gradients": [x.grad for x in heads.values()],
-        "heatmap": loss.loss_weights["hm_loss"] * loss.cls_loss_fnc(heads["cls"], heatmaps)[0].detach(),
+        "heatmap": loss.loss_weights["hm_loss"]
+        * loss.cls_loss_fnc(heads["cls"], heatmaps)[0].detach(),
     }
 
 

@@ -28,12 +28,19 @@ def statistics(use_graft, must_overlap=True):
     data.gt_classes = [numbers.randint(1, 5, count) for count in counts]
     data.gt_attributes = [np.zeros((count, 10), int) for count in counts]
     data.relationships = [
-        np.column_stack([numbers.randint(0, count, (20, 2)), numbers.randint(1, 4, 20)]).astype(np.int32)
+        np.column_stack([numbers.randint(0, count, (20, 2)), numbers.randint(1, 4, 20)]).astype(
+            np.int32
+        )
         for count in counts
     ]
     data.ind_to_classes, data.ind_to_predicates, data.filenames = "abcde", "wxyz", counts
     data.img_info = [{"width": 790, "height": 600}] * len(counts)
-    data.use_graft, data.custom_eval, data.filter_duplicate_rels, data.split = use_graft, False, True, "train"
+    data.use_graft, data.custom_eval, data.filter_duplicate_rels, data.split = (
+        use_graft,
+        False,
+        True,
+        "train",
+    )
     return data.get_VG_statistics(must_overlap=must_overlap)
 
 
@@ -54,6 +61,8 @@ def case_matching():
     for boxes, anchors in hard_scenes().values():
         for rescue in (True, False):
             loss.proposal_matcher = Matcher(0.7, 0.3, rescue)
-            found = loss.match_targets_to_anchors(BoxList(anchors, (256, 256)), BoxList(boxes, (256, 256)))
+            found = loss.match_targets_to_anchors(
+                BoxList(anchors, (256, 256)), BoxList(boxes, (256, 256))
+            )
             results.append((found.bbox, found.extra_fields["matched_idxs"]))
     return results

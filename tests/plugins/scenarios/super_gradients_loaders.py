@@ -26,8 +26,14 @@ SIZE = (64, 96)
 def dataset(steps=(), sizes=(SIZE,)):
     root, numbers = Path(tempfile.mkdtemp(dir=".")), np.random.RandomState(0)
     for index, count in enumerate(COUNTS):
-        cv2.imwrite(str(root / f"{index}.png"), numbers.randint(0, 255, (*sizes[index % len(sizes)], 3), np.uint8))
-        rows = [[n % 3, *numbers.uniform(0.3, 0.7, 2), *numbers.uniform(0.2, 0.5, 2)] for n in range(count)]
+        cv2.imwrite(
+            str(root / f"{index}.png"),
+            numbers.randint(0, 255, (*sizes[index % len(sizes)], 3), np.uint8),
+        )
+        rows = [
+            [n % 3, *numbers.uniform(0.3, 0.7, 2), *numbers.uniform(0.2, 0.5, 2)]
+            for n in range(count)
+        ]
         rows += [[1, 0.5, 0.5, 0.005, 0.3]] * (count == 4)  # under a pixel wide
         (root / f"{index}.txt").write_text("".join(" ".join(map(str, row)) + "\n" for row in rows))
     found = YoloDarknetFormatDetectionDataset(
@@ -53,7 +59,9 @@ def with_losses(found):
 
 
 def case_configured():
-    return with_losses(batches(dataset(reformat(formats.LABEL_CXCYWH)), collate_fn=DetectionCollateFN()))
+    return with_losses(
+        batches(dataset(reformat(formats.LABEL_CXCYWH)), collate_fn=DetectionCollateFN())
+    )
 
 
 def case_no_workers():

@@ -29,7 +29,9 @@ def rcnn(kind, **extra):
     generator, sizes = options()
     pool = MultiScaleRoIAlign(["0"], 2, 2)
     few = {"box_batch_size_per_image": 16, "rpn_nms_thresh": 0.99}
-    return kind(backbone(), 3, rpn_anchor_generator=generator, box_roi_pool=pool, **sizes, **few, **extra)
+    return kind(
+        backbone(), 3, rpn_anchor_generator=generator, box_roi_pool=pool, **sizes, **few, **extra
+    )
 
 
 def trained(model):
@@ -71,7 +73,9 @@ def case_retinanet():
 def case_ssd():
     layers = backbone()
     layers.out_channels = [8]
-    return trained(detection.ssd.SSD(layers, anchor_utils.DefaultBoxGenerator([[2]]), (SIDE, SIDE), 3))
+    return trained(
+        detection.ssd.SSD(layers, anchor_utils.DefaultBoxGenerator([[2]]), (SIDE, SIDE), 3)
+    )
 
 
 def assign(boxes, anchors, matcher=None):
@@ -115,13 +119,21 @@ def case_script():
 
 def case_trace():
     boxes, anchors = hard_scenes()["plain"]
-    traced = torch.jit.trace(lambda boxes, anchors: assign(boxes, anchors)[0][0], (boxes, anchors), check_trace=False)
+    traced = torch.jit.trace(
+        lambda boxes, anchors: assign(boxes, anchors)[0][0], (boxes, anchors), check_trace=False
+    )
     return traced(boxes + 9, anchors)
 
 
 def case_onnx():
     file, recent = io.BytesIO(), {"dynamo": False} if torch.__version__ >= "2.5" else {}
-    torch.onnx.export(rcnn(detection.FasterRCNN).eval(), ([torch.rand(3, SIDE, SIDE)],), file, opset_version=11, **recent)
+    torch.onnx.export(
+        rcnn(detection.FasterRCNN).eval(),
+        ([torch.rand(3, SIDE, SIDE)],),
+        file,
+        opset_version=11,
+        **recent,
+    )
     graph = __import__("onnx").load_from_string(file.getvalue()).graph
     return [node.op_type for node in graph.node]
 

@@ -61,7 +61,11 @@ def on_cpus():
     torch.cuda.set_device = lambda rank: setattr(torch.cuda, "is_available", lambda: False)
 
 
-if __name__ == "__mp_main__" and os.environ["LAUNCHER"] == "detectron2" and "detectron2" not in sys.modules:
+if (
+    __name__ == "__mp_main__"
+    and os.environ["LAUNCHER"] == "detectron2"
+    and "detectron2" not in sys.modules
+):
     import detectron2.engine  # noqa: F401
 
     if not os.environ.get("IS_RANK"):  # and not one of its workers

@@ -11,7 +11,9 @@ tqdm = iter
 
 def box_filter(boxes, must_overlap=False):
     pairs = list(itertools.permutations(range(len(boxes)), 2))
-    touching = [(a, b) for a, b in pairs if (boxes[[a, b], 2:].min(0) > boxes[[a, b], :2].max(0)).all()]
+    touching = [
+        (a, b) for a, b in pairs if (boxes[[a, b], 2:].min(0) > boxes[[a, b], :2].max(0)).all()
+    ]
     return touching if must_overlap and touching else pairs
 
 
@@ -35,7 +37,13 @@ class VGDataset:
             for number, (a, b, verb) in enumerate(self.relationships[image]):
                 related[names[a], names[b], verb] += 1
                 if [x2 > x1 and y2 > y1 for x1, y1, x2, y2 in exact[[a, b]]] == [True, True]:
-                    rows.append([image, a, names[a]] + list(boxes[a]) + [b, names[b]] + list(boxes[b]) + [number, verb])  # noqa: RUF005
+                    rows.append(
+                        [image, a, names[a]]
+                        + list(boxes[a])
+                        + [b, names[b]]
+                        + list(boxes[b])
+                        + [number, verb]
+                    )
             for a, b in box_filter(boxes, must_overlap=must_overlap):
                 paired[names[a], names[b]] += 1
         return related, paired, rows if self.use_graft else None
