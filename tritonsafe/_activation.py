@@ -20,7 +20,7 @@ _lock = threading.Lock()
 
 
 def activate() -> None:
-    """Read the settings again, and apply the plugins and `TRITONSAFE_GUARD` unless they are applied.
+    """Read the settings again, and apply the plugins and `TRITONSAFE_GUARD` if need be.
 
     Once tritonsafe is installed this happens by itself, when torch is first imported.
     """

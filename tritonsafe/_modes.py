@@ -29,14 +29,14 @@ def _first(*paths: str) -> Callable[..., bool]:
 is_dynamo_tracing = _first("compiler.is_dynamo_compiling", "_utils.is_compiling")
 
 _is_compiling = _first("compiler.is_compiling", "_utils.is_compiling")
-_is_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
+is_tracing = _first("jit.is_tracing")
 _is_transformed = _first("_C._functorch.is_functorch_wrapped_tensor")
 _dispatch_modes = _first("_C._len_torch_dispatch_stack")
 
 
 def is_capturing() -> bool:
     """Whether torch is recording a graph, which a kernel launch would silently be missing from."""
-    return _is_compiling() or _is_tracing()
+    return _is_compiling() or is_tracing()
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Any:

@@ -121,7 +121,7 @@ class Op:
         return self.reference.function(*args)
 
     def require(self, backend: str | None, device: torch.device) -> None:
-        """For a call with nothing to compute: a backend that cannot run is an error all the same."""
+        """For a call with nothing to compute, a backend that cannot run is still an error."""
         if resolve(backend) == "triton" and (reason := _triton.problem(device)):
             self._refuse(backend, reason)
 

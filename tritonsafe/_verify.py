@@ -50,9 +50,10 @@ def _tensor_difference(actual: Tensor, expected: Tensor) -> str | None:
     if not unequal.any():
         return None
     first = int(unequal.to(torch.uint8).argmax())
+    got, wanted = (x.reshape(-1)[first].item() for x in (actual, expected))
     return (
         f"{int(unequal.sum()):,} of {actual.numel():,} values differ; the first, at {first}, is "
-        f"{actual.reshape(-1)[first].item()} where {expected.reshape(-1)[first].item()} was expected"
+        f"{got} where {wanted} was expected"
     )
 
 

@@ -132,9 +132,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     print(table.heading(results))
     if device.type == "cuda" and (problem := status["ops"]["nonzero"][0]["problem"]):
         print(f"No kernel runs: {problem}")
-    print(
-        f"A copy moves {results['copy_bytes_per_s'] / 1e9:.0f} GB/s. Spread is between the quartiles."
-    )
+    print(f"A copy moves {results['copy_bytes_per_s'] / 1e9:.0f} GB/s. Spread is interquartile.")
     print(table.HEADER)
     try:
         _run(cases.chosen(arguments.op, device, arguments.quick), arguments, results)

@@ -45,7 +45,7 @@ def free_host_bytes() -> int:
 
 def seconds(function: Callable[[], Any], device: torch.device, calls: int = 1) -> float:
     """The time of one call, from a run of `calls`, with the device idle before and after."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait: Callable[[], None] = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
     for _ in range(calls):

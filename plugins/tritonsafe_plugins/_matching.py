@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any, Callable, Hashable, Optional, Sequence, Tuple
+from typing import Any, Callable, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ _FUSE_FROM = 2**17
 
 _STOCK_BYTES_PER_PAIR = 48
 
-_agreements: dict[Hashable, bool] = {}
+_agreements: dict[object, bool] = {}
 
 
 def is_worth_fusing(boxes: Any, anchors: Any) -> bool:
@@ -75,7 +75,7 @@ def _awkward_inputs(columns: int) -> list[tuple[Tensor, Tensor]]:
     return [(rotated(boxes), rotated(anchors)) for boxes, anchors in inputs]
 
 
-def require_agreement(identity: Hashable, ours: Matcher, stock: Matcher, columns: int = 4) -> None:
+def require_agreement(identity: object, ours: Matcher, stock: Matcher, columns: int = 4) -> None:
     """Raise `Mismatch` unless the two agree. They are compared once for each `identity`."""
     if identity not in _agreements:
         _agreements[identity] = all(
@@ -105,7 +105,7 @@ def run(ours: Matcher, stock: Matcher, boxes: Tensor, anchors: Tensor) -> Sequen
 def match_indices(
     iou: Callable[[Tensor, Tensor], Tensor],
     matcher: Any,
-    identity: Hashable,
+    identity: object,
     boxes: Tensor,
     anchors: Tensor,
     rules: str,

@@ -11,11 +11,47 @@ from support.processes import ROOT
 
 def test_the_public_names():
     assert tritonsafe.__all__ == sorted(
-        ["nonzero", "masked_select", "reshape", "view", "index", "index_put_", "gather", "index_select", "stack", "pack", "collate", "Collate", "Padded", "Packed", "match_boxes", "Matches", "guard", "activate", "deactivate", "status", "repairs", "register", "Plugin", "Guard", "Replace", "Intercept", "Fuse"]
+        [
+            "nonzero",
+            "masked_select",
+            "reshape",
+            "view",
+            "index",
+            "index_put_",
+            "gather",
+            "index_select",
+            "stack",
+            "pack",
+            "collate",
+            "Collate",
+            "Padded",
+            "Packed",
+            "match_boxes",
+            "Matches",
+            "guard",
+            "activate",
+            "deactivate",
+            "status",
+            "repairs",
+            "register",
+            "Plugin",
+            "Guard",
+            "Replace",
+            "Intercept",
+            "Fuse",
+        ]
     )
     assert all(getattr(tritonsafe, name).__doc__ for name in tritonsafe.__all__)
     assert tritonsafe.plugin.__all__ == sorted(
-        ["Mismatch", "add_note", "count_boxes", "expect", "explain_shapes", "report_repair", "verify"]
+        [
+            "Mismatch",
+            "add_note",
+            "count_boxes",
+            "expect",
+            "explain_shapes",
+            "report_repair",
+            "verify",
+        ]
     )
 
 

@@ -88,10 +88,8 @@ def test_status_says_how_to_get_mmcvs_ops(tmp_path):
 
 
 def test_the_extra_changes_no_installed_package():
-    if importlib.metadata.packages_distributions()["mmdet"][0] != "mmdet":
-        extra = ""  # the fork's users install without it
-    else:
-        extra = "[mmdet]"
+    is_the_fork = importlib.metadata.packages_distributions()["mmdet"][0] != "mmdet"
+    extra = "" if is_the_fork else "[mmdet]"
     command = [
         "-m",
         "pip",

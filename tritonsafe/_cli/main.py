@@ -1,4 +1,4 @@
-"""Choosing a subcommand. Each imports what it needs, so `--help` and `run` do not wait for torch."""
+"""Choosing a subcommand. Each is imported when chosen, so `--help` does not wait for torch."""
 
 from __future__ import annotations
 

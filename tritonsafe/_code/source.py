@@ -120,7 +120,7 @@ def _changed(code: CodeType, text: str, edit: Edit | None, guard: bool, alone: b
 
 
 def recompiled(code: CodeType, scope: dict[str, Any], edit: Edit | None, guard: bool) -> CodeType:
-    """`code` with `edit` made and, if `guard`, its risky sites rewritten. `scope` is its globals."""
+    """`code`, whose globals are `scope`, with `edit` made and, if `guard`, guarded."""
     linecache.checkcache(code.co_filename)
     text = "".join(linecache.getlines(code.co_filename, scope))
     if not text:

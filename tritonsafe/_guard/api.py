@@ -36,7 +36,7 @@ def guard(target: T) -> T:
 
 
 def loaded_functions(wanted: Callable[[FunctionType], bool]) -> list[FunctionType]:
-    """This finds those behind any decorator too. They are grouped by file, which is compiled once."""
+    """Those behind any decorator too. They are grouped by file, which is compiled once."""
     return sorted(filter(wanted, changes.all_functions()), key=lambda f: f.__code__.co_filename)
 
 

@@ -140,7 +140,7 @@ def _join(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     except (RuntimeError, ValueError) as error:
-        tensors = args[0] if args else kwargs.get("tensors")
+        tensors: Any = args[0] if args else kwargs.get("tensors")
         if isinstance(tensors, (list, tuple)) and not tensors:
             add_note(error, f"there are no tensors to join, so no right result. {_NO_OBJECTS}")
         elif function.__name__ == "stack" and "equal size" in str(error):

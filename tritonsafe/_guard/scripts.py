@@ -14,7 +14,7 @@ from tritonsafe import _imports, _settings
 from tritonsafe._code import source
 from tritonsafe._guard import modules
 
-_replaced_mains = []  # their frames are still running
+_replaced_mains: list[ModuleType] = []  # their frames are still running
 
 
 def run(script: str) -> None:
@@ -78,5 +78,5 @@ def _guard_after_preparing(spawn: Any) -> None:
 
 def follow_into_child() -> None:
     """Called at the start of each Python process that descends from `tritonsafe run`."""
-    sys.path_hooks.insert(0, _ChildScript)  # type: ignore[arg-type]
+    sys.path_hooks.insert(0, _ChildScript)
     _imports.watch("multiprocessing.spawn", _guard_after_preparing)

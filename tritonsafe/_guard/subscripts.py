@@ -48,7 +48,7 @@ def _diagnose(error: Exception, x: Any, key: Any, value: Any = None) -> str | No
         add_note(
             error,
             f"the indexed value is a NumPy scalar ({x!r}), not an array. A variable that held an "
-            "array was probably overwritten with one of its elements, as `a = a[i]` does in a loop.",
+            "array was probably overwritten with one of its elements, as by `a = a[i]`.",
         )
         return None
     indices = list(tensors_in(key))

@@ -208,7 +208,7 @@ def gather(
     if result is not None:
         return result
     dim, device = _checked(x, dim, index, device)
-    source, chosen = torch.atleast_1d(x, index)
+    source, chosen = (given if given.dim() else given[None] for given in (x, index))
     if index.numel() == 0:
         return source.flatten()[:0].reshape(index.shape).to(device)
     sizes = enumerate(zip(chosen.shape, source.shape))
@@ -237,6 +237,6 @@ def index_select(
     if index.dim() > 1 or (x.dim() == 0 and index.numel() != 1):
         expected = "have one axis" if x.dim() else "have one element, because x is a scalar"
         raise ValueError(f"index must {expected}, got shape {tuple(index.shape)}")
-    source, chosen = torch.atleast_1d(x, index)
+    source, chosen = (given if given.dim() else given[None] for given in (x, index))
     selected: Tensor = INDEX_SELECT(backend, device, source, dim, chosen, device)
     return selected if x.dim() else selected[0]

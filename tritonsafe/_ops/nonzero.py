@@ -90,7 +90,7 @@ def nonzero(
 
 
 def masked_select(x: Tensor, mask: Tensor, *, backend: str | None = None) -> Tensor:
-    """`torch.masked_select` at any size. `mask` is bool, broadcasts with `x`, and is on any device."""
+    """`torch.masked_select` at any size. `mask` may be on any device."""
     require_tensor("x", x)
     require_tensor("mask", mask)
     if mask.dtype != torch.bool:

@@ -7,7 +7,7 @@ from typing import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tritonsafe._modes import is_capturing
+from tritonsafe._modes import is_capturing, is_tracing
 from tritonsafe._ops import empty_shapes, samples
 from tritonsafe._ops.arguments import as_integer, require_tensor
 from tritonsafe._registry import Arguments, Implementation, Op, resolve
@@ -42,7 +42,7 @@ def _settled(x: Tensor, shape: int | Sequence[int], if_empty: int | None) -> Seq
         raise TypeError(f"shape must be a tuple or list of integers, got {type(shape).__name__}")
     if if_empty is not None:
         if_empty = as_integer("if_empty", if_empty, least=0)
-    if torch.jit.is_tracing() or x.numel() != 0:  # type: ignore[attr-defined]
+    if is_tracing() or x.numel() != 0:
         return shape
     shape = [as_integer("each size in shape", size) for size in shape]
     if not empty_shapes.is_ambiguous(x.shape, shape):

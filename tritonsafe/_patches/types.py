@@ -93,7 +93,7 @@ class Plugin:
 
     name: str
     patches: Sequence[Patch]
-    #: For `tritonsafe status`: what is wrong with the installed codebase and how to mend it, or None.
+    #: For `status`: what is wrong with the installed codebase and how to mend it, or None.
     diagnose: Callable[[], str | None] | None = None
 
     def __post_init__(self) -> None:

@@ -94,7 +94,7 @@ def _training(count: int, device: torch.device) -> Contest:
         torch.manual_seed(0)
         model.zero_grad()
         losses = list(model([image], [target]).values())
-        sum(losses).backward()
+        torch.stack(losses).sum().backward()
         return [loss.detach() for loss in losses]
 
     def patch() -> None:

@@ -1,4 +1,4 @@
-"""Indexing, with the indices on the device; on a GPU, also of a table on the host. And `reshape`."""
+"""`reshape`, and indexing a table on the device or, from a GPU, on the host."""
 
 from __future__ import annotations
 
@@ -56,7 +56,8 @@ def _reshape(rows: int, device: torch.device) -> Contest:
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     for op in ("index", "index_put_", "gather", "index_select"):
         for home in dict.fromkeys([device, torch.device("cpu")]):
-            name = f"{_CHOSEN:,} of {_ROWS:,} rows of {_COLUMNS} float32{', pinned' * (home != device)}"
+            name = f"{_CHOSEN:,} of {_ROWS:,} rows of {_COLUMNS} float32"
+            name += ", pinned" * (home != device)
             yield Case(op, name, partial(_indexing, op, home, device), op == "index_select")
     for rows in (16, 2100):
         name = f"{rows:,} MiB of uint8, transposed{' (past 2^31)' * (rows > 2048)}"

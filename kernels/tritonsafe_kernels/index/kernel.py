@@ -69,16 +69,16 @@ def put_kernel(
 
 
 class _Access(NamedTuple):
-    """Element `p` of the result is word `p . strides + index[p] * step` of `x`."""
+    """Element `p` of the result is word `p . strides + chosen[p] * step` of `x`."""
 
     x: Tensor  # as words
-    index: Tensor  # with the result's shape
+    chosen: Tensor  # with the result's shape
     strides: List[int]
     step: int
 
     def index_strides(self) -> List[int]:
         """`strides` also covers the word axis of complex128, along which the index is constant."""
-        return [*self.index.stride(), 0][: len(self.strides)]
+        return [*self.chosen.stride(), 0][: len(self.strides)]
 
 
 def _along(x: Tensor, dim: int, index: Tensor) -> _Access:
@@ -107,8 +107,8 @@ def _advanced(x: Tensor, axes: Sequence[int], indices: Sequence[Tensor]) -> _Acc
 
 def _read(access: _Access, dtype: torch.dtype, limit: Optional[int] = None) -> Optional[Tensor]:
     """The result, or None if an index is outside `[0, limit)`."""
-    device = access.index.device
-    out = allocate(access.index.shape, dtype, device)
+    device = access.chosen.device
+    out = allocate(access.chosen.shape, dtype, device)
     if out.numel() == 0:
         return out
     target = as_words(out)
@@ -120,7 +120,7 @@ def _read(access: _Access, dtype: torch.dtype, limit: Optional[int] = None) -> O
     faults = None if limit is None else torch.zeros(1, dtype=torch.int32, device=device)
     with launching_on(device):
         gather_kernel[(triton.cdiv(walk.units, MOVE_BLOCK),)](
-            *(access.x, access.index, target, faults, walk.table, walk.units),
+            *(access.x, access.chosen, target, faults, walk.table, walk.units),
             *(access.step // walk.lanes, limit or 0, walk.rank, walk.lanes, MOVE_BLOCK),
         )
     # Waiting for the flag also keeps pinned memory alive for as long as the kernel reads it.
@@ -175,7 +175,7 @@ def index(x: Tensor, axes: Sequence[int], indices: Sequence[Tensor]) -> Tensor:
 def index_put_(x: Tensor, axes: Sequence[int], indices: Sequence[Tensor], value: Tensor) -> Tensor:
     """As in torch, which value a repeated index ends up with is not defined."""
     access = _advanced(x, axes, indices)
-    value = value.expand(access.index.shape)
+    value = value.expand(access.chosen.shape)
 
     def forward() -> Tensor:
         if value.numel():
@@ -187,7 +187,7 @@ def index_put_(x: Tensor, axes: Sequence[int], indices: Sequence[Tensor], value:
             )
             with launching_on(x.device):
                 put_kernel[(triton.cdiv(walk.units, MOVE_BLOCK),)](
-                    *(access.x, access.index, source, walk.table, walk.units),
+                    *(access.x, access.chosen, source, walk.table, walk.units),
                     *(access.step // walk.lanes, walk.rank, walk.lanes, MOVE_BLOCK),
                 )
         return x

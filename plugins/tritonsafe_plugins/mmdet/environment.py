@@ -15,8 +15,9 @@ def diagnose() -> str | None:
     folders = (mmcv and mmcv.submodule_search_locations) or ()
     if not any(name.startswith("_ext.") for folder in folders for name in os.listdir(folder)):
         wanted = "mmcv-full>=1.7,<1.8" if is_v2 else "mmcv>=2.0,<2.2"
+        lack = "this mmcv has none" if mmcv else "mmcv is missing"
         return (
-            f"mmdet needs mmcv's compiled ops, and {'this mmcv has none' if mmcv else 'mmcv is missing'}. "
+            f"mmdet needs mmcv's compiled ops, and {lack}. "
             f'Get a build for your torch with `conda install -c conda-forge "{wanted}"` or with '
             f'`pip install openmim && mim install "{wanted}"`. Uninstall mmcv-lite first.'
         )

@@ -32,6 +32,11 @@ CHECK_V2 = expect(
     only=_ASSIGN,
 )
 
+_OPTIONS = (
+    "pos_iou_thr neg_iou_thr min_pos_iou gt_max_assign_all ignore_iof_thr ignore_wrt_candidates "
+    "match_low_quality"
+)
+
 #: The IoU calculators in which each pair stands alone, with the columns that they read.
 _CALCULATORS = {
     "mmdet.models.task_modules.assigners.iou2d_calculator:BboxOverlaps2D.__call__": 4,
@@ -170,13 +175,8 @@ class _Job:
 
             return probe
 
-        options = {**vars(self.assigner), "iou_calculator": vars(self.calculator)}
-        names = "pos_iou_thr neg_iou_thr min_pos_iou gt_max_assign_all ignore_iof_thr ignore_wrt_candidates match_low_quality iou_calculator"
-        identity = (
-            type(self.assigner),
-            type(self.calculator),
-            repr([options[name] for name in names.split()]),
-        )
+        options = [getattr(self.assigner, name) for name in _OPTIONS.split()]
+        identity = type(self.assigner), type(self.calculator), str([options, vars(self.calculator)])
         _matching.require_agreement(
             identity, with_extras(self.ours), with_extras(self.stock), self.columns
         )
