@@ -32,6 +32,7 @@ _is_compiling = _first("compiler.is_compiling", "_utils.is_compiling")
 is_tracing = _first("jit.is_tracing")
 _is_transformed = _first("_C._functorch.is_functorch_wrapped_tensor")
 _dispatch_modes = _first("_C._len_torch_dispatch_stack")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_capturing() -> bool:
@@ -63,8 +64,8 @@ def eagerly(function: Callable[..., Any], *args: Any) -> Any:
 def is_plain(x: Tensor) -> bool:
     """Whether `x` is ordinary memory, which may be read without going through torch."""
     return (
-        type(x) in (Tensor, torch.nn.Parameter)
-        and x.layout == torch.strided
+        type(x) in _PLAIN_TYPES
+        and x.layout is torch.strided
         and not (x.is_quantized or x.is_meta or _is_transformed(x) or _dispatch_modes())
     )
 

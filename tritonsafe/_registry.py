@@ -85,7 +85,8 @@ class Op:
 
     def allows_shortcut(self, backend: str | None) -> bool:
         """Whether small input may go straight to torch."""
-        return resolve(backend) != "triton" and not self.is_extended
+        wanted = _settings.current.backend if backend is None else resolve(backend)
+        return wanted != "triton" and not self.is_extended
 
     def __call__(self, backend: str | None, device: torch.device, *args: Any) -> Any:
         return eagerly(self._dispatch, backend, device, args)

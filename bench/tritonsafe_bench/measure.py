@@ -17,6 +17,9 @@ from tritonsafe_bench.contest import OURS, Case, Contender, Contest
 _SAMPLE_SECONDS = 0.005
 _MOST_ROUNDS = 200
 
+#: A call this slow is timed while its memory is measured, and a contender stops at this total.
+_SLOW_SECONDS, _MOST_SECONDS = 5, 25
+
 
 def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
@@ -83,10 +86,14 @@ def _time(contest: Contest, rows: dict[str, Any], device: torch.device, budget: 
         name = contender.name
         try:
             contender.prepare()
+            took = 0.0
             if "peak_bytes" not in rows[name]:
+                start = time.perf_counter()
                 rows[name]["peak_bytes"] = machine.peak_bytes(contender.run, device)
+                took = time.perf_counter() - start
+            if took < _SLOW_SECONDS or device.type == "cuda":
+                took = machine.seconds(contender.run, device)
             # The contender before has left the caches and the allocator in its own state.
-            took = machine.seconds(contender.run, device)
             if took < 0.1:
                 if not samples[name]:
                     calls[name] = 1 + int(_SAMPLE_SECONDS / machine.seconds(contender.run, device))
@@ -101,7 +108,8 @@ def _time(contest: Contest, rows: dict[str, Any], device: torch.device, budget: 
         if number >= contest.least_rounds and time.perf_counter() - start > budget:
             break
         for contender in timed[:: -1 if number % 2 else 1]:
-            turn(contender)
+            if sum(samples[contender.name]) < _MOST_SECONDS:
+                turn(contender)
     for contender in timed:
         low, median, high = np.percentile(samples[contender.name], [25, 50, 75]).tolist()
         rounds = len(samples[contender.name])

@@ -37,7 +37,7 @@ def lines(entry: dict[str, Any]) -> Iterator[str]:
         median, peak, share = row["median_s"], row["peak_bytes"], row.get("bandwidth_share")
         cells = (
             f"{duration(median):>10}",
-            f"{(row['p75_s'] - row['p25_s']) / median:>8.0%}",
+            f"{(row['p75_s'] - row['p25_s']) / median:>8.0%}" if row["rounds"] > 1 else "   1 run",
             f"{f'{median / ours:.2f}x' if ours else '':>9}",
             f"{'' if peak is None else f'{peak / 1e6:,.1f} MB':>11}",
             f"{'' if share is None else f'{share:.0%}':>9}",

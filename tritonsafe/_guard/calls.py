@@ -44,9 +44,12 @@ def _operands(function: Any, args: Any, kwargs: Any, *names: str) -> list[Any]:
 
 
 def _reshape(site: str | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    x, *shape = _operands(function, args, kwargs, "size" if "size" in kwargs else "shape")
+    x, shape = function.__self__, args
+    if kwargs or not isinstance(x, Tensor) or not args:
+        x, *given = _operands(function, args, kwargs, "size" if "size" in kwargs else "shape")
+        shape = tuple(given)
     if isinstance(shape[0], (tuple, list)):
-        shape = list(shape[0])
+        shape = tuple(shape[0])
     try:
         result = function(*args, **kwargs)
     except RuntimeError as error:
@@ -55,8 +58,9 @@ def _reshape(site: str | None, function: Any, /, *args: Any, **kwargs: Any) -> A
         return _reshape_empty(site, function.__name__, x, [int(size) for size in shape], error)
     for axis, size in enumerate(shape):
         # A size may be a tensor, and comparing that would wait for its device.
-        if type(size) is int and size == -1 and not getattr(x, "is_nested", False) and x.numel():
+        if type(size) is int and size == -1 and not getattr(x, "is_nested", False):
             histories[site].record(x.shape, result.shape, axis)
+            break
     return result
 
 

@@ -14,11 +14,17 @@ class History:
     def __init__(self) -> None:
         self._examples: dict[object, tuple[Sequence[int], Sequence[int], int]] = {}
         self._values: set[int] = set()  # two are enough to know that it varies
+        self._last: object = None
         self.empties_in_a_row = 0
 
     def record(self, before: Sequence[int], after: Sequence[int], axis: int) -> None:
-        """A tensor with elements was reshaped, with the `-1` at `axis`."""
+        """A tensor was reshaped, with the `-1` at `axis`."""
+        if 0 in before:
+            return
         self.empties_in_a_row = 0
+        if (before, after) == self._last:
+            return
+        self._last = before, after
         if len(self._values) < 2:
             self._values.add(after[axis])
         if len(self._examples) < _MAX_EXAMPLES:

@@ -88,7 +88,10 @@ class Collate:
 
         first = values[0]
         if isinstance(first, Mapping):
-            _require_same(path, "keys", [v.keys() if isinstance(v, Mapping) else v for v in values])
+            if not all(type(v) is dict and v.keys() == first.keys() for v in values):
+                _require_same(
+                    path, "keys", [set(v) if isinstance(v, Mapping) else v for v in values]
+                )
             return _like(first, {name: child(name, [v[name] for v in values]) for name in first})
         if dataclasses.is_dataclass(first) and not isinstance(first, type):
             result = copy.copy(first)
@@ -108,11 +111,11 @@ class Collate:
             raise type(error)(f"cannot collate {_named(path)}: {error}") from None
 
     def _leaf(self, values: Sequence[Any], path: str, chosen: str | None) -> Any:
-        if all(isinstance(value, _NUMBERS) for value in values):
+        if all(issubclass(kind, _NUMBERS) for kind in set(map(type, values))):
             return torch.from_numpy(np.array(values))
         if chosen is None and not any(map(_is_array, values)):
             return list(values)
-        tensors = [v if isinstance(v, Tensor) else _as_tensor(v) for v in values]
+        tensors = [v if type(v) is Tensor else _as_tensor(v) for v in values]
         layout = chosen or self._layout
         if all(x.dim() == 0 for x in tensors):
             layout = "stack"
@@ -149,6 +152,8 @@ def _is_array(value: Any) -> bool:
 
 
 def _as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
     if isinstance(value, np.ndarray):  # torch takes no negative strides, which flips produce
         usable = value.flags.writeable and min(value.strides, default=0) >= 0
         return torch.from_numpy(value if usable else value.copy())

@@ -130,11 +130,11 @@ def index_put_(x: Tensor, key: Any, value: Any, *, backend: str | None = None) -
     require_tensor("x", x)
     if isinstance(value, Tensor) and value.device != x.device:
         value = value.to(x.device)
-    if is_capturing() or (_is_small_on_cpu(INDEX_PUT, x, backend) and keys.is_mask(key)):
+    # torch would write the rows before an index that is out of range.
+    if is_capturing() or (
+        _is_small_on_cpu(INDEX_PUT, x, backend) and keys.is_quickly_valid(key, x)
+    ):
         x[keys.moved(key, x.device)] = value
-        return x
-    if _is_small_on_cpu(INDEX_PUT, x, backend) and keys.is_short_and_in_range(key, x):
-        x[key] = value
         return x
 
     parts = keys.split(x, key, nonzero)
@@ -150,11 +150,11 @@ def index_put_(x: Tensor, key: Any, value: Any, *, backend: str | None = None) -
     return x
 
 
-def _fitted(value: Any, x: Tensor, shape: list[int]) -> Tensor:
+def _fitted(value: Tensor | complex, x: Tensor, shape: list[int]) -> Tensor:
     """`value` as a tensor that broadcasts to `shape` and shares no memory with `x`."""
     if not isinstance(value, Tensor):
         cell = x.new_empty(())
-        cell[...] = value
+        cell[...] = value  # type: ignore[assignment]
         return cell
     if value.dtype != x.dtype and value.dim():
         raise TypeError(f"value must have x's dtype, {x.dtype}, got {value.dtype}")

@@ -14,9 +14,11 @@ from tritonsafe._registry import Arguments, Implementation, Op, with_scratch
 from tritonsafe._triton import launcher
 from tritonsafe_kernels.nonzero import fallback, sparse
 
-#: Below this many elements torch is called directly: its temporaries fit the least scratch bound
-#: that matters, and no other path repays its set-up.
+#: Below this many elements torch is called directly, because no other path repays its set-up.
 _SMALL = 2**18
+
+#: torch's CPU `nonzero` makes no temporaries, so it is given anything well below INT_MAX whole.
+_WHOLE_ON_CPU = 2**30
 
 #: From this many elements the passes over memory outweigh the launches. Not tuned on a GPU.
 _KERNEL_FROM = 2**22
@@ -37,6 +39,10 @@ def _sparse_refuses(x: Tensor) -> str | None:
     return None if fits else "it takes contiguous bool tensors on the CPU"
 
 
+def _is_sparse(x: Tensor) -> bool:
+    return x.numel() >= _SMALL and not _sparse_refuses(x) and sparse.looks_sparse(x)
+
+
 NONZERO = Op(
     "nonzero",
     with_scratch(fallback.nonzero),
@@ -46,10 +52,11 @@ NONZERO = Op(
         is_worthwhile=lambda x: x.numel() >= _KERNEL_FROM,
     ),
     Implementation(
-        *("sparse", "torch", 10, with_scratch(sparse.nonzero), _sparse_refuses),
-        is_worthwhile=lambda x: (
-            x.numel() >= _SMALL and not _sparse_refuses(x) and sparse.looks_sparse(x)
-        ),
+        "sparse", "torch", 10, with_scratch(sparse.nonzero), _sparse_refuses, _is_sparse
+    ),
+    Implementation(
+        *("whole", "torch", 5, torch.nonzero),
+        is_worthwhile=lambda x: x.device.type == "cpu" and x.numel() <= _WHOLE_ON_CPU,
     ),
 )
 

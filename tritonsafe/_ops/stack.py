@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import itertools
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._modes import is_capturing
+from tritonsafe._modes import is_capturing, is_plain
 from tritonsafe._ops import samples
 from tritonsafe._ops.arguments import as_integer, require_tensor
 from tritonsafe._registry import Arguments, Implementation, Op
 from tritonsafe._triton import launcher
+from tritonsafe_kernels.memory import is_sharing
 from tritonsafe_kernels.stack import fallback
 
 #: From this many tensors, one launch and its table cost less than a launch for each tensor.
@@ -99,11 +101,9 @@ PACK = Op(
 )
 
 
-def _integers(values: Any) -> Tensor:
-    """A table on the CPU. NumPy reads lists several times faster than torch does."""
-    if is_capturing():
-        return torch.tensor(values, dtype=torch.int64, device=_CPU)
-    return torch.from_numpy(np.array(values, np.int64))
+def _table(values: Iterable[int], *shape: int) -> Tensor:
+    """Integers on the CPU. `torch.tensor` would take longer than a small stack does."""
+    return torch.from_numpy(np.ndarray(shape, np.int64, array.array("q", values)))
 
 
 def uniform(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[torch.Size]]:
@@ -112,11 +112,12 @@ def uniform(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[torch.Siz
         raise TypeError(f"tensors must be a list or tuple, got {type(tensors).__name__}")
     if not tensors:
         raise ValueError("tensors must hold at least one tensor, got none")
-    require_tensor("tensors[0]", tensors[0])
-    dtype, device, rank = tensors[0].dtype, tensors[0].device, tensors[0].dim()
-    for x in tensors:
+    first = tensors[0]
+    require_tensor("tensors[0]", first)
+    dtype, device, rank = first.dtype, first.device, first.ndim
+    for x in tensors[1:]:
         if not (
-            isinstance(x, Tensor) and x.dtype == dtype and x.device == device and x.ndim == rank
+            isinstance(x, Tensor) and x.dtype is dtype and x.device == device and x.ndim == rank
         ):
             tensors = _reconciled(tensors)
             break
@@ -146,7 +147,7 @@ def _reconciled(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def require_padding(value: Any, dtype: torch.dtype) -> None:
+def _require_padding(value: Any, dtype: torch.dtype) -> None:
     if not isinstance(value, (int, float, complex)):
         raise TypeError(f"padding_value must be a number, got {type(value).__name__}")
     if dtype.is_complex or (dtype.is_floating_point and not isinstance(value, complex)):
@@ -171,20 +172,45 @@ def stack(
     The last two axes are rounded up to a multiple of `size_divisibility`. An empty `(0,)` beside
     tensors of shape `(n, 4)` stands for `(0, 4)`.
     """
+    is_direct = not is_capturing() and STACK.allows_shortcut(backend)
+    if is_direct and size_divisibility == 1 and (quick := _stack_quickly(tensors, padding_value)):
+        return quick
     tensors, shapes = uniform(tensors)
     shape = [max(sizes) for sizes in zip(*shapes)]
-    if size_divisibility != 1:
-        step = as_integer("size_divisibility", size_divisibility, least=1)
-        shape[-2:] = [-(-size // step) * step for size in shape[-2:]]
-    if padding_value != 0:
-        require_padding(padding_value, tensors[0].dtype)
+    step = as_integer("size_divisibility", size_divisibility, least=1)
+    shape[-2:] = [-(-size // step) * step for size in shape[-2:]]
+    _require_padding(padding_value, tensors[0].dtype)
     if is_capturing():
         data = fallback.traceable_stack(tensors, shape, padding_value)
-    elif STACK.allows_shortcut(backend) and tensors[0].device == _CPU:
-        data = fallback.stack(tensors, shape, padding_value)
-    else:
-        data = STACK(backend, tensors[0].device, tensors, shape, padding_value)
-    return Padded(data, _integers(shapes))
+        return Padded(data, torch.tensor(shapes, dtype=torch.int64, device=_CPU))
+    data = STACK(backend, tensors[0].device, tensors, shape, padding_value)
+    return Padded(data, _table(itertools.chain(*shapes), len(shapes), len(shape)))
+
+
+def _stack_quickly(tensors: Sequence[Tensor], padding_value: Any) -> Padded | None:
+    """The usual CPU batches, equal or ragged in their rows, in a few calls. None for any other."""
+    if type(tensors) not in (list, tuple) or type(padding_value) is not int:
+        return None
+    try:
+        first, shapes = tensors[0], [x.shape for x in tensors]
+        count, rank = len(shapes), len(shapes[0])
+        sizes = [*itertools.chain(*shapes)]
+        if first.device != _CPU or not is_plain(first):
+            return None
+        if padding_value:
+            _require_padding(padding_value, first.dtype)
+        if shapes.count(shapes[0]) == count and first.numel():
+            return Padded(fallback.stack_equal(tensors), _table(sizes, count, rank))
+        row = shapes[0][1:]
+        if len(sizes) != count * rank or 0 in row or is_sharing():
+            return None
+        for axis in range(1, rank):
+            if sizes[axis::rank].count(sizes[axis]) != count:
+                return None
+        data = fallback.stack_rows(tensors, sizes[::rank], row, padding_value)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return None  # the general path explains it
+    return None if data is None else Padded(data, _table(sizes, count, rank))
 
 
 def pack(tensors: Sequence[Tensor], *, backend: str | None = None) -> Packed:
@@ -192,26 +218,36 @@ def pack(tensors: Sequence[Tensor], *, backend: str | None = None) -> Packed:
 
     An empty `(0,)` beside tensors of shape `(n, 4)` stands for `(0, 4)`.
     """
+    if not is_capturing() and PACK.allows_shortcut(backend) and (quick := _pack_quickly(tensors)):
+        return quick
     tensors, shapes = uniform(tensors)
     if not shapes[0]:
         raise ValueError("tensors must have at least one axis, got scalars")
-    if is_capturing() or (PACK.allows_shortcut(backend) and tensors[0].device == _CPU):
-        try:
-            data = fallback.pack(tensors)
-        except RuntimeError:
-            _require_rows(shapes)
-            raise
-    else:
-        _require_rows(shapes)
-        data = PACK(backend, tensors[0].device, tensors)
-    return Packed(data, _integers([0, *itertools.accumulate([shape[0] for shape in shapes])]))
-
-
-def _require_rows(shapes: Sequence[torch.Size]) -> None:
-    row = shapes[0][1:]
     for number, shape in enumerate(shapes):
-        if shape[1:] != row:
+        if shape[1:] != shapes[0][1:]:
             raise ValueError(
                 f"tensors may differ in their first axis only, but tensors[0] has shape "
                 f"{tuple(shapes[0])} and tensors[{number}] has shape {tuple(shape)}"
-            ) from None
+            )
+    offsets = [0]
+    for shape in shapes:
+        offsets.append(offsets[-1] + shape[0])
+    if is_capturing():
+        return Packed(torch.cat(tuple(tensors)), torch.tensor(offsets, device=_CPU))
+    return Packed(PACK(backend, tensors[0].device, tensors), _table(offsets, len(offsets)))
+
+
+def _pack_quickly(tensors: Sequence[Tensor]) -> Packed | None:
+    """On a CPU, with no empty tensor, `torch.cat` makes every check."""
+    if type(tensors) not in (list, tuple) or is_sharing():
+        return None
+    try:
+        counts = [*map(Tensor.numel, tensors)]
+        if 0 in counts or tensors[0].device != _CPU:
+            return None
+        data = torch.cat(tensors)  # type: ignore[arg-type]
+    except (IndexError, RuntimeError, TypeError):  # the general path explains it
+        return None
+    row = counts[0] // tensors[0].shape[0]
+    offsets = [end // row for end in itertools.accumulate(counts, initial=0)]
+    return Packed(data, _table(offsets, len(offsets)))

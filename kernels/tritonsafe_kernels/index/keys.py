@@ -20,7 +20,7 @@ def tensors_in(key: Any) -> Iterator[Tensor]:
 def moved(key: Any, device: torch.device) -> Any:
     """`key` with its tensors on `device`."""
     if isinstance(key, Tensor):
-        return key.to(device)
+        return key if key.device == device else key.to(device)
     if isinstance(key, tuple):
         return tuple(moved(item, device) for item in key)
     if isinstance(key, list):
@@ -74,18 +74,18 @@ def _as_tensor(item: Any) -> Any:
     return int(item) if item.dim() == 0 and item.dtype != torch.bool else item
 
 
-def is_mask(item: Any) -> bool:
+def _is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype == torch.bool
 
 
-def is_short_and_in_range(key: Any, x: Tensor) -> bool:
-    """Whether `key` is a few valid row numbers, which Python checks quicker than torch does."""
-    if not (isinstance(key, Tensor) and key.dtype == torch.int64 and key.device == x.device):
+def is_quickly_valid(key: Any, x: Tensor) -> bool:
+    """Whether `key` is a mask, or a few row numbers, which Python checks sooner than torch."""
+    if not isinstance(key, Tensor):
         return False
-    if key.dim() != 1 or not 0 < key.shape[0] <= 256 or x.dim() == 0:
-        return False
-    rows = key.tolist()
-    return bool(-x.shape[0] <= min(rows) and max(rows) < x.shape[0])
+    if key.dtype is not torch.int64 or key.ndim != 1 or not 0 < key.numel() <= 256 or not x.ndim:
+        return key.dtype is torch.bool
+    rows, size = key.tolist(), x.shape[0]
+    return bool(-size <= min(rows) and max(rows) < size)
 
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:
@@ -105,7 +105,7 @@ def split(x: Tensor, key: Any, nonzero: Any) -> Parts:
     """Split `key` and check it against `x`. `nonzero(mask)` gives a mask's coordinates."""
     items = [_as_tensor(item) for item in _items(key)]
     used = sum(
-        item.dim() if is_mask(item) else item is not None and item is not ... for item in items
+        item.dim() if _is_mask(item) else item is not None and item is not ... for item in items
     )
     if used > x.dim():
         raise IndexError(f"too many indices for tensor of dimension {x.dim()}")
@@ -122,8 +122,8 @@ def split(x: Tensor, key: Any, nonzero: Any) -> Parts:
         elif not isinstance(item, Tensor):
             entries = [item]
         else:
-            entries, columns = [slice(None)], [item.long()] if not is_mask(item) else []
-            if not is_mask(item):
+            entries, columns = [slice(None)], [item.long()] if not _is_mask(item) else []
+            if not _is_mask(item):
                 check_range(item, source, x.shape[source], wraps=True)
             elif item.dim() == 0:  # a new axis, of which True keeps the only element
                 entries, columns = [None], [nonzero(item[None])[:, 0]]

@@ -21,8 +21,8 @@ from tritonsafe_kernels.match.tiles import TILE, Array, Tiles
 #: Overlaps per step on a CPU: the three float32 buffers stay in the cores' L2 caches.
 _CPU_STEP = 2**18
 
-#: The host's lists, per (box, tile) pair, if every box touches every tile.
-_BYTES_PER_PAIR = 64
+#: On the host: for each (box, tile) pair that is tested, and for each that touches.
+_BYTES_PER_TEST, _BYTES_PER_TOUCH = 4, 64
 
 #: Anchors are sorted if a sample of boxes touches more than this share of the tiles, and there are
 #: enough boxes to repay the sort.
@@ -37,8 +37,8 @@ def match(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `dense.match`, for float32, and handing over to it where skipping would not be exact."""
     rules = options.rules
-    planes = torch.cat([boxes.t(), area(boxes.unbind(1), rules)[None]])
-    host = planes.cpu().numpy()
+    with_areas = torch.cat([boxes, area(boxes.unbind(1), rules)[:, None]], 1)
+    host = with_areas.cpu().numpy().T
     tiles = Tiles(anchors, options)
 
     least_box, most_box = float(host[4].min()), float(host[4].max())
@@ -54,11 +54,11 @@ def match(
         if np.count_nonzero(touched := tiles.touched_by(sample)) > _SORT_ABOVE * touched.size:
             tiles = Tiles(anchors, options, tiles.spatial_order())
 
-    matcher = _Matcher(tiles, planes, regular, scratch)
-    rows = max(1, scratch // 2 // (_BYTES_PER_PAIR * tiles.planes.shape[1]))
+    matcher = _Matcher(tiles, with_areas, regular, scratch)
+    rows = max(1, scratch // 4 // (_BYTES_PER_TEST * tiles.planes.shape[1]))
     rows = min(rows, matcher.step // TILE)
     for start in range(0, len(boxes), rows):
-        matcher.add(start, host[:, start : start + rows])
+        matcher.add(start, tiles.touched_by(host[:, start : start + rows]))
     return matcher.finish()
 
 
@@ -69,9 +69,10 @@ class _Matcher:
         self.tiles, self.boxes, self.regular = tiles, boxes, regular
         self.options, self.device = tiles.options, boxes.device
         # Half of the scratch is for the three buffers and the tiles gathered for them.
-        self.step = max(TILE, min(scratch // 2 // 64, tiles.planes[0].numel() * boxes.shape[1]))
+        self.step = max(TILE, min(scratch // 2 // 64, tiles.planes[0].numel() * len(boxes)))
         if self.device.type == "cpu":
             self.step = min(self.step, _CPU_STEP)
+        self.most_touches = scratch // 4 // _BYTES_PER_TOUCH
         self.buffers = boxes.new_empty((3, self.step))
         self.iou = torch.zeros_like(tiles.planes[0])
         self.box = torch.zeros_like(self.iou, dtype=torch.int64)
@@ -84,20 +85,25 @@ class _Matcher:
         return torch.from_numpy(array).to(self.device)
 
     def _overlaps(self, tiles: Tensor, boxes: Tensor) -> Tensor:
-        planes = self.boxes.index_select(1, boxes.view(-1)).view(5, *boxes.shape, 1)
-        return self.tiles.overlaps(tiles, planes, self.buffers, self.regular)
+        rows = self.boxes.index_select(0, boxes.view(-1)).view(*boxes.shape, 1, 5)
+        return self.tiles.overlaps(tiles, rows, self.buffers, self.regular)
 
-    def add(self, start: int, corners: Array) -> None:
+    def add(self, start: int, touched: Array) -> None:
         """Take in the boxes from number `start` on, which follow those added before."""
-        touched = self.tiles.touched_by(corners)
-        per_box = np.count_nonzero(touched, axis=1)
+        if len(touched) > 1 and np.count_nonzero(touched) > self.most_touches:
+            half = len(touched) // 2
+            self.add(start, touched[:half])
+            self.add(start + half, touched[half:])
+            return
+        tile = np.flatnonzero(touched)
+        per_box = np.diff(np.searchsorted(tile, np.arange(len(touched) + 1) * touched.shape[1]))
         box = np.repeat(np.arange(len(per_box)), per_box)
-        tile = np.flatnonzero(touched) - box * touched.shape[1]
+        tile -= box * touched.shape[1]
         box += start
 
         peak = np.empty(len(box), np.float32)  # the best overlap within each (box, tile) pair
         for some, pairs in self._steps(tile, touched.shape[1]):
-            tiles, candidates = self._tensor(some), self._tensor(box[pairs])
+            tiles, candidates = self._tensor(some), self._tensor(box.take(pairs))
             overlaps = self._overlaps(tiles, candidates)
             if self.options.low_quality:
                 peak[pairs] = overlaps.amax(2).cpu().numpy()
@@ -142,7 +148,7 @@ class _Matcher:
             begin = max(even, end - self.step // (most * TILE))
             some = busy[begin:end]
             slots = (ends[some] - counts[some])[:, None] + np.arange(most)
-            yield some, by_tile[np.minimum(slots, ends[some, None] - 1)]
+            yield some, by_tile.take(np.minimum(slots, ends[some, None] - 1, out=slots))
             end = begin
 
     def _claim(self, box: Array, tile: Array, peak: Array) -> None:

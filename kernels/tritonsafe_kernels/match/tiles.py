@@ -62,13 +62,13 @@ class Tiles:
         return torch.from_numpy(order).to(self.planes.device)
 
     def overlaps(self, tiles: Tensor, boxes: Tensor, buffers: Tensor, regular: bool) -> Tensor:
-        """`(n, k, TILE)` overlaps of `n` tiles with `k` boxes each, given as `(5, n, k, 1)` planes.
+        """`(n, k, TILE)` overlaps of `n` tiles with `k` boxes each, given as `(n, k, 1, 5)`.
 
         The result lives in `buffers`. `regular` promises that no union is near zero.
         """
         rules, over = self.options.rules, self.options.over
-        a, b = self.planes.index_select(1, tiles)[:, :, None].unbind(), boxes.unbind()
-        shape = (*boxes.shape[1:3], TILE)
+        a, b = self.planes.index_select(1, tiles)[:, :, None].unbind(), boxes.unbind(3)
+        shape = (*boxes.shape[:2], TILE)
         width, height, spare = buffers[:, : shape[0] * shape[1] * TILE].view(3, *shape).unbind()
         for axis, side in enumerate((width, height)):
             torch.minimum(a[axis + 2], b[axis + 2], out=side)

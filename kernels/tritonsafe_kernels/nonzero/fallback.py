@@ -86,7 +86,8 @@ def masked_select(x: Tensor, mask: Tensor, scratch: int) -> Tensor:
     """`torch.masked_select` for arguments of one shape."""
     limit = _piece_size(x, scratch)
     if x.numel() <= limit:
-        return torch.masked_select(x, mask)
+        differentiates = x.requires_grad and torch.is_grad_enabled()
+        return torch.masked_select(x, mask) if differentiates else x[mask]
 
     def forward() -> Tensor:
         out = allocate((count(mask, scratch),), x.dtype, x.device)
@@ -94,7 +95,7 @@ def masked_select(x: Tensor, mask: Tensor, scratch: int) -> Tensor:
         for region in regions(x.shape, limit):
             if done == len(out):
                 break
-            found = torch.masked_select(x[region], mask[region])
+            found = x[region][mask[region]]  # on a CPU, quicker than masked_select
             out[done : done + len(found)] = found
             done += len(found)
         return out

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from tritonsafe_kernels.autograd import differentiable
 from tritonsafe_kernels.memory import allocate, is_sharing
 
 #: Below this many elements per sample, one fill of everything is cheaper than a fill per margin.
 _FILL_MARGINS_FROM = 2**16
+
+#: Up to this much padding for a sample, concatenating it is quicker than a copy for each sample.
+_FILLER_ROWS, _FILLER_ELEMENTS = 256, 2048
 
 
 def corner(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -27,6 +32,41 @@ def padded(forward: Callable[[], Tensor], tensors: Sequence[Tensor]) -> Tensor:
     """Give a padding op its gradient, which copying into slices would make quadratic."""
     shapes = [x.shape for x in tensors]
     return differentiable(forward, lambda grad: list(map(corner, grad.unbind(), shapes)), tensors)
+
+
+@functools.lru_cache(maxsize=16)
+def _fillers(row: torch.Size, dtype: torch.dtype, padding_value: int) -> list[Tensor]:
+    """Padding of 0, 1, 2... rows: views of one small tensor, which nothing writes to."""
+    most = min(_FILLER_ROWS, _FILLER_ELEMENTS // row.numel())
+    filler = torch.empty((most, *row), dtype=dtype, device="cpu").fill_(padding_value)
+    return [filler[:count] for count in range(most + 1)]
+
+
+def stack_rows(
+    tensors: Sequence[Tensor], lengths: Sequence[int], row: torch.Size, padding_value: int
+) -> Tensor | None:
+    """`stack` for CPU tensors of shapes `(lengths[i], *row)`, if one call of torch can do it."""
+    most, dtype = max(lengths), tensors[0].dtype
+    fillers = _fillers(row, dtype, padding_value)
+    is_small = most - min(lengths) < len(fillers)
+    if (0 in lengths or not is_small) and any(x.dtype is not dtype for x in tensors):
+        return None
+    if is_small:
+        parts = [*tensors, *tensors]
+        parts[::2], parts[1::2] = tensors, [fillers[most - length] for length in lengths]
+        return torch.cat(parts).view(len(tensors), most, *row)
+    # pad_sequence takes its padding as a float, and copies from any device.
+    if abs(padding_value) > 2**24 or any(x.requires_grad or x.get_device() >= 0 for x in tensors):
+        return None
+    return pad_sequence(list(tensors), True, padding_value)
+
+
+def stack_equal(tensors: Sequence[Tensor]) -> Tensor:
+    """`stack` when there is nothing to pad."""
+    if not is_sharing() or any(x.requires_grad for x in tensors):
+        return torch.stack(tuple(tensors))
+    shape = (len(tensors), *tensors[0].shape)
+    return torch.stack(tuple(tensors), out=allocate(shape, tensors[0].dtype, tensors[0].device))
 
 
 def stack(tensors: Sequence[Tensor], shape: Sequence[int], padding_value: complex) -> Tensor:
