@@ -24,8 +24,8 @@ INT_MAX = 2**31 - 1
 #: Past this many elements, masks are searched in pieces. Old CUDA builds fail just under INT_MAX.
 LARGE = 2**30
 
-#: Below this many pairs the stock code is as quick, and its matrix is small.
-_FUSE_FROM = 2**17
+#: Below this many pairs, or boxes, the stock code is as quick and its matrix is small.
+_FUSE_FROM_PAIRS, _FUSE_FROM_BOXES = 2**17, 3
 
 _STOCK_BYTES_PER_PAIR = 48
 
@@ -36,7 +36,8 @@ def is_worth_fusing(boxes: Any, anchors: Any) -> bool:
     return (
         type(boxes) is type(anchors) is Tensor
         and boxes.dim() == anchors.dim() == 2
-        and boxes.shape[0] * anchors.shape[0] >= _FUSE_FROM
+        and boxes.shape[0] * anchors.shape[0] >= _FUSE_FROM_PAIRS
+        and boxes.shape[0] >= _FUSE_FROM_BOXES
         and boxes.device == anchors.device
     )
 

@@ -68,3 +68,12 @@ def test_vmap_takes_the_torch_path():
     assert_same(
         torch.vmap(lambda row: ts.gather(row, 0, ROWS[None]))(x), x.gather(1, ROWS.expand(2, 1, 2))
     )
+
+
+@pytest.mark.needs("dynamo")
+def test_torchscript_takes_the_ops_that_torch_has():
+    def chain(x, rows):
+        x = ts.index_select(ts.gather(x, 0, ts.view(rows, [1, 2])), 1, rows % 2)
+        return ts.nonzero(ts.masked_select(ts.reshape(x, [2]), rows >= 0))
+
+    assert_same(torch.jit.script(chain)(ANCHORS, ROWS), chain(ANCHORS, ROWS))

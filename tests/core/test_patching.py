@@ -1,9 +1,11 @@
 """Plugins by others, on a small codebase of our own, each in a fresh process."""
 
 import json
+import textwrap
 
 import pytest
 
+import tritonsafe
 from support import processes
 
 CODEBASE = """
@@ -62,7 +64,7 @@ def run(tmp_path):
         for name, patches in plugins.items():
             source = patches if "plugin =" in patches else f"plugin = Plugin('{name}', [{patches}])"
             processes.install_plugin(tmp_path, name, HEADER + source)
-        done = processes.script(tmp_path, PRELUDE + __import__("textwrap").dedent(code), **options)
+        done = processes.script(tmp_path, PRELUDE + textwrap.dedent(code), **options)
         return (*json.loads(done.stdout), done.stderr)
 
     return run
@@ -266,4 +268,4 @@ def test_threads_that_import_activate_and_call_at_once(run):
 )
 def test_bad_declarations(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        make(__import__("tritonsafe"))
+        make(tritonsafe)

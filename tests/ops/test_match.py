@@ -26,11 +26,12 @@ def test_equals_the_whole_matrix(data, backend, device):
 
 @pytest.mark.parametrize("path", [dense, tiled], ids=["dense", "tiled"])
 @given(data=st.data(), scratch=st.sampled_from([1, 2**14, 2**28]), copies=st.sampled_from([1, 9]))
-def test_each_torch_path_at_any_scratch(data, scratch, copies, path, device):
+def test_each_torch_path_at_any_scratch(data, scratch, copies, path, device, monkeypatch):
     boxes, anchors = (x.to(device) for x in data.draw(matching.scenes()))
     boxes = torch.cat([boxes + shift % 3 for shift in range(copies)])  # enough to sort the anchors
     options = data.draw(matching.options(anchors))
     packed = Options(**{**options, "rules": RULES[options["rules"]]}, iou=None)
+    monkeypatch.setattr(tiled, "_SORT_FROM_PAIRS", 0)
     assert_same(
         path.match(boxes, anchors, packed, scratch), matching.expected(boxes, anchors, **options)
     )
@@ -70,6 +71,16 @@ def test_other_dtypes(dtype, anchor_dtype, rules, device):
     anchors = matching.grid_anchors(160, 160)
     boxes = matching.awkward_boxes(50, 160, anchors).to(device, dtype)
     anchors = anchors.to(device, anchor_dtype or dtype)
+    found = tritonsafe.match_boxes(boxes, anchors, rules=rules, **RPN)
+    assert_same(found, matching.expected(boxes, anchors, rules, **RPN))
+
+
+@pytest.mark.parametrize("rules", RULES)
+def test_integer_boxes_with_areas_that_float32_would_round(rules, device):
+    anchors = matching.grid_anchors(64, 64)
+    boxes, anchors = (
+        (x * 999).long().to(device) for x in (matching.awkward_boxes(9, 64, anchors), anchors)
+    )
     found = tritonsafe.match_boxes(boxes, anchors, rules=rules, **RPN)
     assert_same(found, matching.expected(boxes, anchors, rules, **RPN))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 from tritonsafe import _imports, _settings
@@ -62,7 +62,11 @@ def _adjust(spec: ModuleSpec) -> None:
 
 def guard_loaded() -> None:
     """Guard the functions of the wanted modules that were executed without the guard."""
-    scopes = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())}
+    scopes = {
+        name: object.__getattribute__(module, "__dict__")  # vars() would wake a lazy module
+        for name, module in list(sys.modules.items())
+        if issubclass(type(module), ModuleType)
+    }
     names = {
         scope.get("__name__", name)
         for name, scope in scopes.items()

@@ -112,7 +112,9 @@ class Collate:
 
     def _leaf(self, values: Sequence[Any], path: str, chosen: str | None) -> Any:
         if all(issubclass(kind, _NUMBERS) for kind in set(map(type, values))):
-            return torch.from_numpy(np.array(values))
+            numbers = torch.from_numpy(np.array(values))
+            is_narrowed = type(values[0]) is int and numbers.dtype == torch.int32  # on Windows
+            return numbers.long() if is_narrowed else numbers
         if chosen is None and not any(map(_is_array, values)):
             return list(values)
         tensors = [v if type(v) is Tensor else _as_tensor(v) for v in values]

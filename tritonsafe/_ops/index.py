@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._modes import is_capturing
-from tritonsafe._ops import samples
+from tritonsafe._ops import samples, scriptable
 from tritonsafe._ops.arguments import as_integer, require_tensor
 from tritonsafe._ops.nonzero import nonzero
 from tritonsafe._ops.reshape import KERNEL_FROM as _WIDE_OFFSETS_FROM
@@ -191,6 +191,7 @@ def _directly(op: Op, x: Tensor, dim: int, index: Tensor, device: Any, backend: 
     return None
 
 
+@scriptable.scripted_as(scriptable.gather)
 def gather(
     x: Tensor,
     dim: int,
@@ -221,6 +222,7 @@ def gather(
     return gathered if index.dim() else gathered[0]
 
 
+@scriptable.scripted_as(scriptable.index_select)
 def index_select(
     x: Tensor,
     dim: int,

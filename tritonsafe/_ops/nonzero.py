@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._modes import is_capturing
-from tritonsafe._ops import samples
+from tritonsafe._ops import samples, scriptable
 from tritonsafe._ops.arguments import require_tensor
 from tritonsafe._registry import Arguments, Implementation, Op, with_scratch
 from tritonsafe._triton import launcher
@@ -81,6 +81,7 @@ def nonzero(
 def nonzero(
     x: Tensor, *, as_tuple: bool, backend: str | None = ...
 ) -> Tensor | tuple[Tensor, ...]: ...
+@scriptable.scripted_as(scriptable.nonzero)
 def nonzero(
     x: Tensor, *, as_tuple: bool = False, backend: str | None = None
 ) -> Tensor | tuple[Tensor, ...]:
@@ -96,6 +97,7 @@ def nonzero(
     return found.unbind(1) if as_tuple else found
 
 
+@scriptable.scripted_as(scriptable.masked_select)
 def masked_select(x: Tensor, mask: Tensor, *, backend: str | None = None) -> Tensor:
     """`torch.masked_select` at any size. `mask` may be on any device."""
     require_tensor("x", x)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._modes import is_capturing, is_tracing
-from tritonsafe._ops import empty_shapes, samples
+from tritonsafe._ops import empty_shapes, samples, scriptable
 from tritonsafe._ops.arguments import as_integer, require_tensor
 from tritonsafe._registry import Arguments, Implementation, Op, resolve
 from tritonsafe._triton import launcher
@@ -56,6 +56,7 @@ def _settled(x: Tensor, shape: int | Sequence[int], if_empty: int | None) -> Seq
     return empty_shapes.filled(shape, value)
 
 
+@scriptable.scripted_as(scriptable.reshape)
 def reshape(
     x: Tensor,
     shape: int | Sequence[int],
@@ -82,6 +83,7 @@ def reshape(
     return viewed
 
 
+@scriptable.scripted_as(scriptable.view)
 def view(
     x: Tensor,
     shape: int | Sequence[int],

@@ -17,7 +17,7 @@ class Rules(NamedTuple):
     pad: int = 0
     #: Boxes are converted to float32 first.
     float32: bool = False
-    #: Half-precision areas and intersections are widened before they are multiplied.
+    #: Sides narrower than 32 bits are widened before they are multiplied.
     widen: bool = False
     #: The overlap is 0 unless the intersection is positive, so 0/0 is 0.
     zero_if_disjoint: bool = False
@@ -58,7 +58,7 @@ class Options(NamedTuple):
 
 
 def _widened(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float64 else x.float()
+    return x if x.element_size() >= 4 else x.float() if x.is_floating_point() else x.int()
 
 
 def _side(low: Tensor, high: Tensor, rules: Rules) -> Tensor:

@@ -25,11 +25,12 @@ _CPU_STEP = 2**18
 _BYTES_PER_TEST, _BYTES_PER_TOUCH = 4, 64
 
 #: Anchors are sorted if a sample of boxes touches more than this share of the tiles, and there are
-#: enough boxes to repay the sort.
-_SORT_ABOVE, _SORT_FROM_BOXES = 0.4, 32
+#: enough boxes and pairs to repay the sort.
+_SORT_ABOVE, _SORT_FROM_BOXES, _SORT_FROM_PAIRS = 0.4, 32, 2**20
 
-#: A step ends at a tile that would be more than a third padding.
-_EVENNESS = 2 / 3
+#: A step ends at a tile that would be more than a third padding, once it has as many padded
+#: (box, tile) pairs as cost what another step does.
+_EVENNESS, _PAIRS_PER_STEP = 2 / 3, 1024
 
 
 def match(
@@ -49,7 +50,7 @@ def match(
         del tiles
         return dense.match(boxes, anchors, options, scratch)
 
-    if len(boxes) >= _SORT_FROM_BOXES:
+    if len(boxes) >= _SORT_FROM_BOXES and len(boxes) * len(anchors) >= _SORT_FROM_PAIRS:
         sample = host[:, :: len(boxes) // 16]
         if np.count_nonzero(touched := tiles.touched_by(sample)) > _SORT_ABOVE * touched.size:
             tiles = Tiles(anchors, options, tiles.spatial_order())
@@ -145,7 +146,9 @@ class _Matcher:
         while end:
             most = int(ascending[end - 1])
             even = int(np.searchsorted(ascending, most * _EVENNESS))
-            begin = max(even, end - self.step // (most * TILE))
+            begin = max(
+                0, min(even, end - _PAIRS_PER_STEP // most), end - self.step // (most * TILE)
+            )
             some = busy[begin:end]
             slots = (ends[some] - counts[some])[:, None] + np.arange(most)
             yield some, by_tile.take(np.minimum(slots, ends[some, None] - 1, out=slots))

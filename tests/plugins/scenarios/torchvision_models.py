@@ -93,6 +93,8 @@ def case_dtypes():
     boxes, anchors = hard_scenes()["plain"]
     kinds = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
     results = [attempt(assign, boxes.to(a), anchors.to(b)) for a in kinds for b in kinds]
+    large = [(x * 300 + 1).long() for x in (boxes, anchors)]  # areas that float32 would round
+    results += [assign(*large), assign(large[0], large[1].float())]
     with torch.autocast("cpu"):
         return [results, assign(boxes, anchors)]
 
