@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import datetime
 import importlib.util
 import json
@@ -13,7 +14,7 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 import torch
 
@@ -84,6 +85,22 @@ def _progress(done: int, total: int, case: Case | None) -> None:
         print(f"\r{text[:width]:<{width}}\r", end="", file=sys.stderr, flush=True)
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Without the peers' warnings, or ours about labels, which would break up the table."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "labels may be faulty" not in record.getMessage()
+
+    logging.getLogger("tritonsafe").addFilter(is_wanted)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.getLogger("tritonsafe").removeFilter(is_wanted)
+
+
 def _run(chosen: list[Case], arguments: argparse.Namespace, results: dict[str, Any]) -> None:
     device, start = arguments.device, time.monotonic()
     budget = 0.3 if arguments.quick else 1.0 if device.type == "cuda" else 3.0
@@ -111,10 +128,6 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     device, folder = arguments.device, arguments.output
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    warnings.simplefilter("ignore")  # the peers' own, which would break up the table
-    logging.getLogger("tritonsafe").addFilter(
-        lambda record: "labels may be" not in record.getMessage()
-    )
     status = tritonsafe.status()
     results = {
         "version": VERSION,
@@ -135,7 +148,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     print(f"A copy moves {results['copy_bytes_per_s'] / 1e9:.0f} GB/s. Spread is interquartile.")
     print(table.HEADER)
     try:
-        _run(cases.chosen(arguments.op, device, arguments.quick), arguments, results)
+        with _quietly():
+            _run(cases.chosen(arguments.op, device, arguments.quick), arguments, results)
     except KeyboardInterrupt:
         print("\nInterrupted.")
 

@@ -15,17 +15,30 @@ def positions(BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate(unit: tl.tensor, table: tl.tensor, RANK: tl.constexpr) -> tl.tensor:
-    """The offsets of `unit` in the three operands of a `layout.Walk`."""
-    first = tl.zeros_like(unit)
-    second = tl.zeros_like(unit)
-    index = tl.zeros_like(unit)
+def divide(start: tl.tensor, local: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """`(start + local) % size`, and the quotient as a new `start` and `local`.
+
+    `start` is one 64-bit number and `local` is below `BLOCK`. A GPU has no 64-bit divide, so this
+    does one for the program, and only 32-bit ones for each element.
+    """
+    first = start % size
+    short = tl.minimum(size, BLOCK).to(tl.int32)
+    until_wrap = tl.minimum(size - first, BLOCK).to(tl.int32)
+    carry = (local + (short - until_wrap)) // short
+    return first + local - carry.to(tl.int64) * size, start // size, carry
+
+
+@triton.jit
+def locate(table: tl.tensor, RANK: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """The offsets of this program's `positions` in the three operands of a `layout.Walk`."""
+    start, local = tl.program_id(0).to(tl.int64) * BLOCK, tl.arange(0, BLOCK)
+    first = tl.zeros((BLOCK,), tl.int64)
+    second = tl.zeros((BLOCK,), tl.int64)
+    index = tl.zeros((BLOCK,), tl.int64)
     for axis in tl.static_range(RANK - 1, -1, -1):
-        coordinate = unit
+        coordinate = start + local
         if axis > 0:
-            size = tl.load(table + axis)
-            unit = unit // size
-            coordinate -= unit * size
+            coordinate, start, local = divide(start, local, tl.load(table + axis), BLOCK)
         first += coordinate * tl.load(table + RANK + axis)
         second += coordinate * tl.load(table + 2 * RANK + axis)
         index += coordinate * tl.load(table + 3 * RANK + axis)

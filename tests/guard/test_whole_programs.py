@@ -45,6 +45,12 @@ def test_the_variable_guards_packages_as_they_are_imported(tmp_path):
     assert cached and not any(b"__tritonsafe__" in path.read_bytes() for path in cached)
 
 
+def test_the_variable_set_from_python_before_torch_is_imported(tmp_path):
+    processes.write(tmp_path, {"loss.py": LOSS})
+    code = "import os; os.environ['TRITONSAFE_GUARD'] = 'loss'; import loss; print(loss.flatten())"
+    assert processes.python("-c", code, cwd=tmp_path).stdout == "(0, 6)\n"
+
+
 def test_a_guarded_package_that_uses_no_torch_imports_none(tmp_path):
     processes.write(tmp_path, {"plain.py": "def get(x, i): return x[i]"})
     code = "import plain, sys; print(plain.get('ab', 1), 'torch' in sys.modules)"

@@ -77,3 +77,9 @@ def test_bad_arguments(op, backend, device):
 def test_view_does_not_copy():
     with pytest.raises(RuntimeError, match="view size is not compatible"):
         tritonsafe.view(torch.zeros(2, 3).t(), (6,))
+
+
+@pytest.mark.parametrize("width", [3, 511, 512, 513, 1500])
+def test_rows_shorter_and_longer_than_a_block(width, backend, device):
+    x = torch.arange(width * 6, device=device).view(width, 3, 2).transpose(0, 2)
+    assert_same(tritonsafe.reshape(x, (-1,), backend=backend), x.reshape(-1))

@@ -18,7 +18,7 @@ def environment(**variables):
     kept = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("TRITONSAFE_", "TRITON_INTERPRET"))
+        if not name.startswith(("TRITONSAFE_", "TRITON_INTERPRET", "PYTEST_ADDOPTS"))
     }
     paths = [variables.pop("PYTHONPATH", None), TESTS, kept.get("PYTHONPATH")]
     kept["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)

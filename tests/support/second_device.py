@@ -45,6 +45,14 @@ class Elsewhere(torch.Tensor):
     def tolist(self):
         return self.host.tolist()
 
+    if not IS_NATIVE:
+
+        def __getitem__(self, key):
+            """torch 2.1 would make a list into one of these where it forbids subclasses."""
+            if isinstance(key, tuple):
+                key = tuple(torch.tensor(k) if isinstance(k, list) else k for k in key)
+            return super().__getitem__(key)
+
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), op.__name__.split(".")[0].strip("_")

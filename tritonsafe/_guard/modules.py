@@ -43,7 +43,7 @@ def _is_wanted(name: str, path: Any) -> bool:
     if name.partition(".")[0] in _imports.OUR_PACKAGES or not isinstance(path, str):
         return False
     packages = tuple(f"{package}." for package in _settings.current.guard)
-    return f"{name.lower()}.".startswith(packages) or is_in_tree(path)
+    return f"{name.lower()}.".startswith(packages) or (bool(path) and is_in_tree(path))
 
 
 class GuardingLoader(SourceFileLoader):
@@ -85,7 +85,9 @@ def start() -> None:
         return
     numba_support.start()
     _imports.adjust_specs(_adjust)
-    guard_loaded()
+    # One of them may be what is importing torch, and have yet to define its functions.
+    packages = {name.partition(".")[0] for name in list(sys.modules) if _is_wanted(name, "")}
+    _imports.when_loaded(tuple(packages), guard_loaded)
 
 
 def stop() -> None:

@@ -70,7 +70,7 @@ def _guard_after_preparing(spawn: Any) -> None:
     @functools.wraps(stock)
     def prepare(data: Any) -> None:
         stock(data)
-        modules.guarded.discard("__main__")
+        modules.guarded.discard("__mp_main__")  # it was half executed when torch was imported
         modules.guard_loaded()
 
     spawn.prepare = prepare

@@ -37,7 +37,7 @@ def gather_kernel(
     """With `faults`, an index outside `[0, limit)` is flagged there and not followed."""
     unit = positions(BLOCK)
     live = unit < units
-    base, _, where = locate(unit, table, RANK)
+    base, _, where = locate(table, RANK, BLOCK)
     chosen = tl.load(index + where, live, other=0).to(tl.int64)
     if faults is not None:
         stray = live & ((chosen < 0) | (chosen >= limit))
@@ -62,7 +62,7 @@ def put_kernel(
 ) -> None:
     unit = positions(BLOCK)
     live = unit < units
-    base, source, where = locate(unit, table, RANK)
+    base, source, where = locate(table, RANK, BLOCK)
     chosen = tl.load(index + where, live, other=0).to(tl.int64)
     value = tl.load(values + words(source, LANES), live[:, None])
     tl.store(x + words(base + chosen * step, LANES), value, live[:, None])

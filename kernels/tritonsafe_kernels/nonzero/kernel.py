@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonsafe_kernels.addressing import locate, positions, words
+from tritonsafe_kernels.addressing import divide, locate, positions, words
 from tritonsafe_kernels.autograd import differentiable
 from tritonsafe_kernels.layout import Walk, as_words, device_table, launching_on, plan_walk
 from tritonsafe_kernels.memory import allocate
@@ -46,7 +46,7 @@ def _test(
     position = positions(BLOCK)
     live = position < size
     if RANK > 0:
-        offset, _, _ = locate(position, table, RANK)
+        offset, _, _ = locate(table, RANK, BLOCK)
         value = tl.load(x + offset, live, other=0)
         if PAIRS:
             value |= tl.load(x + offset + 1, live, other=0)
@@ -108,16 +108,14 @@ def emit_kernel(
             hit = tl.reshape((packed[:, None] >> tl.arange(0, 16)[None, :]) & 1, (BLOCK,))
         slot = start + (tl.cumsum(hit, 0) - 1)
         live = hit != 0
-        position = positions(BLOCK)
         if values is None:
+            outer, local = block.to(tl.int64) * BLOCK, tl.arange(0, BLOCK)
             for axis in tl.static_range(OUT_RANK - 1, 0, -1):
-                length = tl.load(out_table + axis)
-                outer = position // length
-                tl.store(out + total.to(tl.int64) * axis + slot, position - outer * length, live)
-                position = outer
-            tl.store(out + slot, position, live)
+                coordinate, outer, local = divide(outer, local, tl.load(out_table + axis), BLOCK)
+                tl.store(out + total.to(tl.int64) * axis + slot, coordinate, live)
+            tl.store(out + slot, outer + local, live)
         else:
-            offset, _, _ = locate(position, out_table, OUT_RANK)
+            offset, _, _ = locate(out_table, OUT_RANK, BLOCK)
             value = tl.load(values + words(offset, LANES), live[:, None])
             tl.store(out + words(slot, LANES), value, live[:, None])
 

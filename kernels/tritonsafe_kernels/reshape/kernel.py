@@ -24,7 +24,7 @@ def copy_kernel(
 ) -> None:
     unit = positions(BLOCK)
     live = (unit < units)[:, None]
-    offset, _, _ = locate(unit, table, RANK)
+    offset, _, _ = locate(table, RANK, BLOCK)
     tl.store(out + words(unit, LANES), tl.load(source + words(offset, LANES), live), live)
 
 

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonsafe_kernels.addressing import MOVE_BLOCK, words
+from tritonsafe_kernels.addressing import MOVE_BLOCK, divide, words
 from tritonsafe_kernels.autograd import differentiable
 from tritonsafe_kernels.layout import VECTOR_BYTES, as_words, device_table, launching_on
 from tritonsafe_kernels.memory import allocate
@@ -61,21 +61,19 @@ def join_kernel(
         high = tl.where(reached, high, middle)
     row = table + 2 + low * width
 
-    unit = (program - tl.load(row)) * BLOCK + tl.arange(0, BLOCK)
+    start, local = (program - tl.load(row)) * BLOCK, tl.arange(0, BLOCK)
+    unit = start + local
     live = unit < tl.load(row + 3)
     inside = live
-    rest = unit
     offset = tl.zeros_like(unit)
     axis = tl.full((), 5, tl.int64)
     while axis < width - 3:
-        room = tl.load(row + axis)
-        coordinate = rest % room
-        rest = rest // room
+        coordinate, start, local = divide(start, local, tl.load(row + axis), BLOCK)
         inside &= coordinate < tl.load(row + axis + 1)
         offset += coordinate * tl.load(row + axis + 2)
         axis += 3
-    inside &= rest < tl.load(row + axis + 1)
-    offset += rest * tl.load(row + axis + 2)
+    inside &= start + local < tl.load(row + axis + 1)
+    offset += (start + local) * tl.load(row + axis + 2)
 
     target = tl.load(row + 2) + unit
     if tl.load(row + 1) != 0:
