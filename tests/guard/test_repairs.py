@@ -6,8 +6,10 @@ import torch
 
 import tritonsafe
 from support.compare import assert_same, text_of
+from support.features import TORCH
 
 elsewhere = pytest.mark.needs("second_device")
+strict_clamp = pytest.mark.skipif(TORCH < (1, 12), reason="this torch truncates a float bound")
 
 
 def move(x):
@@ -185,6 +187,7 @@ def test_a_minus_one_with_no_history_or_hint():
     assert "the -1 cannot be known" in text and "if_empty=size" in text
 
 
+@strict_clamp
 def test_clamping_integers_to_a_float_bound():
     def clamp(x):
         return x.clamp_(0, torch.tensor(79.0))
@@ -195,6 +198,7 @@ def test_clamping_integers_to_a_float_bound():
 
 
 @pytest.mark.parametrize("bound", [79.5, float("nan"), 1e30])
+@strict_clamp
 def test_a_bound_that_is_no_integer_has_no_right_answer(bound):
     assert "Round it" in still_raised(lambda: torch.tensor([80]).clamp_(max=torch.tensor(bound)))
 

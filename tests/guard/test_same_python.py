@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.fx
 
 import tritonsafe
 from support import processes

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import features, strategies as st
 
 import tritonsafe
-from support import strategies
+from support import features, strategies
 from support.compare import assert_same, assert_same_gradients
 from tritonsafe._ops import index as index_module
 
@@ -34,6 +34,8 @@ def keys(draw, x):
                 draw(strategies.tensors(x.device, x.shape[axis : axis + rank], torch.bool))
             )
             axis += rank - 1
+            if rank > 1 and features.TORCH < (2, 1):
+                break  # older torch miscounts the axes after such a mask
         elif kind == "tensor" and not use_mask:
             chosen = [
                 i - size * draw(st.booleans()) for i in draw(st.permutations(range(size)))[:count]

@@ -114,7 +114,7 @@ X = torch.zeros(2, 4, dtype=torch.uint8)
         ("stack", X, {}, TypeError, "tensors must be a list or tuple, got Tensor"),
         ("stack", [X, None], {}, TypeError, r"tensors\[1\] must be a tensor"),
         ("stack", [X, X[0]], {}, ValueError, r"tensors\[1\] has shape \(4,\)"),
-        ("stack", [X, X.to("meta")], {}, ValueError, "share a device"),
+        ("stack", [X.to("meta"), X], {}, ValueError, "share a device"),
         (
             "stack",
             [X],
