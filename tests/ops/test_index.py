@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
-from hypothesis import features, strategies as st
+from hypothesis import strategies as st
 
 import tritonsafe
 from support import features, strategies
