@@ -10,6 +10,9 @@ from typing import Any, Iterator, Sequence
 import torch
 from torch import Tensor
 
+#: From this many elements the byte count can overflow, and torch 1.10 then allocates too little.
+_TOO_MANY = 2**59
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Old torch has no exception type for this, and the CPU allocator still has none."""
@@ -52,11 +55,15 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
     The error keeps torch's type and text, because frameworks retry on them.
     """
-    if _state.shared and device.type == "cpu" and 0 not in shape:
-        return _shared(shape, dtype)
     try:
+        if math.prod(shape) >= _TOO_MANY:
+            raise RuntimeError("That is out of memory on any machine.")
+        if _state.shared and device.type == "cpu" and 0 not in shape:
+            return _shared(shape, dtype)
         return torch.empty(tuple(shape), dtype=dtype, device=device)
     except RuntimeError as error:
+        if not is_out_of_memory(error):  # such as an earlier assert on a GPU
+            raise
         size = math.prod(shape) * torch.empty(0, dtype=dtype).element_size()
         raise type(error)(
             f"cannot allocate the result: shape {tuple(shape)} of {dtype} takes "

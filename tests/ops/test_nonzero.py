@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import tritonsafe
 from support import strategies
 from support.compare import assert_same, assert_same_gradients
+from tritonsafe_kernels import memory
 from tritonsafe_kernels.nonzero import fallback, sparse
 
 
@@ -110,6 +111,18 @@ def test_a_result_too_large_to_allocate_fails_before_the_search(backend, device)
         RuntimeError, match=r"cannot allocate the result: shape .* takes [\d,.]+ GiB"
     ):
         tritonsafe.nonzero(everything, backend=backend)
+
+
+def test_only_a_lack_of_memory_is_reported_as_one():
+    for shape, is_too_large in (((-1,), False), ((2**50,), True), ((2**40, 2**40), True)):
+        with pytest.raises(RuntimeError) as caught:
+            memory.allocate(shape, torch.int64, torch.device("cpu"))
+        assert memory.is_out_of_memory(caught.value) == is_too_large
+
+
+def test_imaginary_values_count_in_pieces_too():
+    x = torch.tensor([1j, 0, 2, complex(0, float("nan"))] * 20)
+    assert fallback.nonzero(x, 200)[:, 0].tolist() == [n for n in range(80) if n % 4 != 1]
 
 
 def test_bad_arguments():

@@ -48,7 +48,8 @@ def count(x: Tensor, scratch: int) -> int:
         return 0
     core = unexpanded(x)
     pieces = (core[region] for region in regions(core.shape, _piece_size(x, scratch)))
-    found = sum(torch.count_nonzero(piece.bool()) for piece in pieces)
+    # In torch 2.1, bool() of a complex tensor looks at the real part alone.
+    found = sum(torch.count_nonzero(p != 0 if x.is_complex() else p.bool()) for p in pieces)
     return int(found) * (x.numel() // core.numel())
 
 
