@@ -101,6 +101,7 @@ def test_a_repaired_index_that_is_out_of_range_says_so():
 
 @elsewhere
 @pytest.mark.parametrize("way", range(5))
+@pytest.mark.needs("second_device_allocator")
 def test_a_mask_past_the_limit_of_nonzero(way, monkeypatch, configure):
     """The simulated device has the limit of older CUDA builds, scaled down."""
     from support import second_device

@@ -180,7 +180,7 @@ def test_an_index_out_of_range(stray, route, backend, device):
     assert x.tolist() == [0, 0, 0]  # nothing is half written, and the device still works
 
 
-@pytest.mark.needs("second_device")
+@pytest.mark.needs("second_device", "second_device_allocator")
 @pytest.mark.parametrize("route", ["shortcut", "registry"])
 def test_across_devices(route):
     from support.second_device import move

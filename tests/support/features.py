@@ -27,6 +27,8 @@ KNOWN = {
     "interpreter": lambda: _triton() and not torch.cuda.is_available(),
     "old_triton": lambda: _module("triton")() and not _triton(),
     "second_device": lambda: TORCH >= (1, 13),
+    # In between, torch lets no kernel that is written in Python return a subclass.
+    "second_device_allocator": lambda: TORCH == (1, 13) or TORCH >= (2, 10),
     "dynamo": lambda: TORCH >= (2, 1),
     "linux": lambda: sys.platform == "linux",
     "installers": lambda: all([_module("build")(), _module("uv")(), shutil.which("git")]),

@@ -27,6 +27,12 @@ def _is_foreign(index, x):
     return index is not None and index.device.type != "cpu" and index.device != x.device
 
 
+def _without_lists(key):
+    if not isinstance(key, tuple):
+        return key
+    return tuple(torch.tensor(part) if isinstance(part, list) else part for part in key)
+
+
 class Elsewhere(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -46,12 +52,15 @@ class Elsewhere(torch.Tensor):
         return self.host.tolist()
 
     if not IS_NATIVE:
+        # torch 2.1 would make a list or a number into one of these where it forbids subclasses.
 
         def __getitem__(self, key):
-            """torch 2.1 would make a list into one of these where it forbids subclasses."""
-            if isinstance(key, tuple):
-                key = tuple(torch.tensor(k) if isinstance(k, list) else k for k in key)
-            return super().__getitem__(key)
+            return super().__getitem__(_without_lists(key))
+
+        def __setitem__(self, key, value):
+            if isinstance(value, (int, float)):  # it stays on the CPU for CUDA too
+                value = torch.tensor(value, dtype=self.dtype)
+            super().__setitem__(_without_lists(key), value)
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
