@@ -22,21 +22,19 @@ FLATTEN = """
 """
 
 
-def launch(launcher, folder, **options):
-    processes.write(folder, {"flatten.py": FLATTEN})
+def torchrun():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc_per_node=2",
-        "--master_addr=127.0.0.1",
-        f"--master_port={port}",
-    ]
+    options = ["--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    return ["-m", "torch.distributed.run", *options]
+
+
+def launch(launcher, folder, **options):
+    processes.write(folder, {"flatten.py": FLATTEN})
     codebase = os.environ.get("MONOFLEX_CHECKOUT", STAND_IN)
     return processes.python(
-        *torchrun * (launcher == "torchrun"),
+        *torchrun() * (launcher == "torchrun"),
         SCRIPT,
         timeout=180,
         LAUNCHER=launcher,
@@ -81,3 +79,9 @@ def test_an_unwritable_report_folder_does_not_stop_training(tmp_path):
 def test_without_the_plugin_the_run_dies(tmp_path):
     done = launch("spawn", tmp_path, TRITONSAFE_DISABLE="monoflex", check=False)
     assert done.returncode and "cannot reshape tensor of 0 elements" in done.stderr
+
+
+def test_the_run_command_guards_each_rank(tmp_path):
+    processes.write(tmp_path, {"train.py": "import torch\ntorch.zeros(0, 3).view(0, -1)"})
+    done = processes.python(*torchrun(), "-m", "tritonsafe", "run", "train.py", cwd=tmp_path)
+    assert all(f"[rank {rank}]: repaired view" in done.stderr for rank in (0, 1))
