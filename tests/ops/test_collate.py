@@ -92,6 +92,7 @@ def test_flipped_and_read_only_arrays():
     [
         (Collate(), [], ValueError, "at least one sample"),
         (Collate(), [{"a": 1}, {"b": 1}], ValueError, r"same keys.*sample 1 has .*'b'"),
+        (Collate(), [{"a": 1}, {"a": 1, "b": 1}], ValueError, r"same keys.*sample 1 has .*'b'"),
         (Collate(), [(1, 2), (1,)], ValueError, "same length.*sample 1 has 1"),
         (Collate(), [{"a": torch.ones(1)}, {"a": None}], TypeError, "field 'a'.*NoneType"),
         (

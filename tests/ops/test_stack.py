@@ -54,6 +54,20 @@ def test_pack_concatenates_and_unbinds(data, backend, device):
     assert packed.batch_index.tolist() == [i for i, x in enumerate(tensors) for _ in range(len(x))]
 
 
+@pytest.mark.parametrize("odd", [(3, 4), (2, 4), (5, 4), (3, 5), (0,)])
+def test_one_odd_shape_anywhere_among_equal_ones(odd):
+    for place in range(17):
+        tensors = [torch.full(odd if n == place else (3, 4), n) for n in range(17)]
+        padded = tritonsafe.stack(tensors)
+        assert_same(padded.unbind(), [x if len(x) else x.view(0, 4) for x in tensors])
+
+
+@pytest.mark.parametrize("count", [204, 205, 700])
+def test_hundreds_of_box_lists(count):
+    tensors = [torch.rand((40 - n) % 41, 4) for n in range(count)]
+    assert_same(tritonsafe.stack(tensors, padding_value=-1).data, pad_sequence(tensors, True, -1))
+
+
 @pytest.mark.parametrize("widths", [(160, 200), (161, 200), (161, 199)])
 def test_images_of_many_blocks(widths, backend, device):
     images = [

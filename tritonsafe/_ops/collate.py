@@ -88,11 +88,8 @@ class Collate:
 
         first = values[0]
         if isinstance(first, Mapping):
-            if not all(type(v) is dict and v.keys() == first.keys() for v in values):
-                _require_same(
-                    path, "keys", [set(v) if isinstance(v, Mapping) else v for v in values]
-                )
-            return _like(first, {name: child(name, [v[name] for v in values]) for name in first})
+            columns = _columns(values, path)
+            return _like(first, {name: child(name, column) for name, column in columns.items()})
         if dataclasses.is_dataclass(first) and not isinstance(first, type):
             result = copy.copy(first)
             for field in dataclasses.fields(first):
@@ -111,13 +108,14 @@ class Collate:
             raise type(error)(f"cannot collate {_named(path)}: {error}") from None
 
     def _leaf(self, values: Sequence[Any], path: str, chosen: str | None) -> Any:
-        if all(issubclass(kind, _NUMBERS) for kind in set(map(type, values))):
+        kinds = set(map(type, values))
+        if all(issubclass(kind, _NUMBERS) for kind in kinds):
             numbers = torch.from_numpy(np.array(values))
             is_narrowed = type(values[0]) is int and numbers.dtype == torch.int32  # on Windows
             return numbers.long() if is_narrowed else numbers
         if chosen is None and not any(map(_is_array, values)):
             return list(values)
-        tensors = [v if type(v) is Tensor else _as_tensor(v) for v in values]
+        tensors = values if kinds == {Tensor} else [*map(_as_tensor, values)]
         layout = chosen or self._layout
         if all(x.dim() == 0 for x in tensors):
             layout = "stack"
@@ -131,7 +129,7 @@ class Collate:
             return stack(tensors, backend=self._backend).data
         return stack(tensors, padding_value=self._padding_value, backend=self._backend)
 
-    def _shaped(self, tensors: list[Tensor], path: str) -> list[Tensor]:
+    def _shaped(self, tensors: Sequence[Tensor], path: str) -> Sequence[Tensor]:
         """A batch with nothing but bare `(0,)` takes the shape that the field last had."""
         model = next((x for x in tensors if x.shape != (0,)), None)
         if model is not None:
@@ -145,6 +143,18 @@ class Collate:
 def collate(batch: Sequence[Any], *, backend: str | None = None) -> Any:
     """`Collate()` as a function: each field that holds tensors or arrays becomes a `Padded`."""
     return Collate(backend=backend)(batch)
+
+
+def _columns(samples: Sequence[Any], path: str) -> dict[Any, list[Any]]:
+    """Each key's values, in mappings that must all have the same keys."""
+    first = samples[0]
+    if set(map(type, samples)) == {dict} and set(map(len, samples)) == {len(first)}:
+        try:
+            return {name: [sample[name] for sample in samples] for name in first}
+        except KeyError:
+            pass
+    _require_same(path, "keys", [set(s) if isinstance(s, Mapping) else s for s in samples])
+    return {name: [sample[name] for sample in samples] for name in first}
 
 
 def _is_array(value: Any) -> bool:

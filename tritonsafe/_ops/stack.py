@@ -23,6 +23,9 @@ from tritonsafe_kernels.stack import fallback
 #: Not tuned on a GPU.
 _STACK_KERNEL_FROM = 8
 
+#: From this many tensors, reading every shape costs more than a guess that they are equal.
+_GUESS_EQUAL_FROM = 8
+
 _CPU = torch.device("cpu")
 
 
@@ -192,16 +195,18 @@ def _stack_quickly(tensors: Sequence[Tensor], padding_value: Any) -> Padded | No
     if type(tensors) not in (list, tuple) or type(padding_value) is not int:
         return None
     try:
-        first, shapes = tensors[0], [x.shape for x in tensors]
-        count, rank = len(shapes), len(shapes[0])
-        sizes = [*itertools.chain(*shapes)]
+        first, count = tensors[0], len(tensors)
         if first.device != _CPU or not is_plain(first):
             return None
         if padding_value:
             _require_padding(padding_value, first.dtype)
+        if count >= _GUESS_EQUAL_FROM and (equal := _stack_if_equal(tensors)):
+            return equal
+        shapes = [x.shape for x in tensors]
+        rank, sizes = len(shapes[0]), [*itertools.chain(*shapes)]
         if shapes.count(shapes[0]) == count and first.numel():
             return Padded(fallback.stack_equal(tensors), _table(sizes, count, rank))
-        row = shapes[0][1:]
+        row = tuple(sizes[1:rank])
         if len(sizes) != count * rank or 0 in row or is_sharing():
             return None
         for axis in range(1, rank):
@@ -211,6 +216,21 @@ def _stack_quickly(tensors: Sequence[Tensor], padding_value: Any) -> Padded | No
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
         return None  # the general path explains it
     return None if data is None else Padded(data, _table(sizes, count, rank))
+
+
+def _stack_if_equal(tensors: Sequence[Tensor]) -> Padded | None:
+    """If a few shapes agree, let `torch.stack` compare the rest, which it does far sooner."""
+    count, shape = len(tensors), tensors[0].shape
+    for x in tensors[:: -(count // 4)]:
+        if x.shape != shape:
+            return None
+    if 0 in shape or is_sharing():  # a wrong guess would waste shared memory
+        return None
+    try:
+        data = torch.stack(tensors)  # type: ignore[arg-type]
+    except RuntimeError:
+        return None
+    return Padded(data, _table(array.array("q", shape) * count, count, len(shape)))
 
 
 def pack(tensors: Sequence[Tensor], *, backend: str | None = None) -> Packed:
@@ -250,4 +270,4 @@ def _pack_quickly(tensors: Sequence[Tensor]) -> Packed | None:
         return None
     row = counts[0] // tensors[0].shape[0]
     offsets = [end // row for end in itertools.accumulate(counts, initial=0)]
-    return Packed(data, _table(offsets, len(offsets)))
+    return Packed(data, torch.frombuffer(array.array("q", offsets), dtype=torch.int64))

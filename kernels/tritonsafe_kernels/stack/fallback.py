@@ -19,6 +19,10 @@ _FILL_MARGINS_FROM = 2**16
 #: Up to this much padding for a sample, concatenating it is quicker than a copy for each sample.
 _FILLER_ROWS, _FILLER_ELEMENTS = 256, 2048
 
+#: Past this many elements, `cat` on a CPU costs ten times as much for each input. Joining groups
+#: first avoids that, and repays its second copy from this many samples in a group.
+_SERIAL_CAT, _LEAST_GROUP = 2**15 - 1, 16
+
 
 def corner(x: Tensor, shape: Sequence[int]) -> Tensor:
     """The part of a padded sample that holds its values."""
@@ -35,25 +39,28 @@ def padded(forward: Callable[[], Tensor], tensors: Sequence[Tensor]) -> Tensor:
 
 
 @functools.lru_cache(maxsize=16)
-def _fillers(row: torch.Size, dtype: torch.dtype, padding_value: int) -> list[Tensor]:
+def _fillers(row: tuple[int, ...], dtype: torch.dtype, padding_value: int) -> list[Tensor]:
     """Padding of 0, 1, 2... rows: views of one small tensor, which nothing writes to."""
-    most = min(_FILLER_ROWS, _FILLER_ELEMENTS // row.numel())
+    most = min(_FILLER_ROWS, _FILLER_ELEMENTS // math.prod(row))
     filler = torch.empty((most, *row), dtype=dtype, device="cpu").fill_(padding_value)
     return [filler[:count] for count in range(most + 1)]
 
 
 def stack_rows(
-    tensors: Sequence[Tensor], lengths: Sequence[int], row: torch.Size, padding_value: int
+    tensors: Sequence[Tensor], lengths: Sequence[int], row: tuple[int, ...], padding_value: int
 ) -> Tensor | None:
-    """`stack` for CPU tensors of shapes `(lengths[i], *row)`, if one call of torch can do it."""
-    most, dtype = max(lengths), tensors[0].dtype
+    """`stack` for CPU tensors of shapes `(lengths[i], *row)`, if torch's own loops can do it."""
+    most, least, dtype = max(lengths), min(lengths), tensors[0].dtype
     fillers = _fillers(row, dtype, padding_value)
-    is_small = most - min(lengths) < len(fillers)
-    if (0 in lengths or not is_small) and any(x.dtype is not dtype for x in tensors):
+    is_small = most - least < len(fillers)
+    if not (least and is_small) and any(x.dtype is not dtype for x in tensors):
         return None
     if is_small:
         parts = [*tensors, *tensors]
         parts[::2], parts[1::2] = tensors, [fillers[most - length] for length in lengths]
+        step = 2 * (_SERIAL_CAT // max(1, most * math.prod(row)))
+        if 2 * _LEAST_GROUP <= step < len(parts):
+            parts = [torch.cat(parts[at : at + step]) for at in range(0, len(parts), step)]
         return torch.cat(parts).view(len(tensors), most, *row)
     # pad_sequence takes its padding as a float, and copies from any device.
     if abs(padding_value) > 2**24 or any(x.requires_grad or x.get_device() >= 0 for x in tensors):
