@@ -30,6 +30,7 @@ is_dynamo_tracing = _first("compiler.is_dynamo_compiling", "_utils.is_compiling"
 
 _is_compiling = _first("compiler.is_compiling", "_utils.is_compiling")
 is_tracing = _first("jit.is_tracing")
+_has_tracer = _first("_C._is_tracing", "jit.is_tracing")  # quicker, but a graph break
 _is_transformed = _first("_C._functorch.is_functorch_wrapped_tensor")
 _dispatch_modes = _first("_C._len_torch_dispatch_stack")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -37,7 +38,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def is_capturing() -> bool:
     """Whether torch is recording a graph, which a kernel launch would silently be missing from."""
-    return _is_compiling() or is_tracing()
+    return _is_compiling() or _has_tracer()
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Any:

@@ -25,7 +25,7 @@ INT_MAX = 2**31 - 1
 LARGE = 2**30
 
 #: Below this many pairs, or boxes, the stock code is as quick and its matrix is small.
-_FUSE_FROM_PAIRS, _FUSE_FROM_BOXES = 2**17, 3
+_FUSE_FROM_PAIRS, _FUSE_FROM_BOXES = 200_000, 3
 
 _STOCK_BYTES_PER_PAIR = 48
 

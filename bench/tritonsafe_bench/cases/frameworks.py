@@ -117,14 +117,14 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     sizes: dict[tuple[str, str, Assign], list[tuple[int, int | None]]] = {
         ("torchvision", "assign_targets_to_anchors", _torchvision): [
             *((count, None) for count in (7, 1, 100, 500)),
-            *((count, 2000) for count in (7, 70, 500)),
+            *((count, 2000) for count in (7, 100, 500)),
         ],
         ("detectron2", "label_and_sample_anchors", _detectron2): [
             (7, None),
             (100, None),
-            (70, 2000),
+            (100, 2000),
         ],
-        ("mmdet", "MaxIoUAssigner", _mmdet): [(7, None), (100, None), (70, 2000)],
+        ("mmdet", "MaxIoUAssigner", _mmdet): [(7, None), (100, None), (100, 2000)],
         ("mmdet", "MaxIoUAssigner, 5 ignore regions", partial(_mmdet, regions=5)): [(100, None)],
     }
     for (name, method, assign), shapes in sizes.items():

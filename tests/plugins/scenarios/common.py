@@ -38,7 +38,7 @@ def boxes_of(count, side, seed=0):
 def hard_scenes(with_nan=True):
     """Large enough to be fused: `{name: (boxes, anchors)}`."""
     anchors = matching.grid_anchors(256, 256)
-    boxes = matching.awkward_boxes(40, 256, anchors)
+    boxes = matching.awkward_boxes(62, 256, anchors)
     scenes = {"plain": (boxes, anchors), "whole numbers": (boxes.round(), anchors.round())}
     for name, corners in matching.ODDITIES.items():
         if with_nan or name not in ("nan", "inf", "huge"):

@@ -61,7 +61,7 @@ def rotated(corners):
 
 def trained(model, kind=Boxes, steps=STEPS):
     def losses(step):
-        boxes = [kind(boxes_of(count, SIDE, step)) for count in (80, (0, 3, 90)[step])]
+        boxes = [kind(boxes_of(count, SIDE, step)) for count in (125, (0, 3, 130)[step])]
         with EventStorage():
             return model(
                 [{"image": torch.rand(3, SIDE, SIDE), "instances": instances(b)} for b in boxes]

@@ -21,7 +21,7 @@ def trained(model, counts=(70, 0)):
 
 
 def case_faster_rcnn():
-    return trained(api.detector("faster_rcnn", "faster-rcnn_r50_fpn_1x_coco.py"), (150, 0))
+    return trained(api.detector("faster_rcnn", "faster-rcnn_r50_fpn_1x_coco.py"), (230, 0))
 
 
 def case_retinanet():
@@ -29,7 +29,7 @@ def case_retinanet():
 
 
 def case_reppoints():
-    return trained(api.detector("reppoints", "reppoints-moment_r50_fpn_1x_coco.py"), (400, 3))
+    return trained(api.detector("reppoints", "reppoints-moment_r50_fpn_1x_coco.py"), (620, 3))
 
 
 def point_rend():
@@ -40,7 +40,7 @@ def point_rend():
 
 
 def case_point_rend():
-    return trained(point_rend(), (40, 0))
+    return trained(point_rend(), (62, 0))
 
 
 def case_point_rend_of_nothing():

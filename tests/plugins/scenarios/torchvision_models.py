@@ -37,7 +37,7 @@ def rcnn(kind, **extra):
 def trained(model):
     def losses(step):
         targets = []
-        for count in (70, (3, 0, 90)[step]):
+        for count in (105, (3, 0, 120)[step]):
             boxes = boxes_of(count, SIDE, step)
             points = torch.cat([boxes[:, None, :2] + 2, torch.ones(count, 1, 1)], 2)
             masks = torch.ones(count, SIDE, SIDE, dtype=torch.uint8)
@@ -113,7 +113,7 @@ def case_ready_matrix():
 
 def case_script():
     model, image = torch.jit.script(retinanet()), torch.rand(3, SIDE, SIDE)
-    target = {"boxes": boxes_of(70, SIDE), "labels": torch.ones(70, dtype=torch.int64)}
+    target = {"boxes": boxes_of(105, SIDE), "labels": torch.ones(105, dtype=torch.int64)}
     losses = model([image], [target])[0]
     detections = torch.jit.script(rcnn(detection.FasterRCNN).eval())([image])[1]
     return [{k: v.detach() for k, v in found.items()} for found in (losses, *detections)]
