@@ -20,6 +20,7 @@ STATIC = {
     "gather": lambda x, b: ts.gather(x, 0, ROWS[None], backend=b),
     "index_select": lambda x, b: ts.index_select(x, 1, ROWS, backend=b),
     "stack": lambda x, b: tuple(ts.stack([x, x[:2, :3]], padding_value=-1, backend=b)),
+    "stack, rounded up": lambda x, b: ts.stack([x, x[:2]], size_divisibility=3, backend=b).data,
     "pack": lambda x, b: tuple(ts.pack([x, x[:2]], backend=b)),
     "match_boxes": lambda x, b: tuple(
         ts.match_boxes(x, ANCHORS.to(x.device), low_quality="ties", backend=b)
@@ -52,7 +53,7 @@ def test_compile_needs_no_graph_break_that_torch_does_not(op, device):
     x, _ = inputs(device)
     expected = EVERY[op](x, None)
     torch._dynamo.reset()
-    whole = op in STATIC and (TORCH >= (2, 10) or op not in ("stack", "pack", "match_boxes"))
+    whole = op in STATIC and (TORCH >= (2, 10) or not op.startswith(("stack", "pack", "match")))
     assert_same(torch.compile(EVERY[op], backend="aot_eager", fullgraph=whole)(x, None), expected)
 
 

@@ -181,7 +181,7 @@ def stack(
     tensors, shapes = uniform(tensors)
     shape = [max(sizes) for sizes in zip(*shapes)]
     step = as_integer("size_divisibility", size_divisibility, least=1)
-    shape[-2:] = [-(-size // step) * step for size in shape[-2:]]
+    shape[-2:] = [(size + step - 1) // step * step for size in shape[-2:]]
     _require_padding(padding_value, tensors[0].dtype)
     if is_capturing():
         data = fallback.traceable_stack(tensors, shape, padding_value)
