@@ -49,6 +49,26 @@ def test_the_fallback_in_pieces(data, scratch, device):
 def test_the_sparse_path(shape, seed, density):
     x = strategies.filled(shape, torch.bool, seed, density)
     assert_same(sparse.nonzero(x, 2**14), torch.nonzero(x))
+    values = strategies.filled(shape[::-1], torch.float32, seed).t()
+    assert_same(sparse.masked_select(values, x, 2**14), torch.masked_select(values, x))
+
+
+def test_a_sparse_search_leaves_its_input_and_result_resizable():
+    mask = strategies.filled([600, 600], torch.bool, 0, 1e-4).clone()
+    for x in (tritonsafe.nonzero(mask), mask):
+        assert x.resize_(10**6).shape == (10**6,)
+
+
+def test_a_sparse_selection_has_torchs_gradient():
+    mask = strategies.filled([600, 600], torch.bool, 0, 1e-4)
+    before = tritonsafe.status()["ops"]["masked_select"][1]
+    assert_same_gradients(
+        lambda x: tritonsafe.masked_select(x, mask),
+        lambda x: torch.masked_select(x, mask),
+        torch.rand(600, 600),
+    )
+    after = tritonsafe.status()["ops"]["masked_select"][1]
+    assert after["name"] == "sparse" and after["calls"] > before["calls"]
 
 
 @pytest.mark.parametrize("size", [2047, 2048, 2049, 3 * 2048 + 17])

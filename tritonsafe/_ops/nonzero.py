@@ -7,7 +7,7 @@ from typing import Iterator, Literal, overload
 import torch
 from torch import Tensor
 
-from tritonsafe._modes import is_capturing
+from tritonsafe._modes import is_capturing, is_plain
 from tritonsafe._ops import samples, scriptable
 from tritonsafe._ops.arguments import require_tensor
 from tritonsafe._registry import Arguments, Implementation, Op, with_scratch
@@ -40,7 +40,8 @@ def _sparse_refuses(x: Tensor) -> str | None:
 
 
 def _is_sparse(x: Tensor) -> bool:
-    return x.numel() >= _SMALL and not _sparse_refuses(x) and sparse.looks_sparse(x)
+    is_candidate = x.numel() >= _SMALL and not _sparse_refuses(x) and is_plain(x)
+    return is_candidate and sparse.looks_sparse(x)
 
 
 NONZERO = Op(
@@ -67,6 +68,11 @@ MASKED_SELECT = Op(
     Implementation(
         *("triton", "triton", 20, with_scratch(launcher("nonzero", "masked_select"))),
         is_worthwhile=lambda x, mask: x.numel() >= _KERNEL_FROM,
+    ),
+    Implementation(
+        *("sparse", "torch", 10, with_scratch(sparse.masked_select)),
+        refuses=lambda x, mask: _sparse_refuses(mask),
+        is_worthwhile=lambda x, mask: _is_sparse(mask),
     ),
 )
 

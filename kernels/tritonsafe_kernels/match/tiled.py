@@ -18,8 +18,8 @@ from tritonsafe_kernels.match import dense
 from tritonsafe_kernels.match.rules import Options, area, band_labels
 from tritonsafe_kernels.match.tiles import TILE, Array, Tiles
 
-#: Overlaps per step on a CPU: the three float32 buffers stay in the cores' L2 caches.
-_CPU_STEP = 2**18
+#: Overlaps per step on a CPU: enough to repay a step's calls, while its buffers stay in cache.
+_CPU_STEP = 3 * 2**17
 
 #: On the host: for each (box, tile) pair that is tested, and for each that touches.
 _BYTES_PER_TEST, _BYTES_PER_TOUCH = 4, 64
@@ -28,9 +28,9 @@ _BYTES_PER_TEST, _BYTES_PER_TOUCH = 4, 64
 #: enough boxes and pairs to repay the sort.
 _SORT_ABOVE, _SORT_FROM_BOXES, _SORT_FROM_PAIRS = 0.4, 32, 2**20
 
-#: A step ends at a tile that would be more than a third padding, once it has as many padded
+#: A step ends at a tile that would be more than half padding, once it has as many padded
 #: (box, tile) pairs as cost what another step does.
-_EVENNESS, _PAIRS_PER_STEP = 2 / 3, 1024
+_EVENNESS, _PAIRS_PER_STEP = 0.5, 2048
 
 
 def match(
@@ -185,7 +185,8 @@ class _Matcher:
         label = band_labels(iou, options)
 
         if self.last_lonely >= 0:  # it ties, at 0, with every anchor that is not ignored
-            free = np.ones(len(iou), bool) if options.ignore is None else ~_host(options.ignore)
+            ignore = options.ignore
+            free = np.ones(len(iou), bool) if ignore is None else (~ignore).cpu().numpy()
             if options.low_quality == "first":
                 free[free.argmax() + 1 :] = False
             np.maximum(self.claim, free * np.int32(self.last_lonely + 1), out=self.claim)
@@ -196,10 +197,6 @@ class _Matcher:
             if options.reassigns:
                 box.index_copy_(0, where, self._tensor(self.claim[claimed].astype(np.int64) - 1))
         return box, label, iou
-
-
-def _host(x: Tensor) -> Array:
-    return x.cpu().numpy()
 
 
 def _max_over_boxes(overlaps: Tensor) -> tuple[Tensor, Tensor]:
