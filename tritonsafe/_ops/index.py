@@ -185,7 +185,8 @@ def _directly(op: Op, x: Tensor, dim: int, index: Tensor, device: Any, backend: 
     if is_capturing():
         result = stock(x, dim, index.to(x.device))
         return result if device is None else result.to(device)
-    if op.allows_shortcut(backend) and device is None and x.device == index.device == _CPU:
+    stays = device is None or device in (_CPU, "cpu")
+    if op.allows_shortcut(backend) and stays and x.device == index.device == _CPU:
         with contextlib.suppress(RuntimeError, IndexError, TypeError):  # explained by the caller
             return stock(x, dim, index)
     return None
