@@ -37,6 +37,7 @@ def inputs(device):
     return [matching.random_boxes(5, 32, seed).to(device) for seed in (0, 1)]
 
 
+@pytest.mark.needs("torchscript")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("op", EVERY)
 def test_a_trace_holds_real_ops_and_no_launch(op, backend, device):
@@ -71,7 +72,7 @@ def test_vmap_takes_the_torch_path():
     )
 
 
-@pytest.mark.needs("dynamo")
+@pytest.mark.needs("dynamo", "torchscript")
 def test_torchscript_takes_the_ops_that_torch_has():
     def chain(x, rows):
         x = ts.index_select(ts.gather(x, 0, ts.view(rows, [1, 2])), 1, rows % 2)

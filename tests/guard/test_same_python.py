@@ -109,6 +109,7 @@ def test_a_class_is_guarded_in_place_and_restored():
     assert Head.forward.__code__ is stock
 
 
+@pytest.mark.needs("torchscript")
 def test_torchscript_and_tracing_read_the_stock_code():
     @tritonsafe.guard
     def pick(x, rows):

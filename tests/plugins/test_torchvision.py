@@ -1,6 +1,6 @@
 import pytest
 
-from support import processes
+from support import features, processes
 from support.compare import assert_unchanged
 
 pytestmark = pytest.mark.needs("torchvision")
@@ -16,7 +16,8 @@ FUSED = {
     "hard_input": [RPN],
     "dtypes": [RPN],
 }
-LEFT_TO_STOCK = ["subclassed_matcher", "ready_matrix", "script", "trace"]
+LEFT_TO_STOCK = ["subclassed_matcher", "ready_matrix"]
+LEFT_TO_STOCK += ["script", "trace"] * features.has("torchscript")
 
 
 @pytest.fixture(scope="module")

@@ -30,6 +30,7 @@ KNOWN = {
     # In between, torch lets no kernel that is written in Python return a subclass.
     "second_device_allocator": lambda: TORCH == (1, 13) or TORCH >= (2, 10),
     "dynamo": lambda: TORCH >= (2, 1),
+    "torchscript": lambda: hasattr(torch.jit, "script"),
     "linux": lambda: sys.platform == "linux",
     "installers": lambda: all([_module("build")(), _module("uv")(), shutil.which("git")]),
     "monoflex": lambda: "MONOFLEX_CHECKOUT" in os.environ,
