@@ -109,6 +109,11 @@ def _table(values: Iterable[int], *shape: int) -> Tensor:
     return torch.from_numpy(np.ndarray(shape, np.int64, array.array("q", values)))
 
 
+def _offsets(values: Sequence[int]) -> Tensor:
+    """As `_table`, for one axis that is never empty, which needs no NumPy array."""
+    return torch.frombuffer(array.array("q", values), dtype=torch.int64)
+
+
 def uniform(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[torch.Size]]:
     """The tensors with one rank, dtype and device, and their shapes."""
     if not isinstance(tensors, (list, tuple)):
@@ -254,7 +259,7 @@ def pack(tensors: Sequence[Tensor], *, backend: str | None = None) -> Packed:
         offsets.append(offsets[-1] + shape[0])
     if is_capturing():
         return Packed(torch.cat(tuple(tensors)), torch.tensor(offsets, device=_CPU))
-    return Packed(PACK(backend, tensors[0].device, tensors), _table(offsets, len(offsets)))
+    return Packed(PACK(backend, tensors[0].device, tensors), _offsets(offsets))
 
 
 def _pack_quickly(tensors: Sequence[Tensor]) -> Packed | None:
@@ -270,4 +275,4 @@ def _pack_quickly(tensors: Sequence[Tensor]) -> Packed | None:
         return None
     row = counts[0] // tensors[0].shape[0]
     offsets = [end // row for end in itertools.accumulate(counts, initial=0)]
-    return Packed(data, torch.frombuffer(array.array("q", offsets), dtype=torch.int64))
+    return Packed(data, _offsets(offsets))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Iterator, Tuple
+from typing import Callable, Iterator, Tuple
 
 import torch
 from torch import Tensor
@@ -72,7 +72,7 @@ def nonzero(x: Tensor, scratch: int) -> Tensor:
     return out
 
 
-def scatter_selected(grad: Tensor, mask: Tensor, scratch: int) -> Tensor:
+def _scatter_selected(grad: Tensor, mask: Tensor, scratch: int) -> Tensor:
     """The gradient of `masked_select`: `grad`'s values where `mask` is set, else zero."""
     out = grad.new_zeros(mask.shape)
     done = 0
@@ -81,6 +81,13 @@ def scatter_selected(grad: Tensor, mask: Tensor, scratch: int) -> Tensor:
         out[region].masked_scatter_(mask[region], grad[done : done + found])
         done += found
     return out
+
+
+def selection(forward: Callable[[], Tensor], x: Tensor, mask: Tensor, scratch: int) -> Tensor:
+    """Give a `masked_select` its gradient."""
+    return differentiable(
+        forward, lambda grad, mask: [_scatter_selected(grad, mask, scratch)], [x], [mask]
+    )
 
 
 def masked_select(x: Tensor, mask: Tensor, scratch: int) -> Tensor:
@@ -101,6 +108,4 @@ def masked_select(x: Tensor, mask: Tensor, scratch: int) -> Tensor:
             done += len(found)
         return out
 
-    return differentiable(
-        forward, lambda grad, mask: [scatter_selected(grad, mask, scratch)], [x], [mask]
-    )
+    return selection(forward, x, mask, scratch)

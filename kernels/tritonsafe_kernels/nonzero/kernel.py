@@ -12,10 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonsafe_kernels.addressing import divide, locate, positions, words
-from tritonsafe_kernels.autograd import differentiable
 from tritonsafe_kernels.layout import Walk, as_words, device_table, launching_on, plan_walk
 from tritonsafe_kernels.memory import allocate
-from tritonsafe_kernels.nonzero.fallback import count, scatter_selected
+from tritonsafe_kernels.nonzero.fallback import count, selection
 
 #: Elements per program. At two warps, each thread reads a bool mask 16 bytes at a time on AMD too;
 #: work on 64-bit coordinates needs eight warps to stay in registers. Not tuned on a GPU.
@@ -205,6 +204,4 @@ def masked_select(x: Tensor, mask: Tensor, scratch: int) -> Tensor:
                 _emit(scan, as_words(out), values, walk.table, walk.rank)
         return out
 
-    return differentiable(
-        forward, lambda grad, mask: [scatter_selected(grad, mask, scratch)], [x], [mask]
-    )
+    return selection(forward, x, mask, scratch)

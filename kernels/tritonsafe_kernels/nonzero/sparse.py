@@ -13,9 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tritonsafe_kernels.autograd import differentiable
 from tritonsafe_kernels.memory import allocate
-from tritonsafe_kernels.nonzero.fallback import scatter_selected
+from tritonsafe_kernels.nonzero.fallback import selection
 
 #: Elements per block. `amax` runs at memory speed over rows of this length, and at a density of
 #: 1e-4 only one block in forty is left to search.
@@ -66,9 +65,4 @@ def nonzero(x: Tensor, scratch: int) -> Tensor:
 
 def masked_select(x: Tensor, mask: Tensor, scratch: int) -> Tensor:
     """`torch.masked_select` for arguments of one shape, with a mask that `nonzero` takes."""
-    return differentiable(
-        lambda: x[nonzero(mask, scratch).unbind(1)],
-        lambda grad, mask: [scatter_selected(grad, mask, scratch)],
-        [x],
-        [mask],
-    )
+    return selection(lambda: x[nonzero(mask, scratch).unbind(1)], x, mask, scratch)
