@@ -31,6 +31,17 @@ def test_peak_memory(tmp_path):
             with memory.peak() as used:
                 call()
             assert used.bytes < SCRATCH + 2 * 2**20, (name, used.bytes)
+
+        clustered = torch.zeros(32, 1024, 1024, dtype=torch.bool)
+        clustered[:8] = True  # most blocks are empty, and yet there are many hits
+        values = torch.rand(clustered.shape)
+        for op, args in (("nonzero", [clustered]), ("masked_select", [values, clustered])):
+            with memory.peak() as used:
+                result = getattr(tritonsafe, op)(*args)
+            assert used.bytes - result.numel() * result.element_size() < SCRATCH + 2 * 2**20, (op, used.bytes)
+            assert torch.equal(result, getattr(torch, op)(*args))
+            assert {c["name"]: c["calls"] for c in tritonsafe.status()["ops"][op]}["sparse"]
+            del result
         """,
         TRITONSAFE_SCRATCH_MB=16,
         MALLOC_MMAP_THRESHOLD_=65536,  # so that what is resident is what is in use

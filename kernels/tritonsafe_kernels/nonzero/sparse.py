@@ -6,7 +6,7 @@ torch's threads make the pass over memory. What is left is small, and NumPy's ca
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 import torch
@@ -43,26 +43,44 @@ def looks_sparse(x: Tensor) -> bool:
     return bool(3 * np.count_nonzero(sample.any(1)) <= len(sample))
 
 
+def _search(mask: Tensor, scratch: int) -> tuple[int, Iterator[tuple[slice, NDArray[Any]]]]:
+    """The number of hits, and their flat positions in pieces, each with its place in the result."""
+    blocks, rest = _blocks(mask)
+    occupied = np.flatnonzero(torch.from_numpy(blocks.view(np.uint8)).amax(1).numpy() != 0)
+    # Per element at worst: a copy, six arrays of positions, and each coordinate twice.
+    step = max(1, scratch // (_BLOCK * (64 + 16 * mask.dim())))
+    groups = [occupied[start : start + step] for start in range(0, len(occupied), step)]
+    count = np.count_nonzero(rest) + sum(np.count_nonzero(blocks.take(some, 0)) for some in groups)
+
+    def pieces() -> Iterator[tuple[slice, NDArray[Any]]]:
+        done = 0
+        for some in groups:
+            block, within = np.divmod(np.flatnonzero(blocks.take(some, 0)), _BLOCK)
+            yield slice(done, done + len(block)), some[block] * _BLOCK + within
+            done += len(block)
+        if done < count:
+            yield slice(done, None), np.flatnonzero(rest) + blocks.size
+
+    return int(count), pieces()
+
+
 def nonzero(x: Tensor, scratch: int) -> Tensor:
     """`torch.nonzero(x)` for a contiguous bool tensor of at least one axis."""
-    blocks, rest = _blocks(x)
-    occupied = np.flatnonzero(torch.from_numpy(blocks.view(np.uint8)).amax(1).numpy() != 0)
-    parts, step = [], max(1, scratch // (_BLOCK * 32))
-    for start in range(0, len(occupied), step):
-        some = occupied[start : start + step].astype(np.int64, copy=False)
-        block, within = np.divmod(np.flatnonzero(blocks.take(some, 0)), _BLOCK)
-        parts.append(some[block] * _BLOCK + within)
-    parts.append(np.flatnonzero(rest).astype(np.int64) + blocks.size)
-
-    out = allocate((x.dim(), sum(map(len, parts))), torch.int64, x.device)
-    if out.numel():
-        rows = _array(out, "=i8").reshape(out.shape)
-        np.concatenate(parts, out=rows[0])
-        for axis in range(x.dim() - 1, 0, -1):
-            np.divmod(rows[0], x.shape[axis], out=(rows[0], rows[axis]))
+    count, pieces = _search(x, scratch)
+    out = allocate((x.dim(), count), torch.int64, x.device)
+    for place, positions in pieces:
+        _array(out, "=i8").reshape(out.shape)[:, place] = np.unravel_index(positions, x.shape)
     return out.t()
 
 
 def masked_select(x: Tensor, mask: Tensor, scratch: int) -> Tensor:
     """`torch.masked_select` for arguments of one shape, with a mask that `nonzero` takes."""
-    return selection(lambda: x[nonzero(mask, scratch).unbind(1)], x, mask, scratch)
+
+    def forward() -> Tensor:
+        count, pieces = _search(mask, scratch)
+        out = allocate((count,), x.dtype, x.device)
+        for place, positions in pieces:
+            out[place] = x[tuple(map(torch.from_numpy, np.unravel_index(positions, x.shape)))]
+        return out
+
+    return selection(forward, x, mask, scratch)
