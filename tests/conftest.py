@@ -8,10 +8,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import tritonsafe
-from support import features
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+from support import features, pretend_gpu, ptx
 
 settings.register_profile(
     "seeded",
@@ -34,6 +31,23 @@ def pytest_addoption(parser):
     parser.addoption(
         "--only-required", action="store_true", help="run only the tests that need one of those"
     )
+    parser.addoption(
+        "--compiled",
+        action="store_true",
+        help="run kernels as PTX on the CPU, and collect tests/compiled",
+    )
+    parser.addoption("--target", default="sm_90", help="the GPU that --compiled compiles for")
+
+
+def pytest_configure(config):
+    if config.getoption("--compiled"):
+        os.environ.pop("TRITON_INTERPRET", None)
+    elif not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "compiled" and not config.getoption("--compiled")) or None
 
 
 def _needs(item):
@@ -60,15 +74,25 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def device():
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+def device(pytestconfig):
+    on_gpu = torch.cuda.is_available() and not pytestconfig.getoption("--compiled")
+    return torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+
+
+@pytest.fixture
+def gpu(pytestconfig):
+    """Under `--compiled`: tritonsafe takes CPU tensors to be on a GPU, which runs PTX."""
+    with pretend_gpu.pretending(), ptx.simulating(pytestconfig.getoption("--target")) as gpu:
+        yield gpu
 
 
 @pytest.fixture(params=["torch", pytest.param("triton", marks=pytest.mark.needs("triton"))])
 def backend(request):
-    """Each backend. Without a GPU, kernels run in the interpreter with every address checked."""
+    """Each backend. Without a GPU, kernels run with every address checked."""
     with contextlib.ExitStack() as stack:
-        if request.param == "triton" and features.has("interpreter"):
+        if request.param == "triton" and request.config.getoption("--compiled"):
+            request.getfixturevalue("gpu")
+        elif request.param == "triton" and features.has("interpreter"):
             from support.interpreter import checked
 
             stack.enter_context(checked())

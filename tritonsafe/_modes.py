@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import sys
 import threading
-from typing import Any, Callable
+import traceback
+from typing import Any, Callable, TypeVar
 
 import torch
 from torch import Tensor
+
+from tritonsafe import _log
+
+F = TypeVar("F")
+
+HAS_CUSTOM_OPS = hasattr(getattr(torch, "library", None), "custom_op")
 
 
 def _never(*_: object) -> bool:
@@ -29,6 +36,8 @@ def _first(*paths: str) -> Callable[..., bool]:
 is_dynamo_tracing = _first("compiler.is_dynamo_compiling", "_utils.is_compiling")
 
 _is_compiling = _first("compiler.is_compiling", "_utils.is_compiling")
+_is_exporting = _first("compiler.is_exporting")
+_is_stream_capturing = _first("cuda.is_current_stream_capturing")
 is_tracing = _first("jit.is_tracing")
 _has_tracer = _first("_C._is_tracing", "jit.is_tracing")  # quicker, but a graph break
 _is_transformed = _first("_C._functorch.is_functorch_wrapped_tensor")
@@ -36,9 +45,17 @@ _dispatch_modes = _first("_C._len_torch_dispatch_stack")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def is_recording_cuda_graph() -> bool:
+    return torch.cuda.is_initialized() and _is_stream_capturing()
+
+
 def is_capturing() -> bool:
-    """Whether torch is recording a graph, which a kernel launch would silently be missing from."""
-    return _is_compiling() or _has_tracer()
+    """Whether torch is recording a graph of any kind.
+
+    A traced graph would silently lack a kernel's launch. A CUDA graph allows no host sync, and
+    would replay the upload of a table from memory that has been freed.
+    """
+    return _is_compiling() or _has_tracer() or is_recording_cuda_graph()
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Any:
@@ -48,18 +65,65 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
 _call_outside_dynamo = None
 
 
+def _hide_from_dynamo() -> None:
+    global _call_outside_dynamo
+    disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
+    if _call_outside_dynamo is None and disable is not None:
+        _call_outside_dynamo = disable(_call)
+
+
 def eagerly(function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function` as it is written.
+    """Call `function` as it is written. If `torch.compile` is tracing, that breaks its graph.
 
     When `torch.compile` gives up on a frame, it still tries each function that the frame calls.
     """
-    global _call_outside_dynamo
     if _call_outside_dynamo is None:
-        disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
-        if disable is None:
-            return function(*args)
-        _call_outside_dynamo = disable(_call)
-    return _call_outside_dynamo(function, *args)
+        _hide_from_dynamo()
+    return (_call_outside_dynamo or _call)(function, *args)
+
+
+def _run_while_tracing(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second that importing dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def route(name: str, can_trace: bool) -> str:
+    """How the memory-saving code `name` is to run: "eager", "traced", or not at all, "stock".
+
+    Under `torch.compile` it is traced if it `can_trace` and there are custom ops to trace it to.
+    Failing that it runs `eagerly`, where a break in the graph is allowed.
+    """
+    if is_dynamo_tracing():
+        return _route_under_dynamo(name, can_trace)
+    return "stock" if is_capturing() else "eager"
+
+
+def _dynamo_tracer() -> Any:
+    """What is tracing the outermost frame. torch keeps it private, and 2.1 only on the stack."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((x for x in callers if type(x).__name__ == "InstructionTranslator"), None)
+
+
+@_run_while_tracing
+def _route_under_dynamo(name: str, can_trace: bool) -> str:
+    tracer = _dynamo_tracer()
+    may_break = not (
+        getattr(tracer, "one_graph", True) or getattr(tracer, "error_on_graph_break", False)
+    )
+    if getattr(tracer, "export", False) or _is_exporting():  # it must load without tritonsafe
+        return "stock"
+    if can_trace and HAS_CUSTOM_OPS:
+        return "traced"
+    if may_break:
+        _hide_from_dynamo()
+        return "eager"
+    _log.warn_once(
+        ("fullgraph", name),
+        f"{name} is not protected here, and may run out of memory: it needs a break in the graph, "
+        "which torch.compile(fullgraph=True) does not allow",
+    )
+    return "stock"
 
 
 def is_plain(x: Tensor) -> bool:

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Hashable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from tritonsafe import _log, _settings, _triton
-from tritonsafe._errors import RequestedError, summary
-from tritonsafe._modes import eagerly, hosted, is_plain
+from tritonsafe._errors import RequestedError, add_note, summary
+from tritonsafe._modes import eagerly, hosted, is_plain, is_recording_cuda_graph
 from tritonsafe._verify import difference, verify
+from tritonsafe_kernels.launching import watched_by
+from tritonsafe_kernels.layout import twin
 from tritonsafe_kernels.memory import is_out_of_memory
 
 Arguments = Sequence[Any]
+
+#: After one of these, every later op on the GPU raises it too.
+_GPU_FAULTS = (
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "launch failure",
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,11 +41,35 @@ class Implementation:
     #: For each device that it was checked on: why it is disabled there, or None.
     faults: dict[torch.device, str | None] = dataclasses.field(default_factory=dict)
     calls: int = 0
+    oldest_triton: _triton.Version = _triton.OLDEST
+    is_registered: bool = False
 
     def problem(self, device: torch.device) -> str | None:
-        return (_triton.problem(device) if self.backend == "triton" else None) or self.faults.get(
-            device
-        )
+        if self.backend == "triton" and (reason := _triton.problem(device, self.oldest_triton)):
+            return reason
+        return self.faults.get(device)
+
+
+@dataclasses.dataclass(eq=False)
+class Kernel(Implementation):
+    """One of our own. Each variant that Triton compiles is checked when a call first needs it."""
+
+    #: For a call's arguments, others that need the same variants and make a better test of them.
+    #: With none, the call's own arguments are the test.
+    stand_ins: Callable[..., Iterable[Arguments]] = lambda *args: ()
+    checked: dict[torch.device, set[Hashable]] = dataclasses.field(default_factory=dict)
+
+
+def kernel(function: Callable[..., Any], **fields: Any) -> Kernel:
+    return Kernel("triton", "triton", 20, function, **fields)
+
+
+class _Unchecked(Exception):
+    """A variant of a kernel was about to run for the first time."""
+
+
+class _Faulty(Exception):
+    """An implementation has failed its check."""
 
 
 def with_scratch(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,7 +97,8 @@ class Op:
     """One row of the registry.
 
     `reference` is pure torch, takes every input, and is what the others are compared with.
-    `samples(device)` gives small arguments for that comparison, made without random numbers.
+    `samples(device)` gives small arguments, made without random numbers, on which to compare those
+    that are not a `Kernel`.
     """
 
     def __init__(
@@ -77,8 +113,10 @@ class Op:
         self.reference = Implementation("torch", "torch", 0, reference)
         self.others = sorted(others, key=lambda other: -other.priority)
         self.is_extended = False
+        self.oldest_triton = min(other.oldest_triton for other in others)
 
     def add(self, new: Implementation) -> None:
+        new.is_registered = True
         kept = [other for other in self.others if other.name != new.name]
         self.others = sorted([new, *kept], key=lambda other: -other.priority)
         self.is_extended = True
@@ -93,6 +131,8 @@ class Op:
 
     def _dispatch(self, backend: str | None, device: torch.device, args: Arguments) -> Any:
         wanted = resolve(backend)
+        if device.type == "cuda" and is_recording_cuda_graph():
+            return self._run_reference(args)
         reasons = []
         for candidate in self.others:
             if wanted not in ("auto", candidate.backend):
@@ -102,14 +142,15 @@ class Op:
             try:
                 reason = self._obstacle(candidate, device, args)
                 if reason is None:
-                    return self._run(candidate, args)
+                    return self._run(candidate, device, args)
             except RequestedError:
                 raise
+            except _Faulty as fault:
+                reason = self._disable(candidate, device, str(fault))
             except Exception as error:
                 reason = summary(error)
                 if not is_out_of_memory(error):
-                    # If the reference raises too, the input is at fault and that is the error.
-                    self.reference.function(*self._disposable(args))
+                    self._require_valid(candidate, args)
                     self._disable(candidate, device, f"it failed with {reason}")
                 elif wanted == "triton":
                     raise
@@ -118,12 +159,38 @@ class Op:
         if wanted == "triton":
             self._refuse(backend, "; ".join(reasons))
             return self._dispatch("torch", device, args)
+        return self._run_reference(args)
+
+    def _run_reference(self, args: Arguments) -> Any:
         self.reference.calls += 1
         return self.reference.function(*args)
 
+    def _require_valid(self, failed: Implementation, args: Arguments) -> None:
+        """If the reference raises too, the input is at fault, or the GPU is lost to the process."""
+        try:
+            self.reference.function(*self._disposable(args))
+        except RuntimeError as error:
+            if failed.backend == "triton" and any(sign in str(error) for sign in _GPU_FAULTS):
+                add_note(
+                    error,
+                    f"the GPU reported this while {self.name}/{failed.name} was running, though an "
+                    "earlier op may have caused it. CUDA_LAUNCH_BLOCKING=1 shows which, and "
+                    "TRITONSAFE_BACKEND=torch avoids the kernels.",
+                )
+            raise
+
+    def is_accelerated(self, device: torch.device) -> bool:
+        """Whether a kernel or a registered implementation may take calls on `device`."""
+        wanted = _settings.current.backend
+        return any(
+            wanted in ("auto", other.backend) and not other.problem(device)
+            for other in self.others
+            if isinstance(other, Kernel) or other.is_registered
+        )
+
     def require(self, backend: str | None, device: torch.device) -> None:
         """For a call with nothing to compute, a backend that cannot run is still an error."""
-        if resolve(backend) == "triton" and (reason := _triton.problem(device)):
+        if resolve(backend) == "triton" and (reason := _triton.problem(device, self.oldest_triton)):
             self._refuse(backend, reason)
 
     def _refuse(self, backend: str | None, reason: str) -> None:
@@ -148,34 +215,68 @@ class Op:
             return "it takes plain dense tensors only, outside torch.func and dispatch modes"
         if reason := candidate.refuses(*args):
             return reason
-        if device not in candidate.faults:
+        if not isinstance(candidate, Kernel) and device not in candidate.faults:
             samples = [args for args in self.samples(device) if not candidate.refuses(*args)]
             for sample in samples or [args]:
-                if found := self.compare(candidate, sample):
-                    self._disable(candidate, device, f"it disagrees with torch: {found}")
-                    break
-            candidate.faults.setdefault(device, None)
-        return candidate.faults[device]
+                self.check(candidate, device, sample)
+            candidate.faults[device] = None
+        return None
 
-    def compare(self, candidate: Implementation, args: Arguments) -> str | None:
-        """How `candidate` differs from the reference on `args`, or None."""
+    def check(self, candidate: Implementation, device: torch.device, args: Arguments) -> None:
+        """Raise `_Faulty` unless `candidate` gives the reference's result for `args`.
+
+        The reference goes first, and is waited for, so that a fault after it is the candidate's.
+        """
         with torch.no_grad():
-            actual = candidate.function(*self._disposable(args))
-            return difference(actual, self.reference.function(*self._disposable(args)))
+            expected = self.reference.function(*self._disposable(args))
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            try:
+                found = difference(candidate.function(*self._disposable(args)), expected)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                raise _Faulty(f"it failed with {summary(error)}") from error
+        if found:
+            raise _Faulty(f"it disagrees with torch: {found}")
 
     def _disposable(self, args: Arguments) -> Arguments:
-        return (args[0].detach().clone(), *args[1:]) if self.in_place else args
+        if not self.in_place:
+            return args
+        x = args[0].detach()
+        return (x.clone() if 0 in x.stride() else twin(x).copy_(x), *args[1:])
 
-    def _run(self, candidate: Implementation, args: Arguments) -> Any:
+    def _run(self, candidate: Implementation, device: torch.device, args: Arguments) -> Any:
         before = self._disposable(args) if _settings.current.verify else args
-        result = candidate.function(*args)
+        if isinstance(candidate, Kernel):
+            result = self._run_kernel(candidate, device, args)
+        else:
+            result = candidate.function(*args)
         candidate.calls += 1
         verify(f"{self.name}/{candidate.name}", result, lambda: self.reference.function(*before))
         return result
 
-    def _disable(self, candidate: Implementation, device: torch.device, reason: str) -> None:
-        candidate.faults[device] = f"disabled because {reason}"
+    def _run_kernel(self, candidate: Kernel, device: torch.device, args: Arguments) -> Any:
+        checked = candidate.checked.setdefault(device, set())
+
+        def require_checked(variant: Hashable) -> None:
+            if variant not in checked:
+                raise _Unchecked
+
+        for tests in (candidate.stand_ins(*args), [args]):
+            with contextlib.suppress(_Unchecked), watched_by(require_checked):
+                return candidate.function(*args)
+            used: set[Hashable] = set()
+            with watched_by(used.add):
+                for test in tests:
+                    self.check(candidate, device, test)
+            checked |= used
+        return candidate.function(*args)
+
+    def _disable(self, candidate: Implementation, device: torch.device, reason: str) -> str:
+        candidate.faults[device] = fault = f"disabled because {reason}"
         _log.warn_once(
             (candidate, device),
             f"{self.name}/{candidate.name} is disabled on {device} because {reason}",
         )
+        return fault

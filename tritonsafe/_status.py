@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 import tritonsafe
-from tritonsafe import _activation, _settings
+from tritonsafe import _activation, _settings, _triton
 from tritonsafe._errors import summary
 from tritonsafe._guard import modules
 from tritonsafe._ops.table import OPS
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
-from tritonsafe._registry import Op
+from tritonsafe._registry import Implementation, Op
 
 VERSION = 1
 
@@ -64,11 +64,21 @@ def _op(op: Op, device: torch.device) -> list[dict[str, Any]]:
         {
             "name": candidate.name,
             "backend": candidate.backend,
-            "problem": next(filter(None, candidate.faults.values()), candidate.problem(device)),
+            "problem": _problem(candidate, device),
             "calls": candidate.calls,
         }
         for candidate in (*op.others, op.reference)
     ]
+
+
+def _problem(candidate: Implementation, device: torch.device) -> str | None:
+    """Where there is no GPU, as on a cluster's login node, it also says what one would not mend."""
+    problem = next(filter(None, candidate.faults.values()), candidate.problem(device))
+    version = _triton.installed_version() if candidate.backend == "triton" else None
+    if version and device.type == "cpu" and not _triton.is_interpreted():
+        problems = problem, _triton.version_problem(version, candidate.oldest_triton)
+        return "; also, ".join(filter(None, problems))
+    return problem
 
 
 def _plugin(live: LivePlugin) -> dict[str, Any]:

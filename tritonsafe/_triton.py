@@ -4,39 +4,94 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.metadata
 import os
 import re
-from typing import Any, Callable
+import shutil
+import sysconfig
+from typing import Any, Callable, Tuple
 
 import torch
 
 from tritonsafe._errors import summary
 from tritonsafe._startup import TRUE
 
-OLDEST = (3, 6)
+Version = Tuple[int, int]
+
+#: The oldest Triton for a kernel that names no other.
+OLDEST = (3, 1)
+
+#: Triton 2 can miscompile in silence, so only the builds whose PTX the tests run are trusted.
+TESTED_TRITON_2 = ("2.1.0", "2.2.0", "2.3.0", "2.3.1")
+
+_OLDEST_INTERPRETER = (3, 6)
+_OLDEST_CAPABILITY = (7, 0)
 
 
 def is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in TRUE
 
 
+def problem(device: torch.device, oldest: Version = OLDEST) -> str | None:
+    """Why a kernel that needs Triton `oldest` cannot run on `device`, if it cannot."""
+    if device.type in ("cuda", "cpu") and is_interpreted():
+        reason = import_problem(max(oldest, _OLDEST_INTERPRETER))
+        return reason and f"{reason} under TRITON_INTERPRET=1"
+    if device.type != "cuda":
+        return f"Triton needs a GPU, or TRITON_INTERPRET=1 for the CPU, and the device is {device}"
+    return import_problem(oldest) or _gpu_problem(device) or _toolchain_problem()
+
+
+def installed_version() -> str | None:
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
 @functools.lru_cache(maxsize=None)
-def import_problem() -> str | None:
+def import_problem(oldest: Version = OLDEST) -> str | None:
     try:
         version = importlib.import_module("triton").__version__
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == "triton"
         return "Triton is not installed" if missing else f"Triton is broken ({summary(error)})"
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
-        return f"Triton {version} is older than {OLDEST[0]}.{OLDEST[1]}, the oldest that is tested"
+    return version_problem(version, oldest)
+
+
+def version_problem(version: str, oldest: Version) -> str | None:
+    number = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if number < oldest:
+        return f"Triton {version} is older than {oldest[0]}.{oldest[1]}, which this kernel needs"
+    # A nightly or a vendor's build has the `__version__` of a release, so ask the package.
+    if number < (3, 0) and (torch.version.hip or installed_version() not in TESTED_TRITON_2):
+        tested = ", ".join(TESTED_TRITON_2)
+        return f"this build of Triton {version} is not one of the tested releases ({tested})"
     return None
 
 
-def problem(device: torch.device) -> str | None:
-    """Why kernels cannot run on `device`, if they cannot."""
-    if device.type != "cuda" and not (device.type == "cpu" and is_interpreted()):
-        return f"Triton needs a GPU, or TRITON_INTERPRET=1 for the CPU, and the device is {device}"
-    return import_problem()
+@functools.lru_cache(maxsize=None)
+def _gpu_problem(device: torch.device) -> str | None:
+    capability = torch.cuda.get_device_capability(device)
+    if torch.version.hip or capability >= _OLDEST_CAPABILITY:
+        return None
+    needed, found = (".".join(map(str, pair)) for pair in (_OLDEST_CAPABILITY, capability))
+    return f"Triton needs compute capability {needed}, and {device} has {found}"
+
+
+@functools.lru_cache(maxsize=None)
+def _toolchain_problem() -> str | None:
+    """Triton builds a Python extension to reach the driver, and looks for its tools like this."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        wanted = " or ".join(map(repr, compilers))
+        return f"Triton needs a C compiler, and {wanted} was not found: install one, or set CC"
+    folders = [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""]
+    for variable in ("CPATH", "C_INCLUDE_PATH"):
+        folders += os.environ.get(variable, "").split(os.pathsep)
+    if not any(os.path.exists(os.path.join(folder, "Python.h")) for folder in folders if folder):
+        return f"Triton needs Python.h, which is not in {folders[0]}: install python3-dev"
+    return None
 
 
 def launcher(family: str, name: str) -> Callable[..., Any]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from typing import Any, ContextManager, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -26,6 +25,13 @@ def as_words(x: Tensor) -> Tensor:
     return x.view(_WORDS[x.element_size()])
 
 
+def twin(x: Tensor) -> Tensor:
+    """An uninitialised tensor with `x`'s shape, strides and alignment."""
+    offset = x.data_ptr() % VECTOR_BYTES // x.element_size()
+    last = sum(max(size - 1, 0) * step for size, step in zip(x.shape, x.stride()))
+    return x.new_empty(offset + last + 1).as_strided(x.shape, x.stride(), offset)
+
+
 def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[list[int]]:
     """`[shape, *strides]` with the fewest axes that visit the same addresses in the same order."""
     axes: list[list[int]] = []
@@ -45,11 +51,6 @@ def device_table(values: Sequence[int], device: torch.device) -> Tensor:
     from pageable memory is staged before the call returns, so it needs no synchronisation.
     """
     return torch.tensor(values, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
-
-
-def launching_on(device: torch.device) -> ContextManager[Any]:
-    """Triton launches on the current GPU, wherever its arguments are."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def widest_lanes(word_bytes: int, *multiples: int) -> int:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import tritonsafe
-from tritonsafe.plugin import Mismatch, expect, report_repair, verify
+from tritonsafe.plugin import Mismatch, expect, has_kernel, report_repair, verify
 
 #: From boxes and anchors to the tensors that matching yields, the best overlaps among them.
 Matcher = Callable[[Tensor, Tensor], Tuple[Optional[Tensor], ...]]
@@ -40,6 +40,29 @@ def is_worth_fusing(boxes: Any, anchors: Any) -> bool:
         and boxes.shape[0] >= _FUSE_FROM_BOXES
         and boxes.device == anchors.device
     )
+
+
+def stock_while_it_fits(
+    stock: Callable[[], Any], boxes: Tensor, anchors: Tensor, suits_kernel: bool
+) -> Any:
+    """The result of `stock()`, or None if the call is ours to make.
+
+    On a GPU only the kernel is quicker than the stock code. On a CPU ours always is, and running
+    out of memory there would kill the process.
+    """
+    device = anchors.device
+    if device.type == "cpu" or len(boxes) * len(anchors) > LARGE:
+        return None
+    if suits_kernel and has_kernel("match_boxes", device):
+        return None
+    try:
+        return stock()
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        sizes = f"{len(boxes):,} boxes x {len(anchors):,} anchors"
+        report_repair("match_boxes", f"{sizes} ran out of memory; matched them in pieces", error)
+    return None
 
 
 def require_stock(function: Any, target: str, only: str | None = None) -> None:
@@ -104,40 +127,43 @@ def run(ours: Matcher, stock: Matcher, boxes: Tensor, anchors: Tensor) -> Sequen
 
 
 def match_indices(
+    matcher: Any, rules: str, low_quality: str | None, boxes: Tensor, anchors: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For maskrcnn_benchmark's matcher and torchvision's, which descends from it.
+
+    They give each anchor its box, or a negative number for the band that it is in. The best
+    overlaps are returned too.
+    """
+    found = tritonsafe.match_boxes(
+        boxes,
+        anchors,
+        rules=rules,
+        thresholds=(matcher.low_threshold, matcher.high_threshold),
+        labels=(matcher.BELOW_LOW_THRESHOLD, matcher.BETWEEN_THRESHOLDS, 1),
+        low_quality=low_quality,
+    )
+    # label where it is negative, else box; arithmetic is quicker on a CPU than `where`
+    return found.box.mul_(found.label == 1).add_(found.label.clamp_(max=0)), found.iou
+
+
+def checked_indices(
     iou: Callable[[Tensor, Tensor], Tensor],
     matcher: Any,
     identity: object,
-    boxes: Tensor,
-    anchors: Tensor,
     rules: str,
     low_quality: str | None,
-) -> Tensor:
-    """For maskrcnn_benchmark's matcher and torchvision's, which descends from it.
-
-    They give each anchor its box, or a negative number for the band that it is in.
-    """
-    thresholds = matcher.low_threshold, matcher.high_threshold
-    labels = matcher.BELOW_LOW_THRESHOLD, matcher.BETWEEN_THRESHOLDS, 1
-
-    def ours(boxes: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
-        found = tritonsafe.match_boxes(
-            boxes,
-            anchors,
-            rules=rules,
-            thresholds=thresholds,
-            labels=labels,
-            low_quality=low_quality,
-        )
-        # label where it is negative, else box; arithmetic is quicker on a CPU than `where`
-        return found.box.mul_(found.label == 1).add_(found.label.clamp_(max=0)), found.iou
+) -> tuple[Matcher, Matcher]:
+    """`match_indices` and the stock code in the same form, once they have been seen to agree."""
 
     def stock(boxes: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
         matrix = iou(boxes, anchors)
         return matcher(matrix), matrix.amax(0) + 0
 
+    ours = functools.partial(match_indices, matcher, rules, low_quality)
+    thresholds = matcher.low_threshold, matcher.high_threshold
+    labels = matcher.BELOW_LOW_THRESHOLD, matcher.BETWEEN_THRESHOLDS
     require_agreement((identity, type(matcher), thresholds, labels, low_quality), ours, stock)
-    indices: Tensor = run(ours, stock, boxes, anchors)[0]
-    return indices
+    return ours, stock
 
 
 def in_row_chunks(stock: Callable[..., None], *args: Any) -> None:
@@ -148,6 +174,17 @@ def in_row_chunks(stock: Callable[..., None], *args: Any) -> None:
     if matrix.numel() >= INT_MAX:
         detail = f"the matrix, {tuple(matrix.shape)}, has over INT_MAX elements; took it in pieces"
         report_repair("nonzero", detail)
-    # A box that overlaps nothing makes a whole row of hits, at 16 bytes each.
-    for rows in matrix.split(max(1, 2**24 // matrix.shape[1])):
-        stock(*others, rows)
+
+    def in_pieces(size: int) -> None:
+        for rows in matrix.split(max(1, size // matrix.shape[1])):
+            stock(*others, rows)
+
+    if (
+        matrix.device.type != "cpu"
+    ):  # each piece waits for the device, so they are large if they fit
+        try:
+            return in_pieces(LARGE)
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+    in_pieces(2**24)  # a box that overlaps nothing makes a whole row of hits, at 16 bytes each

@@ -71,7 +71,11 @@ def _match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors:
 
     identity = iou, type(matcher), thresholds, labels, low_quality
     _matching.require_agreement(identity, ours, stock, columns=4 + rotated)
-    return tuple(_matching.run(ours, stock, *tensors)[:2])
+    suits_kernel = not rotated and len(thresholds) <= 3
+    found = _matching.stock_while_it_fits(
+        lambda: matcher(iou(boxes, anchors)), tensors[0], tensors[1], suits_kernel
+    )
+    return found or tuple(_matching.run(ours, stock, *tensors)[:2])
 
 
 def _nonzero_tuple(stock: Callable[[Tensor], Any], x: Tensor) -> Any:
@@ -84,7 +88,14 @@ def _nonzero_tuple(stock: Callable[[Tensor], Any], x: Tensor) -> Any:
 
 def _fuse(target: str, iou: str, matcher: str) -> Fuse:
     reason = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
-    return Fuse(f"detectron2.modeling.{target}", reason, iou, f"self.{matcher}", _match)
+    return Fuse(
+        f"detectron2.modeling.{target}",
+        reason,
+        iou,
+        f"self.{matcher}",
+        _match,
+        under_compile="break",
+    )
 
 
 plugin = Plugin(
@@ -119,12 +130,14 @@ plugin = Plugin(
             "nonzero fails on a ready matrix of over INT_MAX elements",
             _matching.in_row_chunks,
             expect(params="self match_labels match_quality_matrix", only="max nonzero_tuple"),
+            under_compile="break",
         ),
         Replace(
             "detectron2.layers.wrappers:nonzero_tuple",
             "nonzero fails past INT_MAX elements",
             _nonzero_tuple,
             expect(params="x", uses="nonzero", only="torch jit is_scripting dim unsqueeze unbind"),
+            under_compile="break",
         ),
     ],
 )

@@ -165,7 +165,7 @@ def test_a_triton_that_cannot_build_its_kernels(fault, reason, tmp_path):
     setup = {
         "no driver": "pass",
         "no compiler": "import triton.backends.nvidia.driver as d; d.library_dirs = list; d.CudaDriver.is_active = staticmethod(lambda: True)",
-        "cache": "from support.compiler import compiling_for; held = compiling_for('sm_90'); held.__enter__()",
+        "cache": "from support.compiler import compiled_kernels; held = compiled_kernels('sm_90'); held.__enter__()",
     }[fault]
     cache = tmp_path / ("script.py/cache" if fault == "cache" else "cache")
     variables = (

@@ -5,9 +5,8 @@ import sys
 
 import torch
 
-from support.compiler import compiling_for, facts
+from support.compiler import compiled_kernels, facts
 from tritonsafe_kernels.index import kernel as index
-from tritonsafe_kernels.match import kernel as match
 from tritonsafe_kernels.match.rules import RULES, Options
 from tritonsafe_kernels.nonzero import kernel as nonzero
 from tritonsafe_kernels.reshape import kernel as reshape
@@ -30,6 +29,9 @@ def matching(rules, low_quality, ignores=False, over="union"):
         options = Options(
             RULES[rules], (0.3, 0.7), (0, -1, 1), low_quality, 0.0, ignore, over, None
         )
+        # Imported late, because it looks at whether the GPU is AMD's.
+        from tritonsafe_kernels.match import kernel as match
+
         match.match(ones(n, 4), ones(n * 9, 4), options)
 
     return launch
@@ -64,10 +66,13 @@ LAUNCHES = {
 if __name__ == "__main__":
     found = {}
     for name, launch in LAUNCHES.items():
-        with compiling_for(sys.argv[1]) as kernels:
+        with compiled_kernels(sys.argv[1]) as kernels:
             launch(37)
             first = list(kernels)
             for size in (1, 16, 48):
                 launch(size)
-        found[name] = {"kernels": [*map(facts, first)], "variants": len({k.hash for k in kernels})}
+        found[name] = {
+            "kernels": [*map(facts, first)],
+            "variants": len({k.asm["ttir"] for k in kernels}),
+        }
     print(json.dumps(found))

@@ -4,13 +4,15 @@ import json
 
 import pytest
 
-from support import processes
+from support import features, processes
 
-pytestmark = [pytest.mark.needs("triton"), pytest.mark.slow]
+pytestmark = [pytest.mark.needs("every_kernel"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module", params=["sm_80", "sm_90", "sm_100", "gfx942"])
 def target(request):
+    if request.param == "sm_100" and features.triton_version() < (3, 3):
+        pytest.skip("this Triton is older than that GPU")
     return request.param
 
 

@@ -1,7 +1,6 @@
-"""Compiling the launches that the real launchers make, for GPUs that are not here.
+"""Compiling the launches that the real launchers make, and reading the result.
 
-A hand-written signature would lose the alignment that decides how wide the loads are. This cannot
-share a process with the interpreter.
+A hand-written signature would lose the alignment that decides how wide the loads are.
 """
 
 import contextlib
@@ -9,40 +8,22 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "sm_100": GPUTarget("cuda", 100, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
+from support.drivers import compiling_for
 
 
 @contextlib.contextmanager
-def compiling_for(name):
+def compiled_kernels(target):
     """Yields a list that gains each launch's compiled kernel. Nothing is executed."""
-    kernels, stock_run = [], triton.JITFunction.run
-
-    def run(self, *args, warmup, **kwargs):
-        kernels.append(stock_run(self, *args, warmup=True, **kwargs))
-
-    driver = SimpleNamespace(
-        get_current_target=lambda: TARGETS[name],
-        get_current_device=lambda: name,
-        get_current_stream=lambda device: 0,
-    )
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
-        stack.enter_context(mock.patch.object(triton.JITFunction, "run", run))
+    kernels = []
+    with compiling_for(target, lambda kernel, grid, arguments: kernels.append(kernel)):  # noqa: SIM117
         # Counts that no kernel has written then say that there is something to emit.
-        stack.enter_context(mock.patch.object(torch, "empty", torch.ones))
-        yield kernels
+        with mock.patch.object(torch, "empty", torch.ones):
+            yield kernels
 
 
 def facts(kernel):
@@ -52,7 +33,7 @@ def facts(kernel):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.cubin").write_bytes(kernel.asm["cubin"])
             command = [
-                triton.knobs.nvidia.cuobjdump.path,
+                next(Path(triton.__file__).parent.rglob("bin/cuobjdump")),
                 "-res-usage",
                 Path(folder, "kernel.cubin"),
             ]
@@ -76,7 +57,6 @@ def facts(kernel):
     assert spills
     return {
         "name": kernel.name,
-        "hash": kernel.hash,
         "registers": int(registers),
         "spills": sum(map(int, spills)),
         "wide_loads": len(wide_loads),

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import re
 import shutil
 import sys
 
@@ -15,17 +16,32 @@ def _module(name):
     return lambda: importlib.util.find_spec(name) is not None
 
 
-def _triton():
+def triton_version():
+    return tuple(map(int, re.findall(r"\d+", importlib.import_module("triton").__version__)[:3]))
+
+
+def _triton_from(*oldest):
     from tritonsafe import _triton
 
-    return _triton.import_problem() is None
+    return _triton.import_problem(oldest) is None
+
+
+def _is_interpreted():
+    return "TRITON_INTERPRET" in os.environ
 
 
 KNOWN = {
     "cuda": torch.cuda.is_available,
-    "triton": _triton,
-    "interpreter": lambda: _triton() and not torch.cuda.is_available(),
-    "old_triton": lambda: _module("triton")() and not _triton(),
+    # Every kernel can run in this process: on a GPU, in the interpreter, or under --compiled.
+    "triton": lambda: _triton_from(3, 6) if _is_interpreted() else _triton_from(3, 1),
+    "interpreter": lambda: _is_interpreted() and _triton_from(3, 6),
+    # What the installed Triton can compile.
+    "every_kernel": lambda: _triton_from(3, 1),
+    "match_kernel": lambda: _triton_from(2, 1),
+    "old_triton": lambda: _module("triton")() and not _triton_from(2, 1),
+    "gcc": lambda: sys.platform == "linux" and shutil.which("gcc"),
+    "dispatch_modes": lambda: TORCH >= (2, 1),
+    "custom_ops": lambda: TORCH >= (2, 4),
     "second_device": lambda: TORCH >= (1, 13),
     # In between, torch lets no kernel that is written in Python return a subclass.
     "second_device_allocator": lambda: TORCH == (1, 13) or TORCH >= (2, 10),

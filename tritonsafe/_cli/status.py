@@ -37,17 +37,23 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
     yield from (f"problem: {problem}" for problem in found["problems"])
 
     yield "\nops, each with its implementations in order of preference"
-    reasons = {}
+    backend = found["settings"]["backend"]
+    reasons: dict[str, int] = {}
     for op, candidates in found["ops"].items():
-        backend = found["settings"]["backend"]
-        usable = [
-            c["name"] for c in candidates if not c["problem"] and backend in ("auto", c["backend"])
-        ]
-        yield f"  {op:<14} {', '.join(usable) or 'torch in plugins; direct calls raise'}"
-        reasons.update(
-            {f"{c['name']} is not used: {c['problem']}": 0 for c in candidates if c["problem"]}
-        )
-    yield from (f"  {reason}" for reason in reasons)
+        usable, notes = [], []
+        for candidate in candidates:
+            name, problem = candidate["name"], candidate["problem"]
+            if backend not in ("auto", candidate["backend"]):
+                problem = problem or f"TRITONSAFE_BACKEND is {backend}"
+            if not problem:
+                usable.append(name)
+            elif name == "triton" or candidate["problem"]:
+                number = reasons.setdefault(problem, len(reasons) + 1)
+                notes.append(f"no {'kernel' if name == 'triton' else name} [{number}]")
+        verdict = ", ".join(["has a kernel"] * ("triton" in usable) + notes)
+        order = ", ".join(usable) or "torch in plugins; direct calls raise"
+        yield f"  {op:<14} {verdict:<14} {order}"
+    yield from (f"  [{number}] {reason}" for reason, number in reasons.items())
 
     yield "\nplugins" if found["active"] else "\nplugins: none, because TRITONSAFE_DISABLE is set"
     for plugin in found["plugins"]:

@@ -7,6 +7,8 @@ that it knows.
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from typing import Any, Callable
 
 import torch
@@ -90,17 +92,37 @@ def _nonzero(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_search = len(operands) == 1 and kwargs.keys() <= {"input", "as_tuple"}
     if not (is_search and isinstance(x, Tensor) and x.numel() > faults.LARGE_MASK):
         return function(*args, **kwargs)
-    if x.device.type != "cpu" and x.numel() < 2**31 - 1:
-        # Here old CUDA builds can fail with no error to catch. The result is torch's either way.
+    if faults.is_near_nonzero_limit(x.device, x.numel()):
         with hosted:
             return nonzero(x, as_tuple=as_tuple)
     try:
         return function(*args, **kwargs)
     except RuntimeError as error:
-        if not faults.is_past_nonzero_limit(error, [x]):
+        if not faults.is_past_nonzero_limit(error, [x.numel()]):
             raise
         detail = f"{describe(x)} is too large for torch; searched it in pieces"
         return repair("nonzero", detail, error, lambda: nonzero(x, as_tuple=as_tuple))
+
+
+def _broadcast_size(x: Tensor, mask: Tensor) -> int:
+    pairs = itertools.zip_longest(reversed(x.shape), reversed(mask.shape), fillvalue=1)
+    return math.prod(b if a == 1 else a for a, b in pairs)
+
+
+def _masked_select(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    x, mask, *others = _operands(function, args, kwargs, "mask")
+    if (
+        isinstance(x, Tensor)
+        and isinstance(mask, Tensor)
+        and not others
+        and kwargs.keys() <= {"input", "mask"}
+        and (mask.dtype, mask.device) == (torch.bool, x.device)
+        and not getattr(x, "is_nested", False)
+        and faults.is_near_nonzero_limit(x.device, _broadcast_size(x, mask))
+    ):
+        with hosted:
+            return masked_select(x, mask)
+    return _selecting(masked_select, "mask")(function, *args, **kwargs)
 
 
 def _selecting(op: Callable[..., Tensor], *names: str) -> Callable[..., Any]:
@@ -111,7 +133,7 @@ def _selecting(op: Callable[..., Tensor], *names: str) -> Callable[..., Any]:
             operands = _operands(function, args, kwargs, *names)
             x, chooser = operands[0], operands[-1]
             known = faults.is_across_devices(error, x, [chooser]) or faults.is_past_nonzero_limit(
-                error, [x, chooser]
+                error, [_broadcast_size(x, chooser)]
             )
             if not known or not kwargs.keys() <= {"input", *names}:
                 raise
@@ -178,7 +200,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(REDUCTIONS, _reduce),
     "nonzero": _nonzero,
     "where": _nonzero,
-    "masked_select": _selecting(masked_select, "mask"),
+    "masked_select": _masked_select,
     "gather": _selecting(gather, "dim", "index"),
     "index_select": _selecting(index_select, "dim", "index"),
     "clamp_": _clamp,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable
 
+import torch
 from torch import Tensor
 
 from tritonsafe._modes import hosted, is_capturing
@@ -11,7 +12,7 @@ from tritonsafe._repairs import report_repair
 from tritonsafe_kernels.memory import is_out_of_memory
 
 #: Old CUDA builds refuse a mask of 2^31 elements, and fail in other ways somewhat below that.
-LARGE_MASK = 2**30
+LARGE_MASK, INT_MAX = 2**30, 2**31 - 1
 
 
 def describe(x: Tensor) -> str:
@@ -28,11 +29,19 @@ def is_across_devices(error: Exception, x: Tensor, others: Iterable[Tensor]) -> 
     )
 
 
-def is_past_nonzero_limit(error: Exception, masks: Iterable[Tensor]) -> bool:
+def is_past_nonzero_limit(error: Exception, sizes: Iterable[int]) -> bool:
+    """`sizes` are those of the masks that were searched, after any broadcasting."""
     signs = ("INT_MAX", "overflow", "negative dimension")
-    return any(sign in str(error) for sign in signs) and any(
-        mask.numel() > LARGE_MASK for mask in masks
-    )
+    return any(sign in str(error) for sign in signs) and any(size > LARGE_MASK for size in sizes)
+
+
+def is_near_nonzero_limit(device: torch.device, size: int) -> bool:
+    """There, old CUDA builds fail with no error to catch, so the stock op must not be tried.
+
+    Ours gives torch's result, so using it is no repair.
+    """
+    is_near = type(size) is int and LARGE_MASK < size < INT_MAX  # a symbolic size is left alone
+    return is_near and device.type != "cpu" and not is_capturing()
 
 
 def repair(op: str, detail: str, error: Exception, mend: Callable[[], Any]) -> Any:

@@ -5,14 +5,24 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tritonsafe._errors import add_note
-from tritonsafe._guard.faults import describe, is_across_devices, is_past_nonzero_limit, repair
+from tritonsafe._guard.faults import (
+    describe,
+    is_across_devices,
+    is_near_nonzero_limit,
+    is_past_nonzero_limit,
+    repair,
+)
+from tritonsafe._modes import hosted
 from tritonsafe._ops.index import index, index_put_
 from tritonsafe_kernels.index.keys import tensors_in
 
 WATCHED = (Tensor, np.number, np.bool_)
+
+_MASKS = (torch.bool, torch.uint8)
 
 
 class Subscripted:
@@ -24,6 +34,9 @@ class Subscripted:
         self.x = x
 
     def __getitem__(self, key: Any) -> Any:
+        if _has_mask_near_limit(self.x, key):
+            with hosted:
+                return index(self.x, key)
         try:
             return self.x[key]
         except (RuntimeError, IndexError) as error:
@@ -33,6 +46,10 @@ class Subscripted:
             return repair("index", detail, error, lambda: index(self.x, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if _has_mask_near_limit(self.x, key) and not _is_masked_fill(key, value):
+            with hosted:
+                index_put_(self.x, key, value)
+            return
         try:
             self.x[key] = value
         except (RuntimeError, IndexError) as error:
@@ -40,6 +57,20 @@ class Subscripted:
             if detail is None:
                 raise
             repair("index_put_", detail, error, lambda: index_put_(self.x, key, value))
+
+
+def _has_mask_near_limit(x: Any, key: Any) -> bool:
+    for part in key if type(key) is tuple else (key,):
+        is_mask = isinstance(part, Tensor) and part.dtype in _MASKS
+        if is_mask and is_near_nonzero_limit(part.device, part.numel()):
+            return isinstance(x, Tensor) and x.device == part.device
+    return False
+
+
+def _is_masked_fill(key: Any, value: Any) -> bool:
+    """torch writes one number from the host through one mask without searching the mask."""
+    is_number = not isinstance(value, Tensor) or (value.numel() == 1 and value.device.type == "cpu")
+    return is_number and len(list(tensors_in(key))) == 1
 
 
 def _diagnose(error: Exception, x: Any, key: Any, value: Any = None) -> str | None:
@@ -55,7 +86,7 @@ def _diagnose(error: Exception, x: Any, key: Any, value: Any = None) -> str | No
     values = [value] if isinstance(value, Tensor) else []
     if is_across_devices(error, x, indices + values):
         done = f"moved them to {x.device}"
-    elif is_past_nonzero_limit(error, indices):
+    elif is_past_nonzero_limit(error, (mask.numel() for mask in indices)):
         done = "searched the mask in pieces"
     else:
         return None

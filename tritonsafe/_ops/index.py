@@ -13,9 +13,10 @@ from tritonsafe._ops import samples, scriptable
 from tritonsafe._ops.arguments import as_integer, require_tensor
 from tritonsafe._ops.nonzero import nonzero
 from tritonsafe._ops.reshape import KERNEL_FROM as _WIDE_OFFSETS_FROM
-from tritonsafe._registry import Arguments, Implementation, Op
+from tritonsafe._registry import Arguments, Op, kernel
 from tritonsafe._triton import launcher
 from tritonsafe_kernels.index import fallback, keys
+from tritonsafe_kernels.layout import twin
 
 #: From this many indices, checking their range inside the kernel saves more than its launch costs.
 #: Not tuned on a GPU.
@@ -61,13 +62,14 @@ def _unreachable(x: Tensor, dim: int, index: Tensor, device: torch.device) -> st
 
 
 def _along_op(name: str, samples_for: Any) -> Op:
-    kernel = Implementation(
-        *("triton", "triton", 20, launcher("index", name), _unreachable),
+    along = kernel(
+        launcher("index", name),
+        refuses=_unreachable,
         is_worthwhile=lambda x, dim, index, device: (
             x.device != device or index.numel() >= _KERNEL_FROM
         ),
     )
-    return Op(name, getattr(fallback, name), samples_for, kernel)
+    return Op(name, getattr(fallback, name), samples_for, along)
 
 
 def _unwritable(x: Tensor, axes: Any, indices: Any, value: Tensor) -> str | None:
@@ -80,6 +82,14 @@ def _unwritable(x: Tensor, axes: Any, indices: Any, value: Tensor) -> str | None
     return None
 
 
+def _put_stand_ins(x: Tensor, axes: Any, indices: Any, value: Tensor) -> Iterator[Arguments]:
+    """Which value a repeated index ends up with is not defined, so there all are made equal."""
+    wrapped = [index.remainder(x.shape[axis]) for axis, index in zip(axes, indices)]
+    places = torch.stack(torch.broadcast_tensors(*wrapped)).flatten(1)
+    if places.unique(dim=1).shape != places.shape:
+        yield x, axes, indices, twin(value).fill_(1)
+
+
 def _is_wide(x: Tensor, *_: Any) -> bool:
     return x.numel() >= _WIDE_OFFSETS_FROM
 
@@ -88,13 +98,18 @@ INDEX = Op(
     "index",
     fallback.index,
     _index_samples,
-    Implementation("triton", "triton", 20, launcher("index", "index"), is_worthwhile=_is_wide),
+    kernel(launcher("index", "index"), is_worthwhile=_is_wide),
 )
 INDEX_PUT = Op(
     "index_put_",
     fallback.index_put_,
     _put_samples,
-    Implementation("triton", "triton", 20, launcher("index", "index_put_"), _unwritable, _is_wide),
+    kernel(
+        launcher("index", "index_put_"),
+        refuses=_unwritable,
+        is_worthwhile=_is_wide,
+        stand_ins=_put_stand_ins,
+    ),
     in_place=True,
 )
 GATHER = _along_op("gather", _gather_samples)

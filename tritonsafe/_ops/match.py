@@ -7,11 +7,12 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from tritonsafe import _settings
-from tritonsafe._modes import is_capturing
+from tritonsafe._modes import is_recording_cuda_graph, route
 from tritonsafe._ops import samples
 from tritonsafe._ops.arguments import as_integer, require_choice, require_tensor
-from tritonsafe._registry import Arguments, Implementation, Op, with_scratch
+from tritonsafe._ops.custom import custom_op
+from tritonsafe._registry import Arguments, Implementation, Op, kernel, with_scratch
+from tritonsafe._repairs import report_repair
 from tritonsafe._triton import launcher
 from tritonsafe_kernels.match import dense, tiled
 from tritonsafe_kernels.match.rules import MAX_THRESHOLDS, RULES, Options, overlap
@@ -35,9 +36,21 @@ def _samples(device: torch.device) -> Iterator[Arguments]:
     boxes, anchors = samples.awkward_matching(device)
     plain = Options(RULES["detectron2"], (0.3, 0.7), (0, -1, 1), "ties", 0.0, None, "union", None)
     yield boxes, anchors, plain
-    ignore = (samples.scrambled(len(anchors), below=9) == 0).to(device)
-    other = plain._replace(rules=RULES["mmdet"], low_quality="first", ignore=ignore)
+    other = plain._replace(rules=RULES["mmdet"], low_quality="first", ignore=_some_ignored(anchors))
     yield torch.cat([boxes + 500, boxes]), anchors, other
+
+
+def _stand_ins(boxes: Tensor, anchors: Tensor, options: Options) -> Iterator[Arguments]:
+    """The caller's options on awkward input: few boxes, then enough to be shared among programs."""
+    some, anchors = samples.awkward_matching(anchors.device)
+    if options.ignore is not None:
+        options = options._replace(ignore=_some_ignored(anchors))
+    yield some, anchors, options
+    yield torch.cat([some + 500, some, some + 0.7, some]), anchors, options
+
+
+def _some_ignored(anchors: Tensor) -> Tensor:
+    return (samples.scrambled(len(anchors), below=9) == 0).to(anchors.device)
 
 
 def _tiled_refuses(boxes: Tensor, anchors: Tensor, options: Options) -> str | None:
@@ -57,20 +70,61 @@ def _kernel_refuses(boxes: Tensor, anchors: Tensor, options: Options) -> str | N
 
 
 def _tiling_pays(boxes: Tensor, anchors: Tensor, options: Options) -> bool:
-    pairs = len(boxes) * len(anchors)
-    if anchors.device.type == "cpu":
-        return pairs >= _TILED_FROM and len(anchors) >= 256
-    # It waits for the device at each step, so there it is for what one dense chunk cannot hold.
-    return pairs * dense.BYTES_PER_PAIR > _settings.current.scratch
+    """It waits for the device at each step, so a GPU is better off with the dense pieces."""
+    is_large = len(boxes) * len(anchors) >= _TILED_FROM and len(anchors) >= 256
+    return is_large and anchors.device.type == "cpu"
 
 
 MATCH = Op(
     "match_boxes",
     with_scratch(dense.match),
     _samples,
-    Implementation("triton", "triton", 20, launcher("match", "match"), _kernel_refuses),
+    kernel(
+        launcher("match", "match"),
+        refuses=_kernel_refuses,
+        stand_ins=_stand_ins,
+        oldest_triton=(2, 1),
+    ),
     Implementation("tiled", "torch", 10, with_scratch(tiled.match), _tiled_refuses, _tiling_pays),
 )
+
+
+def _dispatch(boxes: Tensor, anchors: Tensor, options: Options, backend: str | None) -> Any:
+    if len(boxes) == 0 or len(anchors) == 0:
+        MATCH.require(backend, anchors.device)
+        return dense.match_whole(boxes, anchors, options)
+    return MATCH(backend, anchors.device, boxes, anchors, options)
+
+
+def _run_compiled(
+    boxes: Tensor, anchors: Tensor, backend: str | None, rules: str, *rest: Any
+) -> Any:
+    if len(boxes) * len(anchors) >= 2**31 - 1:  # a plugin cannot log this from inside a graph
+        sizes = f"{len(boxes):,} boxes x {len(anchors):,} anchors"
+        report_repair("match_boxes", f"{sizes} in compiled code; matched them without the matrix")
+    return tuple(_dispatch(boxes, anchors, _unpacked(rules, *rest), backend))
+
+
+def _fake(boxes: Tensor, anchors: Tensor, backend: str | None, rules: str, *rest: Any) -> Any:
+    return dense.match_whole(boxes.new_empty((0, 4)), anchors, _unpacked(rules, *rest))
+
+
+def _unpacked(rules: str, *rest: Any) -> Options:
+    return Options._make((RULES[rules], *rest, None))
+
+
+custom_op(
+    "match_boxes",
+    "(Tensor boxes, Tensor anchors, str? backend, str rules, float[] thresholds, int[] labels, "
+    "str? low_quality, float min_iou, Tensor? ignore, str over) -> (Tensor, Tensor, Tensor)",
+    _run_compiled,
+    _fake,
+)
+
+
+def _as_custom_op(boxes: Tensor, anchors: Tensor, options: Options, backend: str | None) -> Any:
+    rules, *rest, _ = options
+    return torch.ops.tritonsafe.match_boxes(boxes, anchors, backend, rules.name, *rest)
 
 
 def match_boxes(
@@ -123,15 +177,24 @@ def match_boxes(
     if iou is None:
         boxes, anchors = _cast(boxes, anchors, options)
 
-    if is_capturing():
+    way = route("match_boxes", can_trace=iou is None)
+    if way == "stock" and not is_recording_cuda_graph():
         return Matches(*dense.match_whole(boxes, anchors, options))
-    if len(boxes) == 0 or len(anchors) == 0:
-        MATCH.require(backend, anchors.device)
-        return Matches(*dense.match_whole(boxes, anchors, options))
-    found = Matches(*MATCH(backend, anchors.device, boxes.detach(), anchors.detach(), options))
-    if torch.is_grad_enabled() and (boxes.requires_grad or anchors.requires_grad) and iou is None:
-        return found._replace(iou=_differentiable_iou(boxes, anchors, options, found, backend))
-    return found
+    match = _as_custom_op if way == "traced" else _dispatch
+    found = Matches(*match(boxes.detach(), anchors.detach(), options, backend))
+    needs_grad = torch.is_grad_enabled() and (boxes.requires_grad or anchors.requires_grad)
+    if not needs_grad or iou is not None or boxes.shape[0] == 0 or anchors.shape[0] == 0:
+        return found
+
+    # The same overlaps, computed again from each anchor's best box where autograd can see.
+    best = found.box
+    if options.low_quality and options.reassigns:
+        plain = Options(options.rules, [0.5], [0, 1], None, 0.0, ignore, over, None)
+        best = match(boxes.detach(), anchors.detach(), plain, backend)[0]
+    again = overlap(boxes[best], anchors, options)
+    return Matches(
+        found.box, found.label, again if ignore is None else again.masked_fill(ignore, -1)
+    )
 
 
 def _check_tensors(boxes: Tensor, anchors: Tensor, ignore: Any, columns: int | None) -> None:
@@ -182,15 +245,3 @@ def _cast(boxes: Tensor, anchors: Tensor, options: Options) -> tuple[Tensor, Ten
     if options.rules.float32 or (options.rules.widen and mixed):
         return boxes.float(), anchors.float()
     return boxes, anchors
-
-
-def _differentiable_iou(
-    boxes: Tensor, anchors: Tensor, options: Options, found: Matches, backend: str | None
-) -> Tensor:
-    """The same values, computed again from each anchor's best box where autograd can see."""
-    best = found.box
-    if options.low_quality and options.reassigns:
-        plain = options._replace(low_quality=None)
-        best = MATCH(backend, anchors.device, boxes.detach(), anchors.detach(), plain)[0]
-    iou = overlap(boxes[best], anchors, options)
-    return iou if options.ignore is None else iou.masked_fill(options.ignore, -1)

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Literal, overload
+from typing import Any, Iterator, Literal, overload
 
 import torch
 from torch import Tensor
 
-from tritonsafe._modes import is_capturing, is_plain
+from tritonsafe._modes import is_plain, route
 from tritonsafe._ops import samples, scriptable
 from tritonsafe._ops.arguments import require_tensor
-from tritonsafe._registry import Arguments, Implementation, Op, with_scratch
+from tritonsafe._ops.custom import custom_op
+from tritonsafe._registry import Arguments, Implementation, Op, kernel, with_scratch
 from tritonsafe._triton import launcher
-from tritonsafe_kernels.nonzero import fallback, sparse
+from tritonsafe_kernels.nonzero import fallback, large, sparse
 
 #: Below this many elements torch is called directly, because no other path repays its set-up.
 _SMALL = 2**18
 
-#: torch's CPU `nonzero` makes no temporaries, so it is given anything well below INT_MAX whole.
-_WHOLE_ON_CPU = 2**30
+_CUDA_HAS_NO_LIMIT = torch.__version__ >= (2, 6)  # type: ignore[operator]
 
 #: From this many elements the passes over memory outweigh the launches. Not tuned on a GPU.
 _KERNEL_FROM = 2**22
@@ -44,20 +44,37 @@ def _is_sparse(x: Tensor) -> bool:
     return is_candidate and sparse.looks_sparse(x)
 
 
+def _is_for_torch(x: Tensor) -> bool:
+    """On a GPU, torch's own op is tried first. The reference follows if it runs out of memory.
+
+    A broadcast input can be larger than any memory, and only the reference counts before it starts.
+    """
+    return x.device.type != "cpu" and not (x.numel() > 2**32 and 0 in x.stride())
+
+
+def _is_within_torchs_limit(x: Tensor) -> bool:
+    has_no_limit = x.device.type == "cuda" and _CUDA_HAS_NO_LIMIT and _is_for_torch(x)
+    return has_no_limit or x.numel() <= large.PIECE
+
+
 NONZERO = Op(
     "nonzero",
     with_scratch(fallback.nonzero),
     _nonzero_samples,
-    Implementation(
-        *("triton", "triton", 20, with_scratch(launcher("nonzero", "nonzero"))),
+    kernel(
+        with_scratch(launcher("nonzero", "nonzero")),
         is_worthwhile=lambda x: x.numel() >= _KERNEL_FROM,
     ),
     Implementation(
         "sparse", "torch", 10, with_scratch(sparse.nonzero), _sparse_refuses, _is_sparse
     ),
+    Implementation("whole", "torch", 5, torch.nonzero, is_worthwhile=_is_within_torchs_limit),
     Implementation(
-        *("whole", "torch", 5, torch.nonzero),
-        is_worthwhile=lambda x: x.device.type == "cpu" and x.numel() <= _WHOLE_ON_CPU,
+        "large",
+        "torch",
+        4,
+        large.nonzero,
+        is_worthwhile=lambda x: x.numel() > large.PIECE and _is_for_torch(x),
     ),
 )
 
@@ -65,15 +82,61 @@ MASKED_SELECT = Op(
     "masked_select",
     with_scratch(fallback.masked_select),
     _select_samples,
-    Implementation(
-        *("triton", "triton", 20, with_scratch(launcher("nonzero", "masked_select"))),
+    kernel(
+        with_scratch(launcher("nonzero", "masked_select")),
         is_worthwhile=lambda x, mask: x.numel() >= _KERNEL_FROM,
     ),
     Implementation(
-        *("sparse", "torch", 10, with_scratch(sparse.masked_select)),
+        "sparse",
+        "torch",
+        10,
+        with_scratch(sparse.masked_select),
         refuses=lambda x, mask: _sparse_refuses(mask),
         is_worthwhile=lambda x, mask: _is_sparse(mask),
     ),
+    Implementation(
+        "whole",
+        "torch",
+        5,
+        torch.masked_select,
+        is_worthwhile=lambda x, mask: _is_for_torch(mask) and _is_within_torchs_limit(mask),
+    ),
+    Implementation(
+        "large",
+        "torch",
+        4,
+        with_scratch(large.masked_select),
+        is_worthwhile=lambda x, mask: x.numel() > large.PIECE and _is_for_torch(mask),
+    ),
+)
+
+
+def _hits() -> Any:
+    return torch.library.get_ctx().new_dynamic_size()
+
+
+def _save_mask(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(inputs[1])
+
+
+def _scatter_gradient(ctx: Any, grad: Tensor) -> Any:
+    (mask,) = ctx.saved_tensors
+    return grad.new_zeros(mask.shape).masked_scatter(mask, grad), None, None
+
+
+custom_op(
+    "nonzero",
+    "(Tensor x, str? backend) -> Tensor",
+    lambda x, backend: NONZERO(backend, x.device, x).t().contiguous().t(),  # whoever computed it
+    lambda x, backend: x.new_empty((x.dim(), _hits()), dtype=torch.int64).t(),
+)
+custom_op(
+    "masked_select",
+    "(Tensor x, Tensor mask, str? backend) -> Tensor",
+    lambda x, mask, backend: MASKED_SELECT(backend, x.device, x, mask),
+    lambda x, mask, backend: x.new_empty((_hits(),)),
+    backward=_scatter_gradient,
+    setup_context=_save_mask,
 )
 
 
@@ -97,9 +160,16 @@ def nonzero(
     tensor for each axis. NaN counts as nonzero and -0.0 does not.
     """
     require_tensor("x", x)
-    if is_capturing() or (NONZERO.allows_shortcut(backend) and x.numel() < _SMALL):
+    way = route("nonzero", can_trace=True)
+    if way == "stock" or (
+        way == "eager" and NONZERO.allows_shortcut(backend) and x.numel() < _SMALL
+    ):
         return torch.nonzero(x, as_tuple=True) if as_tuple else torch.nonzero(x)
-    found: Tensor = NONZERO(backend, x.device, x[None] if as_tuple and x.dim() == 0 else x)
+    x = x[None] if as_tuple and x.dim() == 0 else x
+    if way == "traced":
+        found: Tensor = torch.ops.tritonsafe.nonzero(x.detach(), backend)
+    else:
+        found = NONZERO(backend, x.device, x)
     return found.unbind(1) if as_tuple else found
 
 
@@ -112,7 +182,8 @@ def masked_select(x: Tensor, mask: Tensor, *, backend: str | None = None) -> Ten
         raise TypeError(f"mask must have dtype torch.bool, got {mask.dtype}")
     if mask.device != x.device:
         mask = mask.to(x.device)
-    if is_capturing():
+    way = route("masked_select", can_trace=True)
+    if way == "stock":
         return torch.masked_select(x, mask)
     if mask.shape != x.shape:
         try:
@@ -121,7 +192,10 @@ def masked_select(x: Tensor, mask: Tensor, *, backend: str | None = None) -> Ten
             raise ValueError(
                 f"mask must broadcast with x, got shapes {tuple(mask.shape)} and {tuple(x.shape)}"
             ) from None
-    if MASKED_SELECT.allows_shortcut(backend) and x.numel() < _SMALL:
-        return torch.masked_select(x, mask)
-    selected: Tensor = MASKED_SELECT(backend, x.device, x, mask)
+    if way == "traced":
+        selected: Tensor = torch.ops.tritonsafe.masked_select(x, mask, backend)
+    elif MASKED_SELECT.allows_shortcut(backend) and x.numel() < _SMALL:
+        selected = torch.masked_select(x, mask)
+    else:
+        selected = MASKED_SELECT(backend, x.device, x, mask)
     return selected

@@ -10,7 +10,7 @@ from torch import Tensor
 from tritonsafe._modes import is_capturing, is_tracing
 from tritonsafe._ops import empty_shapes, samples, scriptable
 from tritonsafe._ops.arguments import as_integer, require_tensor
-from tritonsafe._registry import Arguments, Implementation, Op, resolve
+from tritonsafe._registry import Arguments, Op, kernel, resolve
 from tritonsafe._triton import launcher
 from tritonsafe_kernels.reshape import fallback
 
@@ -26,10 +26,7 @@ RESHAPE = Op(
     "reshape",
     fallback.reshape,
     _samples,
-    Implementation(
-        *("triton", "triton", 20, launcher("reshape", "reshape")),
-        is_worthwhile=lambda x, shape: x.numel() >= KERNEL_FROM,
-    ),
+    kernel(launcher("reshape", "reshape"), is_worthwhile=lambda x, shape: x.numel() >= KERNEL_FROM),
 )
 
 

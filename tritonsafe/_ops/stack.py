@@ -14,7 +14,7 @@ from torch import Tensor
 from tritonsafe._modes import is_capturing, is_plain
 from tritonsafe._ops import samples
 from tritonsafe._ops.arguments import as_integer, require_tensor
-from tritonsafe._registry import Arguments, Implementation, Op
+from tritonsafe._registry import Arguments, Op, kernel
 from tritonsafe._triton import launcher
 from tritonsafe_kernels.memory import is_sharing
 from tritonsafe_kernels.stack import fallback
@@ -84,8 +84,8 @@ STACK = Op(
     "stack",
     fallback.stack,
     _stack_samples,
-    Implementation(
-        *("triton", "triton", 20, launcher("stack", "stack")),
+    kernel(
+        launcher("stack", "stack"),
         is_worthwhile=lambda tensors, *_: len(tensors) >= _STACK_KERNEL_FROM,
     ),
 )
@@ -94,8 +94,8 @@ PACK = Op(
     "pack",
     fallback.pack,
     lambda device: [(_ragged(device),)],
-    Implementation(
-        *("triton", "triton", 20, launcher("stack", "pack")),
+    kernel(
+        launcher("stack", "pack"),
         # torch.cat is a single launch already, unless an input is strided.
         is_worthwhile=lambda tensors: (
             len(tensors) >= _STACK_KERNEL_FROM and not all(x.is_contiguous() for x in tensors)

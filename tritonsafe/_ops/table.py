@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+import torch
+
 from tritonsafe._ops.arguments import as_integer, require_choice
 from tritonsafe._ops.index import GATHER, INDEX, INDEX_PUT, INDEX_SELECT
 from tritonsafe._ops.match import MATCH
@@ -14,6 +16,11 @@ from tritonsafe._registry import Implementation
 
 _ROWS = NONZERO, MASKED_SELECT, MATCH, RESHAPE, INDEX, INDEX_PUT, GATHER, INDEX_SELECT, STACK, PACK
 OPS = {op.name: op for op in _ROWS}
+
+
+def has_kernel(op: str, device: torch.device) -> bool:
+    require_choice("op", op, *OPS)
+    return OPS[op].is_accelerated(device)
 
 
 def register(

@@ -1,4 +1,8 @@
-"""What patched code calls. While torch records a graph, each hook gives way to the stock code."""
+"""What patched code calls.
+
+While torch records a graph, each hook gives way to the stock code, unless its patch has asked
+`torch.compile` to break the graph for it or to trace it.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +12,15 @@ from typing import Any, Callable
 from tritonsafe import _log
 from tritonsafe._code.changes import Hook
 from tritonsafe._errors import Mismatch, RequestedError, summary
-from tritonsafe._modes import eagerly, hosted, is_capturing
+from tritonsafe._modes import eagerly, hosted, is_capturing, is_dynamo_tracing, route
 from tritonsafe_kernels.memory import is_out_of_memory
 
 
 class Usage:
     """What has become of one patch since it was applied."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, under_compile: str = "stock") -> None:
+        self.name, self.under_compile = name, under_compile
         self.calls = 0
         #: Why the patch has switched itself off.
         self.fault: str | None = None
@@ -24,10 +28,14 @@ class Usage:
         self.mismatch: str | None = None
 
 
+def _route(usage: Usage) -> str:
+    if usage.under_compile == "stock":
+        return "stock" if is_capturing() else "eager"
+    return route(usage.name, usage.under_compile == "trace")
+
+
 def replacing(stock: FunctionType, replacement: Callable[..., Any], usage: Usage) -> Hook:
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        if is_capturing():
-            return stock(*args, **kwargs)
+    def attempt(args: Any, kwargs: Any) -> Any:
         usage.calls += 1
         try:
             with hosted:
@@ -35,6 +43,21 @@ def replacing(stock: FunctionType, replacement: Callable[..., Any], usage: Usage
         except Mismatch as mismatch:
             usage.mismatch = f"some calls ran the stock code: {mismatch}"
         return stock(*args, **kwargs)
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        way = _route(usage)
+        if way == "stock":
+            return stock(*args, **kwargs)
+        if way == "traced":
+            try:
+                return replacement(stock, *args, **kwargs)
+            except Mismatch:
+                return stock(*args, **kwargs)
+        return (
+            attempt(args, kwargs)
+            if usage.under_compile == "stock"
+            else eagerly(attempt, args, kwargs)
+        )
 
     return hook
 
@@ -59,6 +82,10 @@ class _Deferred:
     def __init__(self, producer: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.producer, self.args = producer, args
 
+    def make(self) -> Any:
+        producer = self.producer
+        return producer(*self.args)
+
     @property
     def device(self) -> Any:
         return self.args[0].device
@@ -67,39 +94,76 @@ class _Deferred:
         return _Deferred(self.producer, tuple(arg.to(*args, **kwargs) for arg in self.args))
 
 
-def deferring(producer: Callable[..., Any]) -> Callable[..., Any]:
-    return producer if is_capturing() else lambda *args: _Deferred(producer, args)
+# The hooks of a `Fuse` patch are callable objects, and return methods. Those are the forms that
+# `torch.compile` can trace in every version: torch 2.1 and 2.4 fail on a closure here.
 
 
-def fusing(fused: Callable[..., Any], usage: Usage) -> Hook:
-    def attempt(consumer: Callable[[Any], Any], call: _Deferred) -> Any:
-        result = NotImplemented
+class Deferring:
+    """The hook around the producer."""
+
+    def __init__(self, usage: Usage) -> None:
+        self.usage = usage
+
+    def __call__(self, producer: Callable[..., Any]) -> Callable[..., Any]:
+        return producer if _route(self.usage) == "stock" else _Producer(producer).defer
+
+
+class Fusing:
+    """The hook around the consumer."""
+
+    def __init__(self, fused: Callable[..., Any], usage: Usage) -> None:
+        self.fused, self.usage = fused, usage
+
+    def __call__(self, consumer: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return _Consumer(self, consumer).consume
+
+    def trace(self, consumer: Callable[[Any], Any], call: _Deferred) -> Any:
+        """It counts no calls, because each new count would compile the graph again."""
+        fused = self.fused
+        try:
+            result = fused(call.producer, consumer, *call.args)
+        except Mismatch:
+            result = NotImplemented
+        return consumer(call.make()) if result is NotImplemented else result
+
+    def attempt(self, consumer: Callable[[Any], Any], call: _Deferred) -> Any:
+        usage, result = self.usage, NotImplemented
         try:
             if usage.fault is None:
                 with hosted:
-                    result = fused(call.producer, consumer, *call.args)
+                    result = self.fused(call.producer, consumer, *call.args)
         except Mismatch as mismatch:
             usage.mismatch = f"some calls ran the stock code: {mismatch}"
         except Exception as error:
             if isinstance(error, RequestedError) or is_out_of_memory(error):
                 raise
             # If the stock code raises too, the input is at fault and that is the error.
-            result = consumer(call.producer(*call.args))
+            result = consumer(call.make())
             usage.fault = f"the stock code runs, because the fused code raised {summary(error)}"
             _log.warn(f"{usage.name}: {usage.fault}")
             return result
         if result is NotImplemented:
-            return consumer(call.producer(*call.args))
+            return consumer(call.make())
         usage.calls += 1
         return result
 
-    def hook(consumer: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        # torch.compile may trace one half and not the other, so this one accepts either.
-        def consume(value: Any) -> Any:
-            if isinstance(value, _Deferred):
-                return eagerly(attempt, consumer, value)
+
+class _Producer:
+    def __init__(self, producer: Callable[..., Any]) -> None:
+        self.producer = producer
+
+    def defer(self, *args: Any) -> _Deferred:
+        return _Deferred(self.producer, args)
+
+
+class _Consumer:
+    def __init__(self, fusing: Fusing, consumer: Callable[[Any], Any]) -> None:
+        self.fusing, self.consumer = fusing, consumer
+
+    def consume(self, value: Any) -> Any:
+        fusing, consumer = self.fusing, self.consumer
+        if not isinstance(value, _Deferred):  # torch.compile may trace one half and not the other
             return consumer(value)
-
-        return consume
-
-    return hook
+        if is_dynamo_tracing() and _route(fusing.usage) == "traced":
+            return fusing.trace(consumer, value)
+        return eagerly(fusing.attempt, consumer, value)

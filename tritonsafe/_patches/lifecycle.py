@@ -20,7 +20,7 @@ class LivePatch:
         self.module, _, self.qualname = patch.target.partition(":")
         #: waiting, applied, skipped, disabled or failed.
         self.state, self.detail = "waiting", f"{self.module} has not been imported"
-        self.usage = hooks.Usage(patch.target)
+        self.usage = hooks.Usage(patch.target, getattr(patch, "under_compile", "stock"))
         self._functions: list[FunctionType] = []
 
     @property
@@ -92,7 +92,7 @@ class LivePatch:
                 for node in selection.occurrences(definition, text)
             ]
         assert isinstance(patch, Fuse)
-        pair = hooks.deferring, hooks.fusing(patch.fused, self.usage)
+        pair = hooks.Deferring(self.usage), hooks.Fusing(patch.fused, self.usage)
         found = selection.handovers(definition, patch.producer, patch.consumer)
         return [chosen for nodes in found for chosen in zip(nodes, pair)]
 

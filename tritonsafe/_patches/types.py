@@ -5,10 +5,13 @@ from __future__ import annotations
 import ast
 import re
 from dataclasses import dataclass
-from typing import Any, Callable, Mapping, Optional, Sequence
+from typing import Any, Callable, Literal, Mapping, Optional, Sequence, get_args
 
 #: Given the stock function or class: why it is not the code that the patch expects, or None.
 Check = Callable[[Any], Optional[str]]
+
+#: What `torch.compile` does with a patch: leave it out, break the graph to run it, or trace it.
+UnderCompile = Literal["stock", "break", "trace"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Patch:
             value = getattr(self, name, callable)
             if not callable(value) and not (name == "check" and value is None):
                 raise TypeError(f"{name} must be callable, got {value!r}")
+        if (way := getattr(self, "under_compile", "stock")) not in get_args(UnderCompile):
+            raise ValueError(f"under_compile must be one of {get_args(UnderCompile)}, got {way!r}")
 
 
 def _require_expressions(*texts: str) -> None:
@@ -51,6 +56,7 @@ class Replace(Patch):
 
     replacement: Callable[..., Any]
     check: Check | None = None
+    under_compile: UnderCompile = "stock"
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,7 @@ class Fuse(Patch):
     consumer: str
     fused: Callable[..., Any]
     check: Check | None = None
+    under_compile: UnderCompile = "stock"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -16,7 +16,8 @@ from torch import Tensor
 from tritonsafe_kernels.addressing import MOVE_BLOCK, locate, positions, words
 from tritonsafe_kernels.autograd import differentiable
 from tritonsafe_kernels.index.keys import advanced_key, check_range, indexed_position, result_shape
-from tritonsafe_kernels.layout import as_words, launching_on, plan_walk
+from tritonsafe_kernels.launching import launch
+from tritonsafe_kernels.layout import as_words, plan_walk
 from tritonsafe_kernels.memory import allocate
 
 
@@ -118,11 +119,22 @@ def _read(access: _Access, dtype: torch.dtype, limit: Optional[int] = None) -> O
         step=access.step,
     )
     faults = None if limit is None else torch.zeros(1, dtype=torch.int32, device=device)
-    with launching_on(device):
-        gather_kernel[(triton.cdiv(walk.units, MOVE_BLOCK),)](
-            *(access.x, access.chosen, target, faults, walk.table, walk.units),
-            *(access.step // walk.lanes, limit or 0, walk.rank, walk.lanes, MOVE_BLOCK),
-        )
+    launch(
+        gather_kernel,
+        triton.cdiv(walk.units, MOVE_BLOCK),
+        device,
+        access.x,
+        access.chosen,
+        target,
+        faults,
+        walk.table,
+        walk.units,
+        access.step // walk.lanes,
+        limit or 0,
+        RANK=walk.rank,
+        LANES=walk.lanes,
+        BLOCK=MOVE_BLOCK,
+    )
     # Waiting for the flag also keeps pinned memory alive for as long as the kernel reads it.
     return None if faults is not None and int(faults) else out
 
@@ -185,11 +197,20 @@ def index_put_(x: Tensor, axes: Sequence[int], indices: Sequence[Tensor], value:
                 index=access.index_strides(),
                 step=access.step,
             )
-            with launching_on(x.device):
-                put_kernel[(triton.cdiv(walk.units, MOVE_BLOCK),)](
-                    *(access.x, access.chosen, source, walk.table, walk.units),
-                    *(access.step // walk.lanes, walk.rank, walk.lanes, MOVE_BLOCK),
-                )
+            launch(
+                put_kernel,
+                triton.cdiv(walk.units, MOVE_BLOCK),
+                x.device,
+                access.x,
+                access.chosen,
+                source,
+                walk.table,
+                walk.units,
+                access.step // walk.lanes,
+                RANK=walk.rank,
+                LANES=walk.lanes,
+                BLOCK=MOVE_BLOCK,
+            )
         return x
 
     def backward(grad: Tensor, *indices: Tensor) -> List[Tensor]:

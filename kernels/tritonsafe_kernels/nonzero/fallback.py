@@ -53,6 +53,15 @@ def count(x: Tensor, scratch: int) -> int:
     return int(found) * (x.numel() // core.numel())
 
 
+def coordinates(x: Tensor, region: Region) -> Tensor:
+    """Where in `x` the nonzero elements of one region are."""
+    found = torch.nonzero(x[region])
+    for axis, part in enumerate(region):
+        if part.start:
+            found[:, axis].add_(part.start)
+    return found
+
+
 def nonzero(x: Tensor, scratch: int) -> Tensor:
     """`torch.nonzero(x)`, column-major like torch's."""
     x = x.detach()
@@ -64,9 +73,7 @@ def nonzero(x: Tensor, scratch: int) -> Tensor:
     for region in regions(x.shape, limit):
         if done == len(out):
             break
-        found = torch.nonzero(x[region])
-        for axis, part in enumerate(region):
-            found[:, axis] += part.start
+        found = coordinates(x, region)
         out[done : done + len(found)] = found
         done += len(found)
     return out

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonsafe_kernels.addressing import divide, locate, positions, words
-from tritonsafe_kernels.layout import Walk, as_words, device_table, launching_on, plan_walk
+from tritonsafe_kernels.launching import launch
+from tritonsafe_kernels.layout import Walk, as_words, device_table, plan_walk
 from tritonsafe_kernels.memory import allocate
 from tritonsafe_kernels.nonzero.fallback import count, selection
 
@@ -144,8 +145,19 @@ def _scan(x: Tensor, scratch: int) -> _Scan:
     if blocks * (BLOCK // 8 + 8) <= scratch:  # otherwise the second pass reads x again
         bits = torch.empty(blocks * BLOCK // 16, dtype=torch.int16, device=x.device)
     magnitude = _MAGNITUDE.get(x.dtype, -1)
-    count_kernel[(blocks,)](
-        *(source, table, counts, bits, size, rank, magnitude, pairs, BLOCK),
+    launch(
+        count_kernel,
+        blocks,
+        x.device,
+        source,
+        table,
+        counts,
+        bits,
+        size,
+        RANK=rank,
+        MAGNITUDE=magnitude,
+        PAIRS=pairs,
+        BLOCK=BLOCK,
         num_warps=8 if rank else 2,
     )
     ends = counts.cumsum_(0)
@@ -159,10 +171,25 @@ def _walk_elements(x: Tensor, strides: "tuple[int, ...]") -> Walk:
 def _emit(
     scan: _Scan, out: Tensor, values: Optional[Tensor], table: Optional[Tensor], rank: int
 ) -> None:
-    lanes = 1 if values is None else out.numel() // scan.total
-    emit_kernel[(len(scan.ends),)](
-        *(scan.x, scan.table, scan.ends, scan.bits, scan.size, out, scan.total, values, table),
-        *(scan.rank, scan.magnitude, scan.pairs, rank, lanes, BLOCK),
+    launch(
+        emit_kernel,
+        len(scan.ends),
+        out.device,
+        scan.x,
+        scan.table,
+        scan.ends,
+        scan.bits,
+        scan.size,
+        out,
+        scan.total,
+        values,
+        table,
+        RANK=scan.rank,
+        MAGNITUDE=scan.magnitude,
+        PAIRS=scan.pairs,
+        OUT_RANK=rank,
+        LANES=1 if values is None else out.numel() // scan.total,
+        BLOCK=BLOCK,
         num_warps=8,
     )
 
@@ -178,12 +205,11 @@ def nonzero(x: Tensor, scratch: int) -> Tensor:
     if x.numel() == 0 or x.dim() == 0:
         return torch.nonzero(x)
     _fail_early(x, x.dim(), torch.int64, scratch)
-    with launching_on(x.device):
-        shape = device_table(x.shape, x.device) if x.dim() > 1 else None
-        scan = _scan(x, scratch)
-        out = allocate((x.dim(), scan.total), torch.int64, x.device)
-        if scan.total:
-            _emit(scan, out, None, shape, x.dim())
+    shape = device_table(x.shape, x.device) if x.dim() > 1 else None
+    scan = _scan(x, scratch)
+    out = allocate((x.dim(), scan.total), torch.int64, x.device)
+    if scan.total:
+        _emit(scan, out, None, shape, x.dim())
     return out.t()
 
 
@@ -196,12 +222,11 @@ def masked_select(x: Tensor, mask: Tensor, scratch: int) -> Tensor:
     def forward() -> Tensor:
         values = as_words(x)
         lanes = values.numel() // x.numel()
-        with launching_on(x.device):
-            walk = _walk_elements(x, tuple(step // lanes for step in values.stride()[: x.dim()]))
-            scan = _scan(mask, scratch)
-            out = allocate((scan.total,), x.dtype, x.device)
-            if scan.total:
-                _emit(scan, as_words(out), values, walk.table, walk.rank)
+        walk = _walk_elements(x, tuple(step // lanes for step in values.stride()[: x.dim()]))
+        scan = _scan(mask, scratch)
+        out = allocate((scan.total,), x.dtype, x.device)
+        if scan.total:
+            _emit(scan, as_words(out), values, walk.table, walk.rank)
         return out
 
     return selection(forward, x, mask, scratch)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tritonsafe_kernels.addressing import MOVE_BLOCK, locate, positions, words
 from tritonsafe_kernels.autograd import differentiable
-from tritonsafe_kernels.layout import as_words, launching_on, plan_walk
+from tritonsafe_kernels.launching import launch
+from tritonsafe_kernels.layout import as_words, plan_walk
 from tritonsafe_kernels.memory import allocate
 
 
@@ -36,10 +37,18 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
         if out.numel():
             source = as_words(x)
             walk = plan_walk(source.shape, source.element_size(), x.device, source.stride())
-            with launching_on(x.device):
-                copy_kernel[(triton.cdiv(walk.units, MOVE_BLOCK),)](
-                    source, as_words(out), walk.table, walk.units, walk.rank, walk.lanes, MOVE_BLOCK
-                )
+            launch(
+                copy_kernel,
+                triton.cdiv(walk.units, MOVE_BLOCK),
+                x.device,
+                source,
+                as_words(out),
+                walk.table,
+                walk.units,
+                RANK=walk.rank,
+                LANES=walk.lanes,
+                BLOCK=MOVE_BLOCK,
+            )
         return out
 
     before = x.shape

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from tritonsafe_kernels.addressing import MOVE_BLOCK, divide, words
 from tritonsafe_kernels.autograd import differentiable
-from tritonsafe_kernels.layout import VECTOR_BYTES, as_words, device_table, launching_on
+from tritonsafe_kernels.launching import launch
+from tritonsafe_kernels.layout import VECTOR_BYTES, as_words, device_table
 from tritonsafe_kernels.memory import allocate
 from tritonsafe_kernels.stack.fallback import padded
 
@@ -135,10 +136,8 @@ def _join(
             table += (room[axis], sizes[axis], strides[axis] // lanes)
         programs += -(-units // MOVE_BLOCK)
         start += units * lanes
-    with launching_on(out.device):
-        join_kernel[(programs,)](
-            target, device_table(table, out.device), len(regions), len(room), widest, MOVE_BLOCK
-        )
+    arguments = target, device_table(table, out.device), len(regions), len(room)
+    launch(join_kernel, programs, out.device, *arguments, LANES=widest, BLOCK=MOVE_BLOCK)
     return out
 
 

@@ -36,15 +36,21 @@ def _match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors:
 
     corners = boxes.convert("xyxy").bbox, anchors.convert("xyxy").bbox
     low_quality = "ties" if matcher.allow_low_quality_matches else None
-    return _matching.match_indices(
-        of_tensors, matcher, iou, *corners, "maskrcnn_benchmark", low_quality
+    ours, stock = _matching.checked_indices(
+        of_tensors, matcher, iou, "maskrcnn_benchmark", low_quality
     )
+    found = _matching.stock_while_it_fits(
+        lambda: matcher(iou(boxes, anchors)), *corners, suits_kernel=True
+    )
+    return _matching.run(ours, stock, *corners)[0] if found is None else found
 
 
 def _fuse(target: str) -> Fuse:
     reason = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
     target = f"maskrcnn_benchmark.modeling.{target}"
-    return Fuse(target, reason, "boxlist_iou", "self.proposal_matcher", _match)
+    return Fuse(
+        target, reason, "boxlist_iou", "self.proposal_matcher", _match, under_compile="break"
+    )
 
 
 plugin = Plugin(

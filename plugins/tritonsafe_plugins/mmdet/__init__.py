@@ -27,7 +27,13 @@ def _moved_in_v3(assigners: str, coders: str, nms: str) -> list[Guard | Replace]
 
 
 _V3 = [
-    Replace(f"{max_iou.V3}:MaxIoUAssigner.assign", _CROWDED, max_iou.assign_v3, max_iou.CHECK_V3),
+    Replace(
+        f"{max_iou.V3}:MaxIoUAssigner.assign",
+        _CROWDED,
+        max_iou.assign_v3,
+        max_iou.CHECK_V3,
+        under_compile="break",
+    ),
     *_moved_in_v3(
         "mmdet.models.task_modules.assigners",
         "mmdet.models.task_modules.coders",
@@ -35,7 +41,13 @@ _V3 = [
     ),
 ]
 _V2 = [
-    Replace(f"{max_iou.V2}:MaxIoUAssigner.assign", _CROWDED, max_iou.assign_v2, max_iou.CHECK_V2),
+    Replace(
+        f"{max_iou.V2}:MaxIoUAssigner.assign",
+        _CROWDED,
+        max_iou.assign_v2,
+        max_iou.CHECK_V2,
+        under_compile="break",
+    ),
     *_moved_in_v3(
         "mmdet.core.bbox.assigners", "mmdet.core.bbox.coder", "mmdet.core.post_processing.bbox_nms"
     ),

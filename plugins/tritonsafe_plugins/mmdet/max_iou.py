@@ -55,8 +55,8 @@ def assign_v3(stock: Any, assigner: Any, pred: Any, gt: Any, ignored: Any, **kwa
         return stock(assigner, SimpleNamespace(priors=anchors), gt, ignored)
 
     regions = None if ignored is None else ignored.bboxes
-    result = _assign(stock, reference, assigner, gt.bboxes, pred.priors, gt.labels, regions)
-    return stock(assigner, pred, gt, ignored, **kwargs) if result is None else result
+    as_called = partial(stock, assigner, pred, gt, ignored, **kwargs)
+    return _assign(as_called, reference, assigner, gt.bboxes, pred.priors, gt.labels, regions)
 
 
 def assign_v2(
@@ -65,12 +65,12 @@ def assign_v2(
     def reference(assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
         return stock(assigner, anchors, boxes, regions, labels)
 
-    result = _assign(stock, reference, assigner, boxes, anchors, labels, regions)
-    return reference(assigner, boxes, anchors, labels, regions) if result is None else result
+    as_called = partial(stock, assigner, anchors, boxes, regions, labels)
+    return _assign(as_called, reference, assigner, boxes, anchors, labels, regions)
 
 
 def _assign(
-    stock: Any,
+    as_called: partial[Any],
     reference: Reference,
     assigner: Any,
     boxes: Any,
@@ -78,25 +78,30 @@ def _assign(
     labels: Any,
     regions: Any,
 ) -> Any:
-    """The `AssignResult`, or None to leave the call to the stock code."""
+    """The `AssignResult`. `as_called` is the stock method with the caller's own arguments."""
+    stock = as_called.func
     count_boxes(len(boxes))
     perturbs = getattr(assigner, "perm_repeat_gt_cfg", None) is not None
     if perturbs and not isinstance(boxes, Tensor):
-        return None
+        return as_called()
     boxes, anchors, regions = (getattr(x, "tensor", x) for x in (boxes, anchors, regions))
     if not (assigner.ignore_iof_thr > 0 and regions is not None and regions.numel()):
         regions = None
     if not _matching.is_worth_fusing(boxes, anchors):
-        return None
+        return as_called()
     job = _Job(stock, reference, assigner)
     if not job.takes(boxes, anchors, labels, regions):
-        return None
+        return as_called()
     job.require_agreement()
 
     # gpu_assign_thr exists to save memory, and plain float32 has the same bits on either device.
     device = anchors.device
-    is_portable = job.is_plain and not perturbs and boxes.dtype == anchors.dtype == torch.float32
-    if 0 < assigner.gpu_assign_thr < len(boxes) and not is_portable:
+    suits_kernel = job.is_plain and boxes.dtype == anchors.dtype == torch.float32
+    if not 0 < assigner.gpu_assign_thr < len(boxes):
+        found = _matching.stock_while_it_fits(as_called, boxes, anchors, suits_kernel)
+        if found is not None:
+            return found
+    elif perturbs or not suits_kernel:
         boxes, anchors = boxes.cpu(), anchors.cpu()
     labels, regions = (x if x is None else x.to(anchors.device) for x in (labels, regions))
     if perturbs:

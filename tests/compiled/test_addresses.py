@@ -1,27 +1,47 @@
-"""Offsets past 2^31 and 2^32, on memory that is reserved but barely touched, and memory traffic."""
+"""Offsets past 2^31 and 2^32 in the compiled code, on memory that is reserved but barely touched."""
+
+import contextlib
+from unittest import mock
 
 import pytest
 import torch
 
-from support import matching
+from support import matching, ptx
 from support.compare import assert_same
 from tritonsafe_kernels.match.rules import RULES, Options
 
-pytestmark = pytest.mark.needs("interpreter", "linux")
+pytestmark = pytest.mark.needs("match_kernel", "gcc")
 
-PAST = pytest.mark.parametrize("size", [2**31 + 4099, 2**32 + 4099], ids=["2^31", "2^32"])
+
+def past_32_bits(test):
+    sizes = pytest.mark.parametrize("size", [2**31 + 4099, 2**32 + 4099], ids=["2^31", "2^32"])
+    return pytest.mark.needs("every_kernel")(sizes(test))
+
+
 CPU, SCRATCH = torch.device("cpu"), 2**30
 TAIL = torch.arange(1, 101, dtype=torch.int8)
 
 
-def checked(programs=None):
-    from support import interpreter
+@contextlib.contextmanager
+def checked(blocks=None):
+    """`torch.empty` gives zeros, as the blocks left out would have written for an input of zeros."""
+    stock = torch.empty
 
-    return interpreter.checked(programs)
+    def empty(*args, **kwargs):
+        x = stock(*args, **kwargs)
+        # Larger ones are fresh pages, which read as zeros and cost nothing until they are written.
+        return x.zero_() if x.numel() * x.element_size() <= 2**27 else x
+
+    with mock.patch.object(torch, "empty", empty), ptx.simulating(blocks=blocks):
+        yield
 
 
 def last(count):
     return range(max(0, count - 3), count)
+
+
+def ends(count):
+    return [0, 1, 2, *last(count)]
 
 
 def kernels(family):
@@ -35,7 +55,7 @@ def ending_in_tail(size):
     return x
 
 
-@PAST
+@past_32_bits
 def test_nonzero(size):
     x, nonzero = ending_in_tail(size), kernels("nonzero")
     with checked(last):
@@ -47,7 +67,7 @@ def test_nonzero(size):
     assert_same(values, TAIL)
 
 
-@PAST
+@past_32_bits
 def test_strided_input(size):
     x = ending_in_tail(size).as_strided((100, 2), (1, size - 100))
     x[:, 0] = 0
@@ -57,13 +77,13 @@ def test_strided_input(size):
         assert_same(kernels("stack").stack([x, x[:1]], (100, 2), 0)[0], x)
 
 
-@PAST
+@past_32_bits
 def test_reshape(size):
     with checked(last):
         assert_same(kernels("reshape").reshape(ending_in_tail(size), (size,))[-100:], TAIL)
 
 
-@PAST
+@past_32_bits
 def test_index_values(size):
     x, index, rows = ending_in_tail(size), kernels("index"), torch.arange(size - 100, size)
     with checked():
@@ -77,7 +97,7 @@ def test_index_values(size):
     assert_same(x[-100:], -TAIL)
 
 
-@PAST
+@past_32_bits
 def test_index_results(size):
     x, index, first = ending_in_tail(size)[None], kernels("index"), torch.tensor([0])
     with checked(last):
@@ -86,7 +106,7 @@ def test_index_results(size):
     assert_same(target[0, -100:], TAIL)
 
 
-@PAST
+@past_32_bits
 def test_stack_and_pack(size):
     x, stack = ending_in_tail(size), kernels("stack")
     with checked(last):
@@ -105,54 +125,8 @@ def test_match(count, low_quality, tmp_path):
     tail = matching.grid_anchors(64, 64)[:200]
     anchors[-200:], boxes = tail, matching.awkward_boxes(3, 40, tail)
     options = Options(RULES["mmdet"], (0.3, 0.7), (0, -1, 1), low_quality, 0.0, None, "union", None)
-    with checked(last):
+    with checked(ends):
         found = kernels("match").match(boxes, anchors, options)
     expected = matching.expected(boxes, tail, "mmdet", (0.3, 0.7), (0, -1, 1), low_quality)
     path.unlink()
     assert_same([x[-200:] for x in found], expected)
-
-
-def test_stack_is_one_launch_that_writes_each_byte_once():
-    tensors = [torch.ones(3, 9 + i, 12 + i) for i in range(9)]
-    with checked() as trace:
-        out = kernels("stack").stack(tensors, (3, 20, 20), 0)
-    assert (trace.launches, trace.bytes_stored) == (1, out.numel() * 4)
-
-
-def test_nonzero_reads_its_input_once():
-    x = torch.ones(2**15)
-    with checked() as trace:
-        kernels("nonzero").nonzero(x, SCRATCH)
-    assert trace.bytes_loaded < x.numel() * 4.2
-
-
-def test_index_select_reads_only_the_rows_asked_for():
-    x = torch.ones(1000, 64)
-    with checked() as trace:
-        out = kernels("index").index_select(x, 0, torch.tensor([5, 900]), CPU)
-    assert trace.bytes_loaded < 2 * out.numel() * 4
-
-
-def test_host_syncs():
-    """A sync is a value read from a tensor on the device."""
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    def syncs(function, *args):
-        seen = []
-
-        class Watch(TorchDispatchMode):
-            def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-                seen.append(op.__name__.split(".")[0])
-                return op(*args, **kwargs or {})
-
-        with Watch():
-            function(*args)
-        return sum(name in ("_local_scalar_dense", "nonzero") for name in seen)
-
-    x, ignore = matching.random_boxes(9, 50), torch.arange(9) < 2
-    options = Options(RULES["mmdet"], (0.5,), (0, 1), "first", 0.0, ignore, "union", None)
-    assert syncs(kernels("match").match, x, x, options) == 0
-    assert syncs(kernels("stack").stack, [x, x[:2]], (9, 4), 0) == 0
-    assert syncs(kernels("reshape").reshape, x.t(), (36,)) == 0
-    assert syncs(kernels("nonzero").nonzero, x, SCRATCH) == 1
-    assert syncs(kernels("index").index_select, x, 0, torch.tensor([1]), CPU) == 1

@@ -1,0 +1,43 @@
+"""Launching a kernel, and letting the caller see which of its compiled variants is about to run."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Any, Callable, Hashable, Iterator
+
+import torch
+from torch import Tensor
+
+
+class _State(threading.local):
+    watcher: Callable[[Hashable], None] | None = None
+
+
+_state = _State()
+
+
+@contextlib.contextmanager
+def watched_by(watcher: Callable[[Hashable], None]) -> Iterator[None]:
+    """Within this, `watcher` is told each launch's variant first, and may raise to prevent it."""
+    before, _state.watcher = _state.watcher, watcher
+    try:
+        yield
+    finally:
+        _state.watcher = before
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **constants: Any) -> None:
+    """Run `kernel`. Its compile-time constants and Triton's options are passed by keyword.
+
+    Triton compiles a variant for each set of those, of the tensors' dtypes and alignments, and of
+    the arguments that are None. Our kernels ask it not to specialise on integers.
+    """
+    if _state.watcher is not None:
+        kinds = [
+            (x.dtype, x.data_ptr() % 16 == 0) if isinstance(x, Tensor) else type(x) for x in args
+        ]
+        _state.watcher((kernel.fn.__name__, *kinds, *constants.items()))
+    # Triton launches on the current GPU, wherever its arguments are.
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        kernel[(programs,)](*args, **constants)
