@@ -70,3 +70,19 @@ def test_kernels_follow_the_current_stream_and_the_tensors_device():
     stream.synchronize()
     assert_same(tritonsafe.nonzero(x, backend="triton"), found)
     assert_same(found, x.nonzero())
+
+
+def test_a_cuda_graph_replays_on_new_values():
+    anchors = matching.grid_anchors(256, 256).cuda()
+    boxes = matching.random_boxes(20, 256).cuda()
+
+    def step():
+        padded = tritonsafe.stack([boxes[:count] for count in range(1, 10)]).data
+        return padded, tuple(tritonsafe.match_boxes(boxes, anchors, **RPN))
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        recorded = step()
+    boxes.copy_(matching.random_boxes(20, 256, seed=1))
+    graph.replay()
+    assert_same(recorded, step())

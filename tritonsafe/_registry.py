@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import random
 from typing import Any, Callable, Hashable, Iterable, Iterator, Sequence
 
 import torch
@@ -62,6 +63,16 @@ class Kernel(Implementation):
 
 def kernel(function: Callable[..., Any], **fields: Any) -> Kernel:
     return Kernel("triton", "triton", 20, function, **fields)
+
+
+@contextlib.contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """Triton 2 names its cache files with Python's `random`, which data augmentation draws from."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 class _Unchecked(Exception):
@@ -150,7 +161,7 @@ class Op:
             except Exception as error:
                 reason = summary(error)
                 if not is_out_of_memory(error):
-                    self._require_valid(candidate, args)
+                    self._require_valid(candidate, device, args)
                     self._disable(candidate, device, f"it failed with {reason}")
                 elif wanted == "triton":
                     raise
@@ -165,12 +176,13 @@ class Op:
         self.reference.calls += 1
         return self.reference.function(*args)
 
-    def _require_valid(self, failed: Implementation, args: Arguments) -> None:
+    def _require_valid(self, failed: Implementation, device: torch.device, args: Arguments) -> None:
         """If the reference raises too, the input is at fault, or the GPU is lost to the process."""
         try:
-            self.reference.function(*self._disposable(args))
+            self._wait_for_reference(device, args)
         except RuntimeError as error:
-            if failed.backend == "triton" and any(sign in str(error) for sign in _GPU_FAULTS):
+            has_run = failed.backend == "triton" and failed.calls > 0
+            if has_run and any(sign in str(error) for sign in _GPU_FAULTS):
                 add_note(
                     error,
                     f"the GPU reported this while {self.name}/{failed.name} was running, though an "
@@ -228,9 +240,7 @@ class Op:
         The reference goes first, and is waited for, so that a fault after it is the candidate's.
         """
         with torch.no_grad():
-            expected = self.reference.function(*self._disposable(args))
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+            expected = self._wait_for_reference(device, args)
             try:
                 found = difference(candidate.function(*self._disposable(args)), expected)
             except Exception as error:
@@ -239,6 +249,12 @@ class Op:
                 raise _Faulty(f"it failed with {summary(error)}") from error
         if found:
             raise _Faulty(f"it disagrees with torch: {found}")
+
+    def _wait_for_reference(self, device: torch.device, args: Arguments) -> Any:
+        result = self.reference.function(*self._disposable(args))
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return result
 
     def _disposable(self, args: Arguments) -> Arguments:
         if not self.in_place:
@@ -267,7 +283,7 @@ class Op:
             with contextlib.suppress(_Unchecked), watched_by(require_checked):
                 return candidate.function(*args)
             used: set[Hashable] = set()
-            with watched_by(used.add):
+            with watched_by(used.add), _keeping_random_state():
                 for test in tests:
                     self.check(candidate, device, test)
             checked |= used

@@ -20,7 +20,7 @@ import torch
 
 import tritonsafe
 from tritonsafe_bench import cases, machine, table
-from tritonsafe_bench.contest import OURS, Case
+from tritonsafe_bench.contest import OURS, TORCH_PATH, Case
 from tritonsafe_bench.measure import measure
 
 #: Of the results file.
@@ -115,12 +115,17 @@ def _run(chosen: list[Case], arguments: argparse.Namespace, results: dict[str, A
                 "skipped": skipped,
             }
         else:
-            entry = measure(case, device, budget, results["copy_bytes_per_s"])
+            entry = measure(
+                case, device, budget, results["copy_bytes_per_s"], results["host_bytes_per_s"]
+            )
         results["cases"].append(entry)
-        results["complete"] = done + 1 == len(chosen)
+        results["complete"] = done + 1 == len(chosen) and "device_lost" not in entry
         _save(results, arguments.output)
         _progress(done, len(chosen), None)
         print("\n".join(table.lines(entry)), flush=True)
+        if "device_lost" in entry:
+            print("Nothing more can run on the GPU in this process, so the bench stops here.")
+            return
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -138,13 +143,15 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             name: status["settings"][name] for name in ("backend", "scratch_mb", "verify")
         },
         "copy_bytes_per_s": machine.copy_bandwidth(device),
+        "host_bytes_per_s": machine.host_bandwidth(device),
         "quick": arguments.quick,
         "complete": False,
         "cases": [],
     }
     print(table.heading(results))
-    if device.type == "cuda" and (problem := status["ops"]["nonzero"][0]["problem"]):
-        print(f"No kernel runs: {problem}")
+    for op, candidates in status["ops"].items() if device.type == "cuda" else ():
+        if problem := candidates[0]["problem"]:
+            print(f"{op} has no kernel here: {problem}")
     print(f"A copy moves {results['copy_bytes_per_s'] / 1e9:.0f} GB/s. Spread is interquartile.")
     print(table.HEADER)
     try:
@@ -160,7 +167,10 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         from tritonsafe_bench import plots
 
         print(f"Saved {len(plots.save(results, folder))} plots in {folder}")
-    ours = [row for entry in results["cases"] for row in entry["contenders"] if row["name"] == OURS]
-    if any(row["outcome"] in ("wrong", "crashed") for row in ours):
+    rows = [row for entry in results["cases"] for row in entry["contenders"]]
+    ours = [row["outcome"] for row in rows if row["name"] in (OURS, TORCH_PATH)]
+    if {"wrong", "crashed"} & set(ours) or any(
+        "device_lost" in entry for entry in results["cases"]
+    ):
         return 1
     return 0 if results["complete"] else 130

@@ -7,6 +7,9 @@ from typing import Any, Callable, NamedTuple, Sequence
 #: The contender that the others are measured against.
 OURS = "tritonsafe"
 
+#: Ours with `backend="torch"`, which is what a GPU with no kernel gets.
+TORCH_PATH = "tritonsafe, no kernel"
+
 
 class Contender(NamedTuple):
     name: str
@@ -27,6 +30,10 @@ class Contest(NamedTuple):
     bytes_moved: int | None = None
     #: Differences of a percent need more rounds than most.
     least_rounds: int = 3
+    #: Our contender's `run` takes `backend`, so on a GPU its torch path is timed too.
+    has_backends: bool = False
+    #: `bytes_moved` go from the host to the GPU, and are held against that link's bandwidth.
+    reads_host: bool = False
 
 
 class Case(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 import torch
+from torch import Tensor
 
 
 def _proc(file: str, field: str) -> str | None:
@@ -43,15 +45,38 @@ def free_host_bytes() -> int:
     return free
 
 
-def seconds(function: Callable[[], Any], device: torch.device, calls: int = 1) -> float:
-    """The time of one call, from a run of `calls`, with the device idle before and after."""
-    wait: Callable[[], None] = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
+def wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _back_to_back(function: Callable[[], Any], device: torch.device, calls: int) -> float:
+    wait(device)
     start = time.perf_counter()
     for _ in range(calls):
         function()
-    wait()
+    wait(device)
     return (time.perf_counter() - start) / calls
+
+
+@functools.lru_cache(maxsize=None)
+def _larger_than_l2(device: torch.device) -> Tensor:
+    size = getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 2**27)
+    return torch.empty(2 * size, dtype=torch.uint8, device=device)
+
+
+def seconds(function: Callable[[], Any], device: torch.device, calls: int = 1) -> float:
+    """The mean time of `calls` calls.
+
+    On a GPU each starts with the device idle and with its L2 cache flushed.
+    """
+    if device.type != "cuda":
+        return _back_to_back(function, device, calls)
+    total = 0.0
+    for _ in range(calls):
+        _larger_than_l2(device).zero_()
+        total += _back_to_back(function, device, 1)
+    return total / calls
 
 
 def peak_bytes(function: Callable[[], Any], device: torch.device) -> int | None:
@@ -71,8 +96,21 @@ def peak_bytes(function: Callable[[], Any], device: torch.device) -> int | None:
     return max(0, int(_proc("self/status", "VmHWM") or 0) - before) * 1024
 
 
+def _copy_rate(source: Tensor, device: torch.device) -> float:
+    """Bytes copied each second. Many copies are queued at once, so that launching costs nothing."""
+    target = torch.ones_like(source, device=device)
+    copy = functools.partial(target.copy_, source, non_blocking=True)
+    calls = 20 if device.type == "cuda" else 1
+    return source.numel() * 4 / min(_back_to_back(copy, device, calls) for _ in range(7))
+
+
 def copy_bandwidth(device: torch.device) -> float:
     """Bytes read plus bytes written each second, by a copy too large for the caches."""
-    source = torch.ones(2**26, dtype=torch.int32, device=device)
-    target = source.clone()
-    return 8 * len(source) / min(seconds(lambda: target.copy_(source), device) for _ in range(7))
+    return 2 * _copy_rate(torch.ones(2**26, dtype=torch.int32, device=device), device)
+
+
+def host_bandwidth(device: torch.device) -> float | None:
+    """Bytes that reach a GPU from pinned memory each second."""
+    if device.type != "cuda":
+        return None
+    return _copy_rate(torch.ones(2**24, dtype=torch.int32, device="cpu").pin_memory(), device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import time
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe_bench import machine
-from tritonsafe_bench.contest import OURS, Case, Contender, Contest
+from tritonsafe_bench.contest import OURS, TORCH_PATH, Case, Contender, Contest
 
 #: Quick calls are repeated until one sample takes this long.
 _SAMPLE_SECONDS = 0.005
@@ -19,6 +20,15 @@ _MOST_ROUNDS = 200
 
 #: A call this slow is timed while its memory is measured, and a contender stops at this total.
 _SLOW_SECONDS, _MOST_SECONDS = 5, 25
+
+_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "cannot allocate")
+
+
+class _DeviceLost(Exception):
+    """After a fault such as an illegal access, nothing more can run on a GPU in this process."""
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        self.row = row
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -29,11 +39,16 @@ def _equal(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
-def _failure(error: BaseException) -> dict[str, Any]:
+def _failure(name: str, error: BaseException, device: torch.device) -> dict[str, Any]:
     line = next(iter(str(error).strip().splitlines()), "")
-    is_memory = isinstance(error, MemoryError) or "memory" in line
+    is_memory = isinstance(error, MemoryError) or any(phrase in line for phrase in _NO_MEMORY)
     detail = f"{type(error).__name__}: {line:.200}"
-    return {"outcome": "out of memory" if is_memory else "crashed", "detail": detail}
+    row = {"outcome": "out of memory" if is_memory else "crashed", "detail": detail}
+    try:
+        machine.wait(device)
+    except RuntimeError:
+        raise _DeviceLost({"name": name, **row}) from error
+    return row
 
 
 def _too_large(needs: int, device: torch.device) -> dict[str, Any] | None:
@@ -58,19 +73,17 @@ def _check(contest: Contest, device: torch.device) -> dict[str, dict[str, Any]]:
             if row is None:
                 contender.prepare()
                 found = contender.result(contender.run())
-                row = {
-                    "outcome": "ok"
-                    if expected is not None or contender.name != OURS
-                    else "unchecked"
-                }
+                machine.wait(device)  # or a fault would be blamed on the next contender
+                is_ours = contender.name in (OURS, TORCH_PATH)
+                row = {"outcome": "unchecked" if is_ours and expected is None else "ok"}
                 if expected is None:
-                    expected = found
+                    expected = None if is_ours else found
                 elif not _equal(found, expected):
                     # A peer may round differently, and is still timed.
-                    row = {"outcome": "wrong" if contender.name == OURS else "inexact"}
+                    row = {"outcome": "wrong" if is_ours else "inexact"}
                 del found
         except Exception as error:
-            row = _failure(error)
+            row = _failure(contender.name, error, device)
         if row["outcome"] == "out of memory":
             _release(device)
         rows[contender.name] = row
@@ -100,7 +113,7 @@ def _time(contest: Contest, rows: dict[str, Any], device: torch.device, budget: 
                 took = machine.seconds(contender.run, device, calls[name])
             samples[name].append(took)
         except Exception as error:
-            rows[name] = _failure(error)
+            rows[name] = _failure(name, error, device)
             timed.remove(contender)
 
     start = time.perf_counter()
@@ -116,21 +129,40 @@ def _time(contest: Contest, rows: dict[str, Any], device: torch.device, budget: 
         rows[contender.name].update(median_s=median, p25_s=low, p75_s=high, rounds=rounds)
 
 
-def measure(case: Case, device: torch.device, budget: float, bandwidth: float) -> dict[str, Any]:
+def _rows(
+    case: Case, device: torch.device, budget: float, bandwidths: tuple[float, float | None]
+) -> dict[str, Any]:
+    try:
+        if refusal := _too_large(case.needs_bytes, device):
+            return {"skipped": refusal["detail"]}
+        contest = case.build()
+    except Exception as error:
+        return {"skipped": _failure("making the input", error, device)["detail"]}
+    if contest.has_backends and device.type == "cuda":
+        ours = contest.contenders[0]
+        other = ours._replace(name=TORCH_PATH, run=functools.partial(ours.run, backend="torch"))
+        contest = contest._replace(contenders=[*contest.contenders, other])
+    rows = _check(contest, device)
+    _time(contest, rows, device, budget)
+    bandwidth = bandwidths[contest.reads_host]
+    for row in rows.values():
+        if contest.bytes_moved and bandwidth and "median_s" in row:
+            row["bandwidth_share"] = contest.bytes_moved / row["median_s"] / bandwidth
+    return {"contenders": [{"name": name, **row} for name, row in rows.items()]}
+
+
+def measure(
+    case: Case,
+    device: torch.device,
+    budget: float,
+    bandwidth: float,
+    host_bandwidth: float | None = None,
+) -> dict[str, Any]:
     """One entry of the results. A failure is a result too."""
     entry: dict[str, Any] = {"op": case.op, "case": case.name, "contenders": []}
     try:
-        if refusal := _too_large(case.needs_bytes, device):
-            return {**entry, "skipped": refusal["detail"]}
-        contest = case.build()
-    except Exception as error:
-        return {**entry, "skipped": _failure(error)["detail"]}
-    rows = _check(contest, device)
-    _time(contest, rows, device, budget)
-    for name, row in rows.items():
-        if contest.bytes_moved and "median_s" in row:
-            row["bandwidth_share"] = contest.bytes_moved / row["median_s"] / bandwidth
-        entry["contenders"].append({"name": name, **row})
-    del contest
+        entry.update(_rows(case, device, budget, (bandwidth, host_bandwidth)))
+    except _DeviceLost as lost:
+        return {**entry, "contenders": [lost.row], "device_lost": True}
     _release(device)
     return entry

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from typing import Any, Callable, Hashable, Iterator
 
@@ -38,6 +39,9 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **const
             (x.dtype, x.data_ptr() % 16 == 0) if isinstance(x, Tensor) else type(x) for x in args
         ]
         _state.watcher((kernel.fn.__name__, *kinds, *constants.items()))
+    # Nothing is to be fused. Triton 2.1 has no such option: see `rounding.py`.
+    if not sys.modules["triton"].__version__.startswith("2.1."):
+        constants["enable_fp_fusion"] = False
     # Triton launches on the current GPU, wherever its arguments are.
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         kernel[(programs,)](*args, **constants)

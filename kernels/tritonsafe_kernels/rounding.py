@@ -2,7 +2,7 @@
 
 Left alone, the compiler fuses a multiply into the next add and makes `/` approximate. On NVIDIA its
 exact divide flushes subnormal numbers to zero before Triton 3.6, and in 2.1 so do its maximum and
-minimum. A kernel that uses these is launched with `EXACT`.
+minimum.
 """
 
 import re
@@ -14,18 +14,15 @@ import triton.language as tl
 
 _VERSION = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
 
-#: Launch options. Triton 2.1 has no such option, so there each multiply names its rounding.
-EXACT = {"enable_fp_fusion": False} if _VERSION >= (2, 2) else {}
-
 if _VERSION >= (2, 2):
 
     @triton.jit
     def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-        return a * b
+        return a * b  # `launch` turns fusing off
 
 else:
-    # It has no inline assembly, and its math library flushes subnormal numbers, but it will call
-    # LLVM's intrinsics as if they were that library's functions.
+    # It cannot turn fusing off, has no inline assembly, and its math library flushes subnormal
+    # numbers. But it will call LLVM's intrinsics as if they were that library's functions.
     def _intrinsic(name: str) -> Any:
         def call(a: tl.tensor, b: tl.tensor, _builder: Any = None) -> tl.tensor:
             symbols = {(tl.float32, tl.float32): (name, tl.float32)}

@@ -1,15 +1,16 @@
 """The suite's machinery. No test here asserts a speed."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tritonsafe
-from support import features, processes
+from support import features, pretend_gpu, processes
 from tritonsafe._cli.main import main
-from tritonsafe_bench import cases, cli, table
-from tritonsafe_bench.contest import OURS, Case, Contender, Contest
+from tritonsafe_bench import cases, cli, machine, table
+from tritonsafe_bench.contest import OURS, TORCH_PATH, Case, Contender, Contest
 from tritonsafe_bench.measure import measure
 
 CPU = torch.device("cpu")
@@ -56,6 +57,73 @@ def test_contenders_take_turns():
         )
     )
     assert order == ["b", OURS, OURS, "b", "b", OURS, OURS, "b"]
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Enough of a GPU for the bench's own logic. Once `is_lost`, waiting for it raises."""
+    state = SimpleNamespace(device=pretend_gpu.DEVICE, is_lost=False, waits=0)
+
+    def synchronize(device):
+        state.waits += 1
+        if state.is_lost:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    with pretend_gpu.pretending(kernels=False), monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "synchronize", synchronize)
+        patch.setattr(
+            torch.cuda, "get_device_properties", lambda _: SimpleNamespace(L2_cache_size=64)
+        )
+        patch.setattr(machine, "peak_bytes", lambda *_: 0)
+        yield state
+
+
+def test_an_illegal_access_is_a_crash_of_whoever_made_it_and_ends_the_run(gpu, tmp_path, capsys):
+    def faults():
+        gpu.is_lost = True  # and nothing is raised until someone waits
+        return X
+
+    contest = Contest([Contender(OURS, X.clone), Contender("peer", faults)])
+    chosen = [Case("op", "first", lambda: contest), Case("op", "second", pytest.fail)]
+    results = {"cases": [], "copy_bytes_per_s": 1e9, "host_bytes_per_s": 1e8}
+    cli._run(chosen, SimpleNamespace(device=gpu.device, quick=True, output=tmp_path), results)
+    (entry,) = results["cases"]
+    assert [(row["name"], row["outcome"]) for row in entry["contenders"]] == [("peer", "crashed")]
+    assert not results["complete"] and "the bench stops here" in capsys.readouterr().out
+
+
+def test_each_timed_call_on_a_gpu_follows_a_flush_of_l2(gpu):
+    cache, seen = machine._larger_than_l2(gpu.device).fill_(1), []
+    machine.seconds(lambda: (seen.append(int(cache.max())), cache.fill_(1)), gpu.device, calls=3)
+    assert seen == [0, 0, 0] and len(cache) > 64
+
+
+def test_bandwidth_is_timed_over_many_queued_copies(gpu, monkeypatch):
+    waits = []
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda *args, **kwargs: waits.append(gpu.waits))
+    machine._copy_rate(X, gpu.device)
+    assert min(map(waits.count, waits)) == 20
+
+
+@pytest.mark.parametrize(("reads_host", "bandwidth"), [(False, 1e9), (True, 1e7)])
+def test_a_read_from_the_host_is_held_against_that_link(reads_host, bandwidth, gpu):
+    contest = Contest(
+        [Contender(OURS, X.clone), Contender("peer", X.clone)], 80, reads_host=reads_host
+    )
+    row = measure(Case("op", "case", lambda: contest), gpu.device, 0, 1e9, 1e7)["contenders"][0]
+    assert row["bandwidth_share"] == 80 / row["median_s"] / bandwidth
+
+
+@pytest.mark.parametrize(
+    "op", ["match_boxes", "nonzero", "masked_select", "stack", "pack", "reshape"]
+)
+def test_on_a_gpu_the_torch_path_has_a_row(op, gpu):
+    case = cases.chosen([op], CPU, quick=True)[0]
+    rows = measure(case, gpu.device, 0, 1e9)["contenders"]
+    assert [(row["name"], row["outcome"]) for row in (rows[0], rows[-1])] == [
+        (OURS, "ok"),
+        (TORCH_PATH, "ok"),
+    ]
 
 
 @pytest.mark.slow

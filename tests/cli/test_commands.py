@@ -59,7 +59,7 @@ def test_selftest_reports_a_wrong_op(monkeypatch, capsys):
     monkeypatch.setattr(
         package, "index_select", lambda *args, **kwargs: stock(*args, **kwargs).flip(0)
     )
-    monkeypatch.setattr(_triton, "problem", lambda device: "left out, to be quick")
+    monkeypatch.setattr(_triton, "problem", lambda *args: "left out, to be quick")
     assert main(["selftest", "--device", "cpu"]) == 1
     shown = capsys.readouterr().out
     assert "torch.float32, contiguous: " in shown and "8 checks FAILED" in shown

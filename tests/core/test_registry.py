@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tritonsafe
-from support import matching, processes
+from support import matching
 from support.compare import assert_same
 
 X = torch.tensor([0, 1, 0, 2])
@@ -33,8 +33,10 @@ def test_the_first_use_check_leaves_the_random_state_alone(backend, device):
     before = torch.get_rng_state()
     for op in OPS.values():
         for candidate in (other for other in op.others if other.backend == backend):
-            samples = [args for args in op.samples(device) if not candidate.refuses(*args)]
-            assert [op.compare(candidate, args) for args in samples] == [None] * len(samples)
+            for args in (args for args in op.samples(device) if not candidate.refuses(*args)):
+                op.check(candidate, device, args)
+                for stand_in in getattr(candidate, "stand_ins", lambda *_: ())(*args):
+                    op.check(candidate, device, stand_in)
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -119,63 +121,6 @@ def test_a_forced_kernel_names_the_input_that_it_refuses(device):
     boxes = matching.random_boxes(3, 50).to(device).double()
     with pytest.raises(RuntimeError, match=r"must be float32, got torch\.float64"):
         tritonsafe.match_boxes(boxes, boxes, rules="mmdet", backend="triton")
-
-
-ON_A_PRETEND_GPU = """
-    import torch, tritonsafe
-    from support import matching
-    from tritonsafe import _registry, _triton
-
-    # CPU tensors are sent down the GPU's route, to the real Triton with no interpreter.
-    _triton.problem = lambda device: _triton.import_problem()
-    _registry.Op._is_worthwhile = lambda self, candidate, device, args: True
-    boxes, anchors = matching.random_boxes(5, 64), matching.grid_anchors(64, 64)
-    for _ in range(2):
-        found = tritonsafe.match_boxes(boxes, anchors)
-        assert torch.equal(found.iou, matching.matrix(boxes, anchors, "detectron2").amax(0))
-    print(tritonsafe.status()["ops"]["match_boxes"][0]["problem"])
-"""
-
-
-@pytest.mark.parametrize(
-    ("source", "reason"),
-    [
-        ("raise ModuleNotFoundError('triton', name='triton')", "Triton is not installed"),
-        ("raise OSError('libcuda.so.1')", "Triton is broken (OSError: libcuda.so.1)"),
-        ("__version__ = '2.0.0'", "Triton 2.0.0 is older than 3.6"),
-    ],
-)
-def test_a_triton_that_is_absent_broken_or_old(source, reason, tmp_path):
-    processes.write(tmp_path, {"triton.py": source})
-    assert processes.script(tmp_path, ON_A_PRETEND_GPU).stdout.startswith(reason)
-
-
-@pytest.mark.needs("old_triton")
-def test_a_real_triton_that_is_too_old(tmp_path):
-    assert "is older than 3.6" in processes.script(tmp_path, ON_A_PRETEND_GPU).stdout
-
-
-@pytest.mark.needs("interpreter")
-@pytest.mark.parametrize(
-    ("fault", "reason"),
-    [("no driver", "driver"), ("no compiler", "C compiler"), ("cache", "NotADirectoryError")],
-)
-def test_a_triton_that_cannot_build_its_kernels(fault, reason, tmp_path):
-    """Triton's own failures. A file stands in for a read-only cache, which root could write to."""
-    setup = {
-        "no driver": "pass",
-        "no compiler": "import triton.backends.nvidia.driver as d; d.library_dirs = list; d.CudaDriver.is_active = staticmethod(lambda: True)",
-        "cache": "from support.compiler import compiled_kernels; held = compiled_kernels('sm_90'); held.__enter__()",
-    }[fault]
-    cache = tmp_path / ("script.py/cache" if fault == "cache" else "cache")
-    variables = (
-        {"PATH": "", "TRITON_CACHE_DIR": cache}
-        if fault == "no compiler"
-        else {"TRITON_CACHE_DIR": cache}
-    )
-    done = processes.script(tmp_path, f"\n    {setup}{ON_A_PRETEND_GPU}", **variables)
-    assert done.stdout.startswith("disabled because") and reason in done.stdout
-    assert done.stderr.count("match_boxes/triton is disabled") == 1
 
 
 @pytest.mark.parametrize(

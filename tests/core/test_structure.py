@@ -49,6 +49,7 @@ def test_the_public_names():
             "count_boxes",
             "expect",
             "explain_shapes",
+            "has_kernel",
             "report_repair",
             "verify",
         ]

@@ -126,6 +126,61 @@ def test_a_mask_past_the_limit_of_nonzero(way, monkeypatch, configure):
     assert_same(tritonsafe.guard(search)(second_device.Elsewhere(mask)).cpu(), search(mask))
 
 
+@pytest.fixture
+def old_cuda(monkeypatch):
+    """A device on which a search of 1,000 elements raises, and one of over 500 must not be tried."""
+    from support import second_device
+    from tritonsafe._guard import faults
+    from tritonsafe._ops import nonzero
+    from tritonsafe_kernels.nonzero import fallback
+
+    monkeypatch.setattr(second_device, "nonzero_limit", 501)
+    monkeypatch.setattr(faults, "LARGE_MASK", 500)
+    monkeypatch.setattr(faults, "INT_MAX", 1000)
+    monkeypatch.setattr(fallback, "MAX_PIECE", 100)
+    monkeypatch.setattr(nonzero, "_SMALL", 100)
+    return second_device.Elsewhere
+
+
+@elsewhere
+@pytest.mark.needs("second_device_allocator")
+def test_a_selection_that_passes_the_limit_only_when_broadcast(old_cuda):
+    def select(x, mask):
+        return torch.masked_select(x, mask)
+
+    x, mask = torch.arange(40.0)[:, None], torch.arange(40) % 7 == 0
+    found = repaired(select, old_cuda(x), old_cuda(mask), stock_says="more than INT_MAX")
+    assert_same(found.cpu(), x.masked_select(mask))
+
+
+def written(x, mask):
+    x[mask] = x[mask] * 2
+    return x
+
+
+@elsewhere
+@pytest.mark.needs("second_device_allocator")
+@pytest.mark.parametrize(
+    "search",
+    [
+        lambda x, mask: mask.nonzero(),
+        lambda x, mask: x[mask],
+        lambda x, mask: x[None][:, mask],
+        lambda x, mask: x.masked_select(mask),
+        lambda x, mask: torch.masked_select(x[:, :1], mask=mask[:1]),
+        lambda x, mask: written(x.clone(), mask),
+    ],
+)
+def test_just_under_the_limit_torch_is_not_tried(search, old_cuda):
+    """Real builds fault there. An error that the guard caught would show here as a repair."""
+    x, mask = torch.arange(900.0).view(30, 30), torch.arange(900).view(30, 30) % 7 == 0
+    expected = search(x, mask)
+    tritonsafe.guard(written)
+    found = tritonsafe.guard(search)(old_cuda(x), old_cuda(mask))
+    assert_same(found.cpu(), expected)
+    assert tritonsafe.repairs() == []
+
+
 def test_flattening_no_rows():
     def flatten(x):
         return x.view(x.size(0), -1)

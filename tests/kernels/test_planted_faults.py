@@ -6,9 +6,10 @@ import pytest
 
 from support import processes
 
-pytestmark = [pytest.mark.slow, pytest.mark.needs("interpreter", "linux")]
+pytestmark = [pytest.mark.slow, pytest.mark.needs("interpreter", "gcc")]
 
-ADDRESSES, MATCH = "kernels/test_addresses.py", "ops/test_match.py"
+ADDRESSES, MATCH = "compiled/test_addresses.py", "compiled/test_matching.py"
+HARD = f"{MATCH}::test_hard_input_in_every_order"
 
 #: File, right text, wrong text, and the tests that must notice.
 FAULTS = {
@@ -49,28 +50,47 @@ FAULTS = {
         f"{ADDRESSES}::test_index_values",
     ),
     "a 32-bit anchor offset": (
-        "match/kernel.py",
+        "match/overlap.py",
         "row.to(tl.int64)[:, None]",
         "row.to(tl.int32)[:, None]",
         f"{ADDRESSES}::test_match",
+    ),
+    "a fused multiply-add": (
+        "launching.py",
+        '["enable_fp_fusion"] = False',
+        '["enable_fp_fusion"] = True',
+        HARD,
+    ),
+    "an approximate divide": ("rounding.py", "tl.div_rn(a, b)", "a / b", HARD),
+    "a missing mask": (
+        "index/kernel.py",
+        "tl.load(index + where, live, other=0)",
+        "tl.load(index + where)",
+        "compiled/test_moving.py -k index_select",
+    ),
+    "a store in place of an atomic": (
+        "match/kernel.py",
+        "if shares == 1:",
+        "if shares >= 1:",
+        HARD,
     ),
     "the last of equal boxes wins": (
         "match/kernel.py",
         "bits > best, box",
         "bits >= best, box",
-        MATCH,
+        HARD,
     ),
     "the last of equal anchors is first": (
         "match/kernel.py",
-        "tl.min(tl.where(bits == peak, tl.arange(0, TILE), TILE))",
-        "tl.max(tl.where(bits == peak, tl.arange(0, TILE), 0))",
-        MATCH,
+        "tl.min(tl.where(chosen, lane, TILE), 0)",
+        "tl.max(tl.where(chosen, lane, 0), 0)",
+        f"{HARD}[ssd]",
     ),
     "the torch path swaps the tie rule": (
         "match/tiled.py",
         "iou > before",
         "iou >= before",
-        f"{MATCH}::test_each_torch_path_at_any_scratch",
+        "ops/test_match.py::test_each_torch_path_at_any_scratch",
     ),
     "a false promise of alignment": (
         "stack/kernel.py",
@@ -78,6 +98,16 @@ FAULTS = {
         "",
         "ops/test_stack.py",
     ),
+}
+
+#: What must be said of those that only the compiled code shows.
+SYMPTOMS = {
+    "a 32-bit position": "out-of-bounds",
+    "a 32-bit index offset": "out-of-bounds read",
+    "a 32-bit anchor offset": "out-of-bounds read",
+    "a fused multiply-add": "mul.f32 is approximate",
+    "an approximate divide": "div.full.f32 is approximate",
+    "a missing mask": "out-of-bounds read",
 }
 
 
@@ -102,8 +132,14 @@ def test_the_suite_catches(fault, tmp_path):
         "--hypothesis-profile=no-shrinking",
     ]
     done = processes.python(
-        *command, f"tests/{tests}", cwd=processes.ROOT, PYTHONPATH=tmp_path, check=False
+        *command,
+        *["--compiled"] * tests.startswith("compiled"),
+        *f"tests/{tests}".split(),
+        cwd=processes.ROOT,
+        PYTHONPATH=tmp_path,
+        check=False,
     )
     assert done.returncode and (
         "1 failed" in done.stdout or "KernelFault" in done.stdout + done.stderr
     ), done.stdout[-2000:]
+    assert SYMPTOMS.get(fault, "") in done.stdout

@@ -40,14 +40,14 @@ def test_each_torch_path_at_any_scratch(data, scratch, copies, path, device, mon
 @pytest.mark.parametrize("rules", RULES)
 @pytest.mark.parametrize("low_quality", ["ties", "first"])
 @pytest.mark.parametrize("oddity", [None, "far away", "zero area"])
-def test_more_boxes_than_one_group(rules, low_quality, oddity, backend, device):
+def test_many_boxes(rules, low_quality, oddity, device):
     anchors = matching.grid_anchors(40, 400, strides=(16,)).to(device)
     boxes = matching.awkward_boxes(140, 400, anchors.cpu()).to(device)
     boxes[:, 1::2] *= 0.2
     if oddity:
         boxes[133] = torch.tensor(matching.ODDITIES[oddity])
     options = {**RPN, "rules": rules, "low_quality": low_quality}
-    found = tritonsafe.match_boxes(boxes, anchors, **options, backend=backend)
+    found = tritonsafe.match_boxes(boxes, anchors, **options)
     assert_same(found, matching.expected(boxes, anchors, **options))
 
 

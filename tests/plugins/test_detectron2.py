@@ -1,7 +1,8 @@
 import pytest
 
 from support import processes
-from support.compare import assert_unchanged
+from support.compare import assert_same, assert_unchanged
+from tritonsafe_bench.cases import inputs
 
 pytestmark = pytest.mark.needs("detectron2")
 
@@ -18,7 +19,7 @@ LEFT_TO_STOCK = ["subclassed_matcher", "script_and_trace", "script_whole_model"]
 
 @pytest.fixture(scope="module")
 def runs():
-    return processes.stock_and_patched("detectron2_models", *FUSED, *LEFT_TO_STOCK)
+    return processes.stock_and_patched("detectron2_models", *FUSED, *LEFT_TO_STOCK, "c4_anchors")
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,10 @@ def test_every_patch_applies(runs):
     }
 
 
+def test_the_bench_has_the_anchors_of_the_c4_models(runs):
+    assert_same(inputs.c4_anchors(), runs[0]["c4_anchors"].value)
+
+
 @pytest.mark.parametrize("case", FUSED)
 def test_fused_matching_gives_stocks_bits(runs, case):
     stock, patched = (run[case] for run in runs)
@@ -46,20 +51,6 @@ def test_what_must_run_the_stock_code(runs, case):
     stock, patched = (run[case] for run in runs)
     assert_unchanged(stock, patched)
     assert not any(name.startswith("match_boxes") for name in patched.ran)
-
-
-@pytest.mark.slow
-@pytest.mark.needs("triton")
-def test_training_on_the_kernels_under_the_interpreter():
-    cases = ["faster_rcnn", "retinanet"]
-    stock, patched = processes.stock_and_patched(
-        "detectron2_models", *cases, TRITON_INTERPRET=1, TRITONSAFE_BACKEND="triton"
-    )
-    for case in cases:
-        assert_unchanged(stock[case], patched[case])
-        assert (
-            patched[case].ran["match_boxes/triton"] and not patched[case].ran["match_boxes/tiled"]
-        )
 
 
 @pytest.mark.slow

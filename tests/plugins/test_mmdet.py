@@ -20,11 +20,12 @@ FUSED = [
     "gradient",
 ]
 EMPTY = ["multiclass_nms", "fast_nms", "bucketing_coder", "double_head", "sabl_head"]
+OTHERS = ["customised", "points_on_the_cpu", "points_on_another_device", "point_rend_of_nothing"]
 
 
 @pytest.fixture(scope="module")
 def runs():
-    return processes.stock_and_patched("mmdet_models")
+    return processes.stock_and_patched("mmdet_models", *FUSED, *EMPTY, *OTHERS)
 
 
 def test_every_patch_for_this_version_applies(runs):

@@ -1,7 +1,7 @@
 import pytest
 
 from support import features, processes
-from support.compare import assert_unchanged
+from support.compare import assert_same, assert_unchanged
 
 pytestmark = pytest.mark.needs("torchvision")
 
@@ -51,20 +51,6 @@ def test_status_says_why_a_subclass_was_left_alone(runs):
     assert "Strict.set_low_quality_matches_ is not torchvision" in patch["detail"]
 
 
-@pytest.mark.slow
-@pytest.mark.needs("triton")
-def test_training_on_the_kernels_under_the_interpreter():
-    cases = ["faster_rcnn", "retinanet", "ssd"]
-    stock, patched = processes.stock_and_patched(
-        "torchvision_models", *cases, TRITON_INTERPRET=1, TRITONSAFE_BACKEND="triton"
-    )
-    for case in cases:
-        assert_unchanged(stock[case], patched[case])
-        assert (
-            patched[case].ran["match_boxes/triton"] and not patched[case].ran["match_boxes/tiled"]
-        )
-
-
 def test_verify_passes_and_a_backend_that_cannot_run_gives_way(runs):
     settings = {"TRITONSAFE_VERIFY": 1, "TRITONSAFE_BACKEND": "triton"}
     run = processes.run_scenario("torchvision_models", "hard_input", **settings)
@@ -82,7 +68,23 @@ def test_onnx_export():
 @pytest.mark.slow
 @pytest.mark.needs("dynamo")
 def test_torch_compile():
-    cases = ["compile", "compile_whole_graph"]
+    cases = ["compile", "compile_whole_graph", "compiled_subclass"]
     stock, patched = processes.stock_and_patched("torchvision_models", *cases)
     for case in cases:
         assert_unchanged(stock[case], patched[case])
+    assert patched["compile"].ran["match_boxes/tiled"] and not patched["compiled_subclass"].ran
+    is_protected = any(
+        name.startswith("match_boxes") for name in patched["compile_whole_graph"].ran
+    )
+    assert is_protected == features.has("custom_ops")
+    assert is_protected or f"{RPN} is not protected here" in patched.log
+
+
+@pytest.mark.slow
+@pytest.mark.needs("custom_ops", "linux")
+def test_one_dynamic_graph_under_inductor_has_stocks_bits_and_no_matrix():
+    stock = processes.run_scenario("torchvision_models", "uncompiled", TRITONSAFE_DISABLE=1)
+    patched = processes.run_scenario("torchvision_models", "compiled_whole")["compiled_whole"]
+    assert patched.error is None, patched.trace
+    assert_same(patched.value[0], stock["uncompiled"].value[0])
+    assert patched.value[1] < 300 * 10**6 and patched.ran["match_boxes/tiled"] == 3

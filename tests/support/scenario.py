@@ -1,10 +1,14 @@
 """Runs the `case_*` functions of a module that never imports tritonsafe, and pickles the outcomes.
 
-Each starts from the same seeds, and the random state that it leaves is part of its outcome.
+Each starts from the same seeds, and the random state that it leaves is part of its outcome. With
+`TEST_GPU=kernels` tritonsafe takes its GPU branches and runs compiled PTX, and with
+`TEST_GPU="no kernels"` it takes those of a GPU that has no Triton.
 """
 
 import collections
+import contextlib
 import importlib
+import os
 import pickle
 import random
 import sys
@@ -14,10 +18,14 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from support import pretend_gpu, ptx
+
+_gpu = ptx.Gpu()
+
 
 def _counts():
     """How often each patch and implementation has run, and each op has been repaired."""
-    counts = collections.Counter()
+    counts = collections.Counter(f"ptx {launch.name}" for launch in _gpu.launches)
     if "tritonsafe._activation" in sys.modules:
         found = sys.modules["tritonsafe"].status()
         for plugin in found["plugins"]:
@@ -47,7 +55,12 @@ def _outcome(case):
 def main(module, path, *wanted):
     cases = vars(importlib.import_module(f"plugins.scenarios.{module}"))
     names = wanted or [name[5:] for name in cases if name.startswith("case_")]
-    outcomes = {name: _outcome(cases[f"case_{name}"]) for name in names}
+    with contextlib.ExitStack() as stack:
+        if kind := os.environ.get("TEST_GPU"):
+            stack.enter_context(pretend_gpu.pretending(kernels=kind == "kernels"))
+        if kind == "kernels":
+            stack.enter_context(ptx.simulating("sm_80")).launches = _gpu.launches
+        outcomes = {name: _outcome(cases[f"case_{name}"]) for name in names}
     if "tritonsafe._activation" in sys.modules:
         plugins = sys.modules["tritonsafe"].status()["plugins"]
         outcomes["patches"] = [patch for plugin in plugins for patch in plugin["patches"]]

@@ -66,7 +66,9 @@ class Elsewhere(torch.Tensor):
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), op.__name__.split(".")[0].strip("_")
         tensors = [x for x in tree_flatten((args, kwargs))[0] if isinstance(x, torch.Tensor)]
-        masks = [args[0]] if name == "nonzero" else [args[1]] if name == "masked_select" else []
+        masks = [args[0]] if name == "nonzero" else []
+        if name == "masked_select":
+            masks = [torch.empty(()).expand(torch.broadcast_shapes(args[0].shape, args[1].shape))]
         if name in ("index", "index_put", "index_put_impl"):
             masks = [x for x in args[1] if x is not None and x.dtype == torch.bool]
             if any(_is_foreign(index, args[0]) for index in args[1]):

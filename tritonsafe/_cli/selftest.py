@@ -51,16 +51,17 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         gpu = torch.cuda.get_device_properties(device)
         toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
         print(f"{device}: {gpu.name}, capability {gpu.major}.{gpu.minor}, {toolkit}")
-    problem = _triton.problem(device)
-    if problem:
-        print(f"{device}: only the torch paths are checked. {problem}.")
-    elif _triton.is_interpreted():
+    problems = {name: _triton.problem(device, op.oldest_triton) for name, op in OPS.items()}
+    for problem in dict.fromkeys(filter(None, problems.values())):
+        ops = [name for name in OPS if problems[name] == problem]
+        which = "" if len(ops) == len(OPS) else f" for {', '.join(ops)}"
+        print(f"{device}: only the torch paths are checked{which}. {problem}.")
+    if _triton.is_interpreted() and not all(problems.values()):
         print(f"{device}: the kernels run in Triton's interpreter, which says nothing about a GPU.")
 
     failures = 0
-    backends = ["torch"] if problem else ["torch", "triton"]
     for op in OPS:
-        for backend in backends:
+        for backend in ["torch"] if problems[op] else ["torch", "triton"]:
             start, count, faults = time.perf_counter(), 0, []
             for case in selftest_cases.cases(op, device):
                 count += 1

@@ -46,7 +46,7 @@ def _stand_ins(boxes: Tensor, anchors: Tensor, options: Options) -> Iterator[Arg
     if options.ignore is not None:
         options = options._replace(ignore=_some_ignored(anchors))
     yield some, anchors, options
-    yield torch.cat([some + 500, some, some + 0.7, some]), anchors, options
+    yield torch.cat([some + 0.7, some + 500, some + 900, some]), anchors, options
 
 
 def _some_ignored(anchors: Tensor) -> Tensor:

@@ -27,30 +27,35 @@ def _indexing(op: str, home: torch.device, device: torch.device) -> Contest:
         return copy
 
     ways: dict[str, tuple[Callable[[], Tensor], Callable[[], Tensor]]] = {
-        "index": (lambda: tritonsafe.index(x, rows), lambda: x[rows.to(home)]),
-        "index_put_": (lambda: tritonsafe.index_put_(x, rows, values), put),
+        "index": (partial(tritonsafe.index, x, rows), lambda: x[rows.to(home)]),
+        "index_put_": (partial(tritonsafe.index_put_, x, rows, values), put),
         "gather": (
-            lambda: tritonsafe.gather(x, 0, spread, device=device),
+            partial(tritonsafe.gather, x, 0, spread, device=device),
             lambda: x.gather(0, spread.to(home)).to(device),
         ),
         "index_select": (
-            lambda: tritonsafe.index_select(x, 0, rows, device=device),
+            partial(tritonsafe.index_select, x, 0, rows, device=device),
             lambda: x.index_select(0, rows.to(home)).to(device),
         ),
     }
     contenders = [Contender(OURS, ways[op][0]), Contender(".to() and indexing", ways[op][1])]
     if home != device and op == "index_select":
         contenders.append(Contender("whole table .to()", lambda: x.to(device)[rows]))
-    return Contest(contenders, _CHOSEN * _COLUMNS * (16 if op == "gather" else 8))
+    if home == device:
+        moved = _CHOSEN * _COLUMNS * (16 if op == "gather" else 8)
+        return Contest(contenders, moved, has_backends=True)
+    # `index` leaves its result on the host, so its rows never cross the link.
+    crossing = None if op == "index" else _CHOSEN * _COLUMNS * 4
+    return Contest(contenders, crossing, has_backends=True, reads_host=True)
 
 
 def _reshape(rows: int, device: torch.device) -> Contest:
     x = torch.arange(256, dtype=torch.uint8, device=device).repeat(rows, 4096, 1).transpose(0, 1)
     contenders = [
-        Contender(OURS, lambda: tritonsafe.reshape(x, (-1, 256))),
+        Contender(OURS, partial(tritonsafe.reshape, x, (-1, 256))),
         Contender("eager torch", lambda: x.reshape(-1, 256)),
     ]
-    return Contest(contenders, 2 * x.numel())
+    return Contest(contenders, 2 * x.numel(), has_backends=True)
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:

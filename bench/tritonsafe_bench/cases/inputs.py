@@ -12,16 +12,27 @@ def generator(seed: int = 0) -> torch.Generator:
     return torch.Generator().manual_seed(seed)
 
 
+def _level(stride: int, cell: Tensor) -> Tensor:
+    """The anchors with half-sides `cell` at each place, in the order that detectors keep them."""
+    ys, xs = (torch.arange(0.0, side, stride) for side in (HEIGHT, WIDTH))
+    centres = torch.cartesian_prod(ys, xs).flip(1).repeat(1, 2)
+    return (centres[:, None] + torch.cat([-cell, cell], 1)).view(-1, 4)
+
+
+def _shapes(size: int) -> Tensor:
+    """Half the width and height of anchors of one area, at ratios of 1:2, 1:1 and 2:1."""
+    tall = torch.tensor([0.5, 1.0, 2.0], dtype=torch.float64).sqrt()
+    return (torch.stack([1 / tall, tall], 1) * size / 2).float()
+
+
 def fpn_anchors() -> Tensor:
     """The 268,569 anchors of Faster R-CNN's five levels: three shapes at each place."""
-    levels = []
-    for stride in (4, 8, 16, 32, 64):
-        ys, xs = (torch.arange(0.0, side, stride) for side in (HEIGHT, WIDTH))
-        centres = torch.cartesian_prod(ys, xs).flip(1).repeat(1, 2)
-        tall = torch.tensor([0.5, 1.0, 2.0]).sqrt()
-        half = (torch.stack([1 / tall, tall], 1) * stride * 4).round()
-        levels.append((centres[:, None] + torch.cat([-half, half], 1)).view(-1, 4))
-    return torch.cat(levels)
+    return torch.cat([_level(stride, _shapes(8 * stride).round()) for stride in (4, 8, 16, 32, 64)])
+
+
+def c4_anchors() -> Tensor:
+    """The 63,000 anchors of detectron2's C4 models: five sizes by three shapes, at stride 16."""
+    return _level(16, torch.cat([_shapes(size) for size in (32, 64, 128, 256, 512)]))
 
 
 def boxes(count: int, seed: int = 0) -> Tensor:

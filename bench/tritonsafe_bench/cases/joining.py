@@ -20,7 +20,7 @@ def _data(joined: Any) -> Any:
 
 
 def _stack(tensors: list[Tensor], peer: Contender) -> Contest:
-    contenders = [Contender(OURS, lambda: tritonsafe.stack(tensors), _data), peer]
+    contenders = [Contender(OURS, partial(tritonsafe.stack, tensors), _data), peer]
     if hasattr(torch, "nested"):
         nested = torch.nested
         contenders.append(
@@ -28,7 +28,9 @@ def _stack(tensors: list[Tensor], peer: Contender) -> Contest:
                 "nested tensor", lambda: nested.to_padded_tensor(nested.nested_tensor(tensors), 0)
             )
         )
-    return Contest(contenders, 4 * (sum(x.numel() for x in tensors) + peer.run().numel()))
+    return Contest(
+        contenders, 4 * (sum(x.numel() for x in tensors) + peer.run().numel()), has_backends=True
+    )
 
 
 def _stack_boxes(count: int, most: int, device: torch.device) -> Contest:
@@ -57,11 +59,11 @@ def _pack(count: int, most: int, device: torch.device) -> Contest:
         return torch.cat(boxes), torch.tensor([0, *(x.shape[0] for x in boxes)]).cumsum(0)
 
     contenders = [
-        Contender(OURS, lambda: tritonsafe.pack(boxes), _data),
+        Contender(OURS, partial(tritonsafe.pack, boxes), _data),
         Contender("cat", lambda: torch.cat(boxes)),
         Contender("cat and offsets", with_offsets, lambda found: found[0]),
     ]
-    return Contest(contenders, 8 * sum(x.numel() for x in boxes))
+    return Contest(contenders, 8 * sum(x.numel() for x in boxes), has_backends=True)
 
 
 def _collate(count: int, side: int) -> Contest:

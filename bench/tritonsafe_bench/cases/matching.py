@@ -66,13 +66,14 @@ def _torchvision(boxes: Tensor, anchors: Tensor) -> Any:
 
 
 def _contest(count: int, device: torch.device, quick: bool, kind: str = "ordered") -> Contest:
-    boxes, anchors = inputs.boxes(count).to(device), inputs.fpn_anchors()
+    boxes = inputs.boxes(count).to(device)
+    anchors = inputs.c4_anchors() if kind == "c4" else inputs.fpn_anchors()
     if kind == "shuffled":
         anchors = anchors[torch.randperm(len(anchors), generator=inputs.generator())]
-    anchors = (anchors[201_600:264_600] if kind == "coarse" else anchors).to(device)
+    anchors = anchors.to(device)
     pairs = len(boxes) * len(anchors)
 
-    def ours() -> tritonsafe.Matches:
+    def ours(backend: str | None = None) -> tritonsafe.Matches:
         return tritonsafe.match_boxes(
             boxes,
             anchors,
@@ -80,6 +81,7 @@ def _contest(count: int, device: torch.device, quick: bool, kind: str = "ordered
             thresholds=(0.3, 0.7),
             labels=(-1, -2, 1),
             low_quality="ties",
+            backend=backend,
         )
 
     peers: dict[str, tuple[Callable[[Tensor, Tensor], Any], int]] = {
@@ -101,7 +103,8 @@ def _contest(count: int, device: torch.device, quick: bool, kind: str = "ordered
                 Contender(name, functools.partial(peer, boxes, anchors), needs_bytes=pairs * size)
                 for name, (peer, size) in peers.items()
             ),
-        ]
+        ],
+        has_backends=True,
     )
 
 
@@ -112,4 +115,5 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     for count in (7, 100, 1000, 10_000):
         yield case(f"{count:,} boxes x 268,569 anchors", count, in_quick=count in (7, 100))
     yield case("100 boxes x 268,569 shuffled anchors", 100, "shuffled")
-    yield case("35,000 boxes x 63,000 anchors (past 2^31)", 35_000, "coarse")
+    yield case("100 boxes x 63,000 C4 anchors", 100, "c4")
+    yield case("35,000 boxes x 63,000 C4 anchors (past 2^31)", 35_000, "c4")

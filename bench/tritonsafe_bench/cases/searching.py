@@ -23,23 +23,23 @@ def _chunked(masks: Tensor) -> Tensor:
 def _nonzero(rows: int, density: float, device: torch.device) -> Contest:
     masks = inputs.mask(rows, density, device)
     contenders = [
-        Contender(OURS, lambda: tritonsafe.nonzero(masks)),
+        Contender(OURS, partial(tritonsafe.nonzero, masks)),
         Contender("eager torch", masks.nonzero),
     ]
     if rows > 64:
         contenders.append(Contender("chunked torch", lambda: _chunked(masks)))
-    return Contest(contenders, int(masks.numel() * (1 + 24 * density)))
+    return Contest(contenders, int(masks.numel() * (1 + 24 * density)), has_backends=True)
 
 
 def _masked_select(rows: int, density: float, device: torch.device) -> Contest:
     masks = inputs.mask(rows, density, device)
     x = torch.arange(masks.numel(), device=device).view(masks.shape).float()
     contenders = [
-        Contender(OURS, lambda: tritonsafe.masked_select(x, masks)),
+        Contender(OURS, partial(tritonsafe.masked_select, x, masks)),
         Contender("eager torch", lambda: x.masked_select(masks)),
         Contender("x[mask]", lambda: x[masks]),
     ]
-    return Contest(contenders, int(masks.numel() * (1 + 8 * density)))
+    return Contest(contenders, int(masks.numel() * (1 + 8 * density)), has_backends=True)
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tritonsafe_kernels.match.rules import Options, band_labels, overlap
 
-#: The temporaries of one pair, at their peak, in numbers of at least 32 bits.
-_NUMBERS_PER_PAIR = 8
+#: The temporaries of one pair at their peak: in our own float32 arithmetic, and in any other.
+_BYTES_PER_FLOAT32_PAIR, _BYTES_PER_PAIR = 32, 64
 
 #: On a CPU, larger chunks only leave the cache.
 _CPU_PAIRS = 2**20
@@ -18,7 +18,8 @@ def match(
     boxes: Tensor, anchors: Tensor, options: Options, scratch: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each anchor's box, label and best overlap. There is at least one box and one anchor."""
-    pairs = scratch // (_NUMBERS_PER_PAIR * max(4, boxes.element_size(), anchors.element_size()))
+    is_float32 = options.iou is None and boxes.dtype == anchors.dtype == torch.float32
+    pairs = scratch // (_BYTES_PER_FLOAT32_PAIR if is_float32 else _BYTES_PER_PAIR)
     if anchors.device.type == "cpu":
         pairs = min(pairs, _CPU_PAIRS)
     rows = max(1, pairs // len(anchors))

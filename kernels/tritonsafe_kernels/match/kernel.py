@@ -24,7 +24,6 @@ from torch import Tensor
 from tritonsafe_kernels.launching import launch
 from tritonsafe_kernels.match.overlap import NAN_BITS, bounds, load_corners, may_touch, overlap_bits
 from tritonsafe_kernels.match.rules import MAX_THRESHOLDS, Options
-from tritonsafe_kernels.rounding import EXACT
 
 #: Anchors per program, and boxes per test. One warp runs a program, so that the reductions between
 #: overlaps wait for no other warp. Not tuned on a GPU.
@@ -228,7 +227,6 @@ def match(boxes: Tensor, anchors: Tensor, options: Options) -> Tuple[Tensor, Ten
         "TILE": TILE,
         "GROUP": GROUP,
         "num_warps": 1,
-        **EXACT,
     }
     unreached = [float("nan")] * (MAX_THRESHOLDS - len(options.thresholds))
     limits = map(float, (*options.thresholds, *unreached, options.min_iou))

@@ -83,8 +83,8 @@ def overlap_bits(
     left, top, right, bottom = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
     inter = multiply(_common(x1, x2, left, right, PAD), _common(y1, y2, top, bottom, PAD))
     # torch's maximum and minimum spread NaN, and ours need not.
-    has_nan = _has_nan(x1, y1, x2, y2) | _has_nan(left, top, right, bottom)
-    inter = tl.where(has_nan, float("nan"), inter)
+    inter = tl.where(_has_nan(x1, y1, x2, y2), float("nan"), inter)
+    inter = tl.where(_has_nan(left, top, right, bottom), float("nan"), inter)
     if OVER == "union":
         whole = _area(left, top, right, bottom, PAD) + _area(x1, y1, x2, y2, PAD) - inter
     elif OVER == "anchor":

@@ -1,21 +1,21 @@
-import os
 import sys
 from unittest import mock
 
 import detectron2
 import torch
 from detectron2.config import get_cfg
-from detectron2.layers import nonzero_tuple
+from detectron2.layers import ShapeSpec, nonzero_tuple
 from detectron2.modeling import build_model
+from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.matcher import Matcher
 from detectron2.structures import Boxes, Instances, RotatedBoxes, pairwise_iou
 from detectron2.utils.events import EventStorage
 
+from plugins.scenarios import on_a_gpu
 from plugins.scenarios.common import attempt, boxes_of, digest, hard_scenes, train
 from support import matching, memory
 
 SIDE = 128
-STEPS = 2 if os.environ.get("TRITON_INTERPRET") else 3
 
 SMALL = {
     "DEVICE": "cpu",
@@ -59,9 +59,9 @@ def rotated(corners):
     return RotatedBoxes(torch.cat([(low + high) / 2, high - low, angles], 1))
 
 
-def trained(model, kind=Boxes, steps=STEPS):
+def trained(model, kind=Boxes, steps=3, most=125):
     def losses(step):
-        boxes = [kind(boxes_of(count, SIDE, step)) for count in (125, (0, 3, 130)[step])]
+        boxes = [kind(boxes_of(count, SIDE, step)) for count in (most, (0, 3, 130)[step])]
         with EventStorage():
             return model(
                 [{"image": torch.rand(3, SIDE, SIDE), "instances": instances(b)} for b in boxes]
@@ -72,6 +72,15 @@ def trained(model, kind=Boxes, steps=STEPS):
 
 def case_faster_rcnn():
     return trained(build())
+
+
+def case_crowded_batch():
+    return trained(build(), most=1000)
+
+
+def case_c4_anchors():
+    generator = DefaultAnchorGenerator(get_cfg(), [ShapeSpec(stride=16)])
+    return generator([torch.empty(800 // 16, 1344 // 16)])[0].tensor
 
 
 def case_cascade_rcnn():
@@ -108,6 +117,27 @@ def unsampled_rpn():
     network = build().proposal_generator
     network._subsample_labels = lambda labels: labels
     return network
+
+
+def rpn_labels():
+    network = unsampled_rpn()
+    return lambda boxes, anchors: label(network, boxes, anchors)
+
+
+def case_costs():
+    return on_a_gpu.costs(rpn_labels())
+
+
+def case_short_of_memory():
+    return on_a_gpu.short_of_memory(rpn_labels())
+
+
+def case_uncompiled():
+    return on_a_gpu.compiled(rpn_labels(), disable=True)
+
+
+def case_compiled():
+    return on_a_gpu.compiled(rpn_labels(), backend="aot_eager")
 
 
 def case_hard_input():

@@ -4,6 +4,7 @@ import torch
 from mmdet.models.roi_heads import bbox_heads
 
 from plugins.scenarios import mmdet_api as api
+from plugins.scenarios import on_a_gpu
 from plugins.scenarios.common import attempt, boxes_of, hard_scenes, train
 from support import matching
 
@@ -22,6 +23,10 @@ def trained(model, counts=(70, 0)):
 
 def case_faster_rcnn():
     return trained(api.detector("faster_rcnn", "faster-rcnn_r50_fpn_1x_coco.py"), (230, 0))
+
+
+def case_crowded_batch():
+    return trained(api.detector("faster_rcnn", "faster-rcnn_r50_fpn_1x_coco.py"), (1000, 3))
 
 
 def case_retinanet():
@@ -52,6 +57,27 @@ def case_point_rend_of_nothing():
 
 def assign(assigner, boxes, anchors, regions=None):
     return api.assign(assigner, anchors, boxes, torch.arange(len(boxes)) * 3, regions)
+
+
+def rpn_labels():
+    assigner = MaxIoU(0.7, 0.3, 0.3)
+    return lambda boxes, anchors: assign(assigner, boxes, anchors)
+
+
+def case_costs():
+    return on_a_gpu.costs(rpn_labels())
+
+
+def case_short_of_memory():
+    return on_a_gpu.short_of_memory(rpn_labels())
+
+
+def case_uncompiled():
+    return on_a_gpu.compiled(rpn_labels(), disable=True)
+
+
+def case_compiled():
+    return on_a_gpu.compiled(rpn_labels(), backend="aot_eager")
 
 
 REGIONS = torch.tensor([[0.0, 0, 100, 60], [150, 150, 170, 170]])

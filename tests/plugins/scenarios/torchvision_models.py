@@ -1,5 +1,4 @@
 import io
-import os
 
 import torch
 from torch import nn
@@ -7,11 +6,10 @@ from torchvision.models import detection
 from torchvision.models.detection import _utils, anchor_utils, rpn
 from torchvision.ops import MultiScaleRoIAlign, box_iou
 
+from plugins.scenarios import on_a_gpu
 from plugins.scenarios.common import attempt, boxes_of, hard_scenes, train
 
 SIDE = 128
-#: The interpreter is slow, so there it is given fewer steps, with just enough boxes to be fused.
-STEPS = 2 if os.environ.get("TRITON_INTERPRET") else 3
 
 
 def backbone():
@@ -34,10 +32,10 @@ def rcnn(kind, **extra):
     )
 
 
-def trained(model):
+def trained(model, most=105):
     def losses(step):
         targets = []
-        for count in (105, (3, 0, 120)[step]):
+        for count in (most, (3, 0, 120)[step]):
             boxes = boxes_of(count, SIDE, step)
             points = torch.cat([boxes[:, None, :2] + 2, torch.ones(count, 1, 1)], 2)
             masks = torch.ones(count, SIDE, SIDE, dtype=torch.uint8)
@@ -45,11 +43,15 @@ def trained(model):
             targets.append({"boxes": boxes, "labels": labels, "masks": masks, "keypoints": points})
         return model([torch.rand(3, SIDE, SIDE) for _ in targets], targets)
 
-    return train(model, losses, STEPS)
+    return train(model, losses)
 
 
 def case_faster_rcnn():
     return trained(rcnn(detection.FasterRCNN))
+
+
+def case_crowded_batch():
+    return trained(rcnn(detection.FasterRCNN), most=1000)
 
 
 def case_mask_rcnn():
@@ -79,9 +81,42 @@ def case_ssd():
 
 
 def assign(boxes, anchors, matcher=None):
+    return rpn_labels(matcher)(boxes, anchors)
+
+
+def rpn_labels(matcher=None):
     network = rpn.RegionProposalNetwork(None, None, 0.7, 0.3, 256, 0.5, {}, {}, 0.7)
     network.proposal_matcher = matcher or network.proposal_matcher
-    return network.assign_targets_to_anchors([anchors], [{"boxes": boxes}])
+    return lambda boxes, anchors: network.assign_targets_to_anchors([anchors], [{"boxes": boxes}])
+
+
+def case_costs():
+    return on_a_gpu.costs(rpn_labels())
+
+
+def case_short_of_memory():
+    return on_a_gpu.short_of_memory(rpn_labels())
+
+
+def case_uncompiled():
+    return on_a_gpu.compiled(rpn_labels(), disable=True)
+
+
+def case_compiled():
+    return on_a_gpu.compiled(rpn_labels(), backend="aot_eager")
+
+
+def case_compiled_whole():
+    return on_a_gpu.compiled(rpn_labels(), fullgraph=True, dynamic=True)
+
+
+def case_compiled_subclass():
+    class Shy(_utils.Matcher):
+        def __call__(self, matrix):
+            return _utils.Matcher.__call__(self, matrix * 0.5)
+
+    assign = torch.compile(rpn_labels(Shy(0.3, 0.2)), backend="eager", fullgraph=True)
+    return assign(*hard_scenes()["plain"])
 
 
 def case_hard_input():
@@ -147,11 +182,6 @@ def case_compile():
 
 
 def case_compile_whole_graph():
-    network = rpn.RegionProposalNetwork(None, None, 0.7, 0.3, 256, 0.5, {}, {}, 0.7)
-    network.proposal_matcher = _utils.Matcher(0.7, 0.3)
-    boxes, anchors = hard_scenes()["plain"]
-    try:
-        compiled = torch.compile(network.assign_targets_to_anchors, backend="eager", fullgraph=True)
-        return compiled([anchors], [{"boxes": boxes}])
-    except torch._dynamo.exc.Unsupported:
-        return "unsupported"
+    """With no low-quality matches, stock needs no break in any version."""
+    assign = torch.compile(rpn_labels(_utils.Matcher(0.7, 0.3)), backend="eager", fullgraph=True)
+    return assign(*hard_scenes()["plain"])

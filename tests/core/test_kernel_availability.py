@@ -1,0 +1,257 @@
+"""When kernels are refused or switched off, and what the user is told."""
+
+import sys
+import sysconfig
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import tritonsafe
+from support import features, matching, pretend_gpu, processes
+from support.compare import assert_same, text_of
+from tritonsafe import _modes, _triton
+from tritonsafe._cli import status
+from tritonsafe._ops.table import OPS
+from tritonsafe.plugin import has_kernel
+from tritonsafe_kernels import launching
+
+ON_A_PRETEND_GPU = """
+    import torch, tritonsafe
+    from support import matching, pretend_gpu
+
+    boxes, anchors = matching.random_boxes(5, 64), matching.grid_anchors(64, 64)
+    with pretend_gpu.pretending():
+        for _ in range(2):
+            found = tritonsafe.match_boxes(boxes, anchors)
+            assert torch.equal(found.iou, matching.matrix(boxes, anchors, "detectron2").amax(0))
+        print(tritonsafe._ops.match.MATCH.others[0].problem(pretend_gpu.DEVICE))
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("raise ModuleNotFoundError('triton', name='triton')", "Triton is not installed"),
+        ("raise OSError('libcuda.so.1')", "Triton is broken (OSError: libcuda.so.1)"),
+        ("__version__ = '2.0.0'", "Triton 2.0.0 is older than 2.1"),
+    ],
+)
+def test_a_triton_that_is_absent_broken_or_old(source, reason, tmp_path):
+    processes.write(tmp_path, {"triton.py": source})
+    assert processes.script(tmp_path, ON_A_PRETEND_GPU).stdout.startswith(reason)
+
+
+@pytest.mark.needs("old_triton")
+def test_a_real_triton_that_is_too_old(tmp_path):
+    assert "is older than 2.1" in processes.script(tmp_path, ON_A_PRETEND_GPU).stdout
+
+
+@pytest.mark.parametrize(
+    ("version", "matching_says", "the_rest_say"),
+    [
+        ("2.0.0", "older than 2.1", "older than 3.1"),
+        ("2.1.0", None, "older than 3.1"),
+        ("2.1.0+e6216047b8", "not one of the tested releases", "older than 3.1"),
+        ("2.3.1", None, "older than 3.1"),
+        ("3.0.0", None, "older than 3.1"),
+        ("3.1.0", None, None),
+    ],
+)
+def test_status_says_for_each_op_why_it_has_no_kernel(
+    version, matching_says, the_rest_say, monkeypatch
+):
+    monkeypatch.setattr(_triton, "installed_version", lambda: version)
+    monkeypatch.setattr(
+        _triton, "import_problem", lambda oldest: _triton.version_problem(version, oldest)
+    )
+    monkeypatch.setattr(_triton, "_toolchain_problem", lambda: None)
+    monkeypatch.setattr("tritonsafe._status.default_device", lambda: pretend_gpu.DEVICE)
+    with pretend_gpu.pretending():
+        for op, candidates in tritonsafe.status()["ops"].items():
+            expected, problem = (
+                matching_says if op == "match_boxes" else the_rest_say,
+                candidates[0]["problem"],
+            )
+            assert expected in problem if expected else problem is None
+            assert has_kernel(op, pretend_gpu.DEVICE) == (problem is None)
+
+
+@pytest.mark.needs("match_kernel")
+def test_the_command_names_each_ops_reason_even_with_no_gpu(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr("tritonsafe._status.default_device", lambda: torch.device("cpu"))
+    shown, ops = "\n".join(status._lines(tritonsafe.status())), tritonsafe.status()["ops"]
+    assert shown.count(" no kernel [") == len(OPS)
+    assert all(f"] {candidates[0]['problem']}\n" in shown for candidates in ops.values())
+    assert ("older than 3.1" in ops["nonzero"][0]["problem"]) != features.has("every_kernel")
+    assert "older" not in ops["match_boxes"][0]["problem"]
+
+
+def test_ci_runs_the_ptx_of_every_triton_2_that_is_enabled():
+    script = (processes.ROOT / ".ci" / "environments").read_text()
+    assert [version for version in _triton.TESTED_TRITON_2 if version not in script] == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("gpu", "Triton needs compute capability 7.0, and cuda:0 has 6.1"),
+        ("compiler", "Triton needs a C compiler, and 'gcc' or 'clang' was not found"),
+        ("CC", "Triton needs a C compiler, and 'no-such-cc' was not found"),
+        ("headers", "Triton needs Python.h"),
+    ],
+)
+def test_what_triton_needs_is_checked_before_it_is_tried(fault, reason, monkeypatch, tmp_path):
+    monkeypatch.setattr(_triton, "import_problem", lambda oldest: None)
+    monkeypatch.setattr(_triton, "_toolchain_problem", _triton._toolchain_problem.__wrapped__)
+    monkeypatch.setattr("tritonsafe._status.default_device", lambda: pretend_gpu.DEVICE)
+    for name in ("CC", "CPATH", "C_INCLUDE_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    if fault == "compiler":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    elif fault != "gpu":
+        monkeypatch.setenv("CC", "no-such-cc" if fault == "CC" else "sh")
+        monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
+        monkeypatch.setattr(sysconfig, "get_config_var", lambda name: None)
+    boxes = matching.random_boxes(5, 64)
+    with pretend_gpu.pretending(capability=(6, 1) if fault == "gpu" else (7, 0)):
+        assert all(reason in found[0]["problem"] for found in tritonsafe.status()["ops"].values())
+        assert tritonsafe.match_boxes(boxes, boxes).box.tolist() == list(range(5))
+        with pytest.raises(RuntimeError, match=reason):
+            tritonsafe.match_boxes(boxes, boxes, backend="triton")
+
+
+@pytest.mark.needs("interpreter", "gcc")
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("no driver", "driver"), ("cache", "NotADirectoryError")]
+)
+def test_a_triton_that_cannot_build_its_kernels(fault, reason, tmp_path):
+    """Triton's own failures. A file stands in for a read-only cache, which root could write to."""
+    setup = {
+        "no driver": "pass",
+        "cache": "from support.compiler import compiled_kernels; held = compiled_kernels('sm_90'); held.__enter__()",
+    }[fault]
+    cache = tmp_path / ("script.py/cache" if fault == "cache" else "cache")
+    done = processes.script(tmp_path, f"\n    {setup}{ON_A_PRETEND_GPU}", TRITON_CACHE_DIR=cache)
+    assert done.stdout.startswith("disabled because") and reason in done.stdout
+    assert done.stderr.count("match_boxes/triton is disabled") == 1
+
+
+X = torch.arange(2**22) % 999_983 == 0
+ILLEGAL = "CUDA error: an illegal memory access was encountered"
+
+
+class StandInKernel:
+    """Takes the place of nonzero's kernel, with a variant for each dtype."""
+
+    def __init__(self):
+        self.fn, self.runs, self.is_lost = torch.nonzero, [], False
+        self.after = lambda result: result
+
+    def __getitem__(self, grid):
+        return lambda x, **options: self.runs.append(x.dtype)
+
+    def launcher(self, x):
+        launching.launch(self, 1, x.device, x)
+        return self.after(torch.nonzero(x))
+
+    def reference(self, x):
+        if self.is_lost:
+            raise RuntimeError(ILLEGAL)
+        return torch.nonzero(x)
+
+    def fault(self, result):
+        self.is_lost = True
+        raise RuntimeError(ILLEGAL)
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    stand_in, op = StandInKernel(), OPS["nonzero"]
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.1.0"))
+    monkeypatch.setattr(op, "others", op.others[:1])
+    monkeypatch.setattr(op.others[0], "function", stand_in.launcher)
+    monkeypatch.setattr(op.others[0], "checked", {})
+    monkeypatch.setattr(op.others[0], "calls", 0)
+    monkeypatch.setattr(op.reference, "function", stand_in.reference)
+    monkeypatch.setattr(_triton, "problem", lambda *args: None)
+    with pretend_gpu.pretending():
+        yield stand_in
+
+
+def test_a_variant_is_checked_when_it_is_first_needed(kernel, capsys):
+    for _ in range(3):
+        assert_same(tritonsafe.nonzero(X), X.nonzero())
+    assert kernel.runs == [torch.bool] * 4
+    kernel.after = lambda result: result + 1
+    assert_same(tritonsafe.nonzero(X.half()), X.nonzero())
+    assert "nonzero/triton is disabled on cuda:0 because it disagrees" in capsys.readouterr().err
+
+
+def test_an_illegal_access_in_the_check_names_the_kernel(kernel, capsys):
+    kernel.after = kernel.fault
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        tritonsafe.nonzero(X)
+    assert (
+        f"nonzero/triton is disabled on cuda:0 because it failed with RuntimeError: {ILLEGAL}"
+        in capsys.readouterr().err
+    )
+
+
+def test_an_illegal_access_later_names_the_kernel(kernel):
+    tritonsafe.nonzero(X)
+    kernel.after = kernel.fault
+    with pytest.raises(RuntimeError, match="illegal memory access") as caught:
+        tritonsafe.nonzero(X)
+    assert "while nonzero/triton was running" in text_of(caught.value)
+
+
+def test_a_gpu_that_was_lost_before_the_check_is_not_blamed_on_the_kernel(kernel, capsys):
+    kernel.is_lost = True
+    with pytest.raises(RuntimeError, match="illegal memory access") as caught:
+        tritonsafe.nonzero(X)
+    assert not kernel.runs and capsys.readouterr().err == ""
+    assert "nonzero/triton" not in text_of(caught.value)
+
+
+def test_a_registered_implementation_counts_as_a_kernel(configure):
+    with pretend_gpu.pretending(kernels=False):
+        assert not has_kernel("nonzero", pretend_gpu.DEVICE)
+        tritonsafe.register("nonzero", torch.nonzero, name="mine", backend="torch", priority=1)
+        assert has_kernel("nonzero", pretend_gpu.DEVICE)
+    with pytest.raises(ValueError, match="op must be one of"):
+        has_kernel("nms", torch.device("cpu"))
+
+
+ROWS, BOXES = torch.tensor([2, 0]), matching.random_boxes(400, 64)
+RECORDED = {
+    "match_boxes": lambda **backend: tuple(
+        tritonsafe.match_boxes(BOXES, BOXES, low_quality="ties", **backend)
+    ),
+    "stack": lambda **backend: tritonsafe.stack([BOXES[:n] for n in range(9)], **backend).data,
+    "pack": lambda **backend: tritonsafe.pack([BOXES[:n, 1:] for n in range(9)], **backend).data,
+    "reshape": lambda **backend: tritonsafe.reshape(BOXES.t(), (-1,), **backend),
+    "index": lambda **backend: tritonsafe.index(BOXES, ROWS, **backend),
+    "index_put_": lambda **backend: tritonsafe.index_put_(
+        BOXES.clone(), ROWS, BOXES[:2], **backend
+    ),
+    "gather": lambda **backend: tritonsafe.gather(BOXES, 0, ROWS[None], **backend),
+    "index_select": lambda **backend: tritonsafe.index_select(BOXES, 0, ROWS, **backend),
+}
+
+
+@pytest.mark.needs("dispatch_modes")
+@pytest.mark.parametrize("op", RECORDED)
+def test_a_cuda_graph_records_no_kernel_no_check_and_no_sync(op, monkeypatch, configure):
+    configure(scratch_mb=1)
+    expected = RECORDED[op]()
+    monkeypatch.setattr(_triton, "problem", lambda *args: None)
+    monkeypatch.setattr(OPS[op].others[0], "function", pytest.fail)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(_modes, "_is_stream_capturing", lambda: True)
+    # Matching stays within the scratch bound: its whole matrix would take 640 kB.
+    with pretend_gpu.pretending(), pretend_gpu.counting(largest=2**18) as counts:
+        found = RECORDED[op](backend="triton")
+    assert_same(found, expected)
+    assert counts.syncs == 0
