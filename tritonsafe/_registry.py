@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import random
-from typing import Any, Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from tritonsafe import _log, _settings, _triton
 from tritonsafe._errors import RequestedError, add_note, summary
 from tritonsafe._modes import eagerly, hosted, is_plain, is_recording_cuda_graph
 from tritonsafe._verify import difference, verify
-from tritonsafe_kernels.launching import watched_by
+from tritonsafe_kernels.launching import Variant, watched_by
 from tritonsafe_kernels.layout import twin
 from tritonsafe_kernels.memory import is_out_of_memory
 
@@ -58,7 +58,7 @@ class Kernel(Implementation):
     #: For a call's arguments, others that need the same variants and make a better test of them.
     #: With none, the call's own arguments are the test.
     stand_ins: Callable[..., Iterable[Arguments]] = lambda *args: ()
-    checked: dict[torch.device, set[Hashable]] = dataclasses.field(default_factory=dict)
+    checked: dict[torch.device, set[Variant]] = dataclasses.field(default_factory=dict)
 
 
 def kernel(function: Callable[..., Any], **fields: Any) -> Kernel:
@@ -275,14 +275,14 @@ class Op:
     def _run_kernel(self, candidate: Kernel, device: torch.device, args: Arguments) -> Any:
         checked = candidate.checked.setdefault(device, set())
 
-        def require_checked(variant: Hashable) -> None:
+        def require_checked(variant: Variant) -> None:
             if variant not in checked:
                 raise _Unchecked
 
         for tests in (candidate.stand_ins(*args), [args]):
             with contextlib.suppress(_Unchecked), watched_by(require_checked):
                 return candidate.function(*args)
-            used: set[Hashable] = set()
+            used: set[Variant] = set()
             with watched_by(used.add), _keeping_random_state():
                 for test in tests:
                     self.check(candidate, device, test)

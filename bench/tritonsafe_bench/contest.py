@@ -13,7 +13,7 @@ TORCH_PATH = "tritonsafe, no kernel"
 
 class Contender(NamedTuple):
     name: str
-    run: Callable[[], Any]
+    run: Callable[..., Any]
     #: Turns its result into the form in which results are compared. Not timed.
     result: Callable[[Any], Any] = lambda result: result
     #: Called before each of its turns. Not timed.

@@ -5,21 +5,23 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from typing import Any, Callable, Hashable, Iterator
+from typing import Any, Callable, Iterator, Tuple
 
 import torch
 from torch import Tensor
 
+Variant = Tuple[Any, ...]
+
 
 class _State(threading.local):
-    watcher: Callable[[Hashable], None] | None = None
+    watcher: Callable[[Variant], None] | None = None
 
 
 _state = _State()
 
 
 @contextlib.contextmanager
-def watched_by(watcher: Callable[[Hashable], None]) -> Iterator[None]:
+def watched_by(watcher: Callable[[Variant], None]) -> Iterator[None]:
     """Within this, `watcher` is told each launch's variant first, and may raise to prevent it."""
     before, _state.watcher = _state.watcher, watcher
     try:

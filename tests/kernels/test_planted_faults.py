@@ -92,6 +92,12 @@ FAULTS = {
         "iou >= before",
         "ops/test_match.py::test_each_torch_path_at_any_scratch",
     ),
+    "the torch path skips a box's best": (
+        "match/tiled.py",
+        "ceiling >= best.repeat",
+        "ceiling * 0.5 >= best.repeat",
+        "ops/test_match.py -k crowd",
+    ),
     "a false promise of alignment": (
         "stack/kernel.py",
         "address % VECTOR_BYTES or ",

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import tritonsafe
 from support import features, matching
 from support.compare import assert_same
+from tritonsafe_bench.cases import inputs
 from tritonsafe_kernels.match import dense, tiled
 from tritonsafe_kernels.match.rules import RULES, Options
 
@@ -27,11 +28,14 @@ def test_equals_the_whole_matrix(data, backend, device):
 @pytest.mark.parametrize("path", [dense, tiled], ids=["dense", "tiled"])
 @given(data=st.data(), scratch=st.sampled_from([1, 2**14, 2**28]), copies=st.sampled_from([1, 9]))
 def test_each_torch_path_at_any_scratch(data, scratch, copies, path, device, monkeypatch):
-    boxes, anchors = (x.to(device) for x in data.draw(matching.scenes()))
+    boxes, anchors = (
+        x.to(device if path is dense else "cpu") for x in data.draw(matching.scenes())
+    )
     boxes = torch.cat([boxes + shift % 3 for shift in range(copies)])  # enough to sort the anchors
     options = data.draw(matching.options(anchors))
     packed = Options(**{**options, "rules": RULES[options["rules"]]}, iou=None)
     monkeypatch.setattr(tiled, "_SORT_FROM_PAIRS", 0)
+    monkeypatch.setattr(tiled, "_FIRST_BATCH", 2)
     assert_same(
         path.match(boxes, anchors, packed, scratch), matching.expected(boxes, anchors, **options)
     )
@@ -60,6 +64,26 @@ def test_a_real_size_takes_the_tiled_path(shuffled):
     found = tritonsafe.match_boxes(boxes, anchors, **RPN)
     assert_same(found, matching.expected(boxes, anchors, "detectron2", **RPN))
     assert calls("tiled") == before + 1
+
+
+@pytest.mark.parametrize("rules", RULES)
+@pytest.mark.parametrize("low_quality", ["ties", "first", None])
+def test_in_a_crowd_pairs_that_cannot_win_are_skipped(rules, low_quality, monkeypatch):
+    """On C4 anchors, in whole numbers for the sake of ties."""
+    anchors = inputs.c4_anchors().view(50, 84, 15, 4)[:12, :16].reshape(-1, 4).round()
+    boxes = matching.random_boxes(2500, 190, most=90).round()
+    pairs, stock = [], tiled._Matcher._take_in
+
+    def take_in(self, box, *rest, **named):
+        pairs.append(len(box))
+        return stock(self, box, *rest, **named)
+
+    monkeypatch.setattr(tiled._Matcher, "_take_in", take_in)
+    options = {**RPN, "rules": rules, "low_quality": low_quality}
+    found = tritonsafe.match_boxes(boxes, anchors, **options)
+    assert_same(found, matching.expected(boxes, anchors, **options))
+    touching = (matching.matrix(boxes, anchors, rules) > 0).sum() / tiled.TILE
+    assert 0 < sum(pairs) < touching * 0.7
 
 
 @pytest.mark.parametrize("rules", RULES)

@@ -70,7 +70,7 @@ def _kernel_refuses(boxes: Tensor, anchors: Tensor, options: Options) -> str | N
 
 
 def _tiling_pays(boxes: Tensor, anchors: Tensor, options: Options) -> bool:
-    """It waits for the device at each step, so a GPU is better off with the dense pieces."""
+    """Its lists are on the host, so a GPU, which would wait for them, gets the dense pieces."""
     is_large = len(boxes) * len(anchors) >= _TILED_FROM and len(anchors) >= 256
     return is_large and anchors.device.type == "cpu"
 

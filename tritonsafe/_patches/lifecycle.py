@@ -92,7 +92,10 @@ class LivePatch:
                 for node in selection.occurrences(definition, text)
             ]
         assert isinstance(patch, Fuse)
-        pair = hooks.Deferring(self.usage), hooks.Fusing(patch.fused, self.usage)
+        pair: list[changes.Hook] = [
+            hooks.Deferring(self.usage),
+            hooks.Fusing(patch.fused, self.usage),
+        ]
         found = selection.handovers(definition, patch.producer, patch.consumer)
         return [chosen for nodes in found for chosen in zip(nodes, pair)]
 

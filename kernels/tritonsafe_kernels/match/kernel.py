@@ -57,7 +57,7 @@ def _tile(number: tl.tensor, ignore: tl.tensor, count: tl.tensor, TILE: tl.const
 
 
 @triton.jit(do_not_specialize=["box_count", "anchor_count", "tiles", "shares", "share"])
-def best_kernel(
+def best_kernel(  # type: ignore[no-untyped-def]
     boxes,
     anchors,
     ignore,
@@ -74,7 +74,7 @@ def best_kernel(
     OVER: tl.constexpr,
     TILE: tl.constexpr,
     GROUP: tl.constexpr,
-):
+) -> None:
     """Each tile has `shares` programs, which take `share` boxes each."""
     tile = tiles - 1 - tl.program_id(0) // shares  # the large anchors are last, and start first
     start = (tl.program_id(0) % shares).to(tl.int64) * share
@@ -108,7 +108,7 @@ def best_kernel(
 
 
 @triton.jit(do_not_specialize=["box_count", "anchor_count"])
-def label_kernel(
+def label_kernel(  # type: ignore[no-untyped-def]
     boxes,
     anchors,
     ignore,
@@ -133,7 +133,7 @@ def label_kernel(
     OVER: tl.constexpr,
     TILE: tl.constexpr,
     GROUP: tl.constexpr,
-):
+) -> None:
     """Replaces each anchor's key with its box. `LABELS` has a byte for each band, offset by 128."""
     tile = tl.program_id(0)
     anchor, live, free = _tile(tile, ignore, anchor_count, TILE)

@@ -1,8 +1,11 @@
-"""Matching in torch that skips the tiles a box cannot touch.
+"""Matching on a CPU that skips the tiles in which a box cannot matter.
 
 Anchors that are neighbours in memory are neighbours in the image, so the bounding box of a tile
-rejects most boxes, and every overlap so skipped is exactly 0. The arithmetic runs on the tensors'
-device; the lists of which box meets which tile are small, and are kept on the host in NumPy.
+rejects most boxes, and every overlap so skipped is exactly 0. In a crowd, large anchors still touch
+most boxes. So boxes are taken in batches, and from the second on a tile also skips a box whose
+overlaps cannot beat those that its anchors have, nor reach the box's own best.
+
+The arithmetic is torch's. The lists of which box meets which tile are small, and are NumPy's.
 """
 
 from __future__ import annotations
@@ -18,15 +21,22 @@ from tritonsafe_kernels.match import dense
 from tritonsafe_kernels.match.rules import Options, area, band_labels
 from tritonsafe_kernels.match.tiles import TILE, Array, Tiles
 
-#: Overlaps per step on a CPU: enough to repay a step's calls, while its buffers stay in cache.
-_CPU_STEP = 3 * 2**17
+#: Overlaps per step: enough to repay a step's calls, while its buffers stay in cache.
+_STEP = 3 * 2**17
 
-#: On the host: for each (box, tile) pair that is tested, and for each that touches.
-_BYTES_PER_TEST, _BYTES_PER_TOUCH = 4, 64
+#: For each (box, tile) pair that is tested, and for each that touches.
+_BYTES_PER_TEST, _BYTES_PER_TOUCH = 4, 96
 
-#: Anchors are sorted if a sample of boxes touches more than this share of the tiles, and there are
-#: enough boxes and pairs to repay the sort.
-_SORT_ABOVE, _SORT_FROM_BOXES, _SORT_FROM_PAIRS = 0.4, 32, 2**20
+#: Anchors are sorted if a sample of boxes touches more than this share of the tiles, or each tile
+#: touches more than this many boxes, and there are enough boxes and pairs to repay the sort.
+_SORT_ABOVE_SHARE, _SORT_ABOVE_BOXES = 0.4, 100
+_SORT_FROM_BOXES, _SORT_FROM_PAIRS = 32, 2**20
+
+#: Boxes in the first batch, which has no overlaps to beat. Each later one triples the number taken.
+_FIRST_BATCH = 256
+
+#: A box's best is looked for first in the tiles whose ceiling is this near to its highest.
+_PROMISING = np.float32(0.9)
 
 #: A step ends at a tile that would be more than half padding, once it has as many padded
 #: (box, tile) pairs as cost what another step does.
@@ -39,7 +49,7 @@ def match(
     """As `dense.match`, for float32, and handing over to it where skipping would not be exact."""
     rules = options.rules
     with_areas = torch.cat([boxes, area(boxes.unbind(1), rules)[:, None]], 1)
-    host = with_areas.cpu().numpy().T
+    host = with_areas.numpy().T
     tiles = Tiles(anchors, options)
 
     least_box, most_box = float(host[4].min()), float(host[4].max())
@@ -51,15 +61,20 @@ def match(
         return dense.match(boxes, anchors, options, scratch)
 
     if len(boxes) >= _SORT_FROM_BOXES and len(boxes) * len(anchors) >= _SORT_FROM_PAIRS:
-        sample = host[:, :: len(boxes) // 16]
-        if np.count_nonzero(touched := tiles.touched_by(sample)) > _SORT_ABOVE * touched.size:
+        touched = tiles.touched_by(host[:, :: len(boxes) // 16])
+        share = np.count_nonzero(touched) / touched.size
+        if share > _SORT_ABOVE_SHARE or share * len(boxes) > _SORT_ABOVE_BOXES:
             tiles = Tiles(anchors, options, tiles.spatial_order())
 
     matcher = _Matcher(tiles, with_areas, regular, scratch)
     rows = max(1, scratch // 4 // (_BYTES_PER_TEST * tiles.planes.shape[1]))
     rows = min(rows, matcher.step // TILE)
-    for start in range(0, len(boxes), rows):
-        matcher.add(start, tiles.touched_by(host[:, start : start + rows]))
+    start = 0
+    while start < len(boxes):
+        end = max(_FIRST_BATCH, 3 * start)
+        end = min(start + rows, end if 2 * end < len(boxes) else len(boxes))  # no small last batch
+        matcher.add(start, tiles.touched_by(host[:, start:end]))
+        start = end
     return matcher.finish()
 
 
@@ -68,22 +83,17 @@ class _Matcher:
 
     def __init__(self, tiles: Tiles, boxes: Tensor, regular: bool, scratch: int) -> None:
         self.tiles, self.boxes, self.regular = tiles, boxes, regular
-        self.options, self.device = tiles.options, boxes.device
+        self.options = tiles.options
         # Half of the scratch is for the three buffers and the tiles gathered for them.
-        self.step = max(TILE, min(scratch // 2 // 64, tiles.planes[0].numel() * len(boxes)))
-        if self.device.type == "cpu":
-            self.step = min(self.step, _CPU_STEP)
+        self.step = max(TILE, min(scratch // 2 // 64, tiles.planes[0].numel() * len(boxes), _STEP))
         self.most_touches = scratch // 4 // _BYTES_PER_TOUCH
         self.buffers = boxes.new_empty((3, self.step))
         self.iou = torch.zeros_like(tiles.planes[0])
         self.box = torch.zeros_like(self.iou, dtype=torch.int64)
-        self.order = None if tiles.order is None else tiles.order.cpu().numpy()
+        self.order = None if tiles.order is None else tiles.order.numpy()
         # In the caller's order of anchors: one more than the last claiming box, else 0.
         self.claim = np.zeros(tiles.count, np.int32)
         self.last_lonely = -1  # the last eligible box that overlaps nothing
-
-    def _tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
 
     def _overlaps(self, tiles: Tensor, boxes: Tensor) -> Tensor:
         rows = self.boxes.index_select(0, boxes.view(-1)).view(*boxes.shape, 1, 5)
@@ -102,28 +112,13 @@ class _Matcher:
         tile -= box * touched.shape[1]
         box += start
 
-        peak = np.empty(len(box), np.float32)  # the best overlap within each (box, tile) pair
-        for some, pairs in self._steps(tile, touched.shape[1]):
-            tiles, candidates = self._tensor(some), self._tensor(box.take(pairs))
-            overlaps = self._overlaps(tiles, candidates)
-            if self.options.low_quality:
-                peak[pairs] = overlaps.amax(2).cpu().numpy()
-            iou, which = _max_over_boxes(overlaps)
-            winner = candidates.gather(1, which)
-            if start == 0:
-                winner.mul_(iou > 0)  # an anchor that overlaps nothing has box 0
-            else:
-                before = self.iou.index_select(0, tiles)
-                winner = torch.where(iou > before, winner, self.box.index_select(0, tiles))
-                iou = torch.maximum(iou, before)
-            self.iou.index_copy_(0, tiles, iou)
-            self.box.index_copy_(0, tiles, winner)
+        if start > 0 and self.options.over == "union":
+            peak = self._take_in_what_matters(start, per_box, box, tile)
+        else:
+            peak = self._take_in(box, tile, is_first=start == 0)
 
         if self.options.low_quality:
-            best = np.zeros(len(per_box), np.float32)
-            if len(box):
-                starts = np.cumsum(per_box) - per_box
-                best[per_box > 0] = np.maximum.reduceat(peak, starts[per_box > 0])
+            best = _greatest_by_box(peak, per_box)
             eligible = best >= np.float32(self.options.min_iou)
             lonely = np.flatnonzero(eligible & (best == 0))
             if len(lonely):
@@ -131,6 +126,42 @@ class _Matcher:
             wanted = np.where(eligible & (best > 0), best, np.float32(-1))
             tied = np.flatnonzero(peak == np.repeat(wanted, per_box))
             self._claim(box[tied], tile[tied], peak[tied])
+
+    def _take_in_what_matters(self, start: int, per_box: Array, box: Array, tile: Array) -> Array:
+        """As `_take_in`, with 0 for each pair that can change neither its anchors nor its box."""
+        corners = self.boxes[start : start + len(per_box)].numpy().T
+        ceiling = self.tiles.ceilings(corners, per_box, tile)
+        matters = ceiling > self.iou.amin(1).numpy().take(tile)
+        if self.options.low_quality:
+            highest = _greatest_by_box(ceiling, per_box).clip(0, 1)
+            matters |= ceiling >= (highest * _PROMISING).repeat(per_box)
+        peak, chosen = np.zeros_like(ceiling), np.flatnonzero(matters)
+        peak[chosen] = self._take_in(box[chosen], tile[chosen])
+        if self.options.low_quality:
+            best = _greatest_by_box(peak, per_box)
+            chosen = np.flatnonzero(~matters & (ceiling >= best.repeat(per_box)))
+            peak[chosen] = self._take_in(box[chosen], tile[chosen])
+        return peak
+
+    def _take_in(self, box: Array, tile: Array, is_first: bool = False) -> Array:
+        """Update the anchors with these pairs, and return the best overlap within each pair."""
+        peak = np.empty(len(box), np.float32)
+        for some, pairs in self._steps(tile, len(self.iou)):
+            tiles, candidates = torch.from_numpy(some), torch.from_numpy(box.take(pairs))
+            overlaps = self._overlaps(tiles, candidates)
+            if self.options.low_quality:
+                peak[pairs] = overlaps.amax(2).numpy()
+            iou, which = _max_over_boxes(overlaps)
+            winner = candidates.gather(1, which)
+            if is_first:
+                winner.mul_(iou > 0)  # an anchor that overlaps nothing has box 0
+            else:
+                before = self.iou.index_select(0, tiles)
+                winner = torch.where(iou > before, winner, self.box.index_select(0, tiles))
+                iou = torch.maximum(iou, before)
+            self.iou.index_copy_(0, tiles, iou)
+            self.box.index_copy_(0, tiles, winner)
+        return peak
 
     def _steps(self, tile: Array, tile_count: int) -> Iterator[tuple[Array, Array]]:
         """Groups of `n` tiles that meet about `k` boxes each, with their `(n, k)` pair numbers.
@@ -161,8 +192,10 @@ class _Matcher:
         first = np.full(box[-1] - box[0] + 1, self.tiles.count)
         for start in range(0, len(box), self.step // TILE):
             part = slice(start, start + self.step // TILE)
-            overlaps = self._overlaps(self._tensor(tile[part]), self._tensor(box[part, None]))
-            hits = np.flatnonzero(overlaps[:, 0].cpu().numpy() == peak[part, None])
+            overlaps = self._overlaps(
+                torch.from_numpy(tile[part]), torch.from_numpy(box[part, None])
+            )
+            hits = np.flatnonzero(overlaps[:, 0].numpy() == peak[part, None])
             pair, lane = np.divmod(hits, TILE)
             anchor, owner = tile[part][pair] * TILE + lane, box[part][pair]
             if self.order is not None:
@@ -186,24 +219,32 @@ class _Matcher:
 
         if self.last_lonely >= 0:  # it ties, at 0, with every anchor that is not ignored
             ignore = options.ignore
-            free = np.ones(len(iou), bool) if ignore is None else (~ignore).cpu().numpy()
+            free = np.ones(len(iou), bool) if ignore is None else (~ignore).numpy()
             if options.low_quality == "first":
                 free[free.argmax() + 1 :] = False
             np.maximum(self.claim, free * np.int32(self.last_lonely + 1), out=self.claim)
         if options.low_quality:
             claimed = np.flatnonzero(self.claim > 0)
-            where = self._tensor(claimed)
+            where = torch.from_numpy(claimed)
             label.index_fill_(0, where, 1)
             if options.reassigns:
-                box.index_copy_(0, where, self._tensor(self.claim[claimed].astype(np.int64) - 1))
+                box.index_copy_(
+                    0, where, torch.from_numpy(self.claim[claimed].astype(np.int64) - 1)
+                )
         return box, label, iou
 
 
+def _greatest_by_box(values: Array, per_box: Array) -> Array:
+    """Of values in order of box, `per_box` for each. 0 for a box that has none."""
+    greatest = np.zeros(len(per_box), np.float32)
+    if len(values):
+        starts = np.cumsum(per_box) - per_box
+        greatest[per_box > 0] = np.maximum.reduceat(values, starts[per_box > 0])
+    return greatest
+
+
 def _max_over_boxes(overlaps: Tensor) -> tuple[Tensor, Tensor]:
-    """`overlaps.max(1)`. On a CPU that is a scalar loop, and max pooling is a vectorised one."""
-    if overlaps.device.type != "cpu":
-        values, indices = overlaps.max(1)
-        return values, indices
+    """`overlaps.max(1)`. That is a scalar loop, and max pooling is a vectorised one."""
     channels_last = overlaps[:, :, None].permute(0, 3, 1, 2)
     values, indices = torch.nn.functional.max_pool2d(
         channels_last, (overlaps.shape[1], 1), return_indices=True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from tritonsafe_kernels.match.rules import Options, area
 TILE = 64
 
 Array = NDArray[Any]
+
+#: Each 6-bit number with a zero after every bit.
+_SPREAD = np.array([int(f"{number:b}", 4) for number in range(64)], np.uint16)
 
 
 class Tiles:
@@ -37,8 +41,8 @@ class Tiles:
             planes[2, : self.count].masked_fill_(ignore, -np.inf)
         planes[2, self.count :] = -np.inf
         self.planes = planes.view(5, -1, TILE)
-        self.low = self.planes[:2].amin(2).cpu().numpy()
-        self.high = self.planes[2:4].amax(2).cpu().numpy()
+        self.low = self.planes[:2].amin(2).numpy()
+        self.high = self.planes[2:4].amax(2).numpy()
 
     def touched_by(self, corners: Array) -> Array:
         """`(boxes, tiles)` bools. Where False, no anchor of the tile intersects the box."""
@@ -49,17 +53,43 @@ class Tiles:
         touched &= (corners[3] + pad)[:, None] >= self.low[1]
         return touched
 
+    @functools.cached_property
+    def _extremes(self) -> Array:
+        """Each tile's greatest width and height, and its least area."""
+        sides = (self.planes[2:4] - self.planes[:2]).amax(2) + self.options.rules.pad
+        return torch.cat([sides, self.planes[4:].amin(2)]).numpy()
+
+    def ceilings(self, corners: Array, per_box: Array, tile: Array) -> Array:
+        """For each (box, tile) pair, in order of box, a number that none of its IoUs exceeds.
+
+        It is the overlap's own formula on the most favourable terms. Rounding is monotonic, so that
+        needs no margin. It is NaN only where they are all 0.
+        """
+        pad, sides = np.float32(self.options.rules.pad), []
+        for axis in (0, 1):
+            side = np.minimum(corners[axis + 2].repeat(per_box), self.high[axis].take(tile))
+            side -= np.maximum(corners[axis].repeat(per_box), self.low[axis].take(tile))
+            side += pad
+            sides.append(np.minimum(side, self._extremes[axis].take(tile), out=side).clip(0))
+        with np.errstate(all="ignore"):
+            inter = sides[0] * sides[1]
+            union = corners[4].repeat(per_box) + self._extremes[2].take(tile) - inter
+            ceiling: Array = inter / union.clip(0)
+        return ceiling
+
     def spatial_order(self) -> Tensor:
         """An order of the anchors that puts those of similar size and place together."""
         x1, y1, _, _, size = self.planes.view(5, -1)[:, : self.count]
-        # Sixteen bits, for which NumPy's stable sort is a radix sort: 4 of size, 6 each of y and x.
-        key = size.clamp(min=1).log2_().mul_(0.5).add_(0.25).clamp_(max=15).floor_()
-        for plane in (y1, x1):
+        # Sixteen bits, for which NumPy's stable sort is a radix sort: 4 of size, then 6 each of y
+        # and x, interleaved so that a tile is a square and not a strip.
+        key = size.clamp(min=1).log2_().mul_(0.5).add_(0.25).clamp_(max=15).numpy()
+        key = key.astype(np.uint16) << 12
+        for shift, plane in enumerate((x1, y1)):
             low, high = plane.min(), plane.max()
-            cell = (plane - low).mul_(63.9 / (high - low)).nan_to_num_().clamp_(0, 63).floor_()
-            key.mul_(64).add_(cell)
-        order = np.argsort(key.cpu().numpy().astype(np.uint16), kind="stable")
-        return torch.from_numpy(order).to(self.planes.device)
+            cell = (plane - low).mul_(63.9 / (high - low)).nan_to_num_().clamp_(0, 63)
+            key |= (_SPREAD << shift).take(cell.long().numpy())
+        order = np.argsort(key, kind="stable")
+        return torch.from_numpy(order)
 
     def overlaps(self, tiles: Tensor, boxes: Tensor, buffers: Tensor, regular: bool) -> Tensor:
         """`(n, k, TILE)` overlaps of `n` tiles with `k` boxes each, given as `(n, k, 1, 5)`.
