@@ -46,7 +46,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_recording_cuda_graph() -> bool:
-    return torch.cuda.is_initialized() and _is_stream_capturing()
+    return not is_dynamo_tracing() and torch.cuda.is_initialized() and _is_stream_capturing()
 
 
 def is_capturing() -> bool:

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import random
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from tritonsafe import _log, _settings, _triton
 from tritonsafe._errors import RequestedError, add_note, summary
+from tritonsafe._implementations import Arguments, Implementation, Kernel
 from tritonsafe._modes import eagerly, hosted, is_plain, is_recording_cuda_graph
 from tritonsafe._verify import difference, verify
-from tritonsafe_kernels.launching import Variant, watched_by
 from tritonsafe_kernels.layout import twin
 from tritonsafe_kernels.memory import is_out_of_memory
-
-Arguments = Sequence[Any]
 
 #: After one of these, every later op on the GPU raises it too.
 _GPU_FAULTS = (
@@ -29,63 +24,8 @@ _GPU_FAULTS = (
 )
 
 
-@dataclasses.dataclass(eq=False)
-class Implementation:
-    name: str
-    backend: str
-    priority: int
-    function: Callable[..., Any]
-    #: Why it cannot compute these arguments, if it cannot.
-    refuses: Callable[..., str | None] = lambda *args: None
-    #: Whether it is the quicker choice for them. Not asked of a forced Triton backend.
-    is_worthwhile: Callable[..., bool] = lambda *args: True
-    #: For each device that it was checked on: why it is disabled there, or None.
-    faults: dict[torch.device, str | None] = dataclasses.field(default_factory=dict)
-    calls: int = 0
-    oldest_triton: _triton.Version = _triton.OLDEST
-    is_registered: bool = False
-
-    def problem(self, device: torch.device) -> str | None:
-        if self.backend == "triton" and (reason := _triton.problem(device, self.oldest_triton)):
-            return reason
-        return self.faults.get(device)
-
-
-@dataclasses.dataclass(eq=False)
-class Kernel(Implementation):
-    """One of our own. Each variant that Triton compiles is checked when a call first needs it."""
-
-    #: For a call's arguments, others that need the same variants and make a better test of them.
-    #: With none, the call's own arguments are the test.
-    stand_ins: Callable[..., Iterable[Arguments]] = lambda *args: ()
-    checked: dict[torch.device, set[Variant]] = dataclasses.field(default_factory=dict)
-
-
-def kernel(function: Callable[..., Any], **fields: Any) -> Kernel:
-    return Kernel("triton", "triton", 20, function, **fields)
-
-
-@contextlib.contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    """Triton 2 names its cache files with Python's `random`, which data augmentation draws from."""
-    state = random.getstate()
-    try:
-        yield
-    finally:
-        random.setstate(state)
-
-
-class _Unchecked(Exception):
-    """A variant of a kernel was about to run for the first time."""
-
-
 class _Faulty(Exception):
     """An implementation has failed its check."""
-
-
-def with_scratch(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Pass the bound on temporary memory as a last argument."""
-    return lambda *args: function(*args, _settings.current.scratch)
 
 
 def resolve(backend: str | None) -> str:
@@ -264,30 +204,10 @@ class Op:
 
     def _run(self, candidate: Implementation, device: torch.device, args: Arguments) -> Any:
         before = self._disposable(args) if _settings.current.verify else args
-        if isinstance(candidate, Kernel):
-            result = self._run_kernel(candidate, device, args)
-        else:
-            result = candidate.function(*args)
+        result = candidate.run(device, args, lambda test: self.check(candidate, device, test))
         candidate.calls += 1
         verify(f"{self.name}/{candidate.name}", result, lambda: self.reference.function(*before))
         return result
-
-    def _run_kernel(self, candidate: Kernel, device: torch.device, args: Arguments) -> Any:
-        checked = candidate.checked.setdefault(device, set())
-
-        def require_checked(variant: Variant) -> None:
-            if variant not in checked:
-                raise _Unchecked
-
-        for tests in (candidate.stand_ins(*args), [args]):
-            with contextlib.suppress(_Unchecked), watched_by(require_checked):
-                return candidate.function(*args)
-            used: set[Variant] = set()
-            with watched_by(used.add), _keeping_random_state():
-                for test in tests:
-                    self.check(candidate, device, test)
-            checked |= used
-        return candidate.function(*args)
 
     def _disable(self, candidate: Implementation, device: torch.device, reason: str) -> str:
         candidate.faults[device] = fault = f"disabled because {reason}"

@@ -13,9 +13,10 @@ import tritonsafe
 from tritonsafe import _activation, _settings, _triton
 from tritonsafe._errors import summary
 from tritonsafe._guard import modules
+from tritonsafe._implementations import Implementation
 from tritonsafe._ops.table import OPS
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
-from tritonsafe._registry import Implementation, Op
+from tritonsafe._registry import Op
 
 VERSION = 1
 

@@ -24,6 +24,9 @@ INT_MAX = 2**31 - 1
 #: Past this many elements, masks are searched in pieces. Old CUDA builds fail just under INT_MAX.
 LARGE = 2**30
 
+#: A box that overlaps nothing makes a whole row of hits, at 16 bytes each.
+_SMALL_PIECE = 2**24
+
 #: Below this many pairs, or boxes, the stock code is as quick and its matrix is small.
 _FUSE_FROM_PAIRS, _FUSE_FROM_BOXES = 200_000, 3
 
@@ -179,12 +182,11 @@ def in_row_chunks(stock: Callable[..., None], *args: Any) -> None:
         for rows in matrix.split(max(1, size // matrix.shape[1])):
             stock(*others, rows)
 
-    if (
-        matrix.device.type != "cpu"
-    ):  # each piece waits for the device, so they are large if they fit
+    # On a GPU each piece costs a host sync, so they are as large as will fit.
+    if matrix.device.type != "cpu":
         try:
             return in_pieces(LARGE)
         except RuntimeError as error:
             if "out of memory" not in str(error):
                 raise
-    in_pieces(2**24)  # a box that overlaps nothing makes a whole row of hits, at 16 bytes each
+    in_pieces(_SMALL_PIECE)

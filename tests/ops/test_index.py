@@ -167,6 +167,8 @@ def test_index_put_from_its_own_memory(backend, device):
 @pytest.mark.parametrize("route", ["shortcut", "registry"])
 def test_an_index_out_of_range(stray, route, backend, device):
     x, index = torch.zeros(3, device=device), torch.tensor([0, stray], device=device)
+    for op in (tritonsafe.gather, tritonsafe.index_select):
+        op(x, 0, index * 0, backend=backend)  # or the first-use check would find the fault first
     for call in (
         lambda: tritonsafe.index(x, index, backend=backend),
         lambda: tritonsafe.index_put_(x, index, 1.0, backend=backend),

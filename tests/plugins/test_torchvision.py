@@ -1,6 +1,7 @@
 import pytest
+import torch
 
-from support import features, processes
+from support import features, matching, pretend_gpu, processes
 from support.compare import assert_same, assert_unchanged
 
 pytestmark = pytest.mark.needs("torchvision")
@@ -56,6 +57,27 @@ def test_verify_passes_and_a_backend_that_cannot_run_gives_way(runs):
     run = processes.run_scenario("torchvision_models", "hard_input", **settings)
     assert_unchanged(runs[0]["hard_input"], run["hard_input"])
     assert run.log.count("match_boxes cannot run on the triton backend") == 1
+
+
+@pytest.mark.needs("dispatch_modes")
+def test_on_a_gpu_a_ready_matrix_goes_in_the_largest_pieces_that_fit(monkeypatch):
+    """The limit is scaled down from 2^30 elements."""
+    from torchvision.models.detection._utils import Matcher
+
+    from tritonsafe_plugins import _matching
+
+    anchors = matching.grid_anchors(64, 64)
+    matrix = matching.matrix(matching.random_boxes(30, 64), anchors, "torchvision")
+    expected = Matcher(0.7, 0.3, True)(matrix)
+    monkeypatch.setattr(_matching, "LARGE", 10 * len(anchors))
+    monkeypatch.setattr(_matching, "_SMALL_PIECE", 2 * len(anchors))
+    everything = matrix.argmax(0)
+    for room, pieces in ((None, 3), (9 * len(anchors), 15)):
+        found = torch.where(matrix.amax(0) >= 0.7, everything, -1 - (matrix.amax(0) >= 0.3).long())
+        with pretend_gpu.pretending(), pretend_gpu.counting(largest=room) as counts:
+            Matcher(0.7, 0.3, True).set_low_quality_matches_(found, everything, matrix)
+        assert_same(found, expected)
+        assert counts.syncs == pieces
 
 
 @pytest.mark.needs("onnx")

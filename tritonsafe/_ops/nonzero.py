@@ -7,11 +7,12 @@ from typing import Any, Iterator, Literal, overload
 import torch
 from torch import Tensor
 
+from tritonsafe._implementations import Arguments, Implementation, kernel, with_scratch
 from tritonsafe._modes import is_plain, route
 from tritonsafe._ops import samples, scriptable
 from tritonsafe._ops.arguments import require_tensor
 from tritonsafe._ops.custom import custom_op
-from tritonsafe._registry import Arguments, Implementation, Op, kernel, with_scratch
+from tritonsafe._registry import Op
 from tritonsafe._triton import launcher
 from tritonsafe_kernels.nonzero import fallback, large, sparse
 

@@ -6,13 +6,13 @@ from typing import Any, Callable
 
 import torch
 
+from tritonsafe._implementations import Implementation
 from tritonsafe._ops.arguments import as_integer, require_choice
 from tritonsafe._ops.index import GATHER, INDEX, INDEX_PUT, INDEX_SELECT
 from tritonsafe._ops.match import MATCH
 from tritonsafe._ops.nonzero import MASKED_SELECT, NONZERO
 from tritonsafe._ops.reshape import RESHAPE
 from tritonsafe._ops.stack import PACK, STACK
-from tritonsafe._registry import Implementation
 
 _ROWS = NONZERO, MASKED_SELECT, MATCH, RESHAPE, INDEX, INDEX_PUT, GATHER, INDEX_SELECT, STACK, PACK
 OPS = {op.name: op for op in _ROWS}

@@ -33,7 +33,7 @@ _SORT_ABOVE_SHARE, _SORT_ABOVE_BOXES = 0.4, 100
 _SORT_FROM_BOXES, _SORT_FROM_PAIRS = 32, 2**20
 
 #: Boxes in the first batch, which has no overlaps to beat. Each later one triples the number taken.
-_FIRST_BATCH = 256
+_FIRST_BATCH = 512
 
 #: A box's best is looked for first in the tiles whose ceiling is this near to its highest.
 _PROMISING = np.float32(0.9)
