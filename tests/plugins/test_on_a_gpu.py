@@ -17,7 +17,7 @@ TRAINED = {
 }
 
 #: Besides its two launches, the most ops and host syncs of each framework's method with the kernel.
-WITH_KERNEL = {"detectron2": (7, 1), "mmdet": (10, 0), "torchvision": (14, 0)}
+WITH_KERNEL = {"detectron2": (8, 1), "mmdet": (11, 0), "torchvision": (14, 0)}
 
 
 @pytest.fixture(

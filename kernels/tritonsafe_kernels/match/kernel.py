@@ -74,7 +74,7 @@ def best_kernel(  # type: ignore[no-untyped-def]
     OVER: tl.constexpr,
     TILE: tl.constexpr,
     GROUP: tl.constexpr,
-) -> None:
+):
     """Each tile has `shares` programs, which take `share` boxes each."""
     tile = tiles - 1 - tl.program_id(0) // shares  # the large anchors are last, and start first
     start = (tl.program_id(0) % shares).to(tl.int64) * share
@@ -133,7 +133,7 @@ def label_kernel(  # type: ignore[no-untyped-def]
     OVER: tl.constexpr,
     TILE: tl.constexpr,
     GROUP: tl.constexpr,
-) -> None:
+):
     """Replaces each anchor's key with its box. `LABELS` has a byte for each band, offset by 128."""
     tile = tl.program_id(0)
     anchor, live, free = _tile(tile, ignore, anchor_count, TILE)
