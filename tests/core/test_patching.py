@@ -57,6 +57,11 @@ def report(*values):
 """
 
 
+def test_under_compile_takes_three_values():
+    with pytest.raises(ValueError, match=r"under_compile must be one of .* got 'eager'"):
+        tritonsafe.Replace("codebase:scale", "why", abs, under_compile="eager")
+
+
 @pytest.fixture
 def run(tmp_path):
     def run(code, plugins, **options):
