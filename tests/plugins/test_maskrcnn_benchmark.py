@@ -67,8 +67,8 @@ def test_a_gpu_with_no_kernel_runs_the_stock_matching(tmp_path):
     variables = {"PYTHONPATH": stand_in(tmp_path, BROKEN), "TEST_GPU": "no kernels"}
     stock, patched = processes.stock_and_patched("relaug_statistics", "matching", **variables)
     assert_unchanged(stock["matching"], patched["matching"])
-    # Ours runs only on the two small inputs on which each matcher is compared.
-    assert patched["matching"].ran["match_boxes/torch"] == 2 * len(patched["matching"].value)
+    # Ours runs only on the two small inputs on which each of two matchers is compared.
+    assert patched["matching"].ran["match_boxes/torch"] == 4 < len(patched["matching"].value)
 
 
 def test_matching_is_fused(runs):

@@ -64,20 +64,7 @@ def rpn_labels():
     return lambda boxes, anchors: assign(assigner, boxes, anchors)
 
 
-def case_costs():
-    return on_a_gpu.costs(rpn_labels())
-
-
-def case_short_of_memory():
-    return on_a_gpu.short_of_memory(rpn_labels())
-
-
-def case_uncompiled():
-    return on_a_gpu.compiled(rpn_labels(), disable=True)
-
-
-def case_compiled():
-    return on_a_gpu.compiled(rpn_labels(), backend="aot_eager")
+globals().update(on_a_gpu.cases(rpn_labels))
 
 
 REGIONS = torch.tensor([[0.0, 0, 100, 60], [150, 150, 170, 170]])

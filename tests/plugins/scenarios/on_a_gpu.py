@@ -41,3 +41,12 @@ def compiled(assign, **options):
     with memory.peak() as used:
         results.append(assign(*scene))
     return results, used.bytes
+
+
+def cases(make_assign):
+    return {
+        "case_costs": lambda: costs(make_assign()),
+        "case_short_of_memory": lambda: short_of_memory(make_assign()),
+        "case_uncompiled": lambda: compiled(make_assign(), disable=True),
+        "case_compiled": lambda: compiled(make_assign(), backend="aot_eager"),
+    }

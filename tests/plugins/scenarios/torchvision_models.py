@@ -90,20 +90,7 @@ def rpn_labels(matcher=None):
     return lambda boxes, anchors: network.assign_targets_to_anchors([anchors], [{"boxes": boxes}])
 
 
-def case_costs():
-    return on_a_gpu.costs(rpn_labels())
-
-
-def case_short_of_memory():
-    return on_a_gpu.short_of_memory(rpn_labels())
-
-
-def case_uncompiled():
-    return on_a_gpu.compiled(rpn_labels(), disable=True)
-
-
-def case_compiled():
-    return on_a_gpu.compiled(rpn_labels(), backend="aot_eager")
+globals().update(on_a_gpu.cases(rpn_labels))
 
 
 def case_compiled_whole():
