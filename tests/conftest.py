@@ -86,7 +86,12 @@ def gpu(pytestconfig):
         yield gpu
 
 
-@pytest.fixture(params=["torch", pytest.param("triton", marks=pytest.mark.needs("triton"))])
+@pytest.fixture(
+    params=[
+        "torch",
+        pytest.param("triton", marks=[pytest.mark.needs("triton"), pytest.mark.kernels]),
+    ]
+)
 def backend(request):
     """Each backend. Without a GPU, kernels run with every address checked."""
     with contextlib.ExitStack() as stack:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import tritonsafe
 from support import features, matching
 from support.compare import assert_same
+from tritonsafe._ops.match import MATCH
 from tritonsafe_bench.cases import inputs
 from tritonsafe_kernels.match import dense, tiled
 from tritonsafe_kernels.match.rules import RULES, Options
@@ -18,7 +19,9 @@ def calls(name):
 
 
 @given(data=st.data())
-def test_equals_the_whole_matrix(data, backend, device):
+def test_equals_the_whole_matrix(data, backend, device, monkeypatch):
+    # Nearly every example is a new variant, and is quicker to check on itself.
+    monkeypatch.setattr(MATCH.others[0], "stand_ins", lambda *args: ())
     boxes, anchors = (x.to(device) for x in data.draw(matching.scenes()))
     options = data.draw(matching.options(anchors))
     found = tritonsafe.match_boxes(boxes, anchors, **options, backend=backend)

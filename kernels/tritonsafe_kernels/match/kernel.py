@@ -82,9 +82,8 @@ def best_kernel(  # type: ignore[no-untyped-def]
     x1, y1, x2, y2 = load_corners(anchors, anchor)
     left, top, right, bottom = bounds(x1, y1, x2, y2, PAD)
     best, winner = tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.int32)
-    for group in range(
-        start.to(tl.int32), tl.minimum(start + share, box_count).to(tl.int32), GROUP
-    ):
+    group, end = start.to(tl.int32), tl.minimum(start + share, box_count).to(tl.int32)
+    while group < end:  # on NumPy 2.4, Triton 3.6's interpreter cannot run `range`
         row = tl.minimum(group + tl.arange(0, GROUP), box_count - 1)
         waiting = tl.where(may_touch(left, top, right, bottom, boxes, row, PAD), row, NO_BOX)
         box = tl.min(waiting, 0)
@@ -101,6 +100,7 @@ def best_kernel(  # type: ignore[no-untyped-def]
                     tl.atomic_max(own, _key(peak, ~tile), sem="relaxed")
                     tl.atomic_max(own + 1, _key(peak, tile), sem="relaxed")
             box = tl.min(tl.where(waiting > box, waiting, NO_BOX), 0)
+        group += GROUP
     if shares == 1:
         tl.store(anchor_keys + anchor, _key(best, ~winner), live)
     else:
@@ -154,7 +154,8 @@ def label_kernel(  # type: ignore[no-untyped-def]
         ceiling = tl.max(best, 0)
         claim = tl.full((TILE,), -1, tl.int32)  # the last box whose best anchor this is
         lonely = tl.full((GROUP,), -1, tl.int32)  # the last boxes that overlap nothing
-        for group in range(0, box_count, GROUP):
+        group = 0
+        while group < box_count:
             row = tl.minimum(group + tl.arange(0, GROUP), box_count - 1)
             first = tl.load(box_keys + row.to(tl.int64) * 2)
             peak = (first >> 32).to(tl.int32)
@@ -179,6 +180,7 @@ def label_kernel(  # type: ignore[no-untyped-def]
                     chosen = lane == tl.min(tl.where(chosen, lane, TILE), 0)
                 claim = tl.where(chosen, box, claim)
                 box = tl.min(tl.where(waiting > box, waiting, NO_BOX), 0)
+            group += GROUP
         # A box that overlaps nothing ties with every anchor that is not ignored.
         if TIES:
             tied = free
