@@ -102,7 +102,12 @@ def test_unaligned_and_strided_input_after_aligned(gpu):
 
 
 @pytest.mark.parametrize(
-    ("count", "most", "warps"), [(7, 2_199, 2_099), (100, 8_000, 8_396), (1000, 30_000, 16_792)]
+    ("count", "most", "warps"),
+    [
+        (7, 2_199, 2_099),
+        (100, 8_000, 8_396),
+        pytest.param(1000, 30_000, 16_792, marks=pytest.mark.slow),
+    ],
 )
 def test_the_work_is_even(count, most, warps, gpu):
     """A launch cannot end before its longest warp does. These are instructions, not time."""

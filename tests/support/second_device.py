@@ -17,6 +17,8 @@ aten = torch.ops.aten
 IS_NATIVE = TORCH >= (2, 10)
 if IS_NATIVE:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("sim")
+    # It is now torch's accelerator, whose random state `opcheck` saves and restores.
+    torch.sim.get_rng_state, torch.sim.set_rng_state = torch.get_rng_state, torch.set_rng_state
 DEVICE = torch.device("sim" if IS_NATIVE else "lazy", 0)
 
 #: `nonzero` and mask indexing fail from this many elements, as they did in older CUDA builds.
