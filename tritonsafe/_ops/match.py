@@ -16,7 +16,7 @@ from tritonsafe._registry import Op
 from tritonsafe._repairs import report_repair
 from tritonsafe._triton import launcher
 from tritonsafe_kernels.match import dense, tiled
-from tritonsafe_kernels.match.rules import MAX_THRESHOLDS, RULES, Options, overlap
+from tritonsafe_kernels.match.rules import MAX_THRESHOLDS, RULES, Options, overlap, reassigns
 
 #: On a CPU, the tiled path's set-up is repaid from about this many pairs.
 _TILED_FROM = 60_000
@@ -189,7 +189,7 @@ def match_boxes(
 
     # The same overlaps, computed again from each anchor's best box where autograd can see.
     best = found.box
-    if options.low_quality and options.reassigns:
+    if options.low_quality and reassigns(options):
         plain = Options(options.rules, [0.5], [0, 1], None, 0.0, ignore, over, None)
         best = match(boxes.detach(), anchors.detach(), plain, backend)[0]
     again = overlap(boxes[best], anchors, options)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tritonsafe_kernels.match.rules import Options, band_labels, overlap
+from tritonsafe_kernels.match.rules import Options, band_labels, overlap, reassigns
 
 #: The temporaries of one pair at their peak: in our own float32 arithmetic, and in any other.
 _BYTES_PER_FLOAT32_PAIR, _BYTES_PER_PAIR = 32, 64
@@ -53,8 +53,8 @@ def _reduce(
         matrix = overlap(boxes[:, None], anchors, options)
     else:
         matrix, expected = options.iou(boxes, anchors), (boxes.shape[0], anchors.shape[0])
-        if getattr(matrix, "shape", None) != expected:
-            got = getattr(matrix, "shape", type(matrix).__name__)
+        got = matrix.shape if isinstance(matrix, Tensor) else type(matrix).__name__
+        if got != expected:
             raise ValueError(f"iou must return a tensor of shape {expected}, got {got}")
     if options.ignore is not None:
         matrix = matrix.masked_fill(options.ignore, -1)
@@ -83,6 +83,6 @@ def _labelled(
     if claim is not None:
         claimed = claim > 0
         label = label.masked_fill(claimed, 1)
-        if options.reassigns:
+        if reassigns(options):
             box = torch.where(claimed, claim.long() - 1, box)
     return box, label, iou + 0  # -0.0 becomes 0.0, as it is wherever a pair is skipped

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from tritonsafe_kernels.launching import launch
 from tritonsafe_kernels.match.overlap import NAN_BITS, bounds, load_corners, may_touch, overlap_bits
-from tritonsafe_kernels.match.rules import MAX_THRESHOLDS, Options
+from tritonsafe_kernels.match.rules import MAX_THRESHOLDS, Options, reassigns
 
 #: Anchors per program, and boxes per test. One warp runs a program, so that the reductions between
 #: overlaps wait for no other warp. Not tuned on a GPU.
@@ -245,7 +245,7 @@ def match(boxes: Tensor, anchors: Tensor, options: Options) -> Tuple[Tensor, Ten
         LABELS=sum((value + 128) << (8 * band) for band, value in enumerate(options.labels)),
         NAN_LABEL=rules.nan_label,
         TIES=options.low_quality == "ties",
-        REASSIGN=options.reassigns,
+        REASSIGN=reassigns(options),
         **constants,
     )
     return box, label, iou

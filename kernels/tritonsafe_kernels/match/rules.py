@@ -52,9 +52,13 @@ class Options(NamedTuple):
     over: str
     iou: Callable[[Tensor, Tensor], Tensor] | None
 
-    @property
-    def reassigns(self) -> bool:
-        return self.rules.reassign or self.low_quality == "first"
+
+def reassigns(options: Options) -> bool:
+    """Whether a low-quality match also changes the anchor's box.
+
+    This is no property of `Options`, because torch 2.4 could not trace that.
+    """
+    return options.rules.reassign or options.low_quality == "first"
 
 
 def _widened(x: Tensor) -> Tensor:

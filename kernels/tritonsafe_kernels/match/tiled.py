@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe_kernels.match import dense
-from tritonsafe_kernels.match.rules import Options, area, band_labels
+from tritonsafe_kernels.match.rules import Options, area, band_labels, reassigns
 from tritonsafe_kernels.match.tiles import TILE, Array, Tiles
 
 #: Overlaps per step: enough to repay a step's calls, while its buffers stay in cache.
@@ -227,7 +227,7 @@ class _Matcher:
             claimed = np.flatnonzero(self.claim > 0)
             where = torch.from_numpy(claimed)
             label.index_fill_(0, where, 1)
-            if options.reassigns:
+            if reassigns(options):
                 box.index_copy_(
                     0, where, torch.from_numpy(self.claim[claimed].astype(np.int64) - 1)
                 )
