@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support import processes
+from support import features, processes
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("installers", "linux")]
 
@@ -113,7 +113,9 @@ def test_install_use_and_uninstall(kind, installer, sources, tmp_path):
     if (kind, installer) == ("wheel", "pip"):
         assert "applied" in run(command, "status", cwd=tmp_path)
         assert "safe" in run(command, "demo", cwd=tmp_path)
-        assert "All passed" in run(command, "selftest", cwd=tmp_path)
+        shown = run(command, "selftest", cwd=tmp_path)
+        assert "All passed" in shown
+        assert shown.count(" passed ") == (20 if features.has("triton") else 10)
         assert "Saved" in run(command, "bench", "--quick", "--op", "pack", cwd=tmp_path)
 
     run(*tool, "uninstall", *where, *["-y"] * (installer == "pip"), "tritonsafe", cwd=tmp_path)
