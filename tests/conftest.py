@@ -121,14 +121,14 @@ def configure(monkeypatch):
 @pytest.fixture(autouse=True)
 def _clean_slate(monkeypatch):
     """No test sees another's repairs, warnings or disabled kernels."""
-    from tritonsafe import _labels, _log, _repairs
     from tritonsafe._ops.table import OPS
+    from tritonsafe._reporting import labels, log, repairs
 
     rows = {op: (list(op.others), op.is_extended) for op in OPS.values()}
     yield
-    _repairs._forget()
-    _log._said.clear()
-    _labels._empty_runs.clear()
+    repairs._forget()
+    log._said.clear()
+    labels._empty_runs.clear()
     for op, (op.others, op.is_extended) in rows.items():
         for other in op.others:
             other.faults = {device: None for device, fault in other.faults.items() if not fault}

@@ -7,8 +7,6 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # importing typing would take longer than the rest of start-up
 if TYPE_CHECKING:
-    from tritonsafe._activation import activate as activate
-    from tritonsafe._activation import deactivate as deactivate
     from tritonsafe._guard.api import guard as guard
     from tritonsafe._ops.collate import Collate as Collate
     from tritonsafe._ops.collate import collate as collate
@@ -27,16 +25,18 @@ if TYPE_CHECKING:
     from tritonsafe._ops.stack import pack as pack
     from tritonsafe._ops.stack import stack as stack
     from tritonsafe._ops.table import register as register
+    from tritonsafe._patches.activation import activate as activate
+    from tritonsafe._patches.activation import deactivate as deactivate
     from tritonsafe._patches.types import Fuse as Fuse
     from tritonsafe._patches.types import Guard as Guard
     from tritonsafe._patches.types import Intercept as Intercept
     from tritonsafe._patches.types import Plugin as Plugin
     from tritonsafe._patches.types import Replace as Replace
-    from tritonsafe._repairs import repairs as repairs
+    from tritonsafe._reporting.repairs import repairs as repairs
     from tritonsafe._status import status as status
 
 _EXPORTS = {
-    "_activation": ("activate", "deactivate"),
+    "_patches.activation": ("activate", "deactivate"),
     "_guard.api": ("guard",),
     "_ops.collate": ("Collate", "collate"),
     "_ops.index": ("gather", "index", "index_put_", "index_select"),
@@ -46,7 +46,7 @@ _EXPORTS = {
     "_ops.stack": ("Packed", "Padded", "pack", "stack"),
     "_ops.table": ("register",),
     "_patches.types": ("Fuse", "Guard", "Intercept", "Plugin", "Replace"),
-    "_repairs": ("repairs",),
+    "_reporting.repairs": ("repairs",),
     "_status": ("status",),
 }
 

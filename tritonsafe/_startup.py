@@ -5,7 +5,7 @@ It only arranges to be called back when torch is imported.
 
 import os
 
-from tritonsafe import _imports
+from tritonsafe._boot import imports
 
 TRUE = ("1", "true", "yes", "on")
 
@@ -20,7 +20,7 @@ def start() -> None:
     if started or os.environ.get("TRITONSAFE_DISABLE", "").strip().lower() in TRUE:
         return
     started = True
-    _imports.watch("torch", _on_torch)
+    imports.watch("torch", _on_torch)
     if os.environ.get("TRITONSAFE_GUARD") or os.environ.get(RUN_ROOT):
         from tritonsafe._guard import modules, scripts
 
@@ -31,16 +31,16 @@ def start() -> None:
 
 def cancel() -> None:
     """Stop waiting for torch."""
-    _imports.unwatch("torch", _on_torch)
+    imports.unwatch("torch", _on_torch)
 
 
 def _on_torch(_: object) -> None:
     cancel()
     # If one of our own modules is importing torch, plugins cannot import from it yet.
-    _imports.when_loaded(_imports.OUR_PACKAGES, _activate)
+    imports.when_loaded(imports.OUR_PACKAGES, _activate)
 
 
 def _activate() -> None:
-    from tritonsafe._activation import activate
+    from tritonsafe._patches.activation import activate
 
     activate()

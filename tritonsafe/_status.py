@@ -10,13 +10,15 @@ from typing import Any
 import torch
 
 import tritonsafe
-from tritonsafe import _activation, _settings, _triton
+from tritonsafe import _settings
+from tritonsafe._dispatch import availability
+from tritonsafe._dispatch.implementations import Implementation
+from tritonsafe._dispatch.registry import Op
 from tritonsafe._errors import summary
 from tritonsafe._guard import modules
-from tritonsafe._implementations import Implementation
 from tritonsafe._ops.table import OPS
+from tritonsafe._patches import activation
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
-from tritonsafe._registry import Op
 
 VERSION = 1
 
@@ -50,12 +52,12 @@ def status() -> dict[str, Any]:
     return {
         "version": VERSION,
         "versions": versions(),
-        "active": _activation.plugins is not None,
+        "active": activation.plugins is not None,
         "device": str(device),
         "settings": _settings.current._asdict(),
-        "problems": _settings.parse(os.environ)[1] + _activation.unknown_disabled_names(),
+        "problems": _settings.parse(os.environ)[1] + activation.unknown_disabled_names(),
         "ops": {name: _op(op, device) for name, op in OPS.items()},
-        "plugins": [_plugin(plugin) for plugin in _activation.plugins or ()],
+        "plugins": [_plugin(plugin) for plugin in activation.plugins or ()],
         "guarded_modules": sorted(modules.guarded),
     }
 
@@ -75,9 +77,9 @@ def _op(op: Op, device: torch.device) -> list[dict[str, Any]]:
 def _problem(candidate: Implementation, device: torch.device) -> str | None:
     """Where there is no GPU, as on a cluster's login node, it also says what one would not mend."""
     problem = next(filter(None, candidate.faults.values()), candidate.problem(device))
-    version = _triton.installed_version() if candidate.backend == "triton" else None
-    if version and device.type == "cpu" and not _triton.is_interpreted():
-        problems = problem, _triton.version_problem(version, candidate.oldest_triton)
+    version = availability.installed_version() if candidate.backend == "triton" else None
+    if version and device.type == "cpu" and not availability.is_interpreted():
+        problems = problem, availability.version_problem(version, candidate.oldest_triton)
         return "; also, ".join(filter(None, problems))
     return problem
 

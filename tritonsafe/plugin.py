@@ -2,12 +2,12 @@
 
 import torch
 
+from tritonsafe._dispatch.verification import verify
 from tritonsafe._errors import Mismatch, add_note
-from tritonsafe._labels import count_boxes
 from tritonsafe._patches.expect import expect
-from tritonsafe._ragged import explain_shapes
-from tritonsafe._repairs import report_repair
-from tritonsafe._verify import verify
+from tritonsafe._reporting.labels import count_boxes
+from tritonsafe._reporting.ragged import explain_shapes
+from tritonsafe._reporting.repairs import report_repair
 
 __all__ = [
     "Mismatch",

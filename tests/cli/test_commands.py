@@ -53,13 +53,13 @@ def test_selftest_passes():
 
 def test_selftest_reports_a_wrong_op(monkeypatch, capsys):
     import tritonsafe as package
-    from tritonsafe import _triton
+    from tritonsafe._dispatch import availability
 
     stock = package.index_select
     monkeypatch.setattr(
         package, "index_select", lambda *args, **kwargs: stock(*args, **kwargs).flip(0)
     )
-    monkeypatch.setattr(_triton, "problem", lambda *args: "left out, to be quick")
+    monkeypatch.setattr(availability, "problem", lambda *args: "left out, to be quick")
     assert main(["selftest", "--device", "cpu"]) == 1
     shown = capsys.readouterr().out
     assert "torch.float32, contiguous: " in shown and "8 checks FAILED" in shown

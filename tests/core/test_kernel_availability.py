@@ -10,8 +10,8 @@ import torch
 import tritonsafe
 from support import features, matching, pretend_gpu, processes
 from support.compare import assert_same, text_of
-from tritonsafe import _modes, _triton
 from tritonsafe._cli import status
+from tritonsafe._dispatch import availability, modes
 from tritonsafe._ops.table import OPS
 from tritonsafe.plugin import has_kernel
 from tritonsafe_kernels import launching
@@ -61,11 +61,11 @@ def test_a_real_triton_that_is_too_old(tmp_path):
 def test_status_says_for_each_op_why_it_has_no_kernel(
     version, matching_says, the_rest_say, monkeypatch
 ):
-    monkeypatch.setattr(_triton, "installed_version", lambda: version)
+    monkeypatch.setattr(availability, "installed_version", lambda: version)
     monkeypatch.setattr(
-        _triton, "import_problem", lambda oldest: _triton.version_problem(version, oldest)
+        availability, "import_problem", lambda oldest: availability.version_problem(version, oldest)
     )
-    monkeypatch.setattr(_triton, "_toolchain_problem", lambda: None)
+    monkeypatch.setattr(availability, "_toolchain_problem", lambda: None)
     monkeypatch.setattr("tritonsafe._status.default_device", lambda: pretend_gpu.DEVICE)
     with pretend_gpu.pretending():
         for op, candidates in tritonsafe.status()["ops"].items():
@@ -90,7 +90,7 @@ def test_the_command_names_each_ops_reason_even_with_no_gpu(monkeypatch):
 
 def test_ci_runs_the_ptx_of_every_triton_2_that_is_enabled():
     script = (processes.ROOT / ".ci" / "environments").read_text()
-    assert [version for version in _triton.TESTED_TRITON_2 if version not in script] == []
+    assert [version for version in availability.TESTED_TRITON_2 if version not in script] == []
 
 
 @pytest.mark.parametrize(
@@ -103,8 +103,10 @@ def test_ci_runs_the_ptx_of_every_triton_2_that_is_enabled():
     ],
 )
 def test_what_triton_needs_is_checked_before_it_is_tried(fault, reason, monkeypatch, tmp_path):
-    monkeypatch.setattr(_triton, "import_problem", lambda oldest: None)
-    monkeypatch.setattr(_triton, "_toolchain_problem", _triton._toolchain_problem.__wrapped__)
+    monkeypatch.setattr(availability, "import_problem", lambda oldest: None)
+    monkeypatch.setattr(
+        availability, "_toolchain_problem", availability._toolchain_problem.__wrapped__
+    )
     monkeypatch.setattr("tritonsafe._status.default_device", lambda: pretend_gpu.DEVICE)
     for name in ("CC", "CPATH", "C_INCLUDE_PATH"):
         monkeypatch.delenv(name, raising=False)
@@ -175,7 +177,7 @@ def kernel(monkeypatch):
     monkeypatch.setattr(op.others[0], "checked", {})
     monkeypatch.setattr(op.others[0], "calls", 0)
     monkeypatch.setattr(op.reference, "function", stand_in.reference)
-    monkeypatch.setattr(_triton, "problem", lambda *args: None)
+    monkeypatch.setattr(availability, "problem", lambda *args: None)
     with pretend_gpu.pretending():
         yield stand_in
 
@@ -246,10 +248,10 @@ RECORDED = {
 def test_a_cuda_graph_records_no_kernel_no_check_and_no_sync(op, monkeypatch, configure):
     configure(scratch_mb=1)
     expected = RECORDED[op]()
-    monkeypatch.setattr(_triton, "problem", lambda *args: None)
+    monkeypatch.setattr(availability, "problem", lambda *args: None)
     monkeypatch.setattr(OPS[op].others[0], "function", pytest.fail)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(_modes, "_is_stream_capturing", lambda: True)
+    monkeypatch.setattr(modes, "_is_stream_capturing", lambda: True)
     # Matching stays within the scratch bound: its whole matrix would take 640 kB.
     with pretend_gpu.pretending(), pretend_gpu.counting(largest=2**18) as counts:
         found = RECORDED[op](backend="triton")

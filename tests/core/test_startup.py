@@ -9,12 +9,17 @@ def modules(code, **variables):
     )
 
 
-def test_the_hook_imports_three_modules_of_its_own_and_nothing_else():
+def test_the_hook_imports_four_modules_of_its_own_and_nothing_else():
     added = modules("pass") - modules("pass", TRITONSAFE_DISABLE=1)
     assert added == set()
     code = "import os, sys; before = set(sys.modules); import tritonsafe._startup as s; s.start(); print(*set(sys.modules) - before)"
     loaded = processes.python("-S", "-c", code, PYTHONPATH=processes.ROOT).stdout.split()
-    assert sorted(loaded) == ["tritonsafe", "tritonsafe._imports", "tritonsafe._startup"]
+    assert sorted(loaded) == [
+        "tritonsafe",
+        "tritonsafe._boot",
+        "tritonsafe._boot.imports",
+        "tritonsafe._startup",
+    ]
 
 
 def test_the_hook_is_installed_once_however_often_it_runs():
@@ -32,7 +37,9 @@ def test_importing_torch_activates_and_imports_no_framework_and_no_triton():
 
 
 def test_disabled_means_no_activation_at_all():
-    assert "tritonsafe._activation" not in modules("import torch", TRITONSAFE_DISABLE=" True ")
+    assert "tritonsafe._patches.activation" not in modules(
+        "import torch", TRITONSAFE_DISABLE=" True "
+    )
 
 
 def test_warnings_as_errors():

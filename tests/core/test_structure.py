@@ -80,5 +80,5 @@ def test_imports_run_one_way(folder, forbidden):
 
 def test_one_module_uses_entrypoints():
     assert [file for file, name in imports("tritonsafe") if name == "entrypoints"] == [
-        "_discovery.py"
+        "discovery.py"
     ]

@@ -21,9 +21,9 @@ def triton_version():
 
 
 def _triton_from(*oldest):
-    from tritonsafe import _triton
+    from tritonsafe._dispatch import availability
 
-    return _triton.import_problem(oldest) is None
+    return availability.import_problem(oldest) is None
 
 
 def _is_interpreted():

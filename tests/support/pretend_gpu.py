@@ -26,7 +26,7 @@ def pretending(capability=(9, 0), kernels=True):
 
     Kernels also need `ptx.simulating`. Without `kernels`, Triton seems not to be installed.
     """
-    from tritonsafe import _triton
+    from tritonsafe._dispatch import availability
 
     stock = torch.Tensor.device
 
@@ -39,14 +39,16 @@ def pretending(capability=(9, 0), kernels=True):
         mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
         mock.patch.object(torch.cuda, "synchronize", lambda device: None),
         mock.patch.object(torch.cuda, "get_device_capability", lambda device: capability),
-        mock.patch.object(_triton, "is_interpreted", lambda: False),
+        mock.patch.object(availability, "is_interpreted", lambda: False),
     ]
     if not kernels:
-        patches.append(mock.patch.object(_triton, "import_problem", lambda oldest: "no Triton"))
+        patches.append(
+            mock.patch.object(availability, "import_problem", lambda oldest: "no Triton")
+        )
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)
-        stack.callback(_triton._gpu_problem.cache_clear)
+        stack.callback(availability._gpu_problem.cache_clear)
         yield
 
 
@@ -70,7 +72,7 @@ def counting(largest=None):
     """
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from tritonsafe import _modes
+    from tritonsafe._dispatch import modes
 
     counts = SimpleNamespace(ops=0, syncs=0)
 
@@ -101,6 +103,6 @@ def counting(largest=None):
                 mock.patch.object(torch.Tensor, name, to_host(getattr(torch.Tensor, name)))
             )
         # tritonsafe would leave its fast paths under a dispatch mode.
-        stack.enter_context(mock.patch.object(_modes, "_dispatch_modes", lambda: 0))
+        stack.enter_context(mock.patch.object(modes, "_dispatch_modes", lambda: 0))
         stack.enter_context(Count())
         yield counts

@@ -26,7 +26,7 @@ _gpu = ptx.Gpu()
 def _counts():
     """How often each patch and implementation has run, and each op has been repaired."""
     counts = collections.Counter(f"ptx {launch.name}" for launch in _gpu.launches)
-    if "tritonsafe._activation" in sys.modules:
+    if "tritonsafe._patches.activation" in sys.modules:
         found = sys.modules["tritonsafe"].status()
         for plugin in found["plugins"]:
             for patch in plugin["patches"]:
@@ -61,7 +61,7 @@ def main(module, path, *wanted):
         if kind == "kernels":
             stack.enter_context(ptx.simulating("sm_80")).launches = _gpu.launches
         outcomes = {name: _outcome(cases[f"case_{name}"]) for name in names}
-    if "tritonsafe._activation" in sys.modules:
+    if "tritonsafe._patches.activation" in sys.modules:
         plugins = sys.modules["tritonsafe"].status()["plugins"]
         outcomes["patches"] = [patch for plugin in plugins for patch in plugin["patches"]]
     with open(path, "wb") as file:

@@ -9,7 +9,8 @@ import sys
 from typing import Any, Sequence
 
 import tritonsafe
-from tritonsafe import _discovery, _settings
+from tritonsafe import _settings
+from tritonsafe._patches import discovery
 
 _COMMANDS = {
     "status": "show versions, each op's backend, and each patch with why it is applied or not",
@@ -35,11 +36,12 @@ def _parser() -> argparse.ArgumentParser:
 def _problems() -> list[str]:
     settings, problems = _settings.parse(os.environ)
     if isinstance(settings.disable, tuple) and settings.disable and not problems:
-        from tritonsafe import _activation, _log  # only the plugins know their names
+        from tritonsafe._patches import activation
+        from tritonsafe._reporting import log  # only the plugins know their names
 
-        with _log.muted():
-            _activation.activate()
-        problems += _activation.unknown_disabled_names()
+        with log.muted():
+            activation.activate()
+        problems += activation.unknown_disabled_names()
     return problems
 
 
@@ -52,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     command: Any
     if name == "bench":
-        found = [entry for entry in _discovery.entries("tritonsafe.commands") if entry.name == name]
+        found = [entry for entry in discovery.entries("tritonsafe.commands") if entry.name == name]
         if not found:
             sys.exit("tritonsafe: error: bench needs the installed package: run `pip install .`")
         command = found[0].load()

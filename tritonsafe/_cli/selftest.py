@@ -10,12 +10,13 @@ import time
 
 import torch
 
-from tritonsafe import _log, _triton
 from tritonsafe._cli import selftest_cases
+from tritonsafe._dispatch import availability
+from tritonsafe._dispatch.verification import difference
 from tritonsafe._errors import summary
 from tritonsafe._ops.table import OPS
+from tritonsafe._reporting import log
 from tritonsafe._status import default_device, versions
-from tritonsafe._verify import difference
 from tritonsafe_kernels.memory import is_out_of_memory
 
 
@@ -28,7 +29,7 @@ def _device(parser: argparse.ArgumentParser, text: str | None) -> torch.device:
 
 def _fault(case: selftest_cases.Case, backend: str) -> str | None:
     try:
-        with _log.muted():
+        with log.muted():
             return difference(case.ours(backend), case.stock())
     except Exception as error:
         if case.is_large and is_out_of_memory(error):
@@ -51,12 +52,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         gpu = torch.cuda.get_device_properties(device)
         toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
         print(f"{device}: {gpu.name}, capability {gpu.major}.{gpu.minor}, {toolkit}")
-    problems = {name: _triton.problem(device, op.oldest_triton) for name, op in OPS.items()}
+    problems = {name: availability.problem(device, op.oldest_triton) for name, op in OPS.items()}
     for problem in dict.fromkeys(filter(None, problems.values())):
         ops = [name for name in OPS if problems[name] == problem]
         which = "" if len(ops) == len(OPS) else f" for {', '.join(ops)}"
         print(f"{device}: only the torch paths are checked{which}. {problem}.")
-    if _triton.is_interpreted() and not all(problems.values()):
+    if availability.is_interpreted() and not all(problems.values()):
         print(f"{device}: the kernels run in Triton's interpreter, which says nothing about a GPU.")
 
     failures = 0

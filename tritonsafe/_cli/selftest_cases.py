@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import tritonsafe
-from tritonsafe import _triton
+from tritonsafe._dispatch import availability
 from tritonsafe._ops import samples
 from tritonsafe_kernels.match import dense
 from tritonsafe_kernels.match.rules import RULES, Options
@@ -101,7 +101,7 @@ def _past_32_bits(device: torch.device) -> Case:
 
 
 def cases(op: str, device: torch.device) -> Iterator[Case]:
-    is_quick = device.type == "cuda" and not _triton.is_interpreted()
+    is_quick = device.type == "cuda" and not availability.is_interpreted()
     if op == "match_boxes":
         yield from _matching(device, 200 if is_quick else 2)
         return

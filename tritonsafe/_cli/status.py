@@ -6,15 +6,16 @@ import argparse
 import json
 from typing import Any, Iterator
 
-from tritonsafe import _activation, _startup
+from tritonsafe import _startup
 from tritonsafe._cli import survey
+from tritonsafe._patches import activation
 from tritonsafe._status import status
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the same facts as JSON")
     arguments = parser.parse_args(argv)
-    _activation.activate()
+    activation.activate()
     found = status()
     if found["active"] and not _startup.started:
         found["problems"].append(

@@ -15,8 +15,8 @@ import sys
 import tempfile
 from typing import Any
 
-from tritonsafe import _activation
 from tritonsafe._errors import summary
+from tritonsafe._patches import activation
 from tritonsafe._status import status
 
 _TIMEOUT_SECONDS = 300
@@ -66,7 +66,7 @@ def completed(plugin: dict[str, Any]) -> dict[str, Any]:
 
 def _in_child(search_path: list[str], output: str, name: str, modules: list[str]) -> None:
     sys.path[:] = search_path
-    _activation.activate()
+    activation.activate()
     errors = {}
     for module in modules:
         try:

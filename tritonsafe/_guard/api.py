@@ -5,10 +5,11 @@ from __future__ import annotations
 from types import FunctionType, ModuleType
 from typing import Callable, Iterable, TypeVar
 
-from tritonsafe import _log, _settings
+from tritonsafe import _settings
 from tritonsafe._code import changes
 from tritonsafe._errors import Mismatch
 from tritonsafe._guard import numba_support
+from tritonsafe._reporting import log
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ def guard(target: T) -> T:
     if _settings.current.disable is not True:
         reasons = guard_each(functions, "guard")
         if functions and len(reasons) == len(functions):
-            _log.warn(f"{getattr(target, '__name__', target)} is not guarded: {reasons[0]}")
+            log.warn(f"{getattr(target, '__name__', target)} is not guarded: {reasons[0]}")
     return target
 
 

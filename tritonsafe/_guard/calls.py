@@ -14,17 +14,17 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from tritonsafe import _labels
 from tritonsafe._code.risky_sites import JOINS, REDUCTIONS, RESHAPES
+from tritonsafe._dispatch.modes import hosted, is_capturing
 from tritonsafe._errors import add_note
 from tritonsafe._guard import faults
 from tritonsafe._guard.faults import describe, repair
 from tritonsafe._guard.history import histories
-from tritonsafe._modes import hosted, is_capturing
 from tritonsafe._ops import empty_shapes
 from tritonsafe._ops.index import gather, index_select
 from tritonsafe._ops.nonzero import masked_select, nonzero
-from tritonsafe._ragged import explain_shapes
+from tritonsafe._reporting import labels
+from tritonsafe._reporting.ragged import explain_shapes
 
 
 def guarded(function: Any, site: str | None) -> Any:
@@ -80,8 +80,8 @@ def _reshape_empty(site: str | None, op: str, x: Tensor, shape: list[int], error
         raise error
     value, grounds = resolved
     history.empties_in_a_row += 1
-    if history.empties_in_a_row == _labels.LONG_RUN:
-        _labels.warn_of_empty_run()
+    if history.empties_in_a_row == labels.LONG_RUN:
+        labels.warn_of_empty_run()
     detail = f"empty {tuple(x.shape)} into {tuple(shape)}; took -1 to be {value}, {grounds}"
     return repair(op, detail, error, lambda: getattr(x, op)(empty_shapes.filled(shape, value)))
 

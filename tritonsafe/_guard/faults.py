@@ -7,8 +7,8 @@ from typing import Any, Callable, Iterable
 import torch
 from torch import Tensor
 
-from tritonsafe._modes import hosted, is_capturing
-from tritonsafe._repairs import report_repair
+from tritonsafe._dispatch.modes import hosted, is_capturing
+from tritonsafe._reporting.repairs import report_repair
 from tritonsafe_kernels.memory import is_out_of_memory
 
 #: Old CUDA builds refuse a mask of 2^31 elements, and fail in other ways somewhat below that.

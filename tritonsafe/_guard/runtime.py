@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import BuiltinFunctionType
 from typing import Any, Callable
 
-from tritonsafe import _imports
+from tritonsafe._boot import imports
 
 _is_dynamo_tracing: Callable[[], bool] = bool
 _watched: tuple[type, ...] = ()
@@ -28,11 +28,11 @@ def call(function: Any, site: str | None = None) -> Any:
 
 def _connect() -> None:
     global _is_dynamo_tracing, _watched, _subscripted, _called
-    from tritonsafe import _modes
+    from tritonsafe._dispatch import modes
     from tritonsafe._guard import calls, subscripts
 
-    _is_dynamo_tracing, _subscripted = _modes.is_dynamo_tracing, subscripts.Subscripted
+    _is_dynamo_tracing, _subscripted = modes.is_dynamo_tracing, subscripts.Subscripted
     _watched, _called = subscripts.WATCHED, calls.guarded
 
 
-_imports.watch("torch", lambda _: _imports.when_loaded(_imports.OUR_PACKAGES, _connect))
+imports.watch("torch", lambda _: imports.when_loaded(imports.OUR_PACKAGES, _connect))

@@ -10,7 +10,8 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
-from tritonsafe import _imports, _settings
+from tritonsafe import _settings
+from tritonsafe._boot import imports
 from tritonsafe._code import source
 from tritonsafe._guard import modules
 
@@ -79,4 +80,4 @@ def _guard_after_preparing(spawn: Any) -> None:
 def follow_into_child() -> None:
     """Called at the start of each Python process that descends from `tritonsafe run`."""
     sys.path_hooks.insert(0, _ChildScript)
-    _imports.watch("multiprocessing.spawn", _guard_after_preparing)
+    imports.watch("multiprocessing.spawn", _guard_after_preparing)

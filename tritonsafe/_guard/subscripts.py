@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tritonsafe._dispatch.modes import hosted
 from tritonsafe._errors import add_note
 from tritonsafe._guard.faults import (
     describe,
@@ -16,7 +17,6 @@ from tritonsafe._guard.faults import (
     is_past_nonzero_limit,
     repair,
 )
-from tritonsafe._modes import hosted
 from tritonsafe._ops.index import index, index_put_
 from tritonsafe_kernels.index.keys import tensors_in
 

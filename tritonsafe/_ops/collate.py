@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from tritonsafe._modes import hosted
+from tritonsafe._dispatch.modes import hosted
+from tritonsafe._dispatch.registry import resolve
 from tritonsafe._ops.arguments import require_choice
 from tritonsafe._ops.stack import pack, stack, uniform
-from tritonsafe._registry import resolve
 from tritonsafe_kernels.memory import sharing
 
 Layout = Union[str, Callable[[Sequence[Any]], Any]]

@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import torch
 
-from tritonsafe._modes import HAS_CUSTOM_OPS, hosted
+from tritonsafe._dispatch.modes import HAS_CUSTOM_OPS, hosted
 
 
 def custom_op(

@@ -8,14 +8,14 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor
 
-from tritonsafe._implementations import Arguments, kernel
-from tritonsafe._modes import is_capturing
+from tritonsafe._dispatch.availability import launcher
+from tritonsafe._dispatch.implementations import Arguments, kernel
+from tritonsafe._dispatch.modes import is_capturing
+from tritonsafe._dispatch.registry import Op
 from tritonsafe._ops import samples, scriptable
 from tritonsafe._ops.arguments import as_integer, require_tensor
 from tritonsafe._ops.nonzero import nonzero
 from tritonsafe._ops.reshape import KERNEL_FROM as _WIDE_OFFSETS_FROM
-from tritonsafe._registry import Op
-from tritonsafe._triton import launcher
 from tritonsafe_kernels.index import fallback, keys
 from tritonsafe_kernels.layout import twin
 

@@ -7,14 +7,14 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from tritonsafe._implementations import Arguments, Implementation, kernel, with_scratch
-from tritonsafe._modes import is_recording_cuda_graph, route
+from tritonsafe._dispatch.availability import launcher
+from tritonsafe._dispatch.implementations import Arguments, Implementation, kernel, with_scratch
+from tritonsafe._dispatch.modes import is_recording_cuda_graph, route
+from tritonsafe._dispatch.registry import Op
 from tritonsafe._ops import samples
 from tritonsafe._ops.arguments import as_integer, require_choice, require_tensor
 from tritonsafe._ops.custom import custom_op
-from tritonsafe._registry import Op
-from tritonsafe._repairs import report_repair
-from tritonsafe._triton import launcher
+from tritonsafe._reporting.repairs import report_repair
 from tritonsafe_kernels.match import dense, tiled
 from tritonsafe_kernels.match.rules import MAX_THRESHOLDS, RULES, Options, overlap, reassigns
 

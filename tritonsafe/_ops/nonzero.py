@@ -7,13 +7,13 @@ from typing import Any, Iterator, Literal, overload
 import torch
 from torch import Tensor
 
-from tritonsafe._implementations import Arguments, Implementation, kernel, with_scratch
-from tritonsafe._modes import is_plain, route
+from tritonsafe._dispatch.availability import launcher
+from tritonsafe._dispatch.implementations import Arguments, Implementation, kernel, with_scratch
+from tritonsafe._dispatch.modes import is_plain, route
+from tritonsafe._dispatch.registry import Op
 from tritonsafe._ops import samples, scriptable
 from tritonsafe._ops.arguments import require_tensor
 from tritonsafe._ops.custom import custom_op
-from tritonsafe._registry import Op
-from tritonsafe._triton import launcher
 from tritonsafe_kernels.nonzero import fallback, large, sparse
 
 #: Below this many elements torch is called directly, because no other path repays its set-up.

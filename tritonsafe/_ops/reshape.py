@@ -7,12 +7,12 @@ from typing import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tritonsafe._implementations import Arguments, kernel
-from tritonsafe._modes import is_capturing, is_tracing
+from tritonsafe._dispatch.availability import launcher
+from tritonsafe._dispatch.implementations import Arguments, kernel
+from tritonsafe._dispatch.modes import is_capturing, is_tracing
+from tritonsafe._dispatch.registry import Op, resolve
 from tritonsafe._ops import empty_shapes, samples, scriptable
 from tritonsafe._ops.arguments import as_integer, require_tensor
-from tritonsafe._registry import Op, resolve
-from tritonsafe._triton import launcher
 from tritonsafe_kernels.reshape import fallback
 
 #: Above this many elements torch splits a copy to keep to 32-bit offsets. Not tuned on a GPU.

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._implementations import Arguments, kernel
-from tritonsafe._modes import is_capturing, is_plain
+from tritonsafe._dispatch.availability import launcher
+from tritonsafe._dispatch.implementations import Arguments, kernel
+from tritonsafe._dispatch.modes import is_capturing, is_plain
+from tritonsafe._dispatch.registry import Op
 from tritonsafe._ops import samples
 from tritonsafe._ops.arguments import as_integer, require_tensor
-from tritonsafe._registry import Op
-from tritonsafe._triton import launcher
 from tritonsafe_kernels.memory import is_sharing
 from tritonsafe_kernels.stack import fallback
 

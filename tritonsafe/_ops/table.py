@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import torch
 
-from tritonsafe._implementations import Implementation
+from tritonsafe._dispatch.implementations import Implementation
 from tritonsafe._ops.arguments import as_integer, require_choice
 from tritonsafe._ops.index import GATHER, INDEX, INDEX_PUT, INDEX_SELECT
 from tritonsafe._ops.match import MATCH

@@ -9,10 +9,10 @@ from __future__ import annotations
 from types import FunctionType
 from typing import Any, Callable
 
-from tritonsafe import _log
 from tritonsafe._code.changes import Hook
+from tritonsafe._dispatch.modes import eagerly, hosted, is_capturing, is_dynamo_tracing, route
 from tritonsafe._errors import Mismatch, RequestedError, summary
-from tritonsafe._modes import eagerly, hosted, is_capturing, is_dynamo_tracing, route
+from tritonsafe._reporting import log
 from tritonsafe_kernels.memory import is_out_of_memory
 
 
@@ -140,7 +140,7 @@ class Fusing:
             # If the stock code raises too, the input is at fault and that is the error.
             result = consumer(call.make())
             usage.fault = f"the stock code runs, because the fused code raised {summary(error)}"
-            _log.warn(f"{usage.name}: {usage.fault}")
+            log.warn(f"{usage.name}: {usage.fault}")
             return result
         if result is NotImplemented:
             return consumer(call.make())

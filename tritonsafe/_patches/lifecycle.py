@@ -6,12 +6,13 @@ import ast
 from types import FunctionType, ModuleType
 from typing import Any
 
-from tritonsafe import _imports, _log
+from tritonsafe._boot import imports
 from tritonsafe._code import changes
 from tritonsafe._errors import Mismatch, summary
 from tritonsafe._guard.api import guard_each
 from tritonsafe._patches import hooks, selection
 from tritonsafe._patches.types import Fuse, Intercept, Patch, Plugin, Replace
+from tritonsafe._reporting import log
 
 
 class LivePatch:
@@ -29,10 +30,10 @@ class LivePatch:
         return {self.plugin.name.lower(), self.qualname.lower(), self.patch.target.lower()}
 
     def start(self) -> None:
-        _imports.watch(self.module, self._on_import)
+        imports.watch(self.module, self._on_import)
 
     def stop(self, state: str, detail: str) -> None:
-        _imports.unwatch(self.module, self._on_import)
+        imports.unwatch(self.module, self._on_import)
         while self._functions:
             changes.undo(self._functions.pop(), self.plugin.name)
         self.state, self.detail = state, detail
@@ -124,4 +125,4 @@ class LivePlugin:
         """Its patches may rely on each other, so all of them go."""
         self.fault = fault
         self.stop("failed", "the plugin failed, and its patches were undone")
-        _log.warn(f"plugin {self.name} is off, because {fault}")
+        log.warn(f"plugin {self.name} is off, because {fault}")

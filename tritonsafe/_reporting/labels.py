@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 
-from tritonsafe import _log
-from tritonsafe._repairs import call_site
+from tritonsafe._reporting import log
+from tritonsafe._reporting.repairs import call_site
 
 #: Even with nine images in ten empty, a run this long starts once in ten billion images.
 LONG_RUN = 200
@@ -17,7 +17,7 @@ _empty_runs: collections.Counter[tuple[str, int]] = collections.Counter()
 
 def warn_of_empty_run() -> None:
     file, line = call_site()
-    _log.warn_once(
+    log.warn_once(
         ("empty", file, line),
         f"{LONG_RUN} inputs in a row at {file}:{line} were empty. The labels may be faulty: check "
         "that the annotations load, and that no filter or transform drops every box.",
@@ -34,7 +34,7 @@ def count_boxes(count: int) -> None:
         return
     _empty_runs.clear()
     if count >= _CROWD:
-        _log.warn_once(
+        log.warn_once(
             "crowd",
             f"one image has {count:,} boxes. The labels may be faulty: check for duplicated "
             "annotations, and for those of many images given the same image id.",

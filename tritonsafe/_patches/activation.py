@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import threading
 
-from tritonsafe import _discovery, _imports, _log, _settings, _startup
+from tritonsafe import _settings, _startup
+from tritonsafe._boot import imports
 from tritonsafe._code import changes
 from tritonsafe._errors import summary
 from tritonsafe._guard import modules
+from tritonsafe._patches import discovery
 from tritonsafe._patches.lifecycle import LivePlugin
 from tritonsafe._patches.types import Plugin
+from tritonsafe._reporting import log
 
 #: None while inactive.
 plugins: list[LivePlugin] | None = None
@@ -34,18 +37,18 @@ def activate() -> None:
         if plugins is not None:
             return
         plugins = found = []
-    for entry in _discovery.entries("tritonsafe.plugins"):
+    for entry in discovery.entries("tritonsafe.plugins"):
         found.append(LivePlugin(entry.name))
         # The plugin's own package may be what is importing torch, and not be ready.
         package = entry.module.partition(".")[0]
-        _imports.when_loaded((package,), functools.partial(_load, entry, found[-1], found))
+        imports.when_loaded((package,), functools.partial(_load, entry, found[-1], found))
     if plugins is not found:  # another thread has deactivated meanwhile
         for plugin in found:
             plugin.stop("disabled", "by deactivate()")
     _warn(unknown_disabled_names())
 
 
-def _load(entry: _discovery.Entry, live: LivePlugin, among: list[LivePlugin]) -> None:
+def _load(entry: discovery.Entry, live: LivePlugin, among: list[LivePlugin]) -> None:
     disabled = _settings.current.disable
     if plugins is not among or isinstance(disabled, bool):
         return
@@ -89,4 +92,4 @@ def unknown_disabled_names() -> list[str]:
 
 def _warn(problems: list[str]) -> None:
     for problem in problems:
-        _log.warn_once(problem, problem)
+        log.warn_once(problem, problem)

@@ -9,7 +9,8 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import torch
 
-from tritonsafe import _settings, _triton
+from tritonsafe import _settings
+from tritonsafe._dispatch import availability
 from tritonsafe_kernels.launching import Variant, watched_by
 
 Arguments = Sequence[Any]
@@ -31,11 +32,13 @@ class Implementation:
     #: For each device that it was checked on: why it is disabled there, or None.
     faults: dict[torch.device, str | None] = dataclasses.field(default_factory=dict)
     calls: int = 0
-    oldest_triton: _triton.Version = _triton.OLDEST
+    oldest_triton: availability.Version = availability.OLDEST
     is_registered: bool = False
 
     def problem(self, device: torch.device) -> str | None:
-        if self.backend == "triton" and (reason := _triton.problem(device, self.oldest_triton)):
+        if self.backend == "triton" and (
+            reason := availability.problem(device, self.oldest_triton)
+        ):
             return reason
         return self.faults.get(device)
 

@@ -7,11 +7,13 @@ from typing import Any, Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from tritonsafe import _log, _settings, _triton
+from tritonsafe import _settings
+from tritonsafe._dispatch import availability
+from tritonsafe._dispatch.implementations import Arguments, Implementation, Kernel
+from tritonsafe._dispatch.modes import eagerly, hosted, is_plain, is_recording_cuda_graph
+from tritonsafe._dispatch.verification import difference, verify
 from tritonsafe._errors import RequestedError, add_note, summary
-from tritonsafe._implementations import Arguments, Implementation, Kernel
-from tritonsafe._modes import eagerly, hosted, is_plain, is_recording_cuda_graph
-from tritonsafe._verify import difference, verify
+from tritonsafe._reporting import log
 from tritonsafe_kernels.layout import twin
 from tritonsafe_kernels.memory import is_out_of_memory
 
@@ -142,19 +144,23 @@ class Op:
 
     def require(self, backend: str | None, device: torch.device) -> None:
         """For a call with nothing to compute, a backend that cannot run is still an error."""
-        if resolve(backend) == "triton" and (reason := _triton.problem(device, self.oldest_triton)):
+        if resolve(backend) == "triton" and (
+            reason := availability.problem(device, self.oldest_triton)
+        ):
             self._refuse(backend, reason)
 
     def _refuse(self, backend: str | None, reason: str) -> None:
         message = f"{self.name} cannot run on the triton backend: {reason}"
         if backend is not None or not hosted.depth:
             raise RuntimeError(message)
-        _log.warn_once(("backend", self.name), f"{message}. Using torch.")
+        log.warn_once(("backend", self.name), f"{message}. Using torch.")
 
     def _is_worthwhile(
         self, candidate: Implementation, device: torch.device, args: Arguments
     ) -> bool:
-        if candidate.backend == "triton" and (device.type != "cuda" or _triton.is_interpreted()):
+        if candidate.backend == "triton" and (
+            device.type != "cuda" or availability.is_interpreted()
+        ):
             return False
         return candidate.is_worthwhile(*args)
 
@@ -211,7 +217,7 @@ class Op:
 
     def _disable(self, candidate: Implementation, device: torch.device, reason: str) -> str:
         candidate.faults[device] = fault = f"disabled because {reason}"
-        _log.warn_once(
+        log.warn_once(
             (candidate, device),
             f"{self.name}/{candidate.name} is disabled on {device} because {reason}",
         )

@@ -10,9 +10,10 @@ import threading
 from types import FrameType
 from typing import Any
 
-from tritonsafe import _log, _settings
+from tritonsafe import _settings
 from tritonsafe._errors import RequestedError, add_note
-from tritonsafe._report import Report
+from tritonsafe._reporting import log
+from tritonsafe._reporting.report_file import Report
 
 
 class _Ledger:
@@ -50,7 +51,7 @@ def _close() -> None:
         _ledger.save()
     if _ledger.sites and _settings.current.on_repair == "warn":
         rows = ("  {count:,} x {op} at {file}:{line}".format(**site) for site in repairs())
-        _log.warn("\n".join(["repairs in this process:", *rows]))
+        log.warn("\n".join(["repairs in this process:", *rows]))
 
 
 atexit.register(_close)
@@ -94,7 +95,7 @@ def report_repair(op: str, detail: str, error: BaseException | None = None) -> N
         if count & (count - 1) == 0:  # a killed process leaves counts within a factor of two
             _ledger.save()
     if count == 1 and mode == "warn":
-        _log.warn(f"repaired {op} at {file}:{line}: {detail}")
+        log.warn(f"repaired {op} at {file}:{line}: {detail}")
 
 
 def repairs() -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any, Callable, TypeVar
 import torch
 from torch import Tensor
 
-from tritonsafe import _log
+from tritonsafe._reporting import log
 
 F = TypeVar("F")
 
@@ -118,7 +118,7 @@ def _route_under_dynamo(name: str, can_trace: bool) -> str:
     if may_break:
         _hide_from_dynamo()
         return "eager"
-    _log.warn_once(
+    log.warn_once(
         ("fullgraph", name),
         f"{name} is not protected here, and may run out of memory: it needs a break in the graph, "
         "which torch.compile(fullgraph=True) does not allow",

@@ -7,7 +7,8 @@ import json
 import os
 from typing import Any, Sequence
 
-from tritonsafe import _log, _settings
+from tritonsafe import _settings
+from tritonsafe._reporting import log
 
 VERSION = 1
 
@@ -20,7 +21,7 @@ class Report:
 
     def write(self, lines: Sequence[dict[str, Any]]) -> None:
         """Replace the file in one step, so that a killed process leaves it whole."""
-        folder, rank = _settings.current.report, _log.rank()
+        folder, rank = _settings.current.report, log.rank()
         if folder is None:
             return
         if self._name is None:
@@ -35,4 +36,4 @@ class Report:
         except OSError as error:
             with contextlib.suppress(OSError):
                 os.remove(f"{path}.tmp")
-            _log.warn_once("report", f"cannot write to TRITONSAFE_REPORT, carrying on: {error}")
+            log.warn_once("report", f"cannot write to TRITONSAFE_REPORT, carrying on: {error}")

@@ -8,8 +8,9 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from tritonsafe import _log, _settings
+from tritonsafe import _settings
 from tritonsafe._errors import RequestedError
+from tritonsafe._reporting import log
 from tritonsafe_kernels.layout import as_words
 from tritonsafe_kernels.memory import is_out_of_memory
 
@@ -81,7 +82,7 @@ def verify(name: str, result: Any, stock: Callable[[], Any], host_bytes: int = 0
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        _log.warn_once(("verify", name), f"{name} was not verified: the stock code does not fit")
+        log.warn_once(("verify", name), f"{name} was not verified: the stock code does not fit")
         return
     if found:
         raise RequestedError(f"tritonsafe: {name} differs from the stock code: {found}")

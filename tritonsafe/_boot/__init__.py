@@ -1,0 +1,1 @@
+"""What every Python process loads at start-up. It imports nothing."""

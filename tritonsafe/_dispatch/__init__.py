@@ -1,0 +1,1 @@
+"""Deciding what runs: the registry, Triton's availability, graph capture and verification."""
