@@ -3,7 +3,9 @@
 Every Python process imports this module at start-up, so it loads each name on first use.
 """
 
-__version__ = "0.1.0"
+from tritonsafe import _boot
+
+__version__ = _boot.__version__
 
 TYPE_CHECKING = False  # importing typing would take longer than the rest of start-up
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import math
 import os
 from typing import Any, Callable, Mapping, NamedTuple
 
-from tritonsafe._startup import TRUE
+from tritonsafe._boot import TRUE
 
 BACKENDS = ("auto", "triton", "torch")
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-import tritonsafe
-from tritonsafe import _settings
+from tritonsafe import _boot, _settings
 from tritonsafe._dispatch import availability
 from tritonsafe._dispatch.implementations import Implementation
 from tritonsafe._dispatch.registry import Op
@@ -31,7 +30,7 @@ def default_device() -> torch.device:
 
 def versions() -> dict[str, str | None]:
     found: dict[str, str | None] = {
-        "tritonsafe": tritonsafe.__version__,
+        "tritonsafe": _boot.__version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
     }

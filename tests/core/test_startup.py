@@ -17,7 +17,7 @@ def test_the_hook_imports_four_modules_of_its_own_and_nothing_else():
     assert sorted(loaded) == [
         "tritonsafe",
         "tritonsafe._boot",
-        "tritonsafe._boot.imports",
+        "tritonsafe._boot",
         "tritonsafe._startup",
     ]
 

@@ -79,6 +79,49 @@ def test_imports_run_one_way(folder, forbidden):
 
 
 def test_one_module_uses_entrypoints():
-    assert [file for file, name in imports("tritonsafe") if name == "entrypoints"] == [
-        "discovery.py"
-    ]
+    users = [file for file, name in imports("tritonsafe") if name == "entrypoints"]
+    assert users == ["discovery.py"]
+
+
+def test_few_modules_lie_loose():
+    assert len(list((ROOT / "tritonsafe").glob("*.py"))) <= 8
+
+
+def import_graph():
+    """Imports count wherever they stand, and so does a module's name in an `import_module` call."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).replace(".__init__", ""): path
+        for path in (ROOT / "tritonsafe").rglob("*.py")
+    }
+
+    def named_by(node):
+        if isinstance(node, ast.Import):
+            return [alias.name for alias in node.names]
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import"
+            inner = [f"{node.module}.{alias.name}" for alias in node.names]
+            return [name if name in paths else node.module for name in inner]
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "import_module":
+            text = getattr(node.args[0], "values", node.args)[0]  # of an f-string, its start
+            start = getattr(text, "value", None)
+            is_ours = isinstance(start, str) and start.startswith("tritonsafe.")
+            return [name for name in paths if is_ours and name.startswith(start)]
+        return []
+
+    return {
+        module: {
+            name
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+            for name in named_by(node)
+            if name in paths and name != module
+        }
+        for module, path in paths.items()
+    }
+
+
+def test_no_circle_of_imports():
+    graph = import_graph()
+    assert "tritonsafe._patches.activation" in graph["tritonsafe._startup"]  # a deferred one
+    while leaves := [module for module, needs in graph.items() if not needs & graph.keys()]:
+        graph = {module: needs for module, needs in graph.items() if module not in leaves}
+    assert sorted(graph) == []

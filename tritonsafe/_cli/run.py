@@ -7,8 +7,8 @@ import os
 import sys
 from pathlib import Path
 
+from tritonsafe._boot import RUN_ROOT
 from tritonsafe._guard import modules, scripts
-from tritonsafe._startup import RUN_ROOT
 
 _MARKERS = (".git", "pyproject.toml", "setup.py")
 

@@ -13,8 +13,8 @@ from typing import Any, Callable, Tuple
 
 import torch
 
+from tritonsafe._boot import TRUE
 from tritonsafe._errors import summary
-from tritonsafe._startup import TRUE
 
 Version = Tuple[int, int]
 

@@ -144,9 +144,9 @@ class Op:
 
     def require(self, backend: str | None, device: torch.device) -> None:
         """For a call with nothing to compute, a backend that cannot run is still an error."""
-        if resolve(backend) == "triton" and (
-            reason := availability.problem(device, self.oldest_triton)
-        ):
+        if resolve(backend) != "triton":
+            return
+        if reason := availability.problem(device, self.oldest_triton):
             self._refuse(backend, reason)
 
     def _refuse(self, backend: str | None, reason: str) -> None:

@@ -8,11 +8,10 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
-from tritonsafe import _settings
-from tritonsafe._boot import imports
+from tritonsafe import _boot, _settings
+from tritonsafe._boot import OUR_PACKAGES, RUN_ROOT
 from tritonsafe._code import source
 from tritonsafe._guard import api, numba_support
-from tritonsafe._startup import RUN_ROOT
 
 #: The names of the modules that have been guarded.
 guarded: set[str] = set()
@@ -41,7 +40,7 @@ def is_in_tree(path: str) -> bool:
 
 
 def _is_wanted(name: str, path: Any) -> bool:
-    if name.partition(".")[0] in imports.OUR_PACKAGES or not isinstance(path, str):
+    if name.partition(".")[0] in OUR_PACKAGES or not isinstance(path, str):
         return False
     packages = tuple(f"{package}." for package in _settings.current.guard)
     return f"{name.lower()}.".startswith(packages) or (bool(path) and is_in_tree(path))
@@ -85,13 +84,13 @@ def start() -> None:
     if _settings.current.disable is True or not (_settings.current.guard or _root):
         return
     numba_support.start()
-    imports.adjust_specs(_adjust)
+    _boot.adjust_specs(_adjust)
     # One of them may be what is importing torch, and have yet to define its functions.
     packages = {name.partition(".")[0] for name in list(sys.modules) if _is_wanted(name, "")}
-    imports.when_loaded(tuple(packages), guard_loaded)
+    _boot.when_loaded(tuple(packages), guard_loaded)
 
 
 def stop() -> None:
-    imports.stop_adjusting(_adjust)
+    _boot.stop_adjusting(_adjust)
     numba_support.stop()
     guarded.clear()

@@ -7,7 +7,7 @@ import sys
 from types import CodeType
 from typing import Any
 
-from tritonsafe._boot import imports
+from tritonsafe import _boot
 from tritonsafe._code.source import unguarded
 
 _MODULE = "numba.core.bytecode"
@@ -30,7 +30,7 @@ def start() -> None:
     global _started
     if not _started:
         _started = True
-        imports.watch(_MODULE, _divert)
+        _boot.watch(_MODULE, _divert)
 
 
 def stop() -> None:
@@ -40,5 +40,5 @@ def stop() -> None:
         module.get_code_object = getattr(
             module.get_code_object, "__wrapped__", module.get_code_object
         )
-    imports.unwatch(_MODULE, _divert)
+    _boot.unwatch(_MODULE, _divert)
     _started = False

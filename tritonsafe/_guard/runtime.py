@@ -5,7 +5,8 @@ from __future__ import annotations
 from types import BuiltinFunctionType
 from typing import Any, Callable
 
-from tritonsafe._boot import imports
+from tritonsafe import _boot
+from tritonsafe._boot import OUR_PACKAGES
 
 _is_dynamo_tracing: Callable[[], bool] = bool
 _watched: tuple[type, ...] = ()
@@ -35,4 +36,4 @@ def _connect() -> None:
     _watched, _called = subscripts.WATCHED, calls.guarded
 
 
-imports.watch("torch", lambda _: imports.when_loaded(imports.OUR_PACKAGES, _connect))
+_boot.watch("torch", lambda _: _boot.when_loaded(OUR_PACKAGES, _connect))

@@ -10,8 +10,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
-from tritonsafe import _settings
-from tritonsafe._boot import imports
+from tritonsafe import _boot, _settings
 from tritonsafe._code import source
 from tritonsafe._guard import modules
 
@@ -80,4 +79,4 @@ def _guard_after_preparing(spawn: Any) -> None:
 def follow_into_child() -> None:
     """Called at the start of each Python process that descends from `tritonsafe run`."""
     sys.path_hooks.insert(0, _ChildScript)
-    imports.watch("multiprocessing.spawn", _guard_after_preparing)
+    _boot.watch("multiprocessing.spawn", _guard_after_preparing)

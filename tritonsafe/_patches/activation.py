@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 
-from tritonsafe import _settings, _startup
-from tritonsafe._boot import imports
+from tritonsafe import _boot, _settings
 from tritonsafe._code import changes
 from tritonsafe._errors import summary
 from tritonsafe._guard import modules
@@ -28,7 +27,7 @@ def activate() -> None:
     Once tritonsafe is installed this happens by itself, when torch is first imported.
     """
     global plugins
-    _startup.cancel()
+    _boot.activates_with_torch = False
     _warn(_settings.reload())
     if _settings.current.disable is True:
         return
@@ -41,7 +40,7 @@ def activate() -> None:
         found.append(LivePlugin(entry.name))
         # The plugin's own package may be what is importing torch, and not be ready.
         package = entry.module.partition(".")[0]
-        imports.when_loaded((package,), functools.partial(_load, entry, found[-1], found))
+        _boot.when_loaded((package,), functools.partial(_load, entry, found[-1], found))
     if plugins is not found:  # another thread has deactivated meanwhile
         for plugin in found:
             plugin.stop("disabled", "by deactivate()")
@@ -66,7 +65,7 @@ def _load(entry: discovery.Entry, live: LivePlugin, among: list[LivePlugin]) -> 
 def deactivate() -> None:
     """Give every patched or guarded function its stock code back, and patch no more."""
     global plugins
-    _startup.cancel()
+    _boot.activates_with_torch = False
     with _lock:
         stopping, plugins = plugins or [], None
     for plugin in stopping:

@@ -6,7 +6,7 @@ import ast
 from types import FunctionType, ModuleType
 from typing import Any
 
-from tritonsafe._boot import imports
+from tritonsafe import _boot
 from tritonsafe._code import changes
 from tritonsafe._errors import Mismatch, summary
 from tritonsafe._guard.api import guard_each
@@ -30,10 +30,10 @@ class LivePatch:
         return {self.plugin.name.lower(), self.qualname.lower(), self.patch.target.lower()}
 
     def start(self) -> None:
-        imports.watch(self.module, self._on_import)
+        _boot.watch(self.module, self._on_import)
 
     def stop(self, state: str, detail: str) -> None:
-        imports.unwatch(self.module, self._on_import)
+        _boot.unwatch(self.module, self._on_import)
         while self._functions:
             changes.undo(self._functions.pop(), self.plugin.name)
         self.state, self.detail = state, detail

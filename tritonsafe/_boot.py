@@ -1,4 +1,7 @@
-"""Calling back when modules are imported. In the start-up path, so it imports only `sys`."""
+"""What every Python process loads at start-up: the import watcher, and a few shared constants.
+
+It imports only `sys`. It is one module, because a package of two adds 0.3 ms to every process.
+"""
 
 import sys
 
@@ -10,7 +13,18 @@ if TYPE_CHECKING:
 
     Callback = Callable[[ModuleType], None]
 
+__version__ = "0.1.0"
+
 OUR_PACKAGES = ("tritonsafe", "tritonsafe_kernels", "tritonsafe_plugins", "tritonsafe_bench")
+
+#: The values that switch an environment variable on.
+TRUE = ("1", "true", "yes", "on")
+
+#: Set by `tritonsafe run` for itself and its children: the source tree to guard.
+RUN_ROOT = "_TRITONSAFE_RUN_ROOT"
+
+#: Whether importing torch is to activate the plugins. Calling `(de)activate` clears it.
+activates_with_torch = False
 
 _callbacks: "dict[str, list[Callback]]" = {}
 _adjusters: "list[Callable[[ModuleSpec], None]]" = []

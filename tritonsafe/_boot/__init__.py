@@ -1,1 +1,0 @@
-"""What every Python process loads at start-up. It imports nothing."""
