@@ -127,7 +127,7 @@ def _clean_slate(monkeypatch):
     rows = {op: (list(op.others), op.is_extended) for op in OPS.values()}
     yield
     repairs._forget()
-    log._said.clear()
+    log._already_warned.clear()
     labels._empty_runs.clear()
     for op, (op.others, op.is_extended) in rows.items():
         for other in op.others:

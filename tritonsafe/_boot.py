@@ -39,7 +39,7 @@ def watch(name: str, callback: "Callback") -> None:
     def catch_up() -> None:
         module = sys.modules.get(name)
         if module is not None and callback in _callbacks.get(name, ()):
-            _safely(callback, module)
+            _call_without_raising(callback, module)
 
     if not _after_execution(name, catch_up):
         catch_up()
@@ -70,7 +70,7 @@ def when_loaded(packages: "tuple[str, ...]", callback: "Callable[[], None]") -> 
             name, lambda: when_loaded(packages, callback)
         ):
             return
-    _safely(callback)
+    _call_without_raising(callback)
 
 
 def _after_execution(name: str, callback: "Callable[[], None]") -> bool:
@@ -94,7 +94,7 @@ def _after_execution(name: str, callback: "Callable[[], None]") -> bool:
     return bool(spec._initializing)  # another thread may just have finished
 
 
-def _safely(callback: "Callable[..., None]", *args: object) -> None:
+def _call_without_raising(callback: "Callable[..., None]", *args: object) -> None:
     """A fault of ours must not fail the user's import."""
     try:
         callback(*args)
@@ -127,7 +127,7 @@ class _Watcher:
         finally:
             _searching.discard(name)
         for adjuster in _adjusters:
-            _safely(adjuster, spec)
+            _call_without_raising(adjuster, spec)
         if name in _callbacks and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(name, spec.loader)  # type: ignore[assignment]
         return spec
@@ -147,4 +147,4 @@ class _Loader:
             module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         for callback in list(_callbacks.get(self._name, ())):
-            _safely(callback, module)
+            _call_without_raising(callback, module)

@@ -25,7 +25,7 @@ def as_words(x: Tensor) -> Tensor:
     return x.view(_WORDS[x.element_size()])
 
 
-def twin(x: Tensor) -> Tensor:
+def empty_with_same_layout(x: Tensor) -> Tensor:
     """An uninitialised tensor with `x`'s shape, strides and alignment."""
     offset = x.data_ptr() % VECTOR_BYTES // x.element_size()
     last = sum(max(size - 1, 0) * step for size, step in zip(x.shape, x.stride()))

@@ -35,7 +35,7 @@ def test_the_first_use_check_leaves_the_random_state_alone(backend, device):
         for candidate in (other for other in op.others if other.backend == backend):
             for args in (args for args in op.samples(device) if not candidate.refuses(*args)):
                 op.check(candidate, device, args)
-                for stand_in in getattr(candidate, "stand_ins", lambda *_: ())(*args):
+                for stand_in in getattr(candidate, "check_inputs", lambda *_: ())(*args):
                     op.check(candidate, device, stand_in)
     assert torch.equal(torch.get_rng_state(), before)
 

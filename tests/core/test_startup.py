@@ -9,17 +9,12 @@ def modules(code, **variables):
     )
 
 
-def test_the_hook_imports_four_modules_of_its_own_and_nothing_else():
+def test_the_hook_imports_three_modules_of_its_own_and_nothing_else():
     added = modules("pass") - modules("pass", TRITONSAFE_DISABLE=1)
     assert added == set()
     code = "import os, sys; before = set(sys.modules); import tritonsafe._startup as s; s.start(); print(*set(sys.modules) - before)"
     loaded = processes.python("-S", "-c", code, PYTHONPATH=processes.ROOT).stdout.split()
-    assert sorted(loaded) == [
-        "tritonsafe",
-        "tritonsafe._boot",
-        "tritonsafe._boot",
-        "tritonsafe._startup",
-    ]
+    assert sorted(loaded) == ["tritonsafe", "tritonsafe._boot", "tritonsafe._startup"]
 
 
 def test_the_hook_is_installed_once_however_often_it_runs():

@@ -164,8 +164,8 @@ def test_index_put_from_its_own_memory(backend, device):
 
 
 @pytest.mark.parametrize("stray", [3, -4, 2**40])
-@pytest.mark.parametrize("route", ["shortcut", "registry"])
-def test_an_index_out_of_range(stray, route, backend, device):
+@pytest.mark.parametrize("how_to_run", ["shortcut", "registry"])
+def test_an_index_out_of_range(stray, how_to_run, backend, device):
     x, index = torch.zeros(3, device=device), torch.tensor([0, stray], device=device)
     for op in (tritonsafe.gather, tritonsafe.index_select):
         op(x, 0, index * 0, backend=backend)  # or the first-use check would find the fault first
@@ -183,8 +183,8 @@ def test_an_index_out_of_range(stray, route, backend, device):
 
 
 @pytest.mark.needs("second_device", "second_device_allocator")
-@pytest.mark.parametrize("route", ["shortcut", "registry"])
-def test_across_devices(route):
+@pytest.mark.parametrize("how_to_run", ["shortcut", "registry"])
+def test_across_devices(how_to_run):
     from support.second_device import move
 
     x, rows = torch.arange(12.0).view(3, 4), torch.tensor([2, 0])

@@ -131,7 +131,9 @@ def _ragged(device: torch.device) -> None:
     boxes = [samples.boxes(count, seed=0).to(device) for count in (3, 0, 7)]
     _show("stock", "torch.stack(boxes)", lambda: torch.stack(boxes), _shape)
     _show(
-        *("safe", "tritonsafe.stack(boxes)", lambda: tritonsafe.stack(boxes)),
+        "safe",
+        "tritonsafe.stack(boxes)",
+        lambda: tritonsafe.stack(boxes),
         lambda padded: f"{_shape(padded.data)}, with lengths {padded.sizes[:, 0].tolist()}",
     )
 

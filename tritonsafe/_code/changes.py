@@ -118,17 +118,17 @@ def guard(function: FunctionType, owner: str) -> None:
 
 def intercept(function: FunctionType, owner: str, selector: Selector) -> None:
     with _lock:
-        changes = _unclaimed(function, owner, "interception")
+        changes = _require_unclaimed(function, owner, "interception")
         _install(function, changes._replace(interception=(owner, selector)))
 
 
 def replace(function: FunctionType, owner: str, wrapper: Wrapper) -> None:
     with _lock:
-        changes = _unclaimed(function, owner, "replacement")
+        changes = _require_unclaimed(function, owner, "replacement")
         _install(function, changes._replace(replacement=(owner, wrapper)))
 
 
-def _unclaimed(function: FunctionType, owner: str, kind: str) -> _Changes:
+def _require_unclaimed(function: FunctionType, owner: str, kind: str) -> _Changes:
     """One owner may both intercept and replace; two owners would not know of each other."""
     changes = _changes(function)
     for claim in (changes.interception, changes.replacement):
@@ -194,10 +194,14 @@ def functions_of(thing: Any, name: str | None = None) -> list[FunctionType]:
             return functions_of(inner, name)
     if not isinstance(thing, FunctionType):
         return []
-    return [next((f for f in _enclosed(thing, set()) if f.__code__.co_name == name), thing)]
+    return [
+        next((f for f in _functions_in_closure(thing, set()) if f.__code__.co_name == name), thing)
+    ]
 
 
-def _enclosed(function: FunctionType, seen: set[FunctionType]) -> Iterator[FunctionType]:
+def _functions_in_closure(
+    function: FunctionType, seen: set[FunctionType]
+) -> Iterator[FunctionType]:
     """`function`, then the functions in its closure, and so on."""
     seen.add(function)
     yield function
@@ -205,4 +209,4 @@ def _enclosed(function: FunctionType, seen: set[FunctionType]) -> Iterator[Funct
         with contextlib.suppress(ValueError):  # an empty cell
             inner = cell.cell_contents
             if isinstance(inner, FunctionType) and inner not in seen:
-                yield from _enclosed(inner, seen)
+                yield from _functions_in_closure(inner, seen)

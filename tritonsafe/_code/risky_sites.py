@@ -31,10 +31,10 @@ def rewrite(tree: ast.Module, filename: str) -> None:
         start += 1
     if start < len(tree.body):
         statement = ast.Import([ast.alias(RUNTIME_MODULE, RUNTIME)])
-        tree.body.insert(start, placed(statement, tree.body[start]))
+        tree.body.insert(start, at_position_of(statement, tree.body[start]))
 
 
-def placed(new: Any, old: ast.AST) -> Any:
+def at_position_of(new: Any, old: ast.AST) -> Any:
     """`new`, with the position of `old` wherever it has none."""
     pending = [new]
     while pending:
@@ -60,7 +60,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def _through(self, helper: str, node: ast.expr, *extra: str) -> Any:
         function = ast.Attribute(ast.Name(RUNTIME, ast.Load()), helper, ast.Load())
-        return placed(ast.Call(function, [node, *map(ast.Constant, extra)], []), node)
+        return at_position_of(ast.Call(function, [node, *map(ast.Constant, extra)], []), node)
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
         """Annotations can be read back as text, so they are left alone."""

@@ -52,7 +52,7 @@ class Kernel(Implementation):
 
     #: For a call's arguments, others that need the same variants and make a better test of them.
     #: With none, the call's own arguments are the test.
-    stand_ins: Callable[..., Iterable[Arguments]] = lambda *args: ()
+    check_inputs: Callable[..., Iterable[Arguments]] = lambda *args: ()
     checked: dict[torch.device, set[Variant]] = dataclasses.field(default_factory=dict)
 
     def run(self, device: torch.device, args: Arguments, check: Check) -> Any:
@@ -62,7 +62,7 @@ class Kernel(Implementation):
             if variant not in checked:
                 raise _Unchecked
 
-        for tests in (self.stand_ins(*args), [args]):
+        for tests in (self.check_inputs(*args), [args]):
             with contextlib.suppress(_Unchecked), watched_by(require_checked):
                 return self.function(*args)
             used: set[Variant] = set()

@@ -21,7 +21,7 @@ def _never(*_: object) -> bool:
     return False
 
 
-def _first(*paths: str) -> Callable[..., bool]:
+def _first_available(*paths: str) -> Callable[..., bool]:
     """The first of these functions that this version of torch has."""
     for path in paths:
         found: Any = torch
@@ -33,15 +33,15 @@ def _first(*paths: str) -> Callable[..., bool]:
 
 
 #: True only in code that `torch.compile` is tracing, and quick.
-is_dynamo_tracing = _first("compiler.is_dynamo_compiling", "_utils.is_compiling")
+is_dynamo_tracing = _first_available("compiler.is_dynamo_compiling", "_utils.is_compiling")
 
-_is_compiling = _first("compiler.is_compiling", "_utils.is_compiling")
-_is_exporting = _first("compiler.is_exporting")
-_is_stream_capturing = _first("cuda.is_current_stream_capturing")
-is_tracing = _first("jit.is_tracing")
-_has_tracer = _first("_C._is_tracing", "jit.is_tracing")  # quicker, but a graph break
-_is_transformed = _first("_C._functorch.is_functorch_wrapped_tensor")
-_dispatch_modes = _first("_C._len_torch_dispatch_stack")
+_is_compiling = _first_available("compiler.is_compiling", "_utils.is_compiling")
+_is_exporting = _first_available("compiler.is_exporting")
+_is_stream_capturing = _first_available("cuda.is_current_stream_capturing")
+is_tracing = _first_available("jit.is_tracing")
+_has_tracer = _first_available("_C._is_tracing", "jit.is_tracing")  # quicker, but a graph break
+_is_transformed = _first_available("_C._functorch.is_functorch_wrapped_tensor")
+_dispatch_modes = _first_available("_C._len_torch_dispatch_stack")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -72,7 +72,7 @@ def _hide_from_dynamo() -> None:
         _call_outside_dynamo = disable(_call)
 
 
-def eagerly(function: Callable[..., Any], *args: Any) -> Any:
+def call_outside_graph(function: Callable[..., Any], *args: Any) -> Any:
     """Call `function` as it is written. If `torch.compile` is tracing, that breaks its graph.
 
     When `torch.compile` gives up on a frame, it still tries each function that the frame calls.
@@ -88,14 +88,14 @@ def _run_while_tracing(function: F) -> F:
     return function
 
 
-def route(name: str, can_trace: bool) -> str:
+def how_to_run(name: str, can_trace: bool) -> str:
     """How the memory-saving code `name` is to run: "eager", "traced", or not at all, "stock".
 
     Under `torch.compile` it is traced if it `can_trace` and there are custom ops to trace it to.
-    Failing that it runs `eagerly`, where a break in the graph is allowed.
+    Failing that it runs `call_outside_graph`, where a break in the graph is allowed.
     """
     if is_dynamo_tracing():
-        return _route_under_dynamo(name, can_trace)
+        return _how_to_run_under_dynamo(name, can_trace)
     return "stock" if is_capturing() else "eager"
 
 
@@ -106,7 +106,7 @@ def _dynamo_tracer() -> Any:
 
 
 @_run_while_tracing
-def _route_under_dynamo(name: str, can_trace: bool) -> str:
+def _how_to_run_under_dynamo(name: str, can_trace: bool) -> str:
     tracer = _dynamo_tracer()
     may_break = not (
         getattr(tracer, "one_graph", True) or getattr(tracer, "error_on_graph_break", False)
@@ -135,7 +135,7 @@ def is_plain(x: Tensor) -> bool:
     )
 
 
-class _Hosted(threading.local):
+class _CalledByFramework(threading.local):
     """A context for ops that run on a framework's behalf.
 
     There, a `TRITONSAFE_BACKEND` that cannot run gives way to torch, where a direct call raises.
@@ -150,4 +150,4 @@ class _Hosted(threading.local):
         self.depth -= 1
 
 
-hosted = _Hosted()
+called_by_framework = _CalledByFramework()

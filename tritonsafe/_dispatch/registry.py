@@ -10,11 +10,16 @@ from torch import Tensor
 from tritonsafe import _settings
 from tritonsafe._dispatch import availability
 from tritonsafe._dispatch.implementations import Arguments, Implementation, Kernel
-from tritonsafe._dispatch.modes import eagerly, hosted, is_plain, is_recording_cuda_graph
+from tritonsafe._dispatch.modes import (
+    call_outside_graph,
+    called_by_framework,
+    is_plain,
+    is_recording_cuda_graph,
+)
 from tritonsafe._dispatch.verification import difference, verify
 from tritonsafe._errors import RequestedError, add_note, summary
 from tritonsafe._reporting import log
-from tritonsafe_kernels.layout import twin
+from tritonsafe_kernels.layout import empty_with_same_layout
 from tritonsafe_kernels.memory import is_out_of_memory
 
 #: After one of these, every later op on the GPU raises it too.
@@ -30,7 +35,7 @@ class _Faulty(Exception):
     """An implementation has failed its check."""
 
 
-def resolve(backend: str | None) -> str:
+def resolve_backend(backend: str | None) -> str:
     if backend is None:
         return _settings.current.backend
     if backend not in _settings.BACKENDS:
@@ -76,14 +81,14 @@ class Op:
 
     def allows_shortcut(self, backend: str | None) -> bool:
         """Whether small input may go straight to torch."""
-        wanted = _settings.current.backend if backend is None else resolve(backend)
+        wanted = _settings.current.backend if backend is None else resolve_backend(backend)
         return wanted != "triton" and not self.is_extended
 
     def __call__(self, backend: str | None, device: torch.device, *args: Any) -> Any:
-        return eagerly(self._dispatch, backend, device, args)
+        return call_outside_graph(self._dispatch, backend, device, args)
 
     def _dispatch(self, backend: str | None, device: torch.device, args: Arguments) -> Any:
-        wanted = resolve(backend)
+        wanted = resolve_backend(backend)
         if device.type == "cuda" and is_recording_cuda_graph():
             return self._run_reference(args)
         reasons = []
@@ -93,7 +98,7 @@ class Op:
             if wanted != "triton" and not self._is_worthwhile(candidate, device, args):
                 continue
             try:
-                reason = self._obstacle(candidate, device, args)
+                reason = self._why_it_cannot_run(candidate, device, args)
                 if reason is None:
                     return self._run(candidate, device, args)
             except RequestedError:
@@ -103,7 +108,7 @@ class Op:
             except Exception as error:
                 reason = summary(error)
                 if not is_out_of_memory(error):
-                    self._require_valid(candidate, device, args)
+                    self._raise_if_reference_fails(candidate, device, args)
                     self._disable(candidate, device, f"it failed with {reason}")
                 elif wanted == "triton":
                     raise
@@ -118,7 +123,9 @@ class Op:
         self.reference.calls += 1
         return self.reference.function(*args)
 
-    def _require_valid(self, failed: Implementation, device: torch.device, args: Arguments) -> None:
+    def _raise_if_reference_fails(
+        self, failed: Implementation, device: torch.device, args: Arguments
+    ) -> None:
         """If the reference raises too, the input is at fault, or the GPU is lost to the process."""
         try:
             self._wait_for_reference(device, args)
@@ -144,14 +151,14 @@ class Op:
 
     def require(self, backend: str | None, device: torch.device) -> None:
         """For a call with nothing to compute, a backend that cannot run is still an error."""
-        if resolve(backend) != "triton":
+        if resolve_backend(backend) != "triton":
             return
         if reason := availability.problem(device, self.oldest_triton):
             self._refuse(backend, reason)
 
     def _refuse(self, backend: str | None, reason: str) -> None:
         message = f"{self.name} cannot run on the triton backend: {reason}"
-        if backend is not None or not hosted.depth:
+        if backend is not None or not called_by_framework.depth:
             raise RuntimeError(message)
         log.warn_once(("backend", self.name), f"{message}. Using torch.")
 
@@ -164,7 +171,7 @@ class Op:
             return False
         return candidate.is_worthwhile(*args)
 
-    def _obstacle(
+    def _why_it_cannot_run(
         self, candidate: Implementation, device: torch.device, args: Arguments
     ) -> str | None:
         if reason := candidate.problem(device):
@@ -188,7 +195,7 @@ class Op:
         with torch.no_grad():
             expected = self._wait_for_reference(device, args)
             try:
-                found = difference(candidate.function(*self._disposable(args)), expected)
+                found = difference(candidate.function(*self._with_own_output(args)), expected)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -197,19 +204,19 @@ class Op:
             raise _Faulty(f"it disagrees with torch: {found}")
 
     def _wait_for_reference(self, device: torch.device, args: Arguments) -> Any:
-        result = self.reference.function(*self._disposable(args))
+        result = self.reference.function(*self._with_own_output(args))
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         return result
 
-    def _disposable(self, args: Arguments) -> Arguments:
+    def _with_own_output(self, args: Arguments) -> Arguments:
         if not self.in_place:
             return args
         x = args[0].detach()
-        return (x.clone() if 0 in x.stride() else twin(x).copy_(x), *args[1:])
+        return (x.clone() if 0 in x.stride() else empty_with_same_layout(x).copy_(x), *args[1:])
 
     def _run(self, candidate: Implementation, device: torch.device, args: Arguments) -> Any:
-        before = self._disposable(args) if _settings.current.verify else args
+        before = self._with_own_output(args) if _settings.current.verify else args
         result = candidate.run(device, args, lambda test: self.check(candidate, device, test))
         candidate.calls += 1
         verify(f"{self.name}/{candidate.name}", result, lambda: self.reference.function(*before))

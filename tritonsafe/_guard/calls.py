@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._code.risky_sites import JOINS, REDUCTIONS, RESHAPES
-from tritonsafe._dispatch.modes import hosted, is_capturing
+from tritonsafe._dispatch.modes import called_by_framework, is_capturing
 from tritonsafe._errors import add_note
 from tritonsafe._guard import faults
 from tritonsafe._guard.faults import describe, repair
@@ -83,7 +83,9 @@ def _reshape_empty(site: str | None, op: str, x: Tensor, shape: list[int], error
     if history.empties_in_a_row == labels.LONG_RUN:
         labels.warn_of_empty_run()
     detail = f"empty {tuple(x.shape)} into {tuple(shape)}; took -1 to be {value}, {grounds}"
-    return repair(op, detail, error, lambda: getattr(x, op)(empty_shapes.filled(shape, value)))
+    return repair(
+        op, detail, error, lambda: getattr(x, op)(empty_shapes.with_minus_one_as(shape, value))
+    )
 
 
 def _nonzero(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +95,7 @@ def _nonzero(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not (is_search and isinstance(x, Tensor) and x.numel() > faults.LARGE_MASK):
         return function(*args, **kwargs)
     if faults.is_near_nonzero_limit(x.device, x.numel()):
-        with hosted:
+        with called_by_framework:
             return nonzero(x, as_tuple=as_tuple)
     try:
         return function(*args, **kwargs)
@@ -120,7 +122,7 @@ def _masked_select(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         and not getattr(x, "is_nested", False)
         and faults.is_near_nonzero_limit(x.device, _broadcast_size(x, mask))
     ):
-        with hosted:
+        with called_by_framework:
             return masked_select(x, mask)
     return _selecting(masked_select, "mask")(function, *args, **kwargs)
 

@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterable
 import torch
 from torch import Tensor
 
-from tritonsafe._dispatch.modes import hosted, is_capturing
+from tritonsafe._dispatch.modes import called_by_framework, is_capturing
 from tritonsafe._reporting.repairs import report_repair
 from tritonsafe_kernels.memory import is_out_of_memory
 
@@ -49,5 +49,5 @@ def repair(op: str, detail: str, error: Exception, mend: Callable[[], Any]) -> A
     if is_capturing():
         raise error
     report_repair(op, detail, error)
-    with hosted:
+    with called_by_framework:
         return mend()

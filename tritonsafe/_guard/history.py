@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Sequence
 
-from tritonsafe._ops.empty_shapes import cancel
+from tritonsafe._ops.empty_shapes import cancel_zeros
 
 _MAX_EXAMPLES = 16
 
@@ -33,9 +33,9 @@ class History:
     def resolve(self, before: Sequence[int], shape: Sequence[int]) -> tuple[int, str] | None:
         """The `-1` of an empty tensor and the grounds for it, or None if it cannot be known."""
         like = (before, shape)
-        cancelled = cancel(before, shape, like)
+        cancelled = cancel_zeros(before, shape, like)
         agreements = [
-            cancel(old, new, like) == new[axis]
+            cancel_zeros(old, new, like) == new[axis]
             for old, new, axis in list(self._examples.values())
             if (len(old), len(new), axis) == (len(before), len(shape), shape.index(-1))
         ]

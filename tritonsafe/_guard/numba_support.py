@@ -15,7 +15,7 @@ _MODULE = "numba.core.bytecode"
 _started = False
 
 
-def _divert(module: Any) -> None:
+def _show_stock_code(module: Any) -> None:
     stock = module.get_code_object
 
     @functools.wraps(stock)
@@ -30,7 +30,7 @@ def start() -> None:
     global _started
     if not _started:
         _started = True
-        _boot.watch(_MODULE, _divert)
+        _boot.watch(_MODULE, _show_stock_code)
 
 
 def stop() -> None:
@@ -40,5 +40,5 @@ def stop() -> None:
         module.get_code_object = getattr(
             module.get_code_object, "__wrapped__", module.get_code_object
         )
-    _boot.unwatch(_MODULE, _divert)
+    _boot.unwatch(_MODULE, _show_stock_code)
     _started = False

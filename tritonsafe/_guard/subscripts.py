@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._dispatch.modes import hosted
+from tritonsafe._dispatch.modes import called_by_framework
 from tritonsafe._errors import add_note
 from tritonsafe._guard.faults import (
     describe,
@@ -35,7 +35,7 @@ class Subscripted:
 
     def __getitem__(self, key: Any) -> Any:
         if _has_mask_near_limit(self.x, key):
-            with hosted:
+            with called_by_framework:
                 return index(self.x, key)
         try:
             return self.x[key]
@@ -47,7 +47,7 @@ class Subscripted:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if _has_mask_near_limit(self.x, key) and not _is_masked_fill(key, value):
-            with hosted:
+            with called_by_framework:
                 index_put_(self.x, key, value)
             return
         try:

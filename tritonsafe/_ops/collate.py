@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from tritonsafe._dispatch.modes import hosted
-from tritonsafe._dispatch.registry import resolve
+from tritonsafe._dispatch.modes import called_by_framework
+from tritonsafe._dispatch.registry import resolve_backend
 from tritonsafe._ops.arguments import require_choice
-from tritonsafe._ops.stack import pack, stack, uniform
+from tritonsafe._ops.stack import common_form, pack, stack
 from tritonsafe_kernels.memory import sharing
 
 Layout = Union[str, Callable[[Sequence[Any]], Any]]
@@ -49,7 +49,7 @@ class Collate:
         backend: str | None = None,
     ) -> None:
         require_choice("layout", layout, *_LAYOUTS)
-        resolve(backend)
+        resolve_backend(backend)
         self._fields = {str(name): chosen for name, chosen in (fields or {}).items()}
         for name, chosen in self._fields.items():
             if not callable(chosen):
@@ -62,7 +62,7 @@ class Collate:
             raise ValueError(f"batch must be a list of at least one sample, got {batch!r:.60}")
         seen: set[str] = set()
         # In a worker, results are built in shared memory, and so reach the trainer without a copy.
-        with hosted, sharing(get_worker_info() is not None):
+        with called_by_framework, sharing(get_worker_info() is not None):
             result = self._collate(batch, "", "", None, seen)
         if unknown := self._fields.keys() - seen:
             raise ValueError(
@@ -89,7 +89,9 @@ class Collate:
         first = values[0]
         if isinstance(first, Mapping):
             columns = _columns(values, path)
-            return _like(first, {name: child(name, column) for name, column in columns.items()})
+            return _mapping_like(
+                first, {name: child(name, column) for name, column in columns.items()}
+            )
         if dataclasses.is_dataclass(first) and not isinstance(first, type):
             result = copy.copy(first)
             for field in dataclasses.fields(first):
@@ -125,7 +127,7 @@ class Collate:
         if layout == "pack":
             return pack(tensors, backend=self._backend)
         if layout == "stack":
-            _require_same("", "shape", [tuple(x.shape) for x in uniform(tensors)[0]])
+            _require_same("", "shape", [tuple(x.shape) for x in common_form(tensors)[0]])
             return stack(tensors, backend=self._backend).data
         return stack(tensors, padding_value=self._padding_value, backend=self._backend)
 
@@ -174,7 +176,7 @@ def _as_tensor(value: Any) -> Tensor:
     raise TypeError(f"expected tensors, arrays or lists of numbers, got {type(value).__name__}")
 
 
-def _like(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+def _mapping_like(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     if type(model) is dict or not isinstance(model, MutableMapping):
         return items
     result = copy.copy(model)

@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import torch
 
-from tritonsafe._dispatch.modes import HAS_CUSTOM_OPS, hosted
+from tritonsafe._dispatch.modes import HAS_CUSTOM_OPS, called_by_framework
 
 
 def custom_op(
@@ -16,11 +16,13 @@ def custom_op(
     if not HAS_CUSTOM_OPS:
         return
 
-    def run_hosted(*args: Any) -> Any:
-        with hosted:  # the graph does not say whether a plugin made the call
+    def run_for_framework(*args: Any) -> Any:
+        with called_by_framework:  # the graph does not say whether a plugin made the call
             return run(*args)
 
-    op = torch.library.custom_op(f"tritonsafe::{name}", run_hosted, mutates_args=(), schema=schema)
+    op = torch.library.custom_op(
+        f"tritonsafe::{name}", run_for_framework, mutates_args=(), schema=schema
+    )
     op.register_fake(fake)
     if autograd:
         op.register_autograd(autograd.pop("backward"), **autograd)

@@ -11,7 +11,7 @@ def is_ambiguous(before: Sequence[int], shape: Sequence[int]) -> bool:
     return 0 in before and 0 in shape and [size for size in shape if size < 0] == [-1]
 
 
-def cancel(
+def cancel_zeros(
     before: Sequence[int], shape: Sequence[int], like: tuple[Sequence[int], Sequence[int]]
 ) -> int | None:
     """The `-1` that is left when the axes which are 0 in `like` are dropped from both shapes."""
@@ -22,5 +22,5 @@ def cancel(
     return have // known if known and have % known == 0 else None
 
 
-def filled(shape: Sequence[int], value: int) -> tuple[int, ...]:
+def with_minus_one_as(shape: Sequence[int], value: int) -> tuple[int, ...]:
     return tuple(value if size == -1 else size for size in shape)

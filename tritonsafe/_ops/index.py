@@ -17,7 +17,7 @@ from tritonsafe._ops.arguments import as_integer, require_tensor
 from tritonsafe._ops.nonzero import nonzero
 from tritonsafe._ops.reshape import KERNEL_FROM as _WIDE_OFFSETS_FROM
 from tritonsafe_kernels.index import fallback, keys
-from tritonsafe_kernels.layout import twin
+from tritonsafe_kernels.layout import empty_with_same_layout
 
 #: From this many indices, checking their range inside the kernel saves more than its launch costs.
 #: Not tuned on a GPU.
@@ -56,7 +56,7 @@ def _select_samples(device: torch.device) -> Iterator[Arguments]:
         yield x.cpu().pin_memory(), 0, rows, device
 
 
-def _unreachable(x: Tensor, dim: int, index: Tensor, device: torch.device) -> str | None:
+def _why_unreachable(x: Tensor, dim: int, index: Tensor, device: torch.device) -> str | None:
     if x.device == device or (x.device == _CPU and device.type == "cuda" and x.is_pinned()):
         return None
     return f"x must be on {device} or in pinned memory, and it is on {x.device}"
@@ -65,7 +65,7 @@ def _unreachable(x: Tensor, dim: int, index: Tensor, device: torch.device) -> st
 def _along_op(name: str, samples_for: Any) -> Op:
     along = kernel(
         launcher("index", name),
-        refuses=_unreachable,
+        refuses=_why_unreachable,
         is_worthwhile=lambda x, dim, index, device: (
             x.device != device or index.numel() >= _KERNEL_FROM
         ),
@@ -73,7 +73,7 @@ def _along_op(name: str, samples_for: Any) -> Op:
     return Op(name, getattr(fallback, name), samples_for, along)
 
 
-def _unwritable(x: Tensor, axes: Any, indices: Any, value: Tensor) -> str | None:
+def _why_unwritable(x: Tensor, axes: Any, indices: Any, value: Tensor) -> str | None:
     if x.is_conj() or x.is_neg():
         return "x is a lazily conjugated or negated view"
     if any(step == 0 and size > 1 for size, step in zip(x.shape, x.stride())):
@@ -83,12 +83,12 @@ def _unwritable(x: Tensor, axes: Any, indices: Any, value: Tensor) -> str | None
     return None
 
 
-def _put_stand_ins(x: Tensor, axes: Any, indices: Any, value: Tensor) -> Iterator[Arguments]:
+def _put_check_inputs(x: Tensor, axes: Any, indices: Any, value: Tensor) -> Iterator[Arguments]:
     """Which value a repeated index ends up with is not defined, so there all are made equal."""
     wrapped = [index.remainder(x.shape[axis]) for axis, index in zip(axes, indices)]
     places = torch.stack(torch.broadcast_tensors(*wrapped)).flatten(1)
     if places.unique(dim=1).shape != places.shape:
-        yield x, axes, indices, twin(value).fill_(1)
+        yield x, axes, indices, empty_with_same_layout(value).fill_(1)
 
 
 def _is_wide(x: Tensor, *_: Any) -> bool:
@@ -107,9 +107,9 @@ INDEX_PUT = Op(
     _put_samples,
     kernel(
         launcher("index", "index_put_"),
-        refuses=_unwritable,
+        refuses=_why_unwritable,
         is_worthwhile=_is_wide,
-        stand_ins=_put_stand_ins,
+        check_inputs=_put_check_inputs,
     ),
     in_place=True,
 )
@@ -159,14 +159,14 @@ def index_put_(x: Tensor, key: Any, value: Any, *, backend: str | None = None) -
         x[parts.basic] = value
         return x
     target = x[parts.basic]
-    value = _fitted(value, target, keys.result_shape(target, parts.axes, parts.indices))
+    value = _value_to_write(value, target, keys.result_shape(target, parts.axes, parts.indices))
     if x.requires_grad and torch.is_grad_enabled():
         target[(slice(0),) * target.dim()].zero_()  # torch's errors, such as that for a leaf
     INDEX_PUT(backend, x.device, target, parts.axes, parts.indices, value)
     return x
 
 
-def _fitted(value: Tensor | complex, x: Tensor, shape: list[int]) -> Tensor:
+def _value_to_write(value: Tensor | complex, x: Tensor, shape: list[int]) -> Tensor:
     """`value` as a tensor that broadcasts to `shape` and shares no memory with `x`."""
     if not isinstance(value, Tensor):
         cell = x.new_empty(())
@@ -183,7 +183,9 @@ def _fitted(value: Tensor | complex, x: Tensor, shape: list[int]) -> Tensor:
     return value.clone() if keys.may_overlap(value, x) else value
 
 
-def _checked(x: Tensor, dim: int, index: Tensor, device: Any) -> tuple[int, torch.device]:
+def _resolve_dim_and_device(
+    x: Tensor, dim: int, index: Tensor, device: Any
+) -> tuple[int, torch.device]:
     rank = max(x.dim(), 1)
     if not -rank <= as_integer("dim", dim) < rank:
         raise IndexError(f"dim must be from {-rank} to {rank - 1}, got {dim}")
@@ -193,7 +195,7 @@ def _checked(x: Tensor, dim: int, index: Tensor, device: Any) -> tuple[int, torc
     return dim % rank, x.device if device is None else torch.empty(0, device=device).device
 
 
-def _directly(op: Op, x: Tensor, dim: int, index: Tensor, device: Any, backend: Any) -> Any:
+def _try_torch(op: Op, x: Tensor, dim: int, index: Tensor, device: Any, backend: Any) -> Any:
     """torch's own result where that is right and quick, else None."""
     require_tensor("x", x)
     require_tensor("index", index)
@@ -222,10 +224,10 @@ def gather(
     An index out of range raises IndexError, on a GPU too. If `x` is pinned and `device` is a GPU,
     the kernel reads only the elements asked for, straight from host memory.
     """
-    result: Tensor | None = _directly(GATHER, x, dim, index, device, backend)
+    result: Tensor | None = _try_torch(GATHER, x, dim, index, device, backend)
     if result is not None:
         return result
-    dim, device = _checked(x, dim, index, device)
+    dim, device = _resolve_dim_and_device(x, dim, index, device)
     source, chosen = (given if given.dim() else given[None] for given in (x, index))
     if index.numel() == 0:
         return source.flatten()[:0].reshape(index.shape).to(device)
@@ -249,10 +251,10 @@ def index_select(
     backend: str | None = None,
 ) -> Tensor:
     """`torch.index_select` across devices, as `gather` is."""
-    result: Tensor | None = _directly(INDEX_SELECT, x, dim, index, device, backend)
+    result: Tensor | None = _try_torch(INDEX_SELECT, x, dim, index, device, backend)
     if result is not None:
         return result
-    dim, device = _checked(x, dim, index, device)
+    dim, device = _resolve_dim_and_device(x, dim, index, device)
     if index.dim() > 1 or (x.dim() == 0 and index.numel() != 1):
         expected = "have one axis" if x.dim() else "have one element, because x is a scalar"
         raise ValueError(f"index must {expected}, got shape {tuple(index.shape)}")

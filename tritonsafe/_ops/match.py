@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tritonsafe._dispatch.availability import launcher
 from tritonsafe._dispatch.implementations import Arguments, Implementation, kernel, with_scratch
-from tritonsafe._dispatch.modes import is_recording_cuda_graph, route
+from tritonsafe._dispatch.modes import how_to_run, is_recording_cuda_graph
 from tritonsafe._dispatch.registry import Op
 from tritonsafe._ops import samples
 from tritonsafe._ops.arguments import as_integer, require_choice, require_tensor
@@ -41,7 +41,7 @@ def _samples(device: torch.device) -> Iterator[Arguments]:
     yield torch.cat([boxes + 500, boxes]), anchors, other
 
 
-def _stand_ins(boxes: Tensor, anchors: Tensor, options: Options) -> Iterator[Arguments]:
+def _check_inputs(boxes: Tensor, anchors: Tensor, options: Options) -> Iterator[Arguments]:
     """The caller's options on awkward input: few boxes, then enough to be shared among programs."""
     some, anchors = samples.awkward_matching(anchors.device)
     if options.ignore is not None:
@@ -83,7 +83,7 @@ MATCH = Op(
     kernel(
         launcher("match", "match"),
         refuses=_kernel_refuses,
-        stand_ins=_stand_ins,
+        check_inputs=_check_inputs,
         oldest_triton=(2, 1),
     ),
     Implementation("tiled", "torch", 10, with_scratch(tiled.match), _tiled_refuses, _tiling_pays),
@@ -103,14 +103,18 @@ def _run_compiled(
     if len(boxes) * len(anchors) >= 2**31 - 1:  # a plugin cannot log this from inside a graph
         sizes = f"{len(boxes):,} boxes x {len(anchors):,} anchors"
         report_repair("match_boxes", f"{sizes} in compiled code; matched them without the matrix")
-    return tuple(_dispatch(boxes, anchors, _unpacked(rules, *rest), backend))
+    return tuple(_dispatch(boxes, anchors, _options_from_arguments(rules, *rest), backend))
 
 
-def _fake(boxes: Tensor, anchors: Tensor, backend: str | None, rules: str, *rest: Any) -> Any:
-    return dense.match_whole(boxes.new_empty((0, 4)), anchors, _unpacked(rules, *rest))
+def _result_shapes(
+    boxes: Tensor, anchors: Tensor, backend: str | None, rules: str, *rest: Any
+) -> Any:
+    return dense.match_whole(
+        boxes.new_empty((0, 4)), anchors, _options_from_arguments(rules, *rest)
+    )
 
 
-def _unpacked(rules: str, *rest: Any) -> Options:
+def _options_from_arguments(rules: str, *rest: Any) -> Options:
     return Options._make((RULES[rules], *rest, None))
 
 
@@ -119,7 +123,7 @@ custom_op(
     "(Tensor boxes, Tensor anchors, str? backend, str rules, float[] thresholds, int[] labels, "
     "str? low_quality, float min_iou, Tensor? ignore, str over) -> (Tensor, Tensor, Tensor)",
     _run_compiled,
-    _fake,
+    _result_shapes,
 )
 
 
@@ -176,9 +180,9 @@ def match_boxes(
         RULES[rules], *_bands(thresholds, labels), low_quality, float(min_iou), ignore, over, iou
     )
     if iou is None:
-        boxes, anchors = _cast(boxes, anchors, options)
+        boxes, anchors = _convert_as_stock_does(boxes, anchors, options)
 
-    way = route("match_boxes", can_trace=iou is None)
+    way = how_to_run("match_boxes", can_trace=iou is None)
     if way == "stock" and not is_recording_cuda_graph():
         return Matches(*dense.match_whole(boxes, anchors, options))
     match = _as_custom_op if way == "traced" else _dispatch
@@ -239,7 +243,9 @@ def _bands(thresholds: Any, labels: Any) -> tuple[list[float], list[int]]:
     return limits, values
 
 
-def _cast(boxes: Tensor, anchors: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+def _convert_as_stock_does(
+    boxes: Tensor, anchors: Tensor, options: Options
+) -> tuple[Tensor, Tensor]:
     """Convert to float32 up front wherever that is what stock's arithmetic comes to."""
     dtypes = (boxes.dtype, anchors.dtype)
     mixed = torch.float32 in dtypes and (torch.float16 in dtypes or torch.bfloat16 in dtypes)

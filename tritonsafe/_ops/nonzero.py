@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tritonsafe._dispatch.availability import launcher
 from tritonsafe._dispatch.implementations import Arguments, Implementation, kernel, with_scratch
-from tritonsafe._dispatch.modes import is_plain, route
+from tritonsafe._dispatch.modes import how_to_run, is_plain
 from tritonsafe._dispatch.registry import Op
 from tritonsafe._ops import samples, scriptable
 from tritonsafe._ops.arguments import require_tensor
@@ -161,7 +161,7 @@ def nonzero(
     tensor for each axis. NaN counts as nonzero and -0.0 does not.
     """
     require_tensor("x", x)
-    way = route("nonzero", can_trace=True)
+    way = how_to_run("nonzero", can_trace=True)
     if way == "stock" or (
         way == "eager" and NONZERO.allows_shortcut(backend) and x.numel() < _SMALL
     ):
@@ -183,7 +183,7 @@ def masked_select(x: Tensor, mask: Tensor, *, backend: str | None = None) -> Ten
         raise TypeError(f"mask must have dtype torch.bool, got {mask.dtype}")
     if mask.device != x.device:
         mask = mask.to(x.device)
-    way = route("masked_select", can_trace=True)
+    way = how_to_run("masked_select", can_trace=True)
     if way == "stock":
         return torch.masked_select(x, mask)
     if mask.shape != x.shape:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tritonsafe._dispatch.availability import launcher
 from tritonsafe._dispatch.implementations import Arguments, kernel
 from tritonsafe._dispatch.modes import is_capturing, is_tracing
-from tritonsafe._dispatch.registry import Op, resolve
+from tritonsafe._dispatch.registry import Op, resolve_backend
 from tritonsafe._ops import empty_shapes, samples, scriptable
 from tritonsafe._ops.arguments import as_integer, require_tensor
 from tritonsafe_kernels.reshape import fallback
@@ -31,7 +31,7 @@ RESHAPE = Op(
 )
 
 
-def _settled(x: Tensor, shape: int | Sequence[int], if_empty: int | None) -> Sequence[int]:
+def _resolve_shape(x: Tensor, shape: int | Sequence[int], if_empty: int | None) -> Sequence[int]:
     """`shape`, with a `-1` that torch would refuse replaced by its value."""
     require_tensor("x", x)
     if isinstance(shape, int):
@@ -45,13 +45,17 @@ def _settled(x: Tensor, shape: int | Sequence[int], if_empty: int | None) -> Seq
     shape = [as_integer("each size in shape", size) for size in shape]
     if not empty_shapes.is_ambiguous(x.shape, shape):
         return shape
-    value = empty_shapes.cancel(x.shape, shape, (x.shape, shape)) if if_empty is None else if_empty
+    value = (
+        empty_shapes.cancel_zeros(x.shape, shape, (x.shape, shape))
+        if if_empty is None
+        else if_empty
+    )
     if value is None:
         raise RuntimeError(
             f"cannot reshape a tensor of shape {tuple(x.shape)} into {tuple(shape)}: it has no "
             "elements, so the -1 could be any size. Pass that size as if_empty."
         )
-    return empty_shapes.filled(shape, value)
+    return empty_shapes.with_minus_one_as(shape, value)
 
 
 @scriptable.scripted_as(scriptable.reshape)
@@ -68,7 +72,7 @@ def reshape(
     axes and cancelled, so `(0, 2048, 1, 1)` into `(0, -1)` gives `(0, 2048)`; if what is left does
     not divide, the call raises.
     """
-    shape = _settled(x, shape, if_empty)
+    shape = _resolve_shape(x, shape, if_empty)
     if is_capturing() or (RESHAPE.allows_shortcut(backend) and x.numel() < KERNEL_FROM):
         return x.reshape(shape)
     try:
@@ -90,7 +94,7 @@ def view(
     backend: str | None = None,
 ) -> Tensor:
     """`x.view(shape)`, with the `-1` of an empty tensor as in `reshape`. It never moves data."""
-    shape = _settled(x, shape, if_empty)
-    if not is_capturing() and resolve(backend) == "triton":
+    shape = _resolve_shape(x, shape, if_empty)
+    if not is_capturing() and resolve_backend(backend) == "triton":
         RESHAPE.require(backend, x.device)
     return x.view(shape)

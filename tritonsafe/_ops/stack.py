@@ -115,7 +115,7 @@ def _offsets(values: Sequence[int]) -> Tensor:
     return torch.frombuffer(array.array("q", values), dtype=torch.int64)
 
 
-def uniform(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[torch.Size]]:
+def common_form(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[torch.Size]]:
     """The tensors with one rank, dtype and device, and their shapes."""
     if not isinstance(tensors, (list, tuple)):
         raise TypeError(f"tensors must be a list or tuple, got {type(tensors).__name__}")
@@ -128,12 +128,12 @@ def uniform(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[torch.Siz
         if not (
             isinstance(x, Tensor) and x.dtype is dtype and x.device == device and x.ndim == rank
         ):
-            tensors = _reconciled(tensors)
+            tensors = _convert_to_common_form(tensors)
             break
     return tensors, [x.shape for x in tensors]
 
 
-def _reconciled(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _convert_to_common_form(tensors: Sequence[Tensor]) -> list[Tensor]:
     """An empty tensor has no say in the dtype, and a bare `(0,)` none in the shape or device."""
     for number, x in enumerate(tensors):
         require_tensor(f"tensors[{number}]", x)
@@ -184,7 +184,7 @@ def stack(
     is_direct = not is_capturing() and STACK.allows_shortcut(backend)
     if is_direct and size_divisibility == 1 and (quick := _stack_quickly(tensors, padding_value)):
         return quick
-    tensors, shapes = uniform(tensors)
+    tensors, shapes = common_form(tensors)
     shape = [max(sizes) for sizes in zip(*shapes)]
     step = as_integer("size_divisibility", size_divisibility, least=1)
     shape[-2:] = [(size + step - 1) // step * step for size in shape[-2:]]
@@ -246,7 +246,7 @@ def pack(tensors: Sequence[Tensor], *, backend: str | None = None) -> Packed:
     """
     if not is_capturing() and PACK.allows_shortcut(backend) and (quick := _pack_quickly(tensors)):
         return quick
-    tensors, shapes = uniform(tensors)
+    tensors, shapes = common_form(tensors)
     if not shapes[0]:
         raise ValueError("tensors must have at least one axis, got scalars")
     for number, shape in enumerate(shapes):

@@ -10,7 +10,13 @@ from types import FunctionType
 from typing import Any, Callable
 
 from tritonsafe._code.changes import Hook
-from tritonsafe._dispatch.modes import eagerly, hosted, is_capturing, is_dynamo_tracing, route
+from tritonsafe._dispatch.modes import (
+    call_outside_graph,
+    called_by_framework,
+    how_to_run,
+    is_capturing,
+    is_dynamo_tracing,
+)
 from tritonsafe._errors import Mismatch, RequestedError, summary
 from tritonsafe._reporting import log
 from tritonsafe_kernels.memory import is_out_of_memory
@@ -28,24 +34,24 @@ class Usage:
         self.mismatch: str | None = None
 
 
-def _route(usage: Usage) -> str:
+def _how_to_run(usage: Usage) -> str:
     if usage.under_compile == "stock":
         return "stock" if is_capturing() else "eager"
-    return route(usage.name, usage.under_compile == "trace")
+    return how_to_run(usage.name, usage.under_compile == "trace")
 
 
 def replacing(stock: FunctionType, replacement: Callable[..., Any], usage: Usage) -> Hook:
     def attempt(args: Any, kwargs: Any) -> Any:
         usage.calls += 1
         try:
-            with hosted:
+            with called_by_framework:
                 return replacement(stock, *args, **kwargs)
         except Mismatch as mismatch:
             usage.mismatch = f"some calls ran the stock code: {mismatch}"
         return stock(*args, **kwargs)
 
     def hook(*args: Any, **kwargs: Any) -> Any:
-        way = _route(usage)
+        way = _how_to_run(usage)
         if way == "stock":
             return stock(*args, **kwargs)
         if way == "traced":
@@ -56,7 +62,7 @@ def replacing(stock: FunctionType, replacement: Callable[..., Any], usage: Usage
         return (
             attempt(args, kwargs)
             if usage.under_compile == "stock"
-            else eagerly(attempt, args, kwargs)
+            else call_outside_graph(attempt, args, kwargs)
         )
 
     return hook
@@ -67,7 +73,7 @@ def intercepting(handler: Callable[[Any], Any], usage: Usage) -> Hook:
         if is_capturing():
             return value
         usage.calls += 1
-        with hosted:
+        with called_by_framework:
             return handler(value)
 
     return hook
@@ -105,7 +111,7 @@ class Deferring:
         self.usage = usage
 
     def __call__(self, producer: Callable[..., Any]) -> Callable[..., Any]:
-        return producer if _route(self.usage) == "stock" else _Producer(producer).defer
+        return producer if _how_to_run(self.usage) == "stock" else _Producer(producer).defer
 
 
 class Fusing:
@@ -130,7 +136,7 @@ class Fusing:
         usage, result = self.usage, NotImplemented
         try:
             if usage.fault is None:
-                with hosted:
+                with called_by_framework:
                     result = self.fused(call.producer, consumer, *call.args)
         except Mismatch as mismatch:
             usage.mismatch = f"some calls ran the stock code: {mismatch}"
@@ -164,6 +170,6 @@ class _Consumer:
         fusing, consumer = self.fusing, self.consumer
         if not isinstance(value, _Deferred):  # torch.compile may trace one half and not the other
             return consumer(value)
-        if is_dynamo_tracing() and _route(fusing.usage) == "traced":
+        if is_dynamo_tracing() and _how_to_run(fusing.usage) == "traced":
             return fusing.trace(consumer, value)
-        return eagerly(fusing.attempt, consumer, value)
+        return call_outside_graph(fusing.attempt, consumer, value)

@@ -97,7 +97,7 @@ class LivePatch:
             hooks.Deferring(self.usage),
             hooks.Fusing(patch.fused, self.usage),
         ]
-        found = selection.handovers(definition, patch.producer, patch.consumer)
+        found = selection.producer_consumer_pairs(definition, patch.producer, patch.consumer)
         return [chosen for nodes in found for chosen in zip(nodes, pair)]
 
 

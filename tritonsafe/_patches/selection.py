@@ -8,7 +8,7 @@ from typing import Any, Iterator
 from tritonsafe._errors import Mismatch
 
 
-def _is(node: Any, text: str) -> bool:
+def _reads_as(node: Any, text: str) -> bool:
     wanted = ast.parse(text, mode="eval").body
     return type(node) is type(wanted) and ast.dump(node) == ast.dump(wanted)
 
@@ -19,7 +19,7 @@ def _nodes(definition: ast.FunctionDef) -> Iterator[Any]:
 
 
 def occurrences(definition: ast.FunctionDef, text: str) -> list[ast.expr]:
-    found = [node for node in _nodes(definition) if _is(node, text)]
+    found = [node for node in _nodes(definition) if _reads_as(node, text)]
     if not found:
         raise Mismatch(f"it does not contain `{text}`")
     return found
@@ -30,12 +30,12 @@ def _callee(node: Any, text: str) -> Any:
     if not isinstance(node, ast.Call) or node.keywords:
         return None
     callee = node.func
-    if isinstance(callee, ast.Call) and len(callee.args) == 1 and not _is(callee, text):
+    if isinstance(callee, ast.Call) and len(callee.args) == 1 and not _reads_as(callee, text):
         callee = callee.args[0]
-    return callee if _is(callee, text) else None
+    return callee if _reads_as(callee, text) else None
 
 
-def handovers(
+def producer_consumer_pairs(
     definition: ast.FunctionDef, producer: str, consumer: str
 ) -> list[tuple[ast.expr, ast.expr]]:
     """The callables wherever the producer's result goes to the consumer, next, and nowhere else."""

@@ -15,7 +15,7 @@ from typing import Iterator
 from tritonsafe import _settings
 
 _logger = logging.getLogger("tritonsafe")
-_said: set[object] = set()
+_already_warned: set[object] = set()
 _rank: int | None = None
 
 
@@ -55,8 +55,8 @@ def warn(message: str) -> None:
 
 
 def warn_once(key: object, message: str) -> None:
-    if key not in _said:
-        _said.add(key)
+    if key not in _already_warned:
+        _already_warned.add(key)
         warn(message)
 
 

@@ -114,7 +114,10 @@ def _read(access: _Access, dtype: torch.dtype, limit: Optional[int] = None) -> O
         return out
     target = as_words(out)
     walk = plan_walk(
-        *(target.shape, target.element_size(), device, access.strides),
+        target.shape,
+        target.element_size(),
+        device,
+        access.strides,
         index=access.index_strides(),
         step=access.step,
     )
@@ -193,7 +196,11 @@ def index_put_(x: Tensor, axes: Sequence[int], indices: Sequence[Tensor], value:
         if value.numel():
             source = as_words(value)
             walk = plan_walk(
-                *(source.shape, source.element_size(), x.device, access.strides, source.stride()),
+                source.shape,
+                source.element_size(),
+                x.device,
+                access.strides,
+                source.stride(),
                 index=access.index_strides(),
                 step=access.step,
             )
