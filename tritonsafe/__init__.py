@@ -37,16 +37,22 @@ if TYPE_CHECKING:
     from tritonsafe._reporting.repairs import repairs as repairs
     from tritonsafe._status import status as status
 
-_EXPORTS = {
-    "_patches.activation": ("activate", "deactivate"),
-    "_guard.api": ("guard",),
-    "_ops.collate": ("Collate", "collate"),
-    "_ops.index": ("gather", "index", "index_put_", "index_select"),
-    "_ops.match": ("Matches", "match_boxes"),
+#: One row for each module of ops, with its public names. The registry holds the `Op`s in them.
+_OPS = {
     "_ops.nonzero": ("masked_select", "nonzero"),
+    "_ops.match": ("Matches", "match_boxes"),
     "_ops.reshape": ("reshape", "view"),
+    "_ops.index": ("gather", "index", "index_put_", "index_select"),
     "_ops.stack": ("Packed", "Padded", "pack", "stack"),
+    "_ops.collate": ("Collate", "collate"),
+}
+_boot.op_modules = [f"tritonsafe.{module}" for module in _OPS]
+
+_EXPORTS = {
+    **_OPS,
     "_ops.table": ("register",),
+    "_guard.api": ("guard",),
+    "_patches.activation": ("activate", "deactivate"),
     "_patches.types": ("Fuse", "Guard", "Intercept", "Plugin", "Replace"),
     "_reporting.repairs": ("repairs",),
     "_status": ("status",),

@@ -26,6 +26,9 @@ RUN_ROOT = "_TRITONSAFE_RUN_ROOT"
 #: Whether importing torch is to activate the plugins. Calling `(de)activate` clears it.
 activates_with_torch = False
 
+#: The modules that define ops. The package fills it in, since it holds the table of public names.
+op_modules: "list[str]" = []
+
 _callbacks: "dict[str, list[Callback]]" = {}
 _adjusters: "list[Callable[[ModuleSpec], None]]" = []
 _searching: "set[str]" = set()  # Python holds its global import lock around each search

@@ -31,14 +31,15 @@ _GPU_SECONDS = 7 * 60
 
 
 def _arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    ops = cases.op_names()
     parser.add_argument("--quick", action="store_true", help="a few cases, in under 30 seconds")
     parser.add_argument(
         "--op",
         nargs="+",
         action="extend",
-        choices=cases.OPS,
+        choices=ops,
         metavar="OP",
-        help=f"some of: {', '.join(cases.OPS)}",
+        help=f"some of: {', '.join(ops)}",
     )
     parser.add_argument(
         "--device", help="such as cpu or cuda:1; by default the GPU, if there is one"

@@ -52,8 +52,8 @@ def test_selftest_passes():
 
 
 def test_selftest_reports_a_wrong_op(monkeypatch, capsys):
-    import tritonsafe as package
     from tritonsafe._dispatch import availability
+    from tritonsafe._ops import index as package
 
     stock = package.index_select
     monkeypatch.setattr(

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import collections
 import os
 import platform
 import sys
 import time
+from typing import Iterator
 
 import torch
 
-from tritonsafe._cli import selftest_cases
 from tritonsafe._dispatch import availability
+from tritonsafe._dispatch.registry import Op
 from tritonsafe._dispatch.verification import difference
 from tritonsafe._errors import summary
 from tritonsafe._ops.table import OPS
@@ -27,15 +29,25 @@ def _device(parser: argparse.ArgumentParser, text: str | None) -> torch.device:
         parser.error(f"--device {text} cannot be used: {summary(error)}")
 
 
-def _fault(case: selftest_cases.Case, backend: str) -> str | None:
+def _outcomes(op: Op, device: torch.device, backend: str) -> Iterator[tuple[str, str]]:
+    """For each case: passed, skipped or FAILED, and the reason for either of those."""
+    full_size = device.type == "cuda" and not availability.is_interpreted()
     try:
-        with log.muted():
-            return difference(case.ours(backend), case.stock())
+        for case in op.cases(device, full_size):
+            try:
+                with log.muted():
+                    fault = difference(case.ours(backend=backend), case.stock())
+                yield ("FAILED", f"{case.name}: {fault}") if fault else ("passed", "")
+            except Exception as error:
+                yield _outcome_of(error, case.name)
     except Exception as error:
-        if case.is_large and is_out_of_memory(error):
-            print(f"  skipped {case.op} {case.name}: out of memory")
-            return None
-        return summary(error)
+        yield _outcome_of(error, "making the remaining inputs")
+
+
+def _outcome_of(error: Exception, name: str) -> tuple[str, str]:
+    if is_out_of_memory(error):
+        return "skipped", f"{name}: out of memory"
+    return "FAILED", f"{name}: {summary(error)}"
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -60,24 +72,24 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if availability.is_interpreted() and not all(problems.values()):
         print(f"{device}: the kernels run in Triton's interpreter, which says nothing about a GPU.")
 
-    failures = 0
-    for op in OPS:
-        for backend in ["torch"] if problems[op] else ["torch", "triton"]:
-            start, count, faults = time.perf_counter(), 0, []
-            for case in selftest_cases.cases(op, device):
-                count += 1
-                if fault := _fault(case, backend):
-                    faults.append(f"    {case.name}: {fault}")
-            verdict = f"{len(faults)} of {count} FAILED" if faults else f"{count} passed"
-            seconds = time.perf_counter() - start
+    totals: collections.Counter[str] = collections.Counter()
+    for name, op in OPS.items():
+        for backend in ["torch"] if problems[name] else ["torch", "triton"]:
+            start = time.perf_counter()
+            outcomes = list(_outcomes(op, device, backend))
+            counts = collections.Counter(outcome for outcome, _ in outcomes)
+            verdict = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+            print(f"  {name:<14} {backend:<7} {verdict:<20} {time.perf_counter() - start:5.1f} s")
             print(
-                f"  {op:<14} {backend:<7} {verdict:<16} {seconds:5.1f} s",
-                *faults,
-                sep="\n",
-                flush=True,
+                "".join(f"    {what} {why}\n" for what, why in outcomes if why), end="", flush=True
             )
-            failures += len(faults)
-    print(
-        f"{failures} checks FAILED. Please report all of the above." if failures else "All passed."
-    )
-    return int(failures > 0)
+            totals += counts
+    if totals["FAILED"]:
+        print(f"{totals['FAILED']} checks FAILED. Please report all of the above.")
+    elif totals["skipped"]:
+        print(
+            f"{totals['skipped']} checks were skipped for lack of memory. None of the rest failed."
+        )
+    else:
+        print("All passed.")
+    return int(totals["FAILED"] > 0 or not totals["passed"])

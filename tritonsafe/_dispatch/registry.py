@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,33 +51,45 @@ def _tensors(args: Arguments) -> Iterator[Tensor]:
             yield from _tensors(arg)
 
 
-class Op:
-    """One row of the registry.
+class Case(NamedTuple):
+    """A call of a public op, and the torch code that it stands for."""
 
-    `reference` is pure torch, takes every input, and is what the others are compared with.
-    `samples(device)` gives small arguments, made without random numbers, on which to compare those
-    that are not a `Kernel`.
+    name: str
+    #: It takes the keyword `backend`.
+    ours: Callable[..., Any]
+    stock: Callable[[], Any]
+
+
+class Op:
+    """All that the registry, `status`, the self-test and the tests know about an op.
+
+    Args:
+        reference: pure torch. It takes every input, and is what `others` are compared with.
+        samples: for a device, small arguments, made without random numbers, on which to compare
+            those that are not a `Kernel`.
+        cases: for a device, and whether it is quick enough for large input, the self-test's cases.
+        in_place: whether the op writes to its first argument.
     """
 
     def __init__(
         self,
         name: str,
         reference: Callable[..., Any],
-        samples: Callable[[torch.device], Iterable[Arguments]],
         *others: Implementation,
+        samples: Callable[[torch.device], Iterable[Arguments]],
+        cases: Callable[[torch.device, bool], Iterable[Case]],
         in_place: bool = False,
     ) -> None:
-        self.name, self.samples, self.in_place = name, samples, in_place
+        self.name, self.samples, self.cases, self.in_place = name, samples, cases, in_place
         self.reference = Implementation("torch", "torch", 0, reference)
         self.others = sorted(others, key=lambda other: -other.priority)
         self.is_extended = False
         self.oldest_triton = min(other.oldest_triton for other in others)
 
     def add(self, new: Implementation) -> None:
-        new.is_registered = True
+        new.is_registered = self.is_extended = True
         kept = [other for other in self.others if other.name != new.name]
         self.others = sorted([new, *kept], key=lambda other: -other.priority)
-        self.is_extended = True
 
     def allows_shortcut(self, backend: str | None) -> bool:
         """Whether small input may go straight to torch."""

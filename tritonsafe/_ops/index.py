@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import Any, Iterator
 
 import torch
@@ -11,17 +12,13 @@ from torch import Tensor
 from tritonsafe._dispatch.availability import launcher
 from tritonsafe._dispatch.implementations import Arguments, kernel
 from tritonsafe._dispatch.modes import is_capturing
-from tritonsafe._dispatch.registry import Op
-from tritonsafe._ops import samples, scriptable
+from tritonsafe._dispatch.registry import Case, Op
+from tritonsafe._ops import samples, scriptable, thresholds
 from tritonsafe._ops.arguments import as_integer, require_tensor
 from tritonsafe._ops.nonzero import nonzero
-from tritonsafe._ops.reshape import KERNEL_FROM as _WIDE_OFFSETS_FROM
+from tritonsafe._ops.reshape import is_wide
 from tritonsafe_kernels.index import fallback, keys
 from tritonsafe_kernels.layout import empty_with_same_layout
-
-#: From this many indices, checking their range inside the kernel saves more than its launch costs.
-#: Not tuned on a GPU.
-_KERNEL_FROM = 2**20
 
 #: A CPU tensor smaller than this is indexed by torch directly, whatever masks the key holds.
 _SMALL = 2**27
@@ -30,9 +27,8 @@ _CPU = torch.device("cpu")
 
 
 def _rows(device: torch.device) -> tuple[Tensor, Tensor]:
-    return samples.values(41, 24, device=device), (torch.arange(37, device="cpu") * 7 % 41).to(
-        device
-    )
+    rows = torch.arange(37, device="cpu") * 7 % 41
+    return samples.values(41, 24, device=device), rows.to(device)
 
 
 def _index_samples(device: torch.device) -> Iterator[Arguments]:
@@ -56,21 +52,58 @@ def _select_samples(device: torch.device) -> Iterator[Arguments]:
         yield x.cpu().pin_memory(), 0, rows, device
 
 
+def _every_other_row(x: Tensor) -> Tensor:
+    return (torch.arange(len(x) // 2) * 2).flip(0).to(x.device)
+
+
+@samples.on_every_layout
+def _index_cases(x: Tensor) -> samples.Calls:
+    rows = _every_other_row(x)
+    return partial(index, x, rows.cpu()), lambda: x[rows]
+
+
+@samples.on_every_layout
+def _put_cases(x: Tensor) -> samples.Calls:
+    rows, values = _every_other_row(x), x[: len(x) // 2]
+    return (
+        lambda backend: index_put_(x.clone(), rows, values.cpu(), backend=backend),
+        lambda: x.index_put((rows,), values),
+    )
+
+
+@samples.on_every_layout
+def _gather_cases(x: Tensor) -> samples.Calls:
+    spread = samples.scrambled(9, x.shape[1], below=len(x)).to(x.device)
+    return partial(gather, x, 0, spread), lambda: x.gather(0, spread)
+
+
+def _select_cases(device: torch.device, full_size: bool) -> Iterator[Case]:
+    def calls(x: Tensor) -> samples.Calls:
+        rows = _every_other_row(x).to(device)
+        return partial(index_select, x, 0, rows, device=device), lambda: x.to(device)[rows]
+
+    yield from samples.on_every_layout(calls)(device, full_size)
+    if full_size:
+        yield Case(
+            "pinned host memory", *calls(samples.scrambled(20_011, 48, below=7).pin_memory())
+        )
+
+
 def _why_unreachable(x: Tensor, dim: int, index: Tensor, device: torch.device) -> str | None:
     if x.device == device or (x.device == _CPU and device.type == "cuda" and x.is_pinned()):
         return None
     return f"x must be on {device} or in pinned memory, and it is on {x.device}"
 
 
-def _along_op(name: str, samples_for: Any) -> Op:
+def _along_op(name: str, **description: Any) -> Op:
     along = kernel(
         launcher("index", name),
         refuses=_why_unreachable,
         is_worthwhile=lambda x, dim, index, device: (
-            x.device != device or index.numel() >= _KERNEL_FROM
+            x.device != device or index.numel() >= thresholds.GATHER
         ),
     )
-    return Op(name, getattr(fallback, name), samples_for, along)
+    return Op(name, getattr(fallback, name), along, **description)
 
 
 def _why_unwritable(x: Tensor, axes: Any, indices: Any, value: Tensor) -> str | None:
@@ -91,30 +124,28 @@ def _put_check_inputs(x: Tensor, axes: Any, indices: Any, value: Tensor) -> Iter
         yield x, axes, indices, empty_with_same_layout(value).fill_(1)
 
 
-def _is_wide(x: Tensor, *_: Any) -> bool:
-    return x.numel() >= _WIDE_OFFSETS_FROM
-
-
 INDEX = Op(
     "index",
     fallback.index,
-    _index_samples,
-    kernel(launcher("index", "index"), is_worthwhile=_is_wide),
+    kernel(launcher("index", "index"), is_worthwhile=is_wide),
+    samples=_index_samples,
+    cases=_index_cases,
 )
 INDEX_PUT = Op(
     "index_put_",
     fallback.index_put_,
-    _put_samples,
     kernel(
         launcher("index", "index_put_"),
         refuses=_why_unwritable,
-        is_worthwhile=_is_wide,
+        is_worthwhile=is_wide,
         check_inputs=_put_check_inputs,
     ),
+    samples=_put_samples,
+    cases=_put_cases,
     in_place=True,
 )
-GATHER = _along_op("gather", _gather_samples)
-INDEX_SELECT = _along_op("index_select", _select_samples)
+GATHER = _along_op("gather", samples=_gather_samples, cases=_gather_cases)
+INDEX_SELECT = _along_op("index_select", samples=_select_samples, cases=_select_cases)
 
 
 def _is_small_on_cpu(op: Op, x: Tensor, backend: str | None) -> bool:

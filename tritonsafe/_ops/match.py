@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from functools import partial
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
@@ -10,7 +13,7 @@ from torch import Tensor
 from tritonsafe._dispatch.availability import launcher
 from tritonsafe._dispatch.implementations import Arguments, Implementation, kernel, with_scratch
 from tritonsafe._dispatch.modes import how_to_run, is_recording_cuda_graph
-from tritonsafe._dispatch.registry import Op
+from tritonsafe._dispatch.registry import Case, Op
 from tritonsafe._ops import samples
 from tritonsafe._ops.arguments import as_integer, require_choice, require_tensor
 from tritonsafe._ops.custom import custom_op
@@ -50,6 +53,19 @@ def _check_inputs(boxes: Tensor, anchors: Tensor, options: Options) -> Iterator[
     yield torch.cat([some + 0.7, some + 500, some + 900, some]), anchors, options
 
 
+def _cases(device: torch.device, full_size: bool) -> Iterator[Case]:
+    boxes, anchors = samples.awkward_matching(device)
+    anchors = torch.cat([anchors + 7.3 * shift for shift in range(200 if full_size else 2)])
+    special = boxes.clone()
+    special[0], special[1], special[2, 0], special[3, 3] = 9, -50, math.nan, math.inf
+    for (name, rules), low_quality in itertools.product(RULES.items(), ("ties", "first")):
+        options = Options(rules, (0.3, 0.7), (0, -1, 1), low_quality, 0.0, None, "union", None)
+        match = partial(match_boxes, rules=name, thresholds=(0.3, 0.7), low_quality=low_quality)
+        for kind, some in (("ties and duplicates", boxes), ("zero area, NaN and inf", special)):
+            stock = partial(dense.match_whole, some, anchors, options)
+            yield Case(f"{name}, {low_quality}, {kind}", partial(match, some, anchors), stock)
+
+
 def _some_ignored(anchors: Tensor) -> Tensor:
     return (samples.scrambled(len(anchors), below=9) == 0).to(anchors.device)
 
@@ -79,7 +95,6 @@ def _tiling_pays(boxes: Tensor, anchors: Tensor, options: Options) -> bool:
 MATCH = Op(
     "match_boxes",
     with_scratch(dense.match),
-    _samples,
     kernel(
         launcher("match", "match"),
         refuses=_kernel_refuses,
@@ -87,6 +102,8 @@ MATCH = Op(
         oldest_triton=(2, 1),
     ),
     Implementation("tiled", "torch", 10, with_scratch(tiled.match), _tiled_refuses, _tiling_pays),
+    samples=_samples,
+    cases=_cases,
 )
 
 

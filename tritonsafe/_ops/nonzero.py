@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Iterator, Literal, overload
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 from tritonsafe._dispatch.availability import launcher
 from tritonsafe._dispatch.implementations import Arguments, Implementation, kernel, with_scratch
 from tritonsafe._dispatch.modes import how_to_run, is_plain
-from tritonsafe._dispatch.registry import Op
-from tritonsafe._ops import samples, scriptable
+from tritonsafe._dispatch.registry import Case, Op
+from tritonsafe._ops import samples, scriptable, thresholds
 from tritonsafe._ops.arguments import require_tensor
 from tritonsafe._ops.custom import custom_op
 from tritonsafe_kernels.nonzero import fallback, large, sparse
@@ -20,9 +21,6 @@ from tritonsafe_kernels.nonzero import fallback, large, sparse
 _SMALL = 2**18
 
 _CUDA_HAS_NO_LIMIT = torch.__version__ >= (2, 6)  # type: ignore[operator]
-
-#: From this many elements the passes over memory outweigh the launches. Not tuned on a GPU.
-_KERNEL_FROM = 2**22
 
 
 def _nonzero_samples(device: torch.device) -> Iterator[Arguments]:
@@ -33,6 +31,30 @@ def _nonzero_samples(device: torch.device) -> Iterator[Arguments]:
 def _select_samples(device: torch.device) -> Iterator[Arguments]:
     x = samples.values(67, 70, device=device)
     yield x, x > 90
+
+
+def _nonzero_cases(device: torch.device, full_size: bool) -> Iterator[Case]:
+    yield from samples.on_every_layout(lambda x: (partial(nonzero, x), x.nonzero))(
+        device, full_size
+    )
+    hits = [[0], [2**31 - 1], [2**31], [2**32 + 1]]
+
+    def search_past_32_bits(backend: str) -> Tensor:
+        mask = torch.zeros(2**32 + 3, dtype=torch.bool, device=device)
+        for (position,) in hits:
+            mask[position] = True
+        return nonzero(mask, backend=backend)
+
+    if full_size:
+        yield Case(
+            "offsets past 2^32", search_past_32_bits, partial(torch.tensor, hits, device=device)
+        )
+
+
+@samples.on_every_layout
+def _select_cases(x: Tensor) -> samples.Calls:
+    mask = x.flip(0) != 0
+    return partial(masked_select, x, mask), lambda: x[mask]
 
 
 def _sparse_refuses(x: Tensor) -> str | None:
@@ -61,10 +83,9 @@ def _is_within_torchs_limit(x: Tensor) -> bool:
 NONZERO = Op(
     "nonzero",
     with_scratch(fallback.nonzero),
-    _nonzero_samples,
     kernel(
         with_scratch(launcher("nonzero", "nonzero")),
-        is_worthwhile=lambda x: x.numel() >= _KERNEL_FROM,
+        is_worthwhile=lambda x: x.numel() >= thresholds.SEARCH,
     ),
     Implementation(
         "sparse", "torch", 10, with_scratch(sparse.nonzero), _sparse_refuses, _is_sparse
@@ -77,15 +98,16 @@ NONZERO = Op(
         large.nonzero,
         is_worthwhile=lambda x: x.numel() > large.PIECE and _is_for_torch(x),
     ),
+    samples=_nonzero_samples,
+    cases=_nonzero_cases,
 )
 
 MASKED_SELECT = Op(
     "masked_select",
     with_scratch(fallback.masked_select),
-    _select_samples,
     kernel(
         with_scratch(launcher("nonzero", "masked_select")),
-        is_worthwhile=lambda x, mask: x.numel() >= _KERNEL_FROM,
+        is_worthwhile=lambda x, mask: x.numel() >= thresholds.SEARCH,
     ),
     Implementation(
         "sparse",
@@ -109,6 +131,8 @@ MASKED_SELECT = Op(
         with_scratch(large.masked_select),
         is_worthwhile=lambda x, mask: x.numel() > large.PIECE and _is_for_torch(mask),
     ),
+    samples=_select_samples,
+    cases=_select_cases,
 )
 
 

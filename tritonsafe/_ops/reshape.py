@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Iterator, Sequence
 
 import torch
@@ -11,23 +12,30 @@ from tritonsafe._dispatch.availability import launcher
 from tritonsafe._dispatch.implementations import Arguments, kernel
 from tritonsafe._dispatch.modes import is_capturing, is_tracing
 from tritonsafe._dispatch.registry import Op, resolve_backend
-from tritonsafe._ops import empty_shapes, samples, scriptable
+from tritonsafe._ops import empty_shapes, samples, scriptable, thresholds
 from tritonsafe._ops.arguments import as_integer, require_tensor
 from tritonsafe_kernels.reshape import fallback
-
-#: Above this many elements torch splits a copy to keep to 32-bit offsets. Not tuned on a GPU.
-KERNEL_FROM = 2**31
 
 
 def _samples(device: torch.device) -> Iterator[Arguments]:
     yield samples.values(5, 30, 8, device=device).transpose(0, 1), (30, 40)
 
 
+@samples.on_every_layout
+def _cases(x: Tensor) -> samples.Calls:
+    return partial(reshape, x[:, 1:], (-1,)), lambda: x[:, 1:].reshape(-1)
+
+
+def is_wide(x: Tensor, *_: object) -> bool:
+    return x.numel() >= thresholds.WIDE_OFFSETS
+
+
 RESHAPE = Op(
     "reshape",
     fallback.reshape,
-    _samples,
-    kernel(launcher("reshape", "reshape"), is_worthwhile=lambda x, shape: x.numel() >= KERNEL_FROM),
+    kernel(launcher("reshape", "reshape"), is_worthwhile=is_wide),
+    samples=_samples,
+    cases=_cases,
 )
 
 
@@ -73,7 +81,7 @@ def reshape(
     not divide, the call raises.
     """
     shape = _resolve_shape(x, shape, if_empty)
-    if is_capturing() or (RESHAPE.allows_shortcut(backend) and x.numel() < KERNEL_FROM):
+    if is_capturing() or (RESHAPE.allows_shortcut(backend) and not is_wide(x)):
         return x.reshape(shape)
     try:
         viewed = x.view(shape)

@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import math
+from typing import Any, Callable, Iterator, Tuple
 
 import torch
 from torch import Tensor
+
+from tritonsafe._dispatch.registry import Case
+
+#: Our call, which takes the keyword `backend`, and torch's.
+Calls = Tuple[Callable[..., Any], Callable[[], Any]]
+
+#: One of each word size. Each dtype costs a compilation, which is most of the self-test's time.
+_DTYPES = (torch.bool, torch.float16, torch.float32, torch.int64)
 
 
 def scrambled(*shape: int, below: int, seed: int = 0) -> Tensor:
@@ -16,6 +25,22 @@ def scrambled(*shape: int, below: int, seed: int = 0) -> Tensor:
 
 def values(*shape: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     return scrambled(*shape, below=101).to(dtype).to(device)
+
+
+def on_every_layout(
+    calls: Callable[[Tensor], Calls],
+) -> Callable[[torch.device, bool], Iterator[Case]]:
+    """The `cases` of an op that moves values: `calls(matrix)` for each word size and layout."""
+
+    def cases(device: torch.device, full_size: bool) -> Iterator[Case]:
+        for dtype in _DTYPES:
+            x = scrambled(20_011 if full_size else 211, 48, below=7).sub(3).relu().to(device, dtype)
+            if dtype.is_floating_point:
+                x[0, :3] = torch.tensor([math.nan, -0.0, math.inf])
+            yield Case(f"{dtype}, contiguous", *calls(x))
+            yield Case(f"{dtype}, transposed", *calls(x.t().contiguous().t()))
+
+    return cases
 
 
 def boxes(count: int, seed: int) -> Tensor:

@@ -10,19 +10,16 @@ from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from tritonsafe._dispatch.availability import launcher
 from tritonsafe._dispatch.implementations import Arguments, kernel
 from tritonsafe._dispatch.modes import is_capturing, is_plain
 from tritonsafe._dispatch.registry import Op
-from tritonsafe._ops import samples
+from tritonsafe._ops import samples, thresholds
 from tritonsafe._ops.arguments import as_integer, require_tensor
 from tritonsafe_kernels.memory import is_sharing
 from tritonsafe_kernels.stack import fallback
-
-#: From this many tensors, one launch and its table cost less than a launch for each tensor.
-#: Not tuned on a GPU.
-_STACK_KERNEL_FROM = 8
 
 #: From this many tensors, reading every shape costs more than a guess that they are equal.
 _GUESS_EQUAL_FROM = 8
@@ -72,8 +69,7 @@ class Packed(NamedTuple):
 
 
 def _ragged(device: torch.device) -> list[Tensor]:
-    x = samples.values(200, 4, device=device)
-    return [x[:3], x[:0], x[3:], x[::9]]
+    return _parts(samples.values(200, 4, device=device))
 
 
 def _stack_samples(device: torch.device) -> Iterator[Arguments]:
@@ -81,27 +77,45 @@ def _stack_samples(device: torch.device) -> Iterator[Arguments]:
     yield [x.t() for x in _ragged(device)], (5, 200), 0
 
 
+def _parts(x: Tensor) -> list[Tensor]:
+    return [x[:5], x[:0], x[5:], x[::3]]
+
+
+@samples.on_every_layout
+def _stack_cases(x: Tensor) -> samples.Calls:
+    parts = _parts(x)
+    return lambda backend: stack(parts, backend=backend).data, lambda: pad_sequence(parts, True)
+
+
+@samples.on_every_layout
+def _pack_cases(x: Tensor) -> samples.Calls:
+    parts = _parts(x)
+    return lambda backend: pack(parts, backend=backend).data, lambda: torch.cat(parts)
+
+
 STACK = Op(
     "stack",
     fallback.stack,
-    _stack_samples,
     kernel(
         launcher("stack", "stack"),
-        is_worthwhile=lambda tensors, *_: len(tensors) >= _STACK_KERNEL_FROM,
+        is_worthwhile=lambda tensors, *_: len(tensors) >= thresholds.JOIN,
     ),
+    samples=_stack_samples,
+    cases=_stack_cases,
 )
 
 PACK = Op(
     "pack",
     fallback.pack,
-    lambda device: [(_ragged(device),)],
     kernel(
         launcher("stack", "pack"),
         # torch.cat is a single launch already, unless an input is strided.
         is_worthwhile=lambda tensors: (
-            len(tensors) >= _STACK_KERNEL_FROM and not all(x.is_contiguous() for x in tensors)
+            len(tensors) >= thresholds.JOIN and not all(x.is_contiguous() for x in tensors)
         ),
     ),
+    samples=lambda device: [(_ragged(device),)],
+    cases=_pack_cases,
 )
 
 

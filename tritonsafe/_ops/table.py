@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any, Callable
 
 import torch
 
+from tritonsafe import _boot
 from tritonsafe._dispatch.implementations import Implementation
+from tritonsafe._dispatch.registry import Op
 from tritonsafe._ops.arguments import as_integer, require_choice
-from tritonsafe._ops.index import GATHER, INDEX, INDEX_PUT, INDEX_SELECT
-from tritonsafe._ops.match import MATCH
-from tritonsafe._ops.nonzero import MASKED_SELECT, NONZERO
-from tritonsafe._ops.reshape import RESHAPE
-from tritonsafe._ops.stack import PACK, STACK
 
-_ROWS = NONZERO, MASKED_SELECT, MATCH, RESHAPE, INDEX, INDEX_PUT, GATHER, INDEX_SELECT, STACK, PACK
-OPS = {op.name: op for op in _ROWS}
+#: Every `Op` in the modules that have a row in `tritonsafe/__init__.py`.
+OPS = {
+    op.name: op
+    for module in _boot.op_modules
+    for op in vars(importlib.import_module(module)).values()
+    if isinstance(op, Op)
+}
 
 
 def has_kernel(op: str, device: torch.device) -> bool:

@@ -1,27 +1,41 @@
-"""The cases. Each module has a `cases(device, quick)` that yields them without making any input."""
+"""The cases.
+
+Each module here that has a `cases(device, quick)` takes part. That yields its cases without making
+any input.
+"""
 
 from __future__ import annotations
 
+import importlib
 import importlib.metadata
+import pkgutil
 from typing import Sequence
 
 import torch
 
-from tritonsafe_bench.cases import frameworks, indexing, joining, matching, searching, small
 from tritonsafe_bench.contest import Case
 
-OPS = (
-    *("match_boxes", "nonzero", "masked_select", "stack", "pack", "collate", "reshape"),
-    *("index", "index_put_", "gather", "index_select", "small", "plugins", "training"),
-)
+#: On a GPU the bench stops after some minutes, so the ops that matter most go first.
+_FIRST, _LAST = ["match_boxes", "nonzero", "masked_select"], ["small", "plugins", "training"]
+
+
+def _every_case(device: torch.device, quick: bool) -> list[Case]:
+    names = (f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__))
+    modules = [module for module in map(importlib.import_module, names) if hasattr(module, "cases")]
+    return [case for module in modules for case in module.cases(device, quick)]
+
+
+def op_names() -> list[str]:
+    """What `--op` takes, in the order in which they run."""
+    names = [case.op for case in _every_case(torch.device("cpu"), quick=True)]
+    return list(dict.fromkeys([*_FIRST, *(name for name in names if name not in _LAST), *_LAST]))
 
 
 def chosen(ops: Sequence[str] | None, device: torch.device, quick: bool) -> list[Case]:
     """With `quick`, an op that is named gets its first case if it has no quick one."""
-    modules = (matching, searching, joining, indexing, small, frameworks)
-    every = [case for module in modules for case in module.cases(device, quick)]
+    every = _every_case(device, quick)
     found: list[Case] = []
-    for op in dict.fromkeys(ops or OPS):
+    for op in dict.fromkeys(ops or op_names()):
         own = [case for case in every if case.op == op]
         found += ([case for case in own if case.in_quick] or own[: bool(ops)]) if quick else own
     return found

@@ -14,8 +14,18 @@ from tritonsafe_bench.cases import inputs
 from tritonsafe_bench.contest import OURS, Case, Contender, Contest
 
 _NAMES = (
-    *("nonzero", "masked_select", "reshape", "view", "index", "index_put_", "gather"),
-    *("index_select", "stack", "pack", "guarded subscript", "guarded view"),
+    "nonzero",
+    "masked_select",
+    "reshape",
+    "view",
+    "index",
+    "index_put_",
+    "gather",
+    "index_select",
+    "stack",
+    "pack",
+    "guarded subscript",
+    "guarded view",
 )
 
 
