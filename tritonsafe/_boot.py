@@ -1,8 +1,10 @@
 """What every Python process loads at start-up: the import watcher, and a few shared constants.
 
-It imports only `sys`. It is one module, because a package of two adds 0.3 ms to every process.
+It imports only what Python already has. It is one module, because a package of two would add 0.3 ms
+to every process.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -102,7 +104,21 @@ def _call_without_raising(callback: "Callable[..., None]", *args: object) -> Non
     try:
         callback(*args)
     except Exception as error:
-        sys.stderr.write(f"tritonsafe: carrying on after an internal error: {error!r}\n")
+        write_to_stderr(f"tritonsafe: carrying on after an internal error: {error!r}\n")
+
+
+def write_to_stderr(text: str) -> None:
+    """A stream that is closed, full or missing loses the message, and the run goes on."""
+    stream: Any = sys.stderr
+    try:
+        stream.flush()
+        if stream is sys.__stderr__:  # text left in its buffer would change the exit status
+            os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
+        else:
+            stream.write(text)
+            stream.flush()
+    except (AttributeError, OSError, ValueError):
+        pass
 
 
 class _Watcher:

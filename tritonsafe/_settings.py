@@ -51,7 +51,13 @@ def _disable(text: str) -> bool | tuple[str, ...]:
     return (_flag(text) or ()) if text.lower() in TRUE + _FALSE else _names(text)
 
 
+def _folder(text: str) -> str | None:
+    return None if text.lower() in _FALSE else os.path.abspath(os.path.expanduser(text))
+
+
 def _modules(text: str) -> tuple[str, ...]:
+    if text.lower() in _FALSE:
+        return ()
     if not all(part.isidentifier() for name in _names(text) for part in name.split(".")):
         raise ValueError("a comma list of module or package names, such as utils.loss,models")
     return _names(text)
@@ -79,7 +85,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "on_repair": _choice("warn", "silent", "raise"),
     "verify": _flag,
     "scratch_mb": _megabytes,
-    "report": lambda text: os.path.abspath(os.path.expanduser(text)),
+    "report": _folder,
     "rank": _rank,
 }
 

@@ -25,11 +25,15 @@ def as_words(x: Tensor) -> Tensor:
     return x.view(_WORDS[x.element_size()])
 
 
+def span(x: Tensor) -> int:
+    """The number of elements from `x`'s first address to its last."""
+    return 1 + sum(max(size - 1, 0) * step for size, step in zip(x.shape, x.stride()))
+
+
 def empty_with_same_layout(x: Tensor) -> Tensor:
     """An uninitialised tensor with `x`'s shape, strides and alignment."""
     offset = x.data_ptr() % VECTOR_BYTES // x.element_size()
-    last = sum(max(size - 1, 0) * step for size, step in zip(x.shape, x.stride()))
-    return x.new_empty(offset + last + 1).as_strided(x.shape, x.stride(), offset)
+    return x.new_empty(offset + span(x)).as_strided(x.shape, x.stride(), offset)
 
 
 def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[list[int]]:

@@ -21,7 +21,7 @@ def calls(name):
 @given(data=st.data())
 def test_equals_the_whole_matrix(data, backend, device, monkeypatch):
     # Nearly every example is a new variant, and is quicker to check on itself.
-    monkeypatch.setattr(MATCH.others[0], "stand_ins", lambda *args: ())
+    monkeypatch.setattr(MATCH.others[0], "check_inputs", lambda *args: ())
     boxes, anchors = (x.to(device) for x in data.draw(matching.scenes()))
     options = data.draw(matching.options(anchors))
     found = tritonsafe.match_boxes(boxes, anchors, **options, backend=backend)

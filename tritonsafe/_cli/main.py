@@ -12,6 +12,8 @@ import tritonsafe
 from tritonsafe import _settings
 from tritonsafe._patches import discovery
 
+_KILLED_BY_SIGPIPE = 141
+
 _COMMANDS = {
     "status": "show versions, each op's backend, and each patch with why it is applied or not",
     "demo": "run stock torch beside tritonsafe on batches that end training runs",
@@ -47,6 +49,19 @@ def _problems() -> list[str]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] == ["run"]:  # the streams are the script's
+        return _run_command(argv)
+    try:
+        try:
+            return _run_command(argv)
+        finally:
+            print(end="", flush=True)
+    except BrokenPipeError:  # as under `| head`. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _KILLED_BY_SIGPIPE
+
+
+def _run_command(argv: list[str]) -> int:
     name = _parser().parse_args(argv[:1]).command
     if problems := _problems():
         for problem in problems:

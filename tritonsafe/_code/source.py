@@ -119,12 +119,20 @@ def _changed(code: CodeType, text: str, edit: Edit | None, guard: bool, alone: b
     return _remember(_pair(stock, _compile(tree, filename, flags))).get(code)
 
 
-def recompiled(code: CodeType, scope: dict[str, Any], edit: Edit | None, guard: bool) -> CodeType:
-    """`code`, whose globals are `scope`, with `edit` made and, if `guard`, guarded."""
+def _text_of(code: CodeType, scope: dict[str, Any]) -> str:
     linecache.checkcache(code.co_filename)
-    text = "".join(linecache.getlines(code.co_filename, scope))
+    try:
+        text = "".join(linecache.getlines(code.co_filename, scope))
+    except (SyntaxError, UnicodeDecodeError) as error:  # newer Pythons give no lines instead
+        raise Mismatch(f"its source cannot be decoded ({error})") from None
     if not text:
         raise Mismatch("it has no source")
+    return text
+
+
+def recompiled(code: CodeType, scope: dict[str, Any], edit: Edit | None, guard: bool) -> CodeType:
+    """`code`, whose globals are `scope`, with `edit` made and, if `guard`, guarded."""
+    text = _text_of(code, scope)
     try:
         # A notebook compiles each statement of a cell alone, which gives slightly different code.
         for alone in (False, True):

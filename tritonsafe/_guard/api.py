@@ -30,10 +30,14 @@ def guard(target: T) -> T:
                 f"target must be a Python function, class or module, got {type(target).__name__}"
             )
     if _settings.current.disable is not True:
-        reasons = guard_each(functions, "guard")
-        if functions and len(reasons) == len(functions):
-            log.warn(f"{getattr(target, '__name__', target)} is not guarded: {reasons[0]}")
+        guard_or_warn(getattr(target, "__name__", target), functions, "guard")
     return target
+
+
+def guard_or_warn(name: object, functions: list[FunctionType], owner: str) -> None:
+    reasons = guard_each(functions, owner)
+    if functions and len(reasons) == len(functions):
+        log.warn(f"{name} is not guarded: {reasons[0]}")
 
 
 def loaded_functions(wanted: Callable[[FunctionType], bool]) -> list[FunctionType]:

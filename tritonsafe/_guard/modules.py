@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -75,7 +76,13 @@ def guard_loaded() -> None:
     if names:
         guarded.update(names)
         functions = api.loaded_functions(lambda f: f.__globals__.get("__name__") in names)
-        api.guard_each(functions, "import")
+        by_module = collections.defaultdict(list)
+        for function in functions:
+            # Leave out what dataclasses and their like have generated, which never has a source.
+            if not function.__code__.co_filename.startswith("<string"):
+                by_module[function.__globals__["__name__"]].append(function)
+        for name, own in by_module.items():
+            api.guard_or_warn(name, own, "import")
 
 
 def start() -> None:

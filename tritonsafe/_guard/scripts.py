@@ -25,9 +25,10 @@ def run(script: str) -> None:
     main.__loader__ = SourceFileLoader("__main__", path)
     _replaced_mains.append(sys.modules["__main__"])
     sys.modules["__main__"] = main
-    sys.path[0 : 0 if getattr(sys.flags, "safe_path", False) else 1] = [
-        os.path.dirname(os.path.realpath(path))
-    ]
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):  # -I, -P
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    elif sys.path[:1] == [script]:  # Python has put it there, taking it for an archive
+        del sys.path[0]
     modules.guarded.add("__main__")
     try:
         text = main.__loader__.get_data(path)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
-from typing import Any, Callable, Mapping, MutableMapping, Sequence, Union
+from typing import Any, Callable, ClassVar, Mapping, MutableMapping, Sequence, Tuple, Union
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from tritonsafe._ops.stack import common_form, pack, stack
 from tritonsafe_kernels.memory import sharing
 
 Layout = Union[str, Callable[[Sequence[Any]], Any]]
+
+_RowAndDtype = Tuple[Sequence[int], torch.dtype]
 
 _LAYOUTS = ("pad", "pack", "list", "stack")
 _NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -34,7 +37,8 @@ class Collate:
     - `"list"` leaves the samples' values in a list;
     - `"stack"` gives a plain tensor, and raises if the shapes differ.
 
-    Anything else stays a list, and so does a Python list inside a sample, whose length may vary.
+    Anything else stays a list: a field whose kind varies, such as a tuple or None, and a Python
+    list inside a sample, whose length may vary.
 
     `fields` sets the layout of single fields, or gives a function of the samples' values. A field
     is named by its key or position, or by its path, such as `"1.boxes"`.
@@ -55,7 +59,8 @@ class Collate:
             if not callable(chosen):
                 require_choice(f"fields[{name!r}]", chosen, *_LAYOUTS)
         self._layout, self._padding_value, self._backend = layout, padding_value, backend
-        self._no_rows: dict[str, tuple[torch.Size, torch.dtype]] = {}
+        # Each field's last row shape and dtype. Stored instances hold it under this name.
+        self._no_rows: dict[str, _RowAndDtype] = {}
 
     def __call__(self, batch: Sequence[Any]) -> Any:
         if not isinstance(batch, (list, tuple)) or not batch:
@@ -87,76 +92,87 @@ class Collate:
             )
 
         first = values[0]
-        if isinstance(first, Mapping):
-            columns = _columns(values, path)
-            return _mapping_like(
-                first, {name: child(name, column) for name, column in columns.items()}
-            )
-        if dataclasses.is_dataclass(first) and not isinstance(first, type):
+        if all(isinstance(value, (dict, Mapping)) for value in values):
+            _require_same(path, "keys", [set(value) for value in values])
+            columns = {name: child(name, [value[name] for value in values]) for name in first}
+            return _mapping_like(first, columns)
+        if dataclasses.is_dataclass(type(first)) and all(type(v) is type(first) for v in values):
             result = copy.copy(first)
             for field in dataclasses.fields(first):
                 items = [getattr(value, field.name) for value in values]
                 object.__setattr__(result, field.name, child(field.name, items))
             return result
-        if isinstance(first, tuple) or (isinstance(first, list) and not path):
-            lengths = [len(v) if isinstance(v, (tuple, list)) else v for v in values]
-            _require_same(path, "length", lengths)
+        if all(isinstance(value, tuple if path else (tuple, list)) for value in values):
+            _require_same(path, "length", [len(value) for value in values])
             names = getattr(first, "_fields", range(len(first)))
-            items = [child(name, column) for name, column in zip(names, zip(*values))]
-            return getattr(first, "_make", type(first))(items)
+            return _sequence_like(first, [child(*named) for named in zip(names, zip(*values))])
         try:
             return self._leaf(values, path, chosen)
         except (TypeError, ValueError) as error:
             raise type(error)(f"cannot collate {_named(path)}: {error}") from None
 
     def _leaf(self, values: Sequence[Any], path: str, chosen: str | None) -> Any:
-        kinds = set(map(type, values))
-        if all(issubclass(kind, _NUMBERS) for kind in kinds):
+        if all(isinstance(value, _NUMBERS) for value in values):
             numbers = torch.from_numpy(np.array(values))
             is_narrowed = type(values[0]) is int and numbers.dtype == torch.int32  # on Windows
             return numbers.long() if is_narrowed else numbers
         if chosen is None and not any(map(_is_array, values)):
             return list(values)
-        tensors = values if kinds == {Tensor} else [*map(_as_tensor, values)]
+        tensors: Sequence[Tensor] = [_as_tensor(value) for value in values]
         layout = chosen or self._layout
         if all(x.dim() == 0 for x in tensors):
             layout = "stack"
         if layout == "list":
             return list(values)
-        tensors = self._shaped(tensors, path)
+        tensors = self._like_earlier_batches(tensors, path)
         if layout == "pack":
             return pack(tensors, backend=self._backend)
         if layout == "stack":
-            _require_same("", "shape", [tuple(x.shape) for x in common_form(tensors)[0]])
+            _require_same("", "shape", common_form(tensors)[1])
             return stack(tensors, backend=self._backend).data
         return stack(tensors, padding_value=self._padding_value, backend=self._backend)
 
-    def _shaped(self, tensors: Sequence[Tensor], path: str) -> Sequence[Tensor]:
-        """A batch with nothing but bare `(0,)` takes the shape that the field last had."""
-        model = next((x for x in tensors if x.shape != (0,)), None)
-        if model is not None:
-            self._no_rows[path] = model.shape[1:], model.dtype
-        elif path in self._no_rows:
+    def _like_earlier_batches(self, tensors: Sequence[Tensor], path: str) -> Sequence[Tensor]:
+        """A batch with no values takes the field's last dtype, and a bare `(0,)` its row shape."""
+        if model := _row_and_dtype(tensors):
+            self._no_rows[path] = model
+            return tensors
+        shaped = next((x for x in tensors if x.shape != (0,)), None)
+        if shaped is not None:
+            row, dtype = self._no_rows.setdefault(path, (shaped.shape[1:], shaped.dtype))
+            return [x.to(dtype) for x in tensors]
+        if path in self._no_rows:
             row, dtype = self._no_rows[path]
             return [x.reshape(0, *row).to(dtype) for x in tensors]
         return tensors
 
 
+class _SharedCollate(Collate):
+    """What `collate` uses. Its one memory serves every loader, so it is trusted less.
+
+    Only NumPy's default dtype gives way to it, in a field with the same path and row shape.
+    """
+
+    _last: ClassVar[dict[str, _RowAndDtype]] = {}
+
+    def _like_earlier_batches(self, tensors: Sequence[Tensor], path: str) -> Sequence[Tensor]:
+        if model := _row_and_dtype(tensors):
+            self._last[path] = model
+            return tensors
+        row, dtype = self._last.get(path, ((), torch.float64))
+        return [
+            x.to(dtype) if (x.shape[1:], x.dtype) == (row, torch.float64) else x for x in tensors
+        ]
+
+
 def collate(batch: Sequence[Any], *, backend: str | None = None) -> Any:
     """`Collate()` as a function: each field that holds tensors or arrays becomes a `Padded`."""
-    return Collate(backend=backend)(batch)
+    return _SharedCollate(backend=backend)(batch)
 
 
-def _columns(samples: Sequence[Any], path: str) -> dict[Any, list[Any]]:
-    """Each key's values, in mappings that must all have the same keys."""
-    first = samples[0]
-    if set(map(type, samples)) == {dict} and set(map(len, samples)) == {len(first)}:
-        try:
-            return {name: [sample[name] for sample in samples] for name in first}
-        except KeyError:
-            pass
-    _require_same(path, "keys", [set(s) if isinstance(s, Mapping) else s for s in samples])
-    return {name: [sample[name] for sample in samples] for name in first}
+def _row_and_dtype(tensors: Sequence[Tensor]) -> _RowAndDtype | None:
+    """Of the first tensor that holds values, if any does."""
+    return next(((x.shape[1:], x.dtype) for x in tensors if x.numel()), None)
 
 
 def _is_array(value: Any) -> bool:
@@ -171,7 +187,7 @@ def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, np.ndarray):  # torch takes no negative strides, which flips produce
         usable = value.flags.writeable and min(value.strides, default=0) >= 0
         return torch.from_numpy(value if usable else value.copy())
-    if isinstance(value, (list, *_NUMBERS)):
+    if isinstance(value, (list, tuple, *_NUMBERS)):
         return torch.tensor(value, device="cpu")
     raise TypeError(f"expected tensors, arrays or lists of numbers, got {type(value).__name__}")
 
@@ -184,13 +200,21 @@ def _mapping_like(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     return result
 
 
+def _sequence_like(model: Any, items: list[Any]) -> Any:
+    """A plain tuple stands in for a type that cannot hold the items, such as `torch.Size`."""
+    if not isinstance(model, torch.Size):  # it would take tensors of one element
+        with contextlib.suppress(TypeError, ValueError):
+            return getattr(model, "_make", type(model))(items)
+    return tuple(items)
+
+
 def _named(path: str) -> str:
     return f"field {path!r}" if path else "the batch"
 
 
 def _require_same(path: str, what: str, found: Sequence[Any]) -> None:
     for number, other in enumerate(found):
-        if type(other) is not type(found[0]) or other != found[0]:
+        if other != found[0]:
             raise ValueError(
                 f"samples must have the same {what}{f' in field {path!r}' if path else ''}, but "
                 f"sample 0 has {found[0]!r:.200} and sample {number} has {other!r:.200}"

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import array
 import functools
-import itertools
-from typing import Any, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -14,17 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tritonsafe._dispatch.availability import launcher
 from tritonsafe._dispatch.implementations import Arguments, kernel
-from tritonsafe._dispatch.modes import is_capturing, is_plain
+from tritonsafe._dispatch.modes import is_capturing
 from tritonsafe._dispatch.registry import Op
 from tritonsafe._ops import samples, thresholds
 from tritonsafe._ops.arguments import as_integer, require_tensor
-from tritonsafe_kernels.memory import is_sharing
 from tritonsafe_kernels.stack import fallback
-
-#: From this many tensors, reading every shape costs more than a guess that they are equal.
-_GUESS_EQUAL_FROM = 8
-
-_CPU = torch.device("cpu")
 
 
 class Padded(NamedTuple):
@@ -119,17 +111,7 @@ PACK = Op(
 )
 
 
-def _table(values: Iterable[int], *shape: int) -> Tensor:
-    """Integers on the CPU. `torch.tensor` would take longer than a small stack does."""
-    return torch.from_numpy(np.ndarray(shape, np.int64, array.array("q", values)))
-
-
-def _offsets(values: Sequence[int]) -> Tensor:
-    """As `_table`, for one axis that is never empty, which needs no NumPy array."""
-    return torch.frombuffer(array.array("q", values), dtype=torch.int64)
-
-
-def common_form(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[torch.Size]]:
+def common_form(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[tuple[int, ...]]]:
     """The tensors with one rank, dtype and device, and their shapes."""
     if not isinstance(tensors, (list, tuple)):
         raise TypeError(f"tensors must be a list or tuple, got {type(tensors).__name__}")
@@ -144,7 +126,7 @@ def common_form(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[torch
         ):
             tensors = _convert_to_common_form(tensors)
             break
-    return tensors, [x.shape for x in tensors]
+    return tensors, [tuple(x.shape) for x in tensors]
 
 
 def _convert_to_common_form(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -195,9 +177,6 @@ def stack(
     The last two axes are rounded up to a multiple of `size_divisibility`. An empty `(0,)` beside
     tensors of shape `(n, 4)` stands for `(0, 4)`.
     """
-    is_direct = not is_capturing() and STACK.allows_shortcut(backend)
-    if is_direct and size_divisibility == 1 and (quick := _stack_quickly(tensors, padding_value)):
-        return quick
     tensors, shapes = common_form(tensors)
     shape = [max(sizes) for sizes in zip(*shapes)]
     step = as_integer("size_divisibility", size_divisibility, least=1)
@@ -205,52 +184,10 @@ def stack(
     _require_padding(padding_value, tensors[0].dtype)
     if is_capturing():
         data = fallback.traceable_stack(tensors, shape, padding_value)
-        return Padded(data, torch.tensor(shapes, dtype=torch.int64, device=_CPU))
-    data = STACK(backend, tensors[0].device, tensors, shape, padding_value)
-    return Padded(data, _table(itertools.chain(*shapes), len(shapes), len(shape)))
-
-
-def _stack_quickly(tensors: Sequence[Tensor], padding_value: Any) -> Padded | None:
-    """The usual CPU batches, equal or ragged in their rows, in a few calls. None for any other."""
-    if type(tensors) not in (list, tuple) or type(padding_value) is not int:
-        return None
-    try:
-        first, count = tensors[0], len(tensors)
-        if first.device != _CPU or not is_plain(first):
-            return None
-        if padding_value:
-            _require_padding(padding_value, first.dtype)
-        if count >= _GUESS_EQUAL_FROM and (equal := _stack_if_equal(tensors)):
-            return equal
-        shapes = [x.shape for x in tensors]
-        rank, sizes = len(shapes[0]), [*itertools.chain(*shapes)]
-        if shapes.count(shapes[0]) == count and first.numel():
-            return Padded(fallback.stack_equal(tensors), _table(sizes, count, rank))
-        row = tuple(sizes[1:rank])
-        if len(sizes) != count * rank or 0 in row or is_sharing():
-            return None
-        for axis in range(1, rank):
-            if sizes[axis::rank].count(sizes[axis]) != count:
-                return None
-        data = fallback.stack_rows(tensors, sizes[::rank], row, padding_value)
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        return None  # the general path explains it
-    return None if data is None else Padded(data, _table(sizes, count, rank))
-
-
-def _stack_if_equal(tensors: Sequence[Tensor]) -> Padded | None:
-    """If a few shapes agree, let `torch.stack` compare the rest, which it does far sooner."""
-    count, shape = len(tensors), tensors[0].shape
-    for x in tensors[:: -(count // 4)]:
-        if x.shape != shape:
-            return None
-    if 0 in shape or is_sharing():  # a wrong guess would waste shared memory
-        return None
-    try:
-        data = torch.stack(tensors)  # type: ignore[arg-type]
-    except RuntimeError:
-        return None
-    return Padded(data, _table(array.array("q", shape) * count, count, len(shape)))
+    else:
+        data = STACK(backend, tensors[0].device, tensors, shape, padding_value)
+    sizes = [size for own in shapes for size in own]
+    return Padded(data, _on_the_cpu(sizes, (len(shapes), len(shape))))
 
 
 def pack(tensors: Sequence[Tensor], *, backend: str | None = None) -> Packed:
@@ -258,36 +195,26 @@ def pack(tensors: Sequence[Tensor], *, backend: str | None = None) -> Packed:
 
     An empty `(0,)` beside tensors of shape `(n, 4)` stands for `(0, 4)`.
     """
-    if not is_capturing() and PACK.allows_shortcut(backend) and (quick := _pack_quickly(tensors)):
-        return quick
     tensors, shapes = common_form(tensors)
     if not shapes[0]:
         raise ValueError("tensors must have at least one axis, got scalars")
-    for number, shape in enumerate(shapes):
-        if shape[1:] != shapes[0][1:]:
-            raise ValueError(
-                f"tensors may differ in their first axis only, but tensors[0] has shape "
-                f"{tuple(shapes[0])} and tensors[{number}] has shape {tuple(shape)}"
-            )
+    rows = [shape[1:] for shape in shapes]
+    if rows.count(rows[0]) != len(rows):
+        number = next(number for number, row in enumerate(rows) if row != rows[0])
+        raise ValueError(
+            f"tensors may differ in their first axis only, but tensors[0] has shape "
+            f"{shapes[0]} and tensors[{number}] has shape {shapes[number]}"
+        )
     offsets = [0]
     for shape in shapes:
         offsets.append(offsets[-1] + shape[0])
+    data = (
+        torch.cat(tuple(tensors)) if is_capturing() else PACK(backend, tensors[0].device, tensors)
+    )
+    return Packed(data, _on_the_cpu(offsets, (len(offsets),)))
+
+
+def _on_the_cpu(numbers: list[int], shape: tuple[int, ...]) -> Tensor:
     if is_capturing():
-        return Packed(torch.cat(tuple(tensors)), torch.tensor(offsets, device=_CPU))
-    return Packed(PACK(backend, tensors[0].device, tensors), _offsets(offsets))
-
-
-def _pack_quickly(tensors: Sequence[Tensor]) -> Packed | None:
-    """On a CPU, with no empty tensor, `torch.cat` makes every check."""
-    if type(tensors) not in (list, tuple) or is_sharing():
-        return None
-    try:
-        counts = [*map(Tensor.numel, tensors)]
-        if 0 in counts or tensors[0].device != _CPU:
-            return None
-        data = torch.cat(tensors)  # type: ignore[arg-type]
-    except (IndexError, RuntimeError, TypeError):  # the general path explains it
-        return None
-    row = counts[0] // tensors[0].shape[0]
-    offsets = [end // row for end in itertools.accumulate(counts, initial=0)]
-    return Packed(data, _offsets(offsets))
+        return torch.tensor(numbers, dtype=torch.int64, device="cpu").view(shape)
+    return torch.from_numpy(np.array(numbers, np.int64).reshape(shape))

@@ -12,7 +12,7 @@ import os
 import sys
 from typing import Iterator
 
-from tritonsafe import _settings
+from tritonsafe import _boot, _settings
 
 _logger = logging.getLogger("tritonsafe")
 _already_warned: set[object] = set()
@@ -23,9 +23,7 @@ class _CurrentStderr:
     """Frameworks also replace `sys.stderr`."""
 
     def write(self, text: str) -> None:
-        if sys.stderr is not None:
-            sys.stderr.write(text)
-            sys.stderr.flush()
+        _boot.write_to_stderr(text)
 
 
 if not _logger.handlers:
@@ -51,7 +49,8 @@ def rank() -> int | None:
 def warn(message: str) -> None:
     _logger.disabled = False  # logging.config switches off every logger that it is not told about
     number = rank()
-    _logger.warning("tritonsafe%s: %s", "" if number is None else f" [rank {number}]", message)
+    with contextlib.suppress(OSError, ValueError):  # another's handler, on a closed stream
+        _logger.warning("tritonsafe%s: %s", "" if number is None else f" [rank {number}]", message)
 
 
 def warn_once(key: object, message: str) -> None:

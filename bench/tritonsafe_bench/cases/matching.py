@@ -70,6 +70,8 @@ def _contest(count: int, device: torch.device, quick: bool, kind: str = "ordered
     anchors = inputs.c4_anchors() if kind == "c4" else inputs.fpn_anchors()
     if kind == "shuffled":
         anchors = anchors[torch.randperm(len(anchors), generator=inputs.generator())]
+    if kind == "identical":  # every box overlaps them all, so each anchor ties as its best
+        anchors = torch.tensor([[0.0, 0, 1344, 1344]]).repeat(70_000, 1)
     anchors = anchors.to(device)
     pairs = len(boxes) * len(anchors)
 
@@ -115,5 +117,6 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     for count in (7, 100, 1000, 10_000):
         yield case(f"{count:,} boxes x 268,569 anchors", count, in_quick=count in (7, 100))
     yield case("100 boxes x 268,569 shuffled anchors", 100, "shuffled")
+    yield case("20 boxes x 70,000 identical anchors", 20, "identical")
     yield case("100 boxes x 63,000 C4 anchors", 100, "c4")
     yield case("35,000 boxes x 63,000 C4 anchors (past 2^31)", 35_000, "c4")

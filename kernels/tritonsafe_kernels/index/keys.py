@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tritonsafe_kernels.layout import span
+
 
 def tensors_in(key: Any) -> Iterator[Tensor]:
     if isinstance(key, Tensor):
@@ -92,8 +94,7 @@ def may_overlap(a: Tensor, b: Tensor) -> bool:
     """Whether the address ranges of two tensors on one device meet."""
 
     def end(x: Tensor) -> int:
-        last = sum((size - 1) * step for size, step in zip(x.shape, x.stride()))
-        return x.data_ptr() + (last + 1) * x.element_size()
+        return x.data_ptr() + span(x) * x.element_size()
 
     try:
         return a.data_ptr() < end(b) and b.data_ptr() < end(a)

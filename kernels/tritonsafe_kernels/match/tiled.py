@@ -189,23 +189,39 @@ class _Matcher:
         """Find the anchors at which these pairs, in order of box, reach their box's best."""
         if len(box) == 0:
             return
-        first = np.full(box[-1] - box[0] + 1, self.tiles.count)
+        if self.options.low_quality == "ties":
+            by_tile = np.argsort(tile, kind="stable")
+            box, tile, peak = box[by_tile], tile[by_tile], peak[by_tile]
+        firsts = []
         for start in range(0, len(box), self.step // TILE):
-            part = slice(start, start + self.step // TILE)
-            overlaps = self._overlaps(
-                torch.from_numpy(tile[part]), torch.from_numpy(box[part, None])
-            )
-            hits = np.flatnonzero(overlaps[:, 0].numpy() == peak[part, None])
-            pair, lane = np.divmod(hits, TILE)
-            anchor, owner = tile[part][pair] * TILE + lane, box[part][pair]
-            if self.order is not None:
-                anchor = self.order[anchor]
+            boxes, tiles, peaks = (x[start : start + self.step // TILE] for x in (box, tile, peak))
+            overlaps = self._overlaps(torch.from_numpy(tiles), torch.from_numpy(boxes[:, None]))
+            hits = overlaps[:, 0].numpy() == peaks[:, None]
             if self.options.low_quality == "ties":
-                np.maximum.at(self.claim, anchor, (owner + 1).astype(np.int32))
+                self._claim_all(boxes, tiles, hits)
             else:
-                np.minimum.at(first, owner - box[0], anchor)
-        found = np.flatnonzero(first < self.tiles.count)
-        np.maximum.at(self.claim, first[found], (found + box[0] + 1).astype(np.int32))
+                firsts.append(self._first_hits(tiles, hits))
+        if firsts:
+            starts = _run_starts(box)
+            # Of repeated anchors, the last box is written last.
+            self.claim[np.minimum.reduceat(np.concatenate(firsts), starts)] = box[starts] + 1
+
+    def _claim_all(self, box: Array, tile: Array, hits: Array) -> None:
+        """Give each anchor the last box that hits it. Pairs are in order of tile, then of box."""
+        starts = _run_starts(tile)
+        last = np.maximum.reduceat(hits * (box + 1).astype(np.int32)[:, None], starts)
+        row, lane = np.nonzero(last)
+        self.claim[self._anchor_numbers(tile[starts][row] * TILE + lane)] = last[row, lane]
+
+    def _first_hits(self, tile: Array, hits: Array) -> Array:
+        """For each pair, the first anchor that it hits, in the caller's order."""
+        if self.order is None:
+            return np.asarray(tile * TILE + hits.argmax(1))
+        numbers = self.order.take(tile[:, None] * TILE + np.arange(TILE), mode="clip")
+        return np.asarray(np.where(hits, numbers, self.tiles.count).min(1))
+
+    def _anchor_numbers(self, places: Array) -> Array:
+        return places if self.order is None else self.order[places]
 
     def finish(self) -> tuple[Tensor, Tensor, Tensor]:
         options, order = self.options, self.tiles.order
@@ -232,6 +248,11 @@ class _Matcher:
                     0, where, torch.from_numpy(self.claim[claimed].astype(np.int64) - 1)
                 )
         return box, label, iou
+
+
+def _run_starts(values: Array) -> Array:
+    """Where each run of equal values starts, for `reduceat`. `ufunc.at` is slow in old NumPy."""
+    return np.flatnonzero(np.diff(values, prepend=-1))
 
 
 def _greatest_by_box(values: Array, per_box: Array) -> Array:

@@ -53,7 +53,14 @@ def point_features(
 
 def point_loss(loss: Stock) -> Stock:
     """The mean over no points would be NaN. mmdet's other mask heads make it an attached zero."""
-    return lambda predicted, *rest: loss(predicted, *rest) if len(predicted) else predicted.sum()
+
+    def loss_or_zero(predicted: Tensor, *rest: Any) -> Any:
+        if len(predicted):
+            return loss(predicted, *rest)
+        report_repair("mean", f"no points in {tuple(predicted.shape)}; loss_point is zero")
+        return predicted.sum()
+
+    return loss_or_zero
 
 
 def roi_features(stock: Stock, layer: Any, features: Tensor, rois: Tensor) -> Any:
