@@ -121,11 +121,13 @@ def configure(monkeypatch):
 @pytest.fixture(autouse=True)
 def _clean_slate(monkeypatch):
     """No test sees another's repairs, warnings or disabled kernels."""
+    from tritonsafe._guard.empty_step import watch
     from tritonsafe._ops.table import OPS
     from tritonsafe._reporting import labels, log, repairs
 
     rows = {op: (list(op.others), op.is_extended) for op in OPS.values()}
     yield
+    watch.end()
     repairs._forget()
     log._already_warned.clear()
     labels._empty_runs.clear()

@@ -110,9 +110,10 @@ def _call_without_raising(callback: "Callable[..., None]", *args: object) -> Non
 def write_to_stderr(text: str) -> None:
     """A stream that is closed, full or missing loses the message, and the run goes on."""
     stream: Any = sys.stderr
+    is_original = stream is sys.__stderr__
     try:
         stream.flush()
-        if stream is sys.__stderr__:  # text left in its buffer would change the exit status
+        if is_original:  # text left in its buffer would change the exit status
             os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
         else:
             stream.write(text)

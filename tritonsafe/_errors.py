@@ -30,6 +30,12 @@ def add_note(error: BaseException, note: str) -> None:
         error.args = (*error.args, note)
 
 
+def has_note(error: BaseException) -> bool:
+    return any(
+        "tritonsafe: " in str(text) for text in (*error.args, *getattr(error, "__notes__", ()))
+    )
+
+
 def summary(error: BaseException) -> str:
     """An exception on one line. Compilers put the cause last, after the source."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import platform
 from typing import Any
 
+import numpy
 import torch
 
 from tritonsafe import _boot, _settings
@@ -29,17 +29,13 @@ def default_device() -> torch.device:
 
 
 def versions() -> dict[str, str | None]:
-    found: dict[str, str | None] = {
+    return {
         "tritonsafe": _boot.__version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
+        "triton": availability.importable_version(),
+        "numpy": numpy.__version__,
     }
-    for name in ("triton", "numpy"):
-        try:
-            found[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            found[name] = None
-    return found
 
 
 def status() -> dict[str, Any]:
@@ -55,6 +51,7 @@ def status() -> dict[str, Any]:
         "device": str(device),
         "settings": _settings.current._asdict(),
         "problems": _settings.parse(os.environ)[1] + activation.unknown_disabled_names(),
+        "advice": availability.advice(device),
         "ops": {name: _op(op, device) for name, op in OPS.items()},
         "plugins": [_plugin(plugin) for plugin in activation.plugins or ()],
         "guarded_modules": sorted(modules.guarded),
@@ -100,4 +97,5 @@ def _patch(live: LivePatch) -> dict[str, Any]:
         "state": "failed" if live.usage.fault else live.state,
         "detail": live.usage.fault or live.usage.mismatch or live.detail,
         "calls": live.usage.calls,
+        "tier": live.usage.tier,
     }

@@ -1,23 +1,18 @@
-"""What the plugins that fuse anchor matching share.
-
-Forks keep their parent's module names and version, so neither is trusted. Before a matcher is
-replaced, its structure is checked, and its results are compared with ours on an awkward input.
-"""
+"""What the plugins that fuse anchor matching share."""
 
 from __future__ import annotations
 
-import functools
-import sys
-from typing import Any, Callable, Optional, Sequence, Tuple
+import math
+from typing import Any, Callable, ClassVar, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 import tritonsafe
-from tritonsafe.plugin import Mismatch, expect, has_kernel, report_repair, verify
+from tritonsafe.plugin import Mismatch, Substitute, has_kernel, report_repair
+from tritonsafe_plugins import _probes
 
-#: From boxes and anchors to the tensors that matching yields, the best overlaps among them.
-Matcher = Callable[[Tensor, Tensor], Tuple[Optional[Tensor], ...]]
+CROWDED = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
 
 INT_MAX = 2**31 - 1
 
@@ -27,146 +22,128 @@ LARGE = 2**30
 #: A box that overlaps nothing makes a whole row of hits, at 16 bytes each.
 _SMALL_PIECE = 2**24
 
-#: Below this many pairs, or boxes, the stock code is as quick and its matrix is small.
-_FUSE_FROM_PAIRS, _FUSE_FROM_BOXES = 200_000, 3
 
-_STOCK_BYTES_PER_PAIR = 48
-
-_agreements: dict[object, bool] = {}
-
-
-def is_worth_fusing(boxes: Any, anchors: Any) -> bool:
-    return (
-        type(boxes) is type(anchors) is Tensor
-        and boxes.dim() == anchors.dim() == 2
-        and boxes.shape[0] * anchors.shape[0] >= _FUSE_FROM_PAIRS
-        and boxes.shape[0] >= _FUSE_FROM_BOXES
-        and boxes.device == anchors.device
-    )
+def require_attributes(thing: object, names: str) -> None:
+    """A fork may put a class of its own where the framework has its matcher or its boxes."""
+    if missing := [name for name in names.split() if not hasattr(thing, name)]:
+        raise Mismatch(f"{type(thing).__name__} has no {missing[0]}")
 
 
-def stock_while_it_fits(
-    stock: Callable[[], Any], boxes: Tensor, anchors: Tensor, suits_kernel: bool
-) -> Any:
-    """The result of `stock()`, or None if the call is ours to make.
+class Matching(Substitute):
+    """An IoU function and a matcher. The arguments are tensors: boxes, anchors, and any others."""
 
-    On a GPU only the kernel is quicker than the stock code. On a CPU ours always is, and running
-    out of memory there would kill the process.
-    """
-    device = anchors.device
-    if device.type == "cpu" or len(boxes) * len(anchors) > LARGE:
-        return None
-    if suits_kernel and has_kernel("match_boxes", device):
-        return None
-    try:
-        return stock()
-    except RuntimeError as error:
-        if "out of memory" not in str(error):
-            raise
-        sizes = f"{len(boxes):,} boxes x {len(anchors):,} anchors"
-        report_repair("match_boxes", f"{sizes} ran out of memory; matched them in pieces", error)
-    return None
+    op = "match_boxes"
+    bytes_per_pair: ClassVar[int] = 36
+    #: Below 200,000 pairs, or three boxes, the stock code is as quick.
+    least_bytes = 200_000 * bytes_per_pair
+    #: What the framework adds to each side of a box, and the numbers in one: 5 if it is rotated.
+    pad, columns = 0, 4
 
+    def __init__(self, iou: Any, matcher: Any, thresholds: Sequence[float]) -> None:
+        self.iou, self.matcher, self.thresholds = iou, matcher, tuple(thresholds)
 
-def require_stock(function: Any, target: str, only: str | None = None) -> None:
-    """Raise `Mismatch` unless `function` is `module:qualname`, and uses no name outside `only`."""
-    function = getattr(function, "__func__", function)
-    if reason := _difference(function, target, only) if hasattr(function, "__code__") else "it":
-        raise Mismatch(f"{getattr(function, '__qualname__', function)} is not {target}: {reason}")
+    def overlaps(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
+        return self.iou(boxes, anchors)
 
+    def stock(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
+        return self.matcher(self.overlaps(boxes, anchors))
 
-@functools.lru_cache(maxsize=64)
-def _difference(function: Any, target: str, only: str | None) -> str | None:
-    module, _, qualname = target.partition(":")
-    at_home = function.__globals__ is getattr(sys.modules.get(module), "__dict__", None)
-    if not at_home or function.__qualname__ != qualname:
-        return "it has been overridden or wrapped"
-    return expect(only=only)(function)
+    def stock_bytes(self, boxes: Any, anchors: Any, *_: Any) -> float:
+        are_lists = all(isinstance(x, Tensor) and x.dim() == 2 for x in (boxes, anchors))
+        if not are_lists or boxes.device != anchors.device:
+            return 0
+        pairs = len(boxes) * len(anchors)
+        return math.inf if pairs >= INT_MAX else pairs * self.bytes_per_pair
 
+    def describe(self, boxes: Tensor, anchors: Tensor, *_: Any) -> str:
+        return f"{len(boxes):,} boxes x {len(anchors):,} anchors"
 
-def _awkward_inputs(columns: int) -> list[tuple[Tensor, Tensor]]:
-    """Ties, duplicates and overlaps in every band; then also a box that overlaps nothing."""
-    step = torch.arange(160, dtype=torch.float32, device="cpu")
-    x, y = step * 1.7 + 0.1, step % 3 * 0.9
-    anchors = torch.stack([x, y, x + 30.3 + step % 2, y + 20.7], 1)
-    anchors[101] = anchors[100]
-    slivers = torch.stack([x, y, x + 4, y + 20], 1)[[5, 100, 140]]
-    boxes = torch.cat([anchors[[40, 40, 75]], anchors[[20, 42]] + 1.3, slivers])
-    inputs = [(boxes, anchors), (torch.cat([boxes[:2], boxes[:1] + 900, boxes[2:]]), anchors)]
-    if columns == 4:
-        return inputs
+    def probes(self) -> Iterable[Sequence[Any]]:
+        return _probes.matching(self.thresholds, self.pad, self.columns)
 
-    def rotated(b: Tensor) -> Tensor:
-        return torch.cat([(b[:, :2] + b[:, 2:]) / 2, b[:, 2:] - b[:, :2], b[:, :1] * 0 + 0.1], 1)
+    def suits_kernel(self, boxes: Tensor, anchors: Tensor) -> bool:
+        return self.columns == 4 and boxes.dtype == anchors.dtype == torch.float32
 
-    return [(rotated(boxes), rotated(anchors)) for boxes, anchors in inputs]
-
-
-def require_agreement(identity: object, ours: Matcher, stock: Matcher, columns: int = 4) -> None:
-    """Raise `Mismatch` unless the two agree. They are compared once for each `identity`."""
-    if identity not in _agreements:
-        _agreements[identity] = all(
-            a is b or (a is not None and b is not None and a.dtype == b.dtype and torch.equal(a, b))
-            for args in _awkward_inputs(columns)
-            for a, b in zip(ours(*args), stock(*args))
+    def is_quicker(self, boxes: Tensor, anchors: Tensor, *_: Any) -> bool:
+        """On a CPU ours is, and on a GPU only with the kernel."""
+        device = anchors.device
+        is_quick = device.type == "cpu" or (
+            self.suits_kernel(boxes, anchors) and has_kernel(self.op, device)
         )
-    if not _agreements[identity]:
-        raise Mismatch("this copy's matching follows rules of its own")
+        return (is_quick and len(boxes) >= 3) or len(boxes) * len(anchors) > LARGE
+
+    def in_pieces(
+        self, stock: Any, scratch: int, boxes: Tensor, anchors: Tensor, *rest: Any
+    ) -> Any:
+        """Some anchors at a time. Each box's best anchor joins them, so that it stays the best."""
+        best = tritonsafe.match_boxes(
+            anchors, boxes, iou=lambda some, boxes: self.overlaps(boxes, some, *rest).t()
+        ).box.unique()
+        step = max(len(best), scratch // (self.bytes_per_pair * len(boxes)))
+        kept = []
+        for own in torch.arange(len(anchors), device=anchors.device).split(step):
+            chosen, places = torch.cat([own, best]).unique(return_inverse=True)
+            result = stock(boxes, anchors[chosen], *rest)
+            kept.append(
+                [x if x is None else x[places[: len(own)]] for x in self.comparable(result)]
+            )
+        return self.joined([x[0] if x[0] is None else torch.cat(x) for x in zip(*kept)], result)
+
+    def comparable(self, result: Any) -> Any:
+        return result if isinstance(result, tuple) else (result,)
+
+    def joined(self, tensors: list[Any], like: Any) -> Any:
+        """The reverse of `comparable`. `like` is the result for one piece."""
+        return tuple(tensors) if isinstance(like, tuple) else tensors[0]
 
 
-def run(ours: Matcher, stock: Matcher, boxes: Tensor, anchors: Tensor) -> Sequence[Any]:
-    pairs = len(boxes) * len(anchors)
-    if pairs >= INT_MAX:
-        report_repair(
-            "match_boxes",
-            f"{len(boxes):,} boxes x {len(anchors):,} anchors make a matrix of over INT_MAX "
-            "elements; matched them without building it",
-        )
-    with torch.no_grad():
-        result = ours(boxes, anchors)
-        on_host = pairs * _STOCK_BYTES_PER_PAIR * (boxes.device.type == "cpu")
-        verify("anchor matching", result, lambda: stock(boxes, anchors), on_host)
-    return result
-
-
-def match_indices(
-    matcher: Any, rules: str, low_quality: str | None, boxes: Tensor, anchors: Tensor
-) -> tuple[Tensor, Tensor]:
+class IndexMatching(Matching):
     """For maskrcnn_benchmark's matcher and torchvision's, which descends from it.
 
-    They give each anchor its box, or a negative number for the band that it is in. The best
-    overlaps are returned too.
+    They give each anchor its box, or a negative number for the band that it is in.
     """
+
+    rules: ClassVar[str]
+
+    def __init__(self, iou: Any, matcher: Any) -> None:
+        require_attributes(
+            matcher, "low_threshold high_threshold BELOW_LOW_THRESHOLD BETWEEN_THRESHOLDS"
+        )
+        super().__init__(iou, matcher, (matcher.low_threshold, matcher.high_threshold))
+        self.low_quality = low_quality(matcher)
+
+    def code(self) -> dict[str, Any]:
+        return {
+            "iou": self.iou,
+            "Matcher.__call__": type(self.matcher).__call__,
+            "set_low_quality_matches_": getattr(self.matcher, "set_low_quality_matches_", None),
+        }
+
+    def settings(self) -> Any:
+        labels = self.matcher.BELOW_LOW_THRESHOLD, self.matcher.BETWEEN_THRESHOLDS
+        return self.thresholds, labels, self.low_quality
+
+    def ours(self, boxes: Tensor, anchors: Tensor) -> Tensor:
+        return match_indices(self.matcher, self.rules, boxes, anchors)
+
+
+def low_quality(matcher: Any) -> str | None:
+    if getattr(matcher, "allow_low_quality_matches", False):
+        return "ties"
+    return "first" if type(matcher).__name__ == "SSDMatcher" else None
+
+
+def match_indices(matcher: Any, rules: str, boxes: Tensor, anchors: Tensor) -> Tensor:
     found = tritonsafe.match_boxes(
-        boxes,
-        anchors,
+        boxes.detach(),
+        anchors.detach(),
         rules=rules,
         thresholds=(matcher.low_threshold, matcher.high_threshold),
         labels=(matcher.BELOW_LOW_THRESHOLD, matcher.BETWEEN_THRESHOLDS, 1),
-        low_quality=low_quality,
+        low_quality=low_quality(matcher),
     )
     # label where it is negative, else box; arithmetic is quicker on a CPU than `where`
-    return found.box.mul_(found.label == 1).add_(found.label.clamp_(max=0)), found.iou
-
-
-def checked_indices(
-    iou: Callable[[Tensor, Tensor], Tensor],
-    matcher: Any,
-    identity: object,
-    rules: str,
-    low_quality: str | None,
-) -> tuple[Matcher, Matcher]:
-    """`match_indices` and the stock code in the same form, once they have been seen to agree."""
-
-    def stock(boxes: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
-        matrix = iou(boxes, anchors)
-        return matcher(matrix), matrix.amax(0) + 0
-
-    ours = functools.partial(match_indices, matcher, rules, low_quality)
-    thresholds = matcher.low_threshold, matcher.high_threshold
-    labels = matcher.BELOW_LOW_THRESHOLD, matcher.BETWEEN_THRESHOLDS
-    require_agreement((identity, type(matcher), thresholds, labels, low_quality), ours, stock)
-    return ours, stock
+    return found.box.mul_(found.label == 1).add_(found.label.clamp_(max=0))
 
 
 def in_row_chunks(stock: Callable[..., None], *args: Any) -> None:
@@ -189,4 +166,8 @@ def in_row_chunks(stock: Callable[..., None], *args: Any) -> None:
         except RuntimeError as error:
             if "out of memory" not in str(error):
                 raise
+            detail = (
+                f"the matrix, {tuple(matrix.shape)}, ran out of memory; took it in small pieces"
+            )
+            report_repair("nonzero", detail, error)
     in_pieces(_SMALL_PIECE)

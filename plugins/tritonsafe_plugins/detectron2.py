@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any, Callable
 
+import torch
 from torch import Tensor
 
 import tritonsafe
@@ -12,70 +14,74 @@ from tritonsafe import Fuse, Plugin, Replace
 from tritonsafe.plugin import Mismatch, count_boxes, expect, report_repair
 from tritonsafe_plugins import _matching
 
-_MATCHER = "detectron2.modeling.matcher:Matcher"
+#: Every version from 2019 on.
+_KNOWN = {
+    "pairwise_iou": "ae1516fda0 d3e42247f7 1f7348b2a4 db6d33afee",
+    "pairwise_intersection": "d46b2dfe11",
+    "pairwise_iou_rotated": "1315ad6b9e ed0b8c875b",
+    "boxes.area": "aca40d2c92",
+    "anchors.area": "aca40d2c92",
+    "Matcher.__call__": "d66496808f e8b13d839a",
+    "set_low_quality_matches_": "8103763e95 2289395fd1 5ce584efe7",
+    "nonzero_tuple": "29402e3c40 773c2c685a",
+}
 
 
-def _require_stock(iou: Any, matcher: Any, rotated: bool) -> None:
-    module = "rotated_boxes" if rotated else "boxes"
-    _matching.require_stock(iou, f"detectron2.structures.{module}:pairwise_iou")
-    _matching.require_stock(
-        type(matcher).__call__,
-        f"{_MATCHER}.__call__",
-        only="all allow_low_quality_matches dim int64 int8 labels max new_full numel "
-        "set_low_quality_matches_ size thresholds torch zip",
-    )
-    _matching.require_stock(
-        matcher.set_low_quality_matches_,
-        f"{_MATCHER}.set_low_quality_matches_",
-        only="max nonzero_tuple",
-    )
-    if (matcher.thresholds[0], matcher.thresholds[-1]) != (-math.inf, math.inf):
-        raise Mismatch("the matcher's thresholds do not run from -inf to inf")
+class _Matching(_matching.Matching):
+    known = _KNOWN
+
+    def __init__(self, iou: Any, matcher: Any, boxes: Any, anchors: Any) -> None:
+        super().__init__(iou, matcher, matcher.thresholds[1:-1])
+        self.given, self.columns = {"boxes": boxes, "anchors": anchors}, boxes.tensor.shape[-1]
+        self.low_quality = "ties" if matcher.allow_low_quality_matches else None
+
+    def code(self) -> dict[str, Any]:
+        areas = {f"{name}.area": x.area for name, x in self.given.items() if self.columns == 4}
+        return {
+            **areas,
+            "pairwise_iou": self.iou,
+            "Matcher.__call__": type(self.matcher).__call__,
+            "set_low_quality_matches_": getattr(self.matcher, "set_low_quality_matches_", None),
+        }
+
+    def settings(self) -> Any:
+        return tuple(self.matcher.thresholds), tuple(self.matcher.labels), self.low_quality
+
+    def suits_kernel(self, boxes: Tensor, anchors: Tensor) -> bool:
+        return self.columns == 4 and len(self.thresholds) <= 3
+
+    def overlaps(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
+        first, second = map(copy.copy, self.given.values())
+        first.tensor, second.tensor = boxes, anchors
+        return self.iou(first, second)
+
+    def _rotated_iou(self, boxes: Tensor, anchors: Tensor) -> Any:
+        matrix = self.overlaps(boxes, anchors)
+        return matrix.masked_fill_((matrix < 0) | (matrix == math.inf), math.nan)
+
+    @torch.no_grad()
+    def ours(self, boxes: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+        if (self.matcher.thresholds[0], self.matcher.thresholds[-1]) != (-math.inf, math.inf):
+            raise Mismatch("the matcher's thresholds do not run from -inf to inf")
+        found = tritonsafe.match_boxes(
+            boxes,
+            anchors,
+            thresholds=self.thresholds,
+            labels=tuple(self.matcher.labels),
+            low_quality=self.low_quality,
+            iou=self._rotated_iou if self.columns == 5 else None,
+        )
+        if found.iou.sum().isnan():
+            raise Mismatch("an overlap was not a number, which the stock matcher asserts against")
+        return found.box, found.label
 
 
 def _match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors: Any) -> Any:
     count_boxes(len(boxes))
-    tensors: list[Any] = [getattr(given, "tensor", None) for given in (boxes, anchors)]
-    if not _matching.is_worth_fusing(*tensors):
-        return NotImplemented
-    rotated = tensors[0].shape[1] == 5
-    _require_stock(iou, matcher, rotated)
-    if any(
-        type(given).__module__.rpartition(".")[0] != "detectron2.structures"
-        for given in (boxes, anchors)
-    ):
-        raise Mismatch("the boxes are of a subclass, which may have its own area")
-    kind = type(boxes)
-    thresholds, labels = tuple(matcher.thresholds[1:-1]), tuple(matcher.labels)
-    low_quality = "ties" if matcher.allow_low_quality_matches else None
-
-    def rotated_iou(boxes: Tensor, anchors: Tensor) -> Tensor:
-        matrix = iou(kind(boxes), kind(anchors))
-        return matrix.masked_fill_((matrix < 0) | (matrix == math.inf), math.nan)
-
-    def ours(boxes: Tensor, anchors: Tensor) -> tuple[Tensor, ...]:
-        found = tritonsafe.match_boxes(
-            *(boxes, anchors),
-            thresholds=thresholds,
-            labels=labels,
-            low_quality=low_quality,
-            iou=rotated_iou if rotated else None,
-        )
-        if found.iou.sum().isnan():
-            raise Mismatch("an overlap was not a number, which the stock matcher asserts against")
-        return found
-
-    def stock(boxes: Tensor, anchors: Tensor) -> tuple[Tensor, ...]:
-        matrix = iou(kind(boxes), kind(anchors))
-        return (*matcher(matrix), matrix.amax(0) + 0)
-
-    identity = iou, type(matcher), thresholds, labels, low_quality
-    _matching.require_agreement(identity, ours, stock, columns=4 + rotated)
-    suits_kernel = not rotated and len(thresholds) <= 3
-    found = _matching.stock_while_it_fits(
-        lambda: matcher(iou(boxes, anchors)), tensors[0], tensors[1], suits_kernel
-    )
-    return found or tuple(_matching.run(ours, stock, *tensors)[:2])
+    _matching.require_attributes(matcher, "thresholds labels allow_low_quality_matches")
+    _matching.require_attributes(boxes, "tensor")
+    matching = _Matching(iou, matcher, boxes, anchors)
+    return matching(boxes.tensor, anchors.tensor, as_called=lambda: matcher(iou(boxes, anchors)))
 
 
 def _nonzero_tuple(stock: Callable[[Tensor], Any], x: Tensor) -> Any:
@@ -87,15 +93,8 @@ def _nonzero_tuple(stock: Callable[[Tensor], Any], x: Tensor) -> Any:
 
 
 def _fuse(target: str, iou: str, matcher: str) -> Fuse:
-    reason = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
-    return Fuse(
-        f"detectron2.modeling.{target}",
-        reason,
-        iou,
-        f"self.{matcher}",
-        _match,
-        under_compile="break",
-    )
+    target = f"detectron2.modeling.{target}"
+    return Fuse(target, _matching.CROWDED, iou, f"self.{matcher}", _match, under_compile="break")
 
 
 plugin = Plugin(
@@ -126,7 +125,7 @@ plugin = Plugin(
             "proposal_matchers[stage]",
         ),
         Replace(
-            f"{_MATCHER}.set_low_quality_matches_",
+            "detectron2.modeling.matcher:Matcher.set_low_quality_matches_",
             "nonzero fails on a ready matrix of over INT_MAX elements",
             _matching.in_row_chunks,
             expect(params="self match_labels match_quality_matrix", only="max nonzero_tuple"),

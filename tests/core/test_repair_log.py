@@ -58,7 +58,7 @@ def test_threads_lose_no_count(flatten):
 def test_memory_stays_flat_over_100000_repairs(configure, tmp_path):
     configure(report=tmp_path)
     flatten = tritonsafe.guard(lambda x: x.view(0, -1))
-    inputs = [torch.zeros(0, width + 1) for width in range(1000)]
+    inputs = [torch.zeros(0, width + 2) for width in range(1000)]
     tracemalloc.start()
     try:
         sizes = []

@@ -45,6 +45,7 @@ def test_the_public_names():
     assert tritonsafe.plugin.__all__ == sorted(
         [
             "Mismatch",
+            "Substitute",
             "add_note",
             "count_boxes",
             "expect",

@@ -36,6 +36,8 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         if value not in (None, ())
     )
     yield from (f"problem: {problem}" for problem in found["problems"])
+    if found["advice"]:
+        yield found["advice"]
 
     yield "\nops, each with its implementations in order of preference"
     backend = found["settings"]["backend"]

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import gc
-import importlib
 import inspect
 import threading
 import weakref
@@ -38,7 +37,6 @@ class _Changes(NamedTuple):
 
 
 _changed: weakref.WeakKeyDictionary[FunctionType, _Changes] = weakref.WeakKeyDictionary()
-_hooks: dict[str, Hook] = {}
 _lock = threading.RLock()
 
 
@@ -59,12 +57,16 @@ def _copy(function: FunctionType, code: CodeType) -> FunctionType:
     return copy
 
 
+def stock_code(function: FunctionType) -> CodeType:
+    return _changes(function).stock
+
+
 def stock_copy(function: FunctionType) -> FunctionType:
     """`function` as it was before any change."""
-    return _copy(function, _changes(function).stock)
+    return _copy(function, stock_code(function))
 
 
-def _install(function: FunctionType, changes: _Changes) -> None:
+def _install(function: FunctionType, changes: _Changes, helpers: object = None) -> None:
     """Nothing is touched until all that can fail has been done."""
     hooks: dict[str, Hook] = {}
 
@@ -86,11 +88,10 @@ def _install(function: FunctionType, changes: _Changes) -> None:
         hook = changes.replacement[1](_copy(function, code))
         code = trampoline(changes.stock, key_for(hook, "replacement"))
 
-    if changes.guards and code != changes.stock:
-        scope[risky_sites.RUNTIME] = importlib.import_module(risky_sites.RUNTIME_MODULE)
+    if helpers is not None and code != changes.stock:
+        scope.update({risky_sites.RUNTIME: helpers, risky_sites.SWITCH: None})
     if hooks:
-        _hooks.update(hooks)
-        scope[HOOKS] = _hooks
+        scope.setdefault(HOOKS, {}).update(hooks)
     function.__code__ = code
     _changed[function] = changes._replace(installed=code)
 
@@ -110,10 +111,11 @@ class _Interceptor(ast.NodeTransformer):
         return call
 
 
-def guard(function: FunctionType, owner: str) -> None:
+def guard(function: FunctionType, owner: str, helpers: object) -> None:
+    """`helpers` is what the guarded code calls."""
     with _lock:
         changes = _changes(function)
-        _install(function, changes._replace(guards=changes.guards | {owner}))
+        _install(function, changes._replace(guards=changes.guards | {owner}), helpers)
 
 
 def intercept(function: FunctionType, owner: str, selector: Selector) -> None:

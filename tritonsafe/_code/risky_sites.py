@@ -1,9 +1,13 @@
 """The guard's rewrite.
 
-`x[key]` becomes `__tritonsafe__.subscript(x)[key]`, and `x.view(...)` becomes
-`__tritonsafe__.call(x.view, site)(...)`. Both helpers return anything but a tensor or a torch
-function unchanged, and Python still does the subscript or the call, so order of evaluation,
-augmented assignment and errors stay as they were.
+`x[key]` becomes `subscript(None, x)[key]`, and `x.view(...)` becomes `call(site, x.view)(...)`.
+Both helpers return anything but a tensor or a torch function unchanged, and Python still does the
+subscript or the call, so order of evaluation, augmented assignment and errors stay as they were.
+
+dill and cloudpickle save code by value, so it must also run where our globals are missing. Each
+helper is therefore written `(__tritonsafe__.call if __build_class__ is None else {}.get)`. A
+guarded module sets that name to None. Anywhere else it is a builtin, which code has no reason to
+read, and `{}.get` returns its second argument. Asking `globals()` would break a compiled graph.
 """
 
 from __future__ import annotations
@@ -12,26 +16,36 @@ import ast
 import sys
 from typing import Any
 
+from tritonsafe._code.shape_sources import sources_of_sizes
+from tritonsafe._errors import Mismatch
+
 #: A global of each guarded module. Its trailing underscores exempt it from name mangling.
 RUNTIME = "__tritonsafe__"
-RUNTIME_MODULE = "tritonsafe._guard.runtime"
+#: Another, which is None.
+SWITCH = "__build_class__"
+
+_PROLOGUE = f"from tritonsafe._guard.runtime import HELPERS as {RUNTIME}; {SWITCH} = None"
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 RESHAPES = ("view", "reshape")
 REDUCTIONS = ("max", "min", "amax", "amin", "argmax", "argmin")
 JOINS = ("stack", "cat", "concat")
 _CALLS = frozenset(
     (*RESHAPES, *REDUCTIONS, *JOINS, "nonzero", "where", "masked_select", "gather", "index_select")
-) | {"clamp_"}
+) | {"clamp_", "mean"}
 
 
 def rewrite(tree: ast.Module, filename: str) -> None:
-    _Rewriter(filename).visit(tree)
+    _Rewriter(filename, tree).visit(tree)
     start = int(ast.get_docstring(tree, clean=False) is not None)
     while start < len(tree.body) and getattr(tree.body[start], "module", "") == "__future__":
         start += 1
     if start < len(tree.body):
-        statement = ast.Import([ast.alias(RUNTIME_MODULE, RUNTIME)])
-        tree.body.insert(start, at_position_of(statement, tree.body[start]))
+        prologue = ast.parse(_PROLOGUE).body
+        for node in (node for statement in prologue for node in ast.walk(statement)):
+            ast.copy_location(node, tree.body[start])
+        tree.body[start:start] = prologue
 
 
 def at_position_of(new: Any, old: ast.AST) -> Any:
@@ -55,12 +69,22 @@ def _is_literal(key: Any) -> bool:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, filename: str) -> None:
+    def __init__(self, filename: str, module: ast.Module) -> None:
         self._filename = filename
+        self._scope: ast.AST = module
 
-    def _through(self, helper: str, node: ast.expr, *extra: str) -> Any:
-        function = ast.Attribute(ast.Name(RUNTIME, ast.Load()), helper, ast.Load())
-        return at_position_of(ast.Call(function, [node, *map(ast.Constant, extra)], []), node)
+    def _through(self, helper: str, node: ast.expr, site: Any = None) -> Any:
+        function = ast.IfExp(
+            test=ast.Compare(ast.Name(SWITCH, ast.Load()), [ast.Is()], [ast.Constant(None)]),
+            body=ast.Attribute(ast.Name(RUNTIME, ast.Load()), helper, ast.Load()),
+            orelse=ast.Attribute(ast.Dict([], []), "get", ast.Load()),
+        )
+        return at_position_of(ast.Call(function, [ast.Constant(site), node], []), node)
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        if node.id == SWITCH:
+            raise Mismatch(f"its file uses {SWITCH}, which guarded code needs")
+        return node
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
         """Annotations can be read back as text, so they are left alone."""
@@ -71,7 +95,10 @@ class _Rewriter(ast.NodeTransformer):
         }
         for field in kept:
             setattr(node, field, None)
+        outer = self._scope
+        self._scope = node if isinstance(node, _FUNCTIONS) else outer
         super().generic_visit(node)
+        self._scope = outer
         for field, value in kept.items():
             setattr(node, field, value)
         return node
@@ -86,17 +113,16 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
         callee = node.func
+        is_reshape = getattr(callee, "attr", getattr(callee, "id", None)) in RESHAPES
+        sources = sources_of_sizes(node, self._scope) if is_reshape else ""  # before the rewrite
+        self.generic_visit(node)
         if isinstance(callee, ast.Attribute) and callee.attr in _CALLS:
-            name = callee.attr
             _keep_line_of_method_call(node, callee)
-        elif isinstance(callee, ast.Name) and callee.id in _CALLS and callee.id not in REDUCTIONS:
-            name = callee.id
-        else:
+        elif not isinstance(callee, ast.Name) or callee.id not in _CALLS or callee.id in REDUCTIONS:
             return node
-        site = f"{self._filename}:{callee.end_lineno}:{callee.end_col_offset}"
-        node.func = self._through("call", callee, *([site] if name in RESHAPES else []))
+        place = f"{self._filename}:{callee.end_lineno}:{callee.end_col_offset}"
+        node.func = self._through("call", callee, (place, sources) if is_reshape else None)
         return node
 
 

@@ -36,17 +36,17 @@ def has_guarded_any() -> bool:
     return bool(_stock)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _pair(stock: CodeType, changed: CodeType) -> Pairs:
     groups: Any = collections.defaultdict(lambda: ([], []))
     for side, module in enumerate((stock, changed)):
-        for code in _nested(module):
+        for code in nested_code(module):
             groups[code.co_name, code.co_firstlineno][side].append(code)
     return {a: b for old, new in groups.values() if len(old) == len(new) for a, b in zip(old, new)}
 
@@ -69,7 +69,7 @@ def guarded_module(stock: CodeType, source: str | bytes) -> CodeType:
         risky_sites.rewrite(tree, stock.co_filename)
         guarded: CodeType = _compile(tree, stock.co_filename)
     except RecursionError:
-        return stock
+        raise Mismatch("it is nested too deeply") from None
     _remember(_pair(stock, guarded))
     return guarded
 
@@ -108,7 +108,7 @@ def _changed(code: CodeType, text: str, edit: Edit | None, guard: bool, alone: b
     if alone:
         tree.body = [node for node in tree.body if _contains(node, line)]
     stock = _compile(tree, filename, flags)
-    if code not in _nested(stock):
+    if code not in nested_code(stock):
         return None
     for node in ast.walk(tree):
         if edit and isinstance(node, ast.FunctionDef) and _first_line(node) == line:
@@ -142,3 +142,12 @@ def recompiled(code: CodeType, scope: dict[str, Any], edit: Edit | None, guard: 
     except (SyntaxError, ValueError, RecursionError):
         pass
     raise Mismatch("it no longer matches its source")
+
+
+def definition(code: CodeType, scope: dict[str, Any]) -> ast.FunctionDef:
+    """The syntax tree that `code` was really compiled from."""
+    found: list[ast.FunctionDef] = []
+    recompiled(code, scope, found.append, guard=False)
+    if not found:
+        raise Mismatch("it is not a plain function")
+    return found[-1]

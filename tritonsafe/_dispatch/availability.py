@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.metadata
+import importlib.util
 import os
+import platform
 import re
 import shutil
+import sys
 import sysconfig
 from typing import Any, Callable, Tuple
 
@@ -47,6 +50,37 @@ def installed_version() -> str | None:
         return importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def importable_version() -> str | None:
+    """Of whichever package provides `triton`. ROCm and nightly builds of torch use other names."""
+    if (version := installed_version()) or importlib.util.find_spec("triton") is None:
+        return version
+    others = (d for d in importlib.metadata.distributions() if "triton" in _top_level_names(d))
+    return next((distribution.version for distribution in others), "unknown")
+
+
+def _top_level_names(distribution: importlib.metadata.Distribution) -> list[str]:
+    return (distribution.read_text("top_level.txt") or "").split()
+
+
+def advice(device: torch.device) -> str | None:
+    """Whether Triton is worth installing, if there is none."""
+    if importable_version():
+        return None
+    missing = "Triton is not installed"
+    if torch.version.hip:
+        return f"{missing}. Reinstall torch from its ROCm index, which brings the right one."
+    if device.type != "cuda" and not torch.version.cuda:
+        return f"{missing}, and is not worth installing: its kernels need a GPU build of torch."
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return f"{missing}, and the triton extra is for Linux on x86-64. The torch paths are used."
+    if device.type == "cuda" and (reason := _gpu_problem(device)):
+        return f"{missing}, and is not worth installing: {reason}."
+    return (
+        f"{missing}. It is worth installing for training on a GPU, where without it the stock code "
+        'runs while it fits: `pip install ".[triton]"` in a clone of tritonsafe.'
+    )
 
 
 @functools.lru_cache(maxsize=None)

@@ -43,10 +43,16 @@ _has_tracer = _first_available("_C._is_tracing", "jit.is_tracing")  # quicker, b
 _is_transformed = _first_available("_C._functorch.is_functorch_wrapped_tensor")
 _dispatch_modes = _first_available("_C._len_torch_dispatch_stack")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_NOT_ARITHMETIC = {"__new__", "__init__", "__repr__", "__deepcopy__", "__dict__", "__weakref__"}
 
 
 def is_recording_cuda_graph() -> bool:
     return not is_dynamo_tracing() and torch.cuda.is_initialized() and _is_stream_capturing()
+
+
+def _is_fx_tracing() -> bool:
+    """`torch.fx` and `make_fx` wrap this method while they trace. Old versions set no flag."""
+    return hasattr(torch.nn.Module.__call__, "__fx_already_patched")
 
 
 def is_capturing() -> bool:
@@ -55,7 +61,7 @@ def is_capturing() -> bool:
     A traced graph would silently lack a kernel's launch. A CUDA graph allows no host sync, and
     would replay the upload of a table from memory that has been freed.
     """
-    return _is_compiling() or _has_tracer() or is_recording_cuda_graph()
+    return _is_compiling() or _has_tracer() or _is_fx_tracing() or is_recording_cuda_graph()
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Any:
@@ -133,6 +139,26 @@ def is_plain(x: Tensor) -> bool:
         and x.layout is torch.strided
         and not (x.is_quantized or x.is_meta or _is_transformed(x) or _dispatch_modes())
     )
+
+
+def has_plain_arithmetic(x: Tensor) -> bool:
+    """Whether `x` computes as a plain tensor does. torchvision's classes only label results."""
+    if type(x) in _PLAIN_TYPES:
+        return True
+    own = [kind for kind in type(x).__mro__ if kind not in torch.nn.Parameter.__mro__]
+    return all(
+        kind.__module__.startswith("torchvision.") or not _overrides_ops(kind) for kind in own
+    )
+
+
+def _overrides_ops(kind: type) -> bool:
+    members = (name for name, member in vars(kind).items() if hasattr(member, "__get__"))
+    return any(hasattr(Tensor, name) for name in set(members) - _NOT_ARITHMETIC)
+
+
+def without_subclass(x: Tensor) -> Tensor:
+    """`x` as a plain tensor, if its class changes none of its arithmetic."""
+    return x.as_subclass(Tensor) if type(x) is not Tensor and has_plain_arithmetic(x) else x
 
 
 class _CalledByFramework(threading.local):

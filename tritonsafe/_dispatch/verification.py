@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
+import math
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
 from tritonsafe import _settings
+from tritonsafe._dispatch import host_memory
 from tritonsafe._errors import RequestedError
 from tritonsafe._reporting import log
 from tritonsafe_kernels.layout import as_words
@@ -58,16 +59,13 @@ def _tensor_difference(actual: Tensor, expected: Tensor) -> str | None:
     )
 
 
-def host_budget() -> int:
-    """The bytes that may be asked of the host, where asking for too many can kill the process."""
-    try:
-        free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        free = 0
-    return max(2**31, free // 2)
+def _is_too_much_for_the_host(size: float) -> bool:
+    """It leaves half of what is free, and assumes a small machine where that is not known."""
+    free = host_memory.free_bytes() if size else math.inf
+    return size > (2**31 if free == math.inf else free / 2)
 
 
-def verify(name: str, result: Any, stock: Callable[[], Any], host_bytes: int = 0) -> None:
+def verify(name: str, result: Any, stock: Callable[[], Any], host_bytes: float = 0) -> None:
     """Under `TRITONSAFE_VERIFY=1`, raise unless `stock()` gives the bits of `result`.
 
     The comparison is skipped, with one warning, if `stock` runs out of memory, or if `host_bytes`,
@@ -76,7 +74,7 @@ def verify(name: str, result: Any, stock: Callable[[], Any], host_bytes: int = 0
     if not _settings.current.verify:
         return
     try:
-        if host_bytes > host_budget():
+        if _is_too_much_for_the_host(host_bytes):
             raise MemoryError
         found = difference(result, stock())
     except (RuntimeError, MemoryError) as error:

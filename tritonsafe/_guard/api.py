@@ -8,7 +8,7 @@ from typing import Callable, Iterable, TypeVar
 from tritonsafe import _settings
 from tritonsafe._code import changes
 from tritonsafe._errors import Mismatch
-from tritonsafe._guard import numba_support
+from tritonsafe._guard import numba_support, runtime
 from tritonsafe._reporting import log
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ def guard_each(functions: Iterable[FunctionType], owner: str) -> list[str]:
     reasons = []
     for function in functions:
         try:
-            changes.guard(function, owner)
+            changes.guard(function, owner, runtime.HELPERS)
         except Mismatch as mismatch:
             reasons.append(str(mismatch))
     return reasons

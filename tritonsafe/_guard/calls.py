@@ -18,6 +18,8 @@ from tritonsafe._code.risky_sites import JOINS, REDUCTIONS, RESHAPES
 from tritonsafe._dispatch.modes import called_by_framework, is_capturing
 from tritonsafe._errors import add_note
 from tritonsafe._guard import faults
+from tritonsafe._guard.empty_step import means, watch
+from tritonsafe._guard.empty_step.hooks import watch_this_step
 from tritonsafe._guard.faults import describe, repair
 from tritonsafe._guard.history import histories
 from tritonsafe._ops import empty_shapes
@@ -27,15 +29,20 @@ from tritonsafe._reporting import labels
 from tritonsafe._reporting.ragged import explain_shapes
 
 
-def guarded(function: Any, site: str | None) -> Any:
-    """`function` behind its handler, if it is one of torch's."""
+def guarded(function: Any, site: tuple[str, str] | None) -> Any:
+    """`function` behind its handler, if it is one of torch's.
+
+    The `site` of a reshape is its place in the source, and what `sources_of_sizes` made of that.
+    """
     name = function.__name__
     handler = _HANDLERS.get(name)
     is_torch = isinstance(function.__self__, Tensor) or function is vars(torch).get(name)
     if handler is None or not is_torch or is_capturing():
         return function
     if handler is _reshape:
-        return functools.partial(_reshape, site, function)
+        return functools.partial(_reshape, site or ("", ""), function)
+    if handler is means.mean_or_zero and not (function is torch.mean and watch.current):
+        return function
     return functools.partial(handler, function)
 
 
@@ -45,7 +52,7 @@ def _operands(function: Any, args: Any, kwargs: Any, *names: str) -> list[Any]:
     return given + [kwargs.get(name) for name in ("input", *names)[len(given) :]]
 
 
-def _reshape(site: str | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _reshape(site: tuple[str, str], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     x, shape = function.__self__, args
     if kwargs or not isinstance(x, Tensor) or not args:
         x, *given = _operands(function, args, kwargs, "size" if "size" in kwargs else "shape")
@@ -60,32 +67,42 @@ def _reshape(site: str | None, function: Any, /, *args: Any, **kwargs: Any) -> A
         return _reshape_empty(site, function.__name__, x, [int(size) for size in shape], error)
     for axis, size in enumerate(shape):
         # A size may be a tensor, and comparing that would wait for its device.
-        if type(size) is int and size == -1 and not getattr(x, "is_nested", False):
-            histories[site].record(x.shape, result.shape, axis)
+        if type(size) is int and size == -1 and _has_real_elements(x):
+            histories[site[0]].record(x.shape, result.shape, axis)
+            watch.note_full_batch(site[0])
             break
     return result
 
 
-def _reshape_empty(site: str | None, op: str, x: Tensor, shape: list[int], error: Exception) -> Any:
-    history = histories[site]
-    resolved = history.resolve(x.shape, shape)
-    if resolved is None:
-        seen = "it has varied on this line" if history else "this line has seen no other batch yet"
+def _has_real_elements(x: Any) -> bool:
+    """A proxy or a symbolic size belongs to a trace, and would spoil the calls after it."""
+    if not isinstance(x, Tensor) or getattr(x, "is_nested", False):
+        return False
+    return all(type(size) is int and size > 0 for size in x.shape)
+
+
+def _reshape_empty(
+    site: tuple[str, str], op: str, x: Tensor, shape: list[int], error: Exception
+) -> Any:
+    place, sources = site
+    history = histories[place]
+    value, grounds = history.resolve(tuple(x.shape), shape, sources)
+    if value is None:
         add_note(
             error,
             f"the tensor, of shape {tuple(x.shape)}, is empty, probably because this batch has no "
-            f"objects, and the -1 cannot be known: {seen}. Write the size in place of the -1, or "
-            f"call tritonsafe.{op}(x, shape, if_empty=size).",
+            f"objects, and the -1 cannot be known: {grounds}. Write the size in place of the -1, "
+            f"or call tritonsafe.{op}(x, shape, if_empty=size).",
         )
         raise error
-    value, grounds = resolved
     history.empties_in_a_row += 1
     if history.empties_in_a_row == labels.LONG_RUN:
         labels.warn_of_empty_run()
     detail = f"empty {tuple(x.shape)} into {tuple(shape)}; took -1 to be {value}, {grounds}"
-    return repair(
-        op, detail, error, lambda: getattr(x, op)(empty_shapes.with_minus_one_as(shape, value))
-    )
+    sizes = empty_shapes.with_minus_one_as(shape, value)
+    result = repair(op, detail, error, lambda: getattr(x, op)(sizes))
+    watch_this_step(place, error)
+    return result
 
 
 def _nonzero(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -206,4 +223,5 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "gather": _selecting(gather, "dim", "index"),
     "index_select": _selecting(index_select, "dim", "index"),
     "clamp_": _clamp,
+    "mean": means.mean_or_zero,
 }

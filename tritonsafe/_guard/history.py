@@ -1,56 +1,85 @@
-"""Each call site's memory of what its `-1` has been."""
+"""Working out the `-1` of an empty tensor, from a call site's source and its earlier batches."""
 
 from __future__ import annotations
 
 import collections
-from typing import Sequence
+import math
+from fractions import Fraction
+from typing import NamedTuple, Sequence
 
+from tritonsafe._code.shape_sources import ALL_OWN, COMPUTED, JOINED, OWN
 from tritonsafe._ops.empty_shapes import cancel_zeros
 
 _MAX_EXAMPLES = 16
 
 
+class _Example(NamedTuple):
+    before: Sequence[int]
+    after: Sequence[int]
+    #: Where the `-1` was.
+    axis: int
+
+
 class History:
+    """What one call site has reshaped: its first few kinds of batch, and its last."""
+
     def __init__(self) -> None:
-        self._examples: dict[object, tuple[Sequence[int], Sequence[int], int]] = {}
-        self._values: set[int] = set()  # two are enough to know that it varies
-        self._last: object = None
+        self._examples: dict[object, _Example] = {}
         self.empties_in_a_row = 0
 
     def record(self, before: Sequence[int], after: Sequence[int], axis: int) -> None:
-        """A tensor was reshaped, with the `-1` at `axis`."""
-        if 0 in before:
-            return
         self.empties_in_a_row = 0
-        if (before, after) == self._last:
-            return
-        self._last = before, after
-        if len(self._values) < 2:
-            self._values.add(after[axis])
-        if len(self._examples) < _MAX_EXAMPLES:
-            self._examples.setdefault((after[axis], *before[1:]), (before, after, axis))
+        example = self._examples["last"] = _Example(before, after, axis)
+        if len(self._examples) <= _MAX_EXAMPLES:
+            self._examples.setdefault((after[axis], before[1:]), example)
 
-    def resolve(self, before: Sequence[int], shape: Sequence[int]) -> tuple[int, str] | None:
-        """The `-1` of an empty tensor and the grounds for it, or None if it cannot be known."""
-        like = (before, shape)
-        cancelled = cancel_zeros(before, shape, like)
-        agreements = [
-            cancel_zeros(old, new, like) == new[axis]
-            for old, new, axis in list(self._examples.values())
-            if (len(old), len(new), axis) == (len(before), len(shape), shape.index(-1))
+    def resolve(
+        self, before: Sequence[int], shape: list[int], sources: str
+    ) -> tuple[int | None, str]:
+        """The `-1` and the grounds for it, or None and the reason why it cannot be known."""
+        cancelled = cancel_zeros(before, shape)
+        zeros = [axis for axis, size in enumerate(shape) if size == 0]
+        kinds = {sources[axis] for axis in zeros} if len(sources) == len(shape) else {sources}
+        if cancelled is not None and kinds <= {OWN, ALL_OWN}:
+            return cancelled, "since the zero is the tensor's own axis"
+        if examples := self._comparable(before, shape):
+            value = _as_in(examples, before, shape)
+            if value is None:
+                return None, "it has varied on this line, or this tensor is unlike the others"
+            return value, "as on this line's other batches"
+        # A wrong width fails at the next layer, but a wrong 1 would broadcast in silence.
+        if cancelled is None or cancelled == 1 or kinds & {COMPUTED, JOINED}:
+            return None, "this line has seen no other such batch yet"
+        return cancelled, "by cancelling the zeros"
+
+    def _comparable(self, before: Sequence[int], shape: list[int]) -> list[_Example]:
+        """Tensors of different ranks still share their first axis, as at a `Flatten` layer."""
+        is_batch_empty = before[0] == 0 and 0 not in before[1:]
+        return [
+            example
+            for example in list(self._examples.values())
+            if (len(example.after), example.axis) == (len(shape), shape.index(-1))
+            and (len(example.before) == len(before) or (is_batch_empty and example.before))
         ]
-        # A rule that explains every example beats a value that has only not varied yet: one
-        # Flatten class serves layers of different widths.
-        if cancelled is not None and agreements and all(agreements):
-            return cancelled, "as on this line's other batches"
-        if len(self._values) == 1:
-            return next(iter(self._values)), "as on this line's other batches"
-        if cancelled is not None and not agreements:
-            return cancelled, "by cancelling the zeros"
+
+
+def _as_in(examples: list[_Example], before: Sequence[int], shape: list[int]) -> int | None:
+    """The `-1`, if the axes that are now empty have always been in one ratio to each other."""
+
+    def on_empty_axes(sizes: Sequence[int], now: Sequence[int]) -> int:
+        return math.prod(size for size, current in zip(sizes, now) if current == 0)
+
+    ratios = {
+        Fraction(on_empty_axes(example.before, before), on_empty_axes(example.after, shape))
+        for example in examples
+    }
+    if len(ratios) > 1:
         return None
+    ratio = ratios.pop()
+    value = ratio * math.prod(filter(None, before)) / math.prod(size for size in shape if size > 0)
+    # With any other ratio, the examples do not show how the value follows the other axes.
+    is_sure = ratio == 1 or any(value == example.after[example.axis] for example in examples)
+    return int(value) if is_sure and value.denominator == 1 else None
 
-    def __bool__(self) -> bool:
-        return bool(self._values)
 
-
-histories: collections.defaultdict[str | None, History] = collections.defaultdict(History)
+histories: collections.defaultdict[str, History] = collections.defaultdict(History)

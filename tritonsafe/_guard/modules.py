@@ -12,7 +12,9 @@ from typing import Any
 from tritonsafe import _boot, _settings
 from tritonsafe._boot import OUR_PACKAGES, RUN_ROOT
 from tritonsafe._code import source
+from tritonsafe._errors import Mismatch
 from tritonsafe._guard import api, numba_support
+from tritonsafe._reporting import log
 
 #: The names of the modules that have been guarded.
 guarded: set[str] = set()
@@ -52,8 +54,17 @@ class GuardingLoader(SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType | None:
         stock = super().get_code(fullname)
-        guarded.add(fullname)
-        return stock and source.guarded_module(stock, self.get_data(self.path))
+        return stock and guarded_code(fullname, stock, self.get_data(self.path))
+
+
+def guarded_code(name: str, stock: CodeType, text: bytes) -> CodeType:
+    """The code to execute for module `name`."""
+    guarded.add(name)
+    try:
+        return source.guarded_module(stock, text)
+    except Mismatch as mismatch:
+        log.warn(f"{name} is not guarded: {mismatch}")
+        return stock
 
 
 def _adjust(spec: ModuleSpec) -> None:

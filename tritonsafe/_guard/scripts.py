@@ -11,7 +11,6 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from tritonsafe import _boot, _settings
-from tritonsafe._code import source
 from tritonsafe._guard import modules
 
 _replaced_mains: list[ModuleType] = []  # their frames are still running
@@ -34,7 +33,7 @@ def run(script: str) -> None:
         text = main.__loader__.get_data(path)
         code = compile(text, path, "exec", dont_inherit=True)
         if _settings.current.disable is not True:
-            code = source.guarded_module(code, text)
+            code = modules.guarded_code("__main__", code, text)
         exec(code, vars(main))
     except Exception as error:
         frames = error.__traceback__ and error.__traceback__.tb_next  # the script's alone

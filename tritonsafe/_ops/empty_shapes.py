@@ -11,15 +11,10 @@ def is_ambiguous(before: Sequence[int], shape: Sequence[int]) -> bool:
     return 0 in before and 0 in shape and [size for size in shape if size < 0] == [-1]
 
 
-def cancel_zeros(
-    before: Sequence[int], shape: Sequence[int], like: tuple[Sequence[int], Sequence[int]]
-) -> int | None:
-    """The `-1` that is left when the axes which are 0 in `like` are dropped from both shapes."""
-    if (len(before), len(shape)) != tuple(map(len, like)) or like[0].count(0) != like[1].count(0):
-        return None
-    have = math.prod(size for size, empty in zip(before, like[0]) if empty != 0)
-    known = math.prod(size for size, empty in zip(shape, like[1]) if empty > 0)
-    return have // known if known and have % known == 0 else None
+def cancel_zeros(before: Sequence[int], shape: Sequence[int]) -> int | None:
+    """The `-1` that is left when the zeros are dropped from both shapes, if they have as many."""
+    have, known = (math.prod(size for size in sizes if size > 0) for sizes in (before, shape))
+    return have // known if before.count(0) == shape.count(0) and have % known == 0 else None
 
 
 def with_minus_one_as(shape: Sequence[int], value: int) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tritonsafe._dispatch.availability import launcher
 from tritonsafe._dispatch.implementations import Arguments, Implementation, kernel, with_scratch
-from tritonsafe._dispatch.modes import how_to_run, is_recording_cuda_graph
+from tritonsafe._dispatch.modes import how_to_run, is_recording_cuda_graph, without_subclass
 from tritonsafe._dispatch.registry import Case, Op
 from tritonsafe._ops import samples
 from tritonsafe._ops.arguments import as_integer, require_choice, require_tensor
@@ -111,7 +111,9 @@ def _dispatch(boxes: Tensor, anchors: Tensor, options: Options, backend: str | N
     if len(boxes) == 0 or len(anchors) == 0:
         MATCH.require(backend, anchors.device)
         return dense.match_whole(boxes, anchors, options)
-    return MATCH(backend, anchors.device, boxes, anchors, options)
+    return MATCH(
+        backend, anchors.device, without_subclass(boxes), without_subclass(anchors), options
+    )
 
 
 def _run_compiled(

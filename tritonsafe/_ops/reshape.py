@@ -53,11 +53,7 @@ def _resolve_shape(x: Tensor, shape: int | Sequence[int], if_empty: int | None) 
     shape = [as_integer("each size in shape", size) for size in shape]
     if not empty_shapes.is_ambiguous(x.shape, shape):
         return shape
-    value = (
-        empty_shapes.cancel_zeros(x.shape, shape, (x.shape, shape))
-        if if_empty is None
-        else if_empty
-    )
+    value = empty_shapes.cancel_zeros(x.shape, shape) if if_empty is None else if_empty
     if value is None:
         raise RuntimeError(
             f"cannot reshape a tensor of shape {tuple(x.shape)} into {tuple(shape)}: it has no "

@@ -9,6 +9,7 @@ from tritonsafe import _boot, _settings
 from tritonsafe._code import changes
 from tritonsafe._errors import summary
 from tritonsafe._guard import modules
+from tritonsafe._guard.empty_step import hooks as empty_step_hooks
 from tritonsafe._patches import discovery
 from tritonsafe._patches.lifecycle import LivePlugin
 from tritonsafe._patches.types import Plugin
@@ -71,6 +72,7 @@ def deactivate() -> None:
     for plugin in stopping:
         plugin.stop("disabled", "by deactivate()")
     modules.stop()
+    empty_step_hooks.forget()
     changes.undo_all()
 
 

@@ -1,4 +1,4 @@
-"""What patched code calls.
+"""What the expressions of an `Intercept` or a `Fuse` patch pass through.
 
 While torch records a graph, each hook gives way to the stock code, unless its patch has asked
 `torch.compile` to break the graph for it or to trace it.
@@ -6,77 +6,41 @@ While torch records a graph, each hook gives way to the stock code, unless its p
 
 from __future__ import annotations
 
-from types import FunctionType
+import functools
 from typing import Any, Callable
 
-from tritonsafe._code.changes import Hook
-from tritonsafe._dispatch.modes import (
-    call_outside_graph,
-    called_by_framework,
-    how_to_run,
-    is_capturing,
-    is_dynamo_tracing,
-)
-from tritonsafe._errors import Mismatch, RequestedError, summary
-from tritonsafe._reporting import log
+from tritonsafe._dispatch.modes import call_outside_graph, is_capturing, is_dynamo_tracing
+from tritonsafe._errors import Mismatch, RequestedError
+from tritonsafe._patches.replacing import is_intended, write_counts
+from tritonsafe._patches.usage import PatchCall, Usage
 from tritonsafe_kernels.memory import is_out_of_memory
 
 
-class Usage:
-    """What has become of one patch since it was applied."""
-
-    def __init__(self, name: str, under_compile: str = "stock") -> None:
-        self.name, self.under_compile = name, under_compile
-        self.calls = 0
-        #: Why the patch has switched itself off.
-        self.fault: str | None = None
-        #: Why it last left a call to the stock code.
-        self.mismatch: str | None = None
+class _ExpressionHook:
+    def __reduce__(self) -> Any:
+        """In a function that is saved by value, it becomes one that returns its argument."""
+        return functools.partial, ({}.get, None)
 
 
-def _how_to_run(usage: Usage) -> str:
-    if usage.under_compile == "stock":
-        return "stock" if is_capturing() else "eager"
-    return how_to_run(usage.name, usage.under_compile == "trace")
+class Intercepting(_ExpressionHook):
+    def __init__(self, handler: Callable[[Any], Any], usage: Usage) -> None:
+        self.handler, self.usage = handler, usage
 
-
-def replacing(stock: FunctionType, replacement: Callable[..., Any], usage: Usage) -> Hook:
-    def attempt(args: Any, kwargs: Any) -> Any:
-        usage.calls += 1
-        try:
-            with called_by_framework:
-                return replacement(stock, *args, **kwargs)
-        except Mismatch as mismatch:
-            usage.mismatch = f"some calls ran the stock code: {mismatch}"
-        return stock(*args, **kwargs)
-
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        way = _how_to_run(usage)
-        if way == "stock":
-            return stock(*args, **kwargs)
-        if way == "traced":
-            try:
-                return replacement(stock, *args, **kwargs)
-            except Mismatch:
-                return stock(*args, **kwargs)
-        return (
-            attempt(args, kwargs)
-            if usage.under_compile == "stock"
-            else call_outside_graph(attempt, args, kwargs)
-        )
-
-    return hook
-
-
-def intercepting(handler: Callable[[Any], Any], usage: Usage) -> Hook:
-    def hook(value: Any) -> Any:
-        if is_capturing():
+    def __call__(self, value: Any) -> Any:
+        if is_capturing() or self.usage.fault:
             return value
-        usage.calls += 1
-        with called_by_framework:
-            return handler(value)
-
-    return hook
+        self.usage.calls += 1
+        writes = list(write_counts([value]))
+        try:
+            with PatchCall(self.usage):
+                return self.handler(value)
+        except Mismatch as mismatch:
+            self.usage.left_to_stock(mismatch)
+        except Exception as error:
+            if is_intended(error, self.handler) or writes != list(write_counts([value])):
+                raise
+            self.usage.switch_off("a handler", error)
+        return value
 
 
 class _Deferred:
@@ -104,17 +68,17 @@ class _Deferred:
 # `torch.compile` can trace in every version: torch 2.1 and 2.4 fail on a closure here.
 
 
-class Deferring:
+class Deferring(_ExpressionHook):
     """The hook around the producer."""
 
     def __init__(self, usage: Usage) -> None:
         self.usage = usage
 
     def __call__(self, producer: Callable[..., Any]) -> Callable[..., Any]:
-        return producer if _how_to_run(self.usage) == "stock" else _Producer(producer).defer
+        return producer if self.usage.how_to_run() == "stock" else _Producer(producer).defer
 
 
-class Fusing:
+class Fusing(_ExpressionHook):
     """The hook around the consumer."""
 
     def __init__(self, fused: Callable[..., Any], usage: Usage) -> None:
@@ -133,24 +97,23 @@ class Fusing:
         return consumer(call.make()) if result is NotImplemented else result
 
     def attempt(self, consumer: Callable[[Any], Any], call: _Deferred) -> Any:
-        usage, result = self.usage, NotImplemented
+        usage, patch, result = self.usage, PatchCall(self.usage), NotImplemented
         try:
             if usage.fault is None:
-                with called_by_framework:
+                with patch:
                     result = self.fused(call.producer, consumer, *call.args)
         except Mismatch as mismatch:
-            usage.mismatch = f"some calls ran the stock code: {mismatch}"
+            usage.left_to_stock(mismatch)
         except Exception as error:
             if isinstance(error, RequestedError) or is_out_of_memory(error):
                 raise
             # If the stock code raises too, the input is at fault and that is the error.
             result = consumer(call.make())
-            usage.fault = f"the stock code runs, because the fused code raised {summary(error)}"
-            log.warn(f"{usage.name}: {usage.fault}")
+            usage.switch_off("the fused code", error)
             return result
         if result is NotImplemented:
             return consumer(call.make())
-        usage.calls += 1
+        usage.calls += not patch.was_left_to_stock
         return result
 
 
@@ -170,6 +133,6 @@ class _Consumer:
         fusing, consumer = self.fusing, self.consumer
         if not isinstance(value, _Deferred):  # torch.compile may trace one half and not the other
             return consumer(value)
-        if is_dynamo_tracing() and _how_to_run(fusing.usage) == "traced":
+        if is_dynamo_tracing() and fusing.usage.how_to_run() == "traced":
             return fusing.trace(consumer, value)
         return call_outside_graph(fusing.attempt, consumer, value)

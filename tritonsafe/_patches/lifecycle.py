@@ -11,7 +11,9 @@ from tritonsafe._code import changes
 from tritonsafe._errors import Mismatch, summary
 from tritonsafe._guard.api import guard_each
 from tritonsafe._patches import hooks, selection
+from tritonsafe._patches.replacing import Replacing
 from tritonsafe._patches.types import Fuse, Intercept, Patch, Plugin, Replace
+from tritonsafe._patches.usage import Usage
 from tritonsafe._reporting import log
 
 
@@ -21,7 +23,7 @@ class LivePatch:
         self.module, _, self.qualname = patch.target.partition(":")
         #: waiting, applied, skipped, disabled or failed.
         self.state, self.detail = "waiting", f"{self.module} has not been imported"
-        self.usage = hooks.Usage(patch.target, getattr(patch, "under_compile", "stock"))
+        self.usage = Usage(patch.target, getattr(patch, "under_compile", "stock"))
         self._functions: list[FunctionType] = []
 
     @property
@@ -58,10 +60,8 @@ class LivePatch:
 
     def _apply(self, target: Any) -> None:
         patch: Any = self.patch
-        owner, functions = (
-            self.plugin.name,
-            changes.functions_of(target, self.qualname.split(".")[-1]),
-        )
+        owner = self.plugin.name
+        functions = changes.functions_of(target, self.qualname.split(".")[-1])
         is_class = isinstance(target, type)
         if not functions or (is_class and isinstance(patch, (Replace, Intercept, Fuse))):
             raise Mismatch("it is not a Python function")
@@ -76,7 +76,7 @@ class LivePatch:
             changes.replace(
                 functions[0],
                 owner,
-                lambda stock: hooks.replacing(stock, patch.replacement, self.usage),
+                lambda stock: Replacing(stock, patch.replacement, self.usage),
             )
         elif isinstance(patch, (Intercept, Fuse)):
             changes.intercept(functions[0], owner, self._select)
@@ -88,7 +88,7 @@ class LivePatch:
         patch = self.patch
         if isinstance(patch, Intercept):
             return [
-                (node, hooks.intercepting(handler, self.usage))
+                (node, hooks.Intercepting(handler, self.usage))
                 for text, handler in patch.handlers.items()
                 for node in selection.occurrences(definition, text)
             ]

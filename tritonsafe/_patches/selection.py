@@ -25,13 +25,18 @@ def occurrences(definition: ast.FunctionDef, text: str) -> list[ast.expr]:
     return found
 
 
+#: detectron2's and mmdet's. Any other wrapper might read the value that is never made.
+_TRANSPARENT_WRAPPER = "retry_if_cuda_oom"
+
+
 def _callee(node: Any, text: str) -> Any:
-    """The `f` of `f(...)` or of `wrapper(f)(...)`, if it is `text` and no keyword is passed."""
+    """The `f` of `f(...)` or `retry_if_cuda_oom(f)(...)`, if it is `text` and gets no keyword."""
     if not isinstance(node, ast.Call) or node.keywords:
         return None
     callee = node.func
     if isinstance(callee, ast.Call) and len(callee.args) == 1 and not _reads_as(callee, text):
-        callee = callee.args[0]
+        wrapper = getattr(callee.func, "id", None) or getattr(callee.func, "attr", None)
+        callee = callee.args[0] if wrapper == _TRANSPARENT_WRAPPER else callee
     return callee if _reads_as(callee, text) else None
 
 

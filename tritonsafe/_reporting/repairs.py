@@ -78,7 +78,13 @@ def report_repair(op: str, detail: str, error: BaseException | None = None) -> N
 
     Under `TRITONSAFE_ON_REPAIR=raise` this raises: `error`, the stock code's, if there is one.
     """
-    file, line = call_site()
+    record_repair(op, detail, call_site(), error)
+
+
+def record_repair(
+    op: str, detail: str, place: tuple[str, int], error: BaseException | None = None
+) -> None:
+    file, line = place
     mode = _settings.current.on_repair
     if mode == "raise":
         message = f"TRITONSAFE_ON_REPAIR=raise stopped a repair of {op} at {file}:{line}: {detail}"

@@ -11,46 +11,41 @@ from tritonsafe.plugin import count_boxes
 from tritonsafe_plugins import _matching
 from tritonsafe_plugins.maskrcnn_benchmark import visual_genome
 
-_MATCHER = "maskrcnn_benchmark.modeling.matcher:Matcher"
+#: Every version of maskrcnn-benchmark, Scene-Graph-Benchmark and relaug.
+_KNOWN = {
+    "iou": "ea7e2be159 0e814a7354",
+    "area": "edfd280fc7 ced86ae6af aabaa72eb1",
+    "convert": "e0de737582",
+    "Matcher.__call__": "3e5bea2e07 caae56adb9",
+    "set_low_quality_matches_": "d665e64ecb",
+}
+
+
+class _Matching(_matching.IndexMatching):
+    known, rules, pad = _KNOWN, "maskrcnn_benchmark", 1
+
+    def __init__(self, iou: Any, matcher: Any, like: Any) -> None:
+        super().__init__(iou, matcher)
+        self.like = like
+
+    def code(self) -> dict[str, Any]:
+        return {**super().code(), "area": self.like.area, "convert": self.like.convert}
+
+    def overlaps(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
+        return self.iou(*(type(self.like)(x, self.like.size, "xyxy") for x in (boxes, anchors)))
 
 
 def _match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors: Any) -> Any:
     count_boxes(len(boxes))
-    if boxes.size != anchors.size or not _matching.is_worth_fusing(boxes.bbox, anchors.bbox):
+    if boxes.size != anchors.size or type(boxes) is not type(anchors):
         return NotImplemented
-    _matching.require_stock(iou, "maskrcnn_benchmark.structures.boxlist_ops:boxlist_iou")
-    _matching.require_stock(
-        type(matcher).__call__,
-        f"{_MATCHER}.__call__",
-        only="BELOW_LOW_THRESHOLD BETWEEN_THRESHOLDS Matcher ValueError allow_low_quality_matches "
-        "clone high_threshold low_threshold max numel set_low_quality_matches_ shape",
-    )
-    _matching.require_stock(
-        matcher.set_low_quality_matches_,
-        f"{_MATCHER}.set_low_quality_matches_",
-        only="max nonzero torch where",
-    )
-
-    def of_tensors(*tensors: Tensor) -> Tensor:
-        return iou(*(type(boxes)(x, boxes.size, mode="xyxy") for x in tensors))
-
     corners = boxes.convert("xyxy").bbox, anchors.convert("xyxy").bbox
-    low_quality = "ties" if matcher.allow_low_quality_matches else None
-    ours, stock = _matching.checked_indices(
-        of_tensors, matcher, iou, "maskrcnn_benchmark", low_quality
-    )
-    found = _matching.stock_while_it_fits(
-        lambda: matcher(iou(boxes, anchors)), *corners, suits_kernel=True
-    )
-    return _matching.run(ours, stock, *corners)[0] if found is None else found
+    return _Matching(iou, matcher, boxes)(*corners, as_called=lambda: matcher(iou(boxes, anchors)))
 
 
 def _fuse(target: str) -> Fuse:
-    reason = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
-    target = f"maskrcnn_benchmark.modeling.{target}"
-    return Fuse(
-        target, reason, "boxlist_iou", "self.proposal_matcher", _match, under_compile="break"
-    )
+    target, matcher = f"maskrcnn_benchmark.modeling.{target}", "self.proposal_matcher"
+    return Fuse(target, _matching.CROWDED, "boxlist_iou", matcher, _match, under_compile="break")
 
 
 plugin = Plugin(

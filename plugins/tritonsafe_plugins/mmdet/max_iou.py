@@ -4,116 +4,217 @@ from __future__ import annotations
 
 import copy
 from functools import partial
+from inspect import isfunction
 from types import SimpleNamespace
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
 
 import tritonsafe
 from tritonsafe.plugin import Mismatch, count_boxes, expect
-from tritonsafe_plugins import _matching
+from tritonsafe_plugins import _matching, _probes
 
 V3 = "mmdet.models.task_modules.assigners.max_iou_assigner"
 V2 = "mmdet.core.bbox.assigners.max_iou_assigner"
 
-_ASSIGN = (
-    "cpu device gpu_assign_thr gt_inds ignore_iof_thr ignore_wrt_candidates labels max "
-    "max_overlaps numel shape to"
-)
-CHECK_V3 = expect(
-    params="self pred_instances gt_instances gt_instances_ignore kwargs",
-    uses="assign_wrt_overlaps iou_calculator",
-    only=f"{_ASSIGN} bboxes priors perm_repeat_bboxes perm_repeat_gt_cfg",
-)
-CHECK_V2 = expect(
-    params="self bboxes gt_bboxes gt_bboxes_ignore gt_labels",
-    uses="assign_wrt_overlaps iou_calculator",
-    only=_ASSIGN,
-)
+CHECK_V3 = expect(params="self pred_instances gt_instances gt_instances_ignore kwargs")
+CHECK_V2 = expect(params="self bboxes gt_bboxes gt_bboxes_ignore gt_labels")
+
+#: mmdet 2.11 to 3.3, onedl-mmdetection 3.5, and mmrotate 0.2 and 0.3.
+_KNOWN = {
+    "assign": "48b66f120c 6e13221b94 afb18db3f8",
+    "assign_wrt_overlaps": "8aaac9fa4d 5b248a36dc",
+    "iou_calculator": "eeb0e984dc b2d95c4514 b801122eba 1fe19788de",
+    "bbox_overlaps": "67d203c14d 338dc83177",
+    "rbbox_overlaps": "0e1ac3b8e9",
+    "cast_tensor_type": "e47feefe9d",
+    "fp16_clamp": "8ea77ada3b",
+    "get_box_tensor": "e2b39c315c",
+    "perm_repeat_bboxes": None,  # ours calls it too
+    "box_iou_rotated": None,
+}
 
 _OPTIONS = (
     "pos_iou_thr neg_iou_thr min_pos_iou gt_max_assign_all ignore_iof_thr ignore_wrt_candidates "
     "match_low_quality"
 )
 
-#: The IoU calculators in which each pair stands alone, with the columns that they read.
-_CALCULATORS = {
-    "mmdet.models.task_modules.assigners.iou2d_calculator:BboxOverlaps2D.__call__": 4,
-    "mmdet.core.bbox.iou_calculators.iou2d_calculator:BboxOverlaps2D.__call__": 4,
-    "mmrotate.core.bbox.iou_calculators.rotate_iou2d_calculator:RBboxOverlaps2D.__call__": 5,
-}
-
-#: The stock method, as a function of an assigner, boxes, anchors, labels and regions to ignore.
-Reference = Callable[[Any, Any, Any, Any, Any], Any]
-
 
 def assign_v3(stock: Any, assigner: Any, pred: Any, gt: Any, ignored: Any, **kwargs: Any) -> Any:
-    def reference(assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
+    def call(assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
         ignored = None if regions is None else SimpleNamespace(bboxes=regions)
         gt = SimpleNamespace(bboxes=boxes, labels=labels)
         return stock(assigner, SimpleNamespace(priors=anchors), gt, ignored)
 
-    regions = None if ignored is None else ignored.bboxes
+    _matching.require_attributes(gt, "bboxes labels")
+    _matching.require_attributes(pred, "priors")
     as_called = partial(stock, assigner, pred, gt, ignored, **kwargs)
-    return _assign(as_called, reference, assigner, gt.bboxes, pred.priors, gt.labels, regions)
+    regions = getattr(ignored, "bboxes", None)
+    return _Assigning(stock, call, assigner).assign(
+        gt.bboxes, pred.priors, gt.labels, regions, as_called
+    )
 
 
 def assign_v2(
     stock: Any, assigner: Any, anchors: Any, boxes: Any, regions: Any, labels: Any
 ) -> Any:
-    def reference(assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
+    def call(assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
         return stock(assigner, anchors, boxes, regions, labels)
 
     as_called = partial(stock, assigner, anchors, boxes, regions, labels)
-    return _assign(as_called, reference, assigner, boxes, anchors, labels, regions)
+    return _Assigning(stock, call, assigner).assign(boxes, anchors, labels, regions, as_called)
 
 
-def _assign(
-    as_called: partial[Any],
-    reference: Reference,
-    assigner: Any,
-    boxes: Any,
-    anchors: Any,
-    labels: Any,
-    regions: Any,
-) -> Any:
-    """The `AssignResult`. `as_called` is the stock method with the caller's own arguments."""
-    stock = as_called.func
-    count_boxes(len(boxes))
-    perturbs = getattr(assigner, "perm_repeat_gt_cfg", None) is not None
-    if perturbs and not isinstance(boxes, Tensor):
-        return as_called()
-    boxes, anchors, regions = (getattr(x, "tensor", x) for x in (boxes, anchors, regions))
-    if not (assigner.ignore_iof_thr > 0 and regions is not None and regions.numel()):
-        regions = None
-    if not _matching.is_worth_fusing(boxes, anchors):
-        return as_called()
-    job = _Job(stock, reference, assigner)
-    if not job.takes(boxes, anchors, labels, regions):
-        return as_called()
-    job.require_agreement()
+class _Assigning(_matching.Matching):
+    """The arguments are boxes, anchors, the boxes' labels, and the regions to ignore."""
 
-    # gpu_assign_thr exists to save memory, and plain float32 has the same bits on either device.
-    device = anchors.device
-    suits_kernel = job.is_plain and boxes.dtype == anchors.dtype == torch.float32
-    if not 0 < assigner.gpu_assign_thr < len(boxes):
-        found = _matching.stock_while_it_fits(as_called, boxes, anchors, suits_kernel)
-        if found is not None:
-            return found
-    elif perturbs or not suits_kernel:
-        boxes, anchors = boxes.cpu(), anchors.cpu()
-    labels, regions = (x if x is None else x.to(anchors.device) for x in (labels, regions))
-    if perturbs:
-        perturb = stock.__globals__["perm_repeat_bboxes"]
-        boxes = perturb(boxes, assigner.iou_calculator, assigner.perm_repeat_gt_cfg)
+    known = _KNOWN
 
-    ours, slow = (partial(way, labels=labels, regions=regions) for way in (job.ours, job.stock))
-    indices, overlaps, classes = _matching.run(ours, slow, boxes, anchors)
-    if torch.is_grad_enabled() and (boxes.requires_grad or anchors.requires_grad):
-        overlaps = _StockGradient.apply(overlaps, slow, boxes, anchors)
-    moved = [x if x is None else x.to(device) for x in (indices, overlaps, classes)]
-    return stock.__globals__["AssignResult"](len(boxes), *moved)
+    def __init__(self, method: Any, call: Callable[..., Any], assigner: Any) -> None:
+        """`call` is the stock `method`, as a function of an assigner and those arguments."""
+        _matching.require_attributes(assigner, f"{_OPTIONS} iou_calculator")
+        negative = assigner.neg_iou_thr
+        cuts = [assigner.pos_iou_thr, *(negative if isinstance(negative, tuple) else [negative])]
+        super().__init__(assigner.iou_calculator, assigner, [*cuts, assigner.min_pos_iou])
+        self.method, self.call = method, call
+        self.columns = 5 if type(self.iou).__name__ == "RBboxOverlaps2D" else 4
+        self.is_plain = self.columns == 4 and getattr(self.iou, "dtype", None) != "fp16"
+        self.perturbation = getattr(assigner, "perm_repeat_gt_cfg", None)
+
+    def assign(self, boxes: Any, anchors: Any, labels: Any, regions: Any, as_called: Any) -> Any:
+        count_boxes(len(boxes))
+        if self.perturbation is not None and not isinstance(boxes, Tensor):
+            return as_called()
+        boxes, anchors, regions = (getattr(x, "tensor", x) for x in (boxes, anchors, regions))
+        if not (self.matcher.ignore_iof_thr > 0 and regions is not None and regions.numel()):
+            regions = None
+        return self(boxes, anchors, labels, regions, as_called=as_called)
+
+    def code(self) -> dict[str, Any]:
+        return {
+            "assign": self.method,
+            "assign_wrt_overlaps": self.matcher.assign_wrt_overlaps,
+            "iou_calculator": self.iou if isfunction(self.iou) else type(self.iou).__call__,
+        }
+
+    def settings(self) -> str:
+        options = [getattr(self.matcher, name) for name in _OPTIONS.split()]
+        return str([options, self.perturbation, self.is_plain, getattr(self.iou, "scale", None)])
+
+    def probes(self) -> Iterator[tuple[Any, ...]]:
+        # One region covers an anchor by exactly the threshold, and an anchor covers another so.
+        wide, narrow = _probes.on_thresholds([self.matcher.ignore_iof_thr], pad=0, top=200)
+        regions = _probes.with_columns(torch.cat([wide[1:], narrow[:1]]), self.columns)
+        covered = _probes.with_columns(torch.cat([wide[:1], narrow[4:]]), self.columns)
+        for boxes, anchors in super().probes():
+            labels = torch.arange(len(boxes), device="cpu") * 2
+            yield boxes, anchors, labels, None
+            if self.matcher.ignore_iof_thr > 0 and self.matcher.min_pos_iou >= 0:
+                yield (
+                    boxes,
+                    torch.cat([anchors, covered]),
+                    labels,
+                    torch.cat([anchors[[60, 120]], regions]),
+                )
+
+    def stock(self, *args: Any) -> Any:
+        return self.call(self.matcher, *args)
+
+    def overlaps(self, boxes: Tensor, anchors: Tensor, *rest: Any) -> Any:
+        matrix, (_, regions) = self.iou(boxes, anchors), rest
+        if regions is None:
+            return matrix
+        return matrix.masked_fill(
+            self._iof(regions, anchors).amax(0) > self.matcher.ignore_iof_thr, -1
+        )
+
+    def comparable(self, result: Any) -> Any:
+        return result.gt_inds, result.max_overlaps + 0, result.labels  # ours has no -0.0
+
+    def joined(self, tensors: list[Any], like: Any) -> Any:
+        like.gt_inds, like.max_overlaps, like.labels = tensors
+        return like
+
+    def suits_kernel(self, boxes: Tensor, anchors: Tensor) -> bool:
+        return self.is_plain and super().suits_kernel(boxes, anchors)
+
+    def _goes_to_the_cpu(self, boxes: Tensor) -> bool:
+        return bool(0 < self.matcher.gpu_assign_thr < len(boxes))
+
+    def is_quicker(self, boxes: Tensor, anchors: Tensor, *_: Any) -> bool:
+        return self._goes_to_the_cpu(boxes) or super().is_quicker(boxes, anchors)
+
+    def ours(self, boxes: Tensor, anchors: Tensor, labels: Any, regions: Any) -> Any:
+        self._require_supported(boxes, anchors, labels, regions)
+        device, perturbs = anchors.device, self.perturbation is not None
+        # gpu_assign_thr only saves memory, and plain float32 has the same bits on either device.
+        if self._goes_to_the_cpu(boxes) and (perturbs or not self.suits_kernel(boxes, anchors)):
+            boxes, anchors = boxes.cpu(), anchors.cpu()
+        labels, regions = (x if x is None else x.to(anchors.device) for x in (labels, regions))
+        if perturbs:
+            boxes = self.method.__globals__["perm_repeat_bboxes"](
+                boxes, self.iou, self.perturbation
+            )
+
+        indices, overlaps = self._match(boxes, anchors, regions)
+        if torch.is_grad_enabled() and (boxes.requires_grad or anchors.requires_grad):
+            unperturbed = copy.copy(self.matcher)
+            unperturbed.perm_repeat_gt_cfg = None
+            stock = partial(self.call, unperturbed, labels=labels, regions=regions)
+            overlaps = _StockGradient.apply(overlaps, stock, boxes, anchors)
+        if labels is not None:
+            labels = torch.cat([labels.new_full((2,), -1), labels]).index_select(0, indices + 1)
+        moved = [x if x is None else x.to(device) for x in (indices, overlaps, labels)]
+        return self.method.__globals__["AssignResult"](len(boxes), *moved)
+
+    def _require_supported(self, boxes: Tensor, anchors: Tensor, labels: Any, regions: Any) -> None:
+        tensors = [boxes, anchors] if regions is None else [boxes, anchors, regions]
+        if not all(x.dim() == 2 and x.shape[1] - self.columns in (0, 1) for x in tensors):
+            raise Mismatch(f"the boxes do not have {self.columns} columns")
+        if labels is not None and (labels.dtype, labels.shape) != (torch.int64, boxes.shape[:1]):
+            raise Mismatch("the labels are not one int64 for each box")
+        if regions is not None and self.matcher.min_pos_iou < 0:
+            raise Mismatch("min_pos_iou is negative, so ignored anchors can be matched")
+
+    @torch.no_grad()
+    def _match(self, boxes: Tensor, anchors: Tensor, regions: Any) -> tuple[Tensor, Tensor]:
+        assigner, anchors, ignored = self.matcher, anchors[:, : self.columns], None
+        if regions is not None:
+            ignored = tritonsafe.match_boxes(
+                regions[:, : self.columns],
+                anchors,
+                rules="mmdet",
+                over="anchor" if assigner.ignore_wrt_candidates else "box",
+                iou=None if self.is_plain else self._iof,
+            ).iou > float(assigner.ignore_iof_thr)
+        ties = "ties" if assigner.gt_max_assign_all else "first"
+        found = tritonsafe.match_boxes(
+            boxes[:, : self.columns],
+            anchors,
+            rules="mmdet",
+            **self._bands(),
+            low_quality=ties if assigner.match_low_quality else None,
+            min_iou=max(float(assigner.min_pos_iou), 0.0),
+            ignore=ignored,
+            iou=None if self.is_plain else self.iou,
+        )
+        return found.box.mul_(found.label == 1).add_(found.label), found.iou  # -1, 0, or box + 1
+
+    def _bands(self) -> dict[str, Any]:
+        """Only a float or a tuple makes negatives, and being positive comes first."""
+        positive, negative = self.matcher.pos_iou_thr, self.matcher.neg_iou_thr
+        low, high = (0.0, negative) if isinstance(negative, float) else (positive, positive)
+        if isinstance(negative, tuple):
+            low, high = negative
+        cuts = sorted({low, high, positive})
+        labels = [1 if cut >= positive else 0 if low <= cut < high else -1 for cut in cuts]
+        return {"thresholds": cuts, "labels": [-1, *labels]}
+
+    def _iof(self, regions: Tensor, anchors: Tensor) -> Any:
+        if self.matcher.ignore_wrt_candidates:
+            return self.iou(anchors, regions, mode="iof").t()
+        return self.iou(regions, anchors, mode="iof")
 
 
 class _StockGradient(torch.autograd.Function):
@@ -123,7 +224,7 @@ class _StockGradient(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, overlaps: Tensor, stock: _matching.Matcher, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, overlaps: Tensor, stock: Any, *inputs: Tensor) -> Tensor:
         ctx.stock = stock
         ctx.save_for_backward(*inputs)
         return overlaps.clone()
@@ -135,98 +236,8 @@ class _StockGradient(torch.autograd.Function):
             inputs = [x.view_as(x) for x in ctx.saved_tensors]
             wanted = [x for x in inputs if x.requires_grad]
             found = list(
-                torch.autograd.grad(ctx.stock(*inputs)[1], wanted, grads, create_graph=again)
+                torch.autograd.grad(
+                    ctx.stock(*inputs).max_overlaps, wanted, grads, create_graph=again
+                )
             )
         return (None, None, *(found.pop(0) if x.requires_grad else None for x in inputs))
-
-
-class _Job:
-    """One assigner's options, in the terms of `match_boxes`."""
-
-    def __init__(self, stock: Any, reference: Reference, assigner: Any) -> None:
-        self.reference, self.calculator = reference, assigner.iou_calculator
-        _matching.require_stock(
-            assigner.assign_wrt_overlaps,
-            f"{stock.__globals__['__name__']}:MaxIoUAssigner.assign_wrt_overlaps",
-            only="AssignResult float gt_max_assign_all isinstance len long match_low_quality max "
-            "min_pos_iou neg_iou_thr new_full new_zeros nonzero numel pos_iou_thr range size "
-            "squeeze torch tuple",
-        )
-        call = type(self.calculator).__call__
-        target = f"{getattr(call, '__module__', '')}:{call.__qualname__}"
-        if target not in _CALCULATORS:
-            raise Mismatch(f"{self.calculator!r:.80} is not a known IoU calculator")
-        _matching.require_stock(call, target)
-        self.columns = _CALCULATORS[target]
-        self.is_plain = self.columns == 4 and self.calculator.dtype != "fp16"
-        self.assigner = copy.copy(assigner)
-        self.assigner.perm_repeat_gt_cfg = None  # it draws random numbers, so it runs once only
-
-    def takes(self, boxes: Tensor, anchors: Tensor, labels: Any, regions: Any) -> bool:
-        tensors = [boxes, anchors] if regions is None else [boxes, anchors, regions]
-        return (
-            all(x.dim() == 2 and x.shape[1] - self.columns in (0, 1) for x in tensors)
-            and (labels is None or (labels.dtype, labels.shape) == (torch.int64, boxes.shape[:1]))
-            # If every anchor is ignored, a box's best overlap is -1.
-            and (regions is None or self.assigner.min_pos_iou >= 0)
-        )
-
-    def require_agreement(self) -> None:
-        def with_extras(match: Callable[..., Any]) -> _matching.Matcher:
-            def probe(boxes: Tensor, anchors: Tensor) -> Any:
-                ignores = self.assigner.ignore_iof_thr > 0 and self.assigner.min_pos_iou >= 0
-                labels = torch.arange(len(boxes), device="cpu") * 2
-                return match(boxes, anchors, labels, anchors[[60, 120]] if ignores else None)
-
-            return probe
-
-        options = [getattr(self.assigner, name) for name in _OPTIONS.split()]
-        identity = type(self.assigner), type(self.calculator), str([options, vars(self.calculator)])
-        _matching.require_agreement(
-            identity, with_extras(self.ours), with_extras(self.stock), self.columns
-        )
-
-    def stock(self, boxes: Tensor, anchors: Tensor, labels: Any, regions: Any) -> tuple[Any, ...]:
-        result = self.reference(self.assigner, boxes, anchors, labels, regions)
-        return result.gt_inds, result.max_overlaps + 0, result.labels
-
-    def ours(self, boxes: Tensor, anchors: Tensor, labels: Any, regions: Any) -> tuple[Any, ...]:
-        assigner, columns = self.assigner, self.columns
-        ties = "ties" if assigner.gt_max_assign_all else "first"
-        found = tritonsafe.match_boxes(
-            *(boxes[:, :columns], anchors[:, :columns]),
-            rules="mmdet",
-            **self._bands(),
-            low_quality=ties if assigner.match_low_quality else None,
-            min_iou=max(float(assigner.min_pos_iou), 0.0),
-            ignore=None
-            if regions is None
-            else self._ignored(regions[:, :columns], anchors[:, :columns]),
-            iou=None if self.is_plain else self.calculator,
-        )
-        indices = found.box.mul_(found.label == 1).add_(found.label)  # -1, 0, or the box plus 1
-        if labels is not None:
-            labels = torch.cat([labels.new_full((2,), -1), labels]).index_select(0, indices + 1)
-        return indices, found.iou, labels
-
-    def _bands(self) -> dict[str, Any]:
-        """Only a float or a tuple makes negatives, and being positive comes first."""
-        positive, negative = self.assigner.pos_iou_thr, self.assigner.neg_iou_thr
-        low, high = (0.0, negative) if isinstance(negative, float) else (positive, positive)
-        if isinstance(negative, tuple):
-            low, high = negative
-        cuts = sorted({low, high, positive})
-        labels = [1 if cut >= positive else 0 if low <= cut < high else -1 for cut in cuts]
-        return {"thresholds": cuts, "labels": [-1, *labels]}
-
-    def _ignored(self, regions: Tensor, anchors: Tensor) -> Tensor:
-        of_anchor = self.assigner.ignore_wrt_candidates
-
-        def iof(regions: Tensor, anchors: Tensor) -> Any:
-            if of_anchor:
-                return self.calculator(anchors, regions, mode="iof").t()
-            return self.calculator(regions, anchors, mode="iof")
-
-        over, iou = "anchor" if of_anchor else "box", None if self.is_plain else iof
-        covered = tritonsafe.match_boxes(regions, anchors, rules="mmdet", over=over, iou=iou).iou
-        return covered > float(self.assigner.ignore_iof_thr)

@@ -1,0 +1,48 @@
+"""How much of the host's memory is free. Asking for more can get the process killed."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from pathlib import Path
+from typing import Iterator
+
+#: Less than this is taken to be there, which spares ordinary calls the reading of files.
+_ALWAYS_THERE = 2**28
+
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+
+#: A control group's limit, its use, and the file cache that counts as use: versions 2 and 1.
+_VERSION_2 = "memory.max", "memory.current", r"^(?:in)?active_file (\d+)"
+_VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?active_file (\d+)"
+
+
+def has_room(size: float) -> bool:
+    return size < _ALWAYS_THERE or size < free_bytes()
+
+
+def free_bytes() -> float:
+    """Infinite on systems other than Linux, where it is not known."""
+    try:
+        machine = _total(_PROC / "meminfo", r"^(?:MemAvailable|SwapFree): *(\d+)") * 1024
+        return min([machine or math.inf, *_free_in_control_groups()])
+    except OSError:
+        return math.inf
+
+
+def _total(file: Path, pattern: str) -> int:
+    return sum(map(int, re.findall(pattern, file.read_text(), re.M)))
+
+
+def _free_in_control_groups() -> Iterator[int]:
+    """Containers and cluster jobs have a limit on the process's group, or on one above it."""
+    groups = _PROC / "self" / "cgroup"
+    text = groups.read_text() if groups.exists() else ""
+    for controller, path in re.findall(r"^\d+:(memory|):/(.*)", text, re.M):
+        limit, use, cache = _VERSION_1 if controller else _VERSION_2
+        for group in (Path(path), *Path(path).parents):
+            folder = _CGROUPS / controller / group
+            with contextlib.suppress(OSError, ValueError):  # it is not mounted, or says "max"
+                most, used = (int((folder / name).read_text()) for name in (limit, use))
+                yield most - used + _total(folder / "memory.stat", cache)

@@ -1,0 +1,82 @@
+"""The step that is being watched, and when it ends."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from tritonsafe._dispatch.modes import is_plain
+from tritonsafe._errors import add_note
+from tritonsafe._reporting.repairs import call_site
+
+#: A step that has this many backward passes is taken to be over.
+_MOST_BACKWARD_PASSES = 8
+
+
+class Watch:
+    def __init__(self, error: Exception, sites: set[str]) -> None:
+        self._kind, self._args, self._place = type(error), error.args, call_site()
+        #: The lines that have been repaired.
+        self.sites = sites
+        self.zeroes_means = True
+        self.backward_passes = 0
+        #: A `GradScaler` skips a step whose gradients are not finite, and expects some.
+        self.has_scaler = False
+        self.has_stopped = False
+
+    def require_finite(self, what: str, x: Any) -> None:
+        if not isinstance(x, Tensor) or not is_plain(x) or bool(x.isfinite().all()):
+            return
+        self.has_stopped = True
+        error = self._kind(*self._args)
+        add_note(
+            error,
+            "this error, at {}:{}, was repaired, but then ".format(*self._place)
+            + f"{what} was not finite, probably from a division by a count of zero. No gradient "
+            "has been written. Handle a batch with no objects there, as with `max(count, 1)`.",
+        )
+        raise error
+
+
+current: Watch | None = None
+
+
+def start(site: str, error: Exception, mean: Callable[..., Any]) -> None:
+    """`mean` is the tensors' method for as long as means are zeroed."""
+    global current
+    current = Watch(error, {site} | (current.sites if current else set()))
+    if "mean" not in vars(Tensor):
+        Tensor.mean = mean  # type: ignore[method-assign]
+
+
+def note_full_batch(site: str) -> None:
+    """A line has had a batch that is not empty. After a backward pass, that begins a new step."""
+    watch = current
+    if watch is not None and site in watch.sites:
+        if watch.backward_passes:
+            end()
+        elif not torch.is_grad_enabled():  # an evaluation, which has no backward pass
+            stop_zeroing_means()
+
+
+def note_backward_pass() -> None:
+    watch = current
+    if watch is not None:
+        watch.backward_passes += 1
+        if watch.backward_passes >= _MOST_BACKWARD_PASSES:
+            end()
+
+
+def stop_zeroing_means() -> None:
+    if watch := current:
+        watch.zeroes_means = False
+    if getattr(vars(Tensor).get("mean"), "__module__", "").startswith("tritonsafe."):
+        del Tensor.mean
+
+
+def end() -> None:
+    global current
+    stop_zeroing_means()
+    current = None

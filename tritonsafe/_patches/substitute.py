@@ -1,0 +1,296 @@
+"""Running our code in the place of a framework's, in two tiers. docs/plugins.md is the guide."""
+
+from __future__ import annotations
+
+import abc
+import math
+import traceback
+from functools import partial
+from typing import Any, Callable, ClassVar, Hashable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tritonsafe import _settings
+from tritonsafe._code.fingerprint import unknown_code
+from tritonsafe._dispatch import host_memory, random_state, verification
+from tritonsafe._dispatch.modes import has_plain_arithmetic
+from tritonsafe._errors import Mismatch, RequestedError, add_note, summary
+from tritonsafe._patches.usage import current_call
+from tritonsafe._reporting import log
+from tritonsafe._reporting.repairs import report_repair
+from tritonsafe_kernels.memory import is_out_of_memory
+
+Function = Callable[..., Any]
+
+
+class Substitute(abc.ABC):
+    """Our code in the place of a framework's. Subclass it, and call an instance from a patch.
+
+    The fast tier runs `ours` where the installed code is `known` and the probes agree. Any other
+    code runs as stock while it fits. The rescue tier takes over when it does not: with `ours` if
+    the probes agree, or else with `in_pieces` if they agree with that.
+
+    Each method takes the arguments of the call, of which at least one is a tensor. None may change
+    its arguments, so that another can take over from it.
+    """
+
+    #: What the log calls a rescue.
+    op: ClassVar[str]
+    #: For each name in `code`, and each global that those functions read: its fingerprints between
+    #: spaces, or None if it plays no part in the result.
+    known: ClassVar[Mapping[str, str | None]] = {}
+    #: A call for which `stock_bytes` is less goes straight to the stock code.
+    least_bytes: ClassVar[float] = 0
+
+    @abc.abstractmethod
+    def stock(self, *args: Any, **_: Any) -> Any:
+        """The result from the installed code."""
+
+    @abc.abstractmethod
+    def ours(self, *args: Any, **_: Any) -> Any:
+        """The same result. It may raise `Mismatch` for arguments that it does not take."""
+
+    @abc.abstractmethod
+    def stock_bytes(self, *args: Any, **_: Any) -> float:
+        """About the stock code's peak memory, or `math.inf` if it would fail with any amount."""
+
+    @abc.abstractmethod
+    def code(self) -> Mapping[str, Any]:
+        """The installed functions and methods that `ours` stands for, by their names in `known`."""
+
+    @abc.abstractmethod
+    def probes(self) -> Iterable[Sequence[Any]]:
+        """Small arguments on the CPU that have ties, and that land exactly on each threshold."""
+
+    def settings(self) -> Hashable:
+        """Whatever besides the code decides the result. The probes run again when it changes."""
+        return ()
+
+    def is_quicker(self, *args: Any, **_: Any) -> bool:
+        """Whether `ours` is the better choice even though the stock code would fit."""
+        return True
+
+    def in_pieces(self, *args: Any, **_: Any) -> Any:
+        """The result from the stock code alone, given a part of the input at a time.
+
+        It is called as `in_pieces(stock, scratch, *arguments)`. Each part should take about
+        `scratch` bytes, and that `stock` refuses one which would not fit.
+        """
+        raise Mismatch("it cannot be run in pieces")
+
+    def comparable(self, result: Any) -> Any:
+        """A result as tensors, which may be in tuples, lists and dicts."""
+        return result
+
+    def describe(self, *args: Any, **_: Any) -> str:
+        """The size of the call, for the log."""
+        return " and ".join(str(tuple(x.shape)) for x in args if isinstance(x, Tensor))
+
+    @property
+    def scratch(self) -> int:
+        """The bytes of temporary memory that `TRITONSAFE_SCRATCH_MB` allows."""
+        return _settings.current.scratch
+
+    def has_fast_tier(self) -> bool:
+        """For a traced patch, which cannot call the instance and so has no rescue either."""
+        if reason := _why_not_fast(self):
+            message = f"{self.op} is not protected in compiled code, because {reason}"
+            log.warn_once((type(self), reason), message)
+        return not reason
+
+    def __call__(self, *args: Any, as_called: Callable[[], Any] | None = None) -> Any:
+        """The result. `as_called` makes the caller's own call, if `stock` only imitates it."""
+        return _Call(self, args, as_called or partial(self.stock, *args)).run()
+
+
+#: For a kind of substitute, its code and its settings: why `ours` may not be used, or None.
+_verdicts: dict[object, str | None] = {}
+
+
+def _key(substitute: Substitute) -> object:
+    functions = (getattr(thing, "__func__", thing) for thing in substitute.code().values())
+    code = tuple(getattr(function, "__code__", None) for function in functions)
+    return type(substitute), code, substitute.settings()
+
+
+def _why_not_fast(substitute: Substitute) -> str | None:
+    if unknown := unknown_code(substitute.code(), substitute.known):
+        return f"the plugin does not know this version of {', '.join(unknown)}"
+    key = _key(substitute)
+    if key not in _verdicts:
+        _verdicts[key] = _probe(substitute, "ours")
+    return _verdicts[key]
+
+
+def _probe(substitute: Substitute, way: str) -> str | None:
+    """How `way` differs from the stock code on the probes, in its result or its random numbers."""
+    start = random_state.now()
+
+    def outcome(function: Function, args: Sequence[Any]) -> Any:
+        with torch.no_grad(), random_state.replayed(start):
+            return substitute.comparable(function(*args)), torch.get_rng_state()
+
+    try:
+        with random_state.replayed(start):
+            probes = list(substitute.probes())
+        for args in probes:
+            function = substitute.ours
+            if way == "in_pieces":
+                quarter = int(substitute.stock_bytes(*args) / 4)
+                function = partial(substitute.in_pieces, substitute.stock, quarter)
+            if verification.difference(outcome(function, args), outcome(substitute.stock, args)):
+                return "the installed code follows rules of its own"
+    except RequestedError:
+        raise
+    except Mismatch as mismatch:
+        return str(mismatch)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"a probe raised {summary(error)}"
+    return None if probes else "there are no probes"
+
+
+def _is_too_large(error: Exception) -> bool:
+    return is_out_of_memory(error) or "INT_MAX" in str(error)
+
+
+class _Call:
+    """One call of a substitute."""
+
+    def __init__(self, substitute: Substitute, args: Sequence[Any], as_called: Function) -> None:
+        self.substitute, self.args, self.as_called = substitute, args, as_called
+        self.patch = current_call(substitute.op)
+        self.is_fast = False
+        #: Why each way that has been tried gave no result.
+        self.refusals: dict[str, str] = {}
+        self.has_ours_failed = False
+
+    def run(self) -> Any:
+        needs = self.substitute.stock_bytes(*self.args)
+        if needs < self.substitute.least_bytes:
+            return self._run_stock()
+        self._set_tier(self._why_tensors_are_odd() or _why_not_fast(self.substitute))
+        result = self._run_large(needs)
+        if self.has_ours_failed:  # had the stock code raised too, the input would be at fault
+            _verdicts[_key(self.substitute)] = self.refusals["ours"]
+            self._set_tier(self.refusals["ours"])
+        return result
+
+    def _run_large(self, needs: float) -> Any:
+        fits = self._fits(needs)
+        if self.is_fast and (not fits or self.substitute.is_quicker(*self.args)):
+            result = self._run_fast(needs)
+            if "ours" not in self.refusals:
+                return result if fits else self._reported(result, "ours", needs, None)
+        if not fits:
+            return self._rescue(needs, None)
+        try:
+            return self._run_stock()
+        except (RuntimeError, MemoryError) as error:
+            if not _is_too_large(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the tensors that did fit
+            return self._rescue(needs, error)
+
+    def _rescue(self, needs: float, error: Exception | None) -> Any:
+        substitute = self.substitute
+        in_pieces = partial(substitute.in_pieces, self._stock_if_it_fits, substitute.scratch)
+        for way, function in (("ours", substitute.ours), ("in_pieces", in_pieces)):
+            if refusal := self.refusals.get(way) or self._why_it_cannot_rescue(way):
+                self.refusals[way] = refusal
+                continue
+            result = self._attempt(way, function)
+            if way not in self.refusals:
+                return self._reported(result, way, needs, error)
+        reasons = "; ".join(dict.fromkeys(self.refusals.values()))
+        message = f"{substitute.describe(*self.args)} cannot be rescued: {reasons}"
+        if error is not None:
+            add_note(error, message)
+            raise error
+        name = self.patch.usage.name
+        log.warn_once((name, "no rescue"), f"{name} may run out of memory, and {message}")
+        return self._run_stock()
+
+    def _why_it_cannot_rescue(self, way: str) -> str | None:
+        """Unknown code is probed each time, since it may have settings that the plugin lacks."""
+        if way == "in_pieces":
+            return _probe(self.substitute, way)
+        return None if self.is_fast else self._why_tensors_are_odd() or _probe(self.substitute, way)
+
+    def _run_stock(self) -> Any:
+        self.patch.was_left_to_stock = True
+        return self.as_called()
+
+    def _run_fast(self, needs: float) -> Any:
+        substitute = self.substitute
+        before = random_state.now() if _settings.current.verify else None
+        result = self._attempt("ours", substitute.ours)
+        if before is not None and "ours" not in self.refusals:
+
+            def stock() -> Any:
+                with torch.no_grad(), random_state.replayed(before):
+                    return substitute.comparable(self.as_called())
+
+            on_host = needs if self._device_type == "cpu" or needs == math.inf else 0
+            verification.verify(
+                self.patch.usage.name, substitute.comparable(result), stock, on_host
+            )
+        return result
+
+    def _attempt(self, way: str, function: Function) -> Any:
+        """The result, unless `refusals` has gained a reason why there is none."""
+        try:
+            return function(*self.args)
+        except Mismatch as mismatch:
+            self.refusals[way] = str(mismatch)
+            self.patch.usage.left_to_stock(mismatch)
+        except Exception as error:
+            if isinstance(error, RequestedError) or is_out_of_memory(error):
+                raise
+            self.refusals[way] = f"the plugin's code raised {summary(error)}"
+            self.has_ours_failed |= way == "ours"
+        return None
+
+    def _reported(self, result: Any, way: str, needs: float, error: Exception | None) -> Any:
+        if error is not None:
+            cause = "ran out of memory" if is_out_of_memory(error) else "overflowed INT_MAX"
+        elif needs == math.inf:
+            cause = "are past the stock code's limit"
+        else:
+            cause = f"need about {needs / 1e9:,.1f} GB, which is more than is free"
+        done = "used tritonsafe's own code" if way == "ours" else "ran the stock code in pieces"
+        report_repair(
+            self.substitute.op, f"{self.substitute.describe(*self.args)} {cause}; {done}", error
+        )
+        self.patch.was_left_to_stock = False
+        return result
+
+    def _set_tier(self, why_not_fast: str | None) -> None:
+        usage = self.patch.usage
+        self.is_fast = not why_not_fast
+        usage.tier = "fast" if self.is_fast else "rescue"
+        if why_not_fast:
+            usage.left_to_stock(why_not_fast)
+            message = f"{usage.name}: the stock code runs while it fits, because {why_not_fast}"
+            log.warn_once((usage.name, why_not_fast), message)
+
+    @property
+    def _device_type(self) -> str:
+        return next(x.device.type for x in self.args if isinstance(x, Tensor))
+
+    def _fits(self, needs: float) -> bool:
+        """A GPU raises an error when it is full. On a CPU the system would kill the process."""
+        return needs < math.inf and (self._device_type != "cpu" or host_memory.has_room(needs))
+
+    def _stock_if_it_fits(self, *args: Any) -> Any:
+        if not self._fits(self.substitute.stock_bytes(*args)):
+            raise Mismatch("even one piece would not fit")
+        return self.substitute.stock(*args)
+
+    def _why_tensors_are_odd(self) -> str | None:
+        for x in self.args:
+            if isinstance(x, Tensor) and not has_plain_arithmetic(x):
+                return f"a {type(x).__name__} may have arithmetic of its own"
+        return None

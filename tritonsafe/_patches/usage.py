@@ -1,0 +1,68 @@
+"""What has become of each patch, and which one is running."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from tritonsafe._dispatch.modes import called_by_framework, how_to_run, is_capturing
+from tritonsafe._errors import summary
+from tritonsafe._reporting import log
+
+
+class Usage:
+    """What has become of one patch since it was applied."""
+
+    def __init__(self, name: str, under_compile: str = "stock") -> None:
+        self.name, self.under_compile = name, under_compile
+        self.calls = 0
+        #: Why the patch has switched itself off.
+        self.fault: str | None = None
+        #: Why it last left a call to the stock code.
+        self.mismatch: str | None = None
+        #: "fast" or "rescue", if it has a `Substitute` and that has had a large call.
+        self.tier: str | None = None
+
+    def how_to_run(self) -> str:
+        if self.under_compile == "stock":
+            return "stock" if is_capturing() else "eager"
+        return how_to_run(self.name, self.under_compile == "trace")
+
+    def left_to_stock(self, reason: object) -> None:
+        self.mismatch = f"some calls ran the stock code: {reason}"
+
+    def switch_off(self, what: str, error: Exception) -> None:
+        self.fault = f"the stock code runs, because {what} raised {summary(error)}"
+        log.warn_once((self, "off"), f"{self.name}: {self.fault}")
+
+
+class _Current(threading.local):
+    call: PatchCall | None = None
+
+
+_current = _Current()
+
+
+class PatchCall:
+    """A context for one call of a patch."""
+
+    def __init__(self, usage: Usage) -> None:
+        self.usage = usage
+        #: A `Substitute` sets this where it has done nothing but run the stock code.
+        self.was_left_to_stock = False
+        #: The calls that a replacement has made of the stock function.
+        self.stock_calls: list[Any] = []
+
+    def __enter__(self) -> PatchCall:
+        self._outer, _current.call = _current.call, self
+        called_by_framework.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        called_by_framework.__exit__()
+        _current.call = self._outer
+
+
+def current_call(name: str = "") -> PatchCall:
+    """The innermost on this thread. Outside any patch, one called `name` that nothing reads."""
+    return _current.call or PatchCall(Usage(name))
