@@ -1,16 +1,19 @@
 """Each way of installing, outside the checkout, into an environment that already has torch."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from support import features, processes
+from tritonsafe._ops.table import OPS
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("installers", "linux")]
 
@@ -115,7 +118,7 @@ def test_install_use_and_uninstall(kind, installer, sources, tmp_path):
         assert "safe" in run(command, "demo", cwd=tmp_path)
         shown = run(command, "selftest", cwd=tmp_path)
         assert "All passed" in shown
-        assert shown.count(" passed ") == (20 if features.has("triton") else 10)
+        assert shown.count(" passed ") == len(OPS) * (1 + features.has("triton"))
         assert "Saved" in run(command, "bench", "--quick", "--op", "pack", cwd=tmp_path)
 
     run(*tool, "uninstall", *where, *["-y"] * (installer == "pip"), "tritonsafe", cwd=tmp_path)
@@ -137,6 +140,13 @@ def test_dependencies_resolve_elsewhere(platform, python, tmp_path):
     ]
     resolved = run(*UV, "pip", "compile", *options, processes.ROOT / "pyproject.toml", cwd=tmp_path)
     assert "\ntorch==" in resolved and "\ntriton==" not in resolved
+
+
+def test_only_the_extras_ask_for_triton(sources):
+    with zipfile.ZipFile(*sources["wheel"]) as wheel:
+        (name,) = (name for name in wheel.namelist() if name.endswith("METADATA"))
+        lines = re.findall(r"^Requires-Dist: triton\b.*", wheel.read(name).decode(), re.M)
+    assert sorted(re.findall(r"extra == .(\w+)", line) for line in lines) == [["test"], ["triton"]]
 
 
 def test_nothing_assumes_posix(tmp_path):

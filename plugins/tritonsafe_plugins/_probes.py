@@ -14,7 +14,8 @@ def matching(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Boxes and anchors with ties, duplicates, and overlaps in every band and on each threshold.
 
-    Then the same with a box that overlaps nothing, and so ties with every anchor.
+    Then the same with a box that overlaps nothing, and so ties with every anchor; and then with
+    every box's best anchor late in the list.
     """
     step = torch.arange(160, dtype=torch.float32, device="cpu")
     x, y = step * 1.7 + 0.1, step % 3 * 0.9
@@ -24,8 +25,10 @@ def matching(
     boxes = torch.cat([anchors[[40, 40, 75]], anchors[[20, 42]] + 1.3, slivers])
     more_boxes, more_anchors = on_thresholds(thresholds, pad)
     boxes, anchors = torch.cat([boxes, more_boxes]), torch.cat([anchors, more_anchors])
-    for some in (boxes, torch.cat([boxes[:2], boxes[:1] - 900, boxes[2:]])):
-        yield with_columns(some, columns), with_columns(anchors, columns)
+    with_lone_box = torch.cat([boxes[:2], boxes[:1] - 900, boxes[2:]])
+    after_others = torch.cat([anchors[:160] - 500, anchors.flip(0)])
+    for some, among in ((boxes, anchors), (with_lone_box, anchors), (boxes, after_others)):
+        yield with_columns(some, columns), with_columns(among, columns)
 
 
 def on_thresholds(thresholds: Sequence[float], pad: int, top: int = 100) -> tuple[Tensor, Tensor]:

@@ -1,9 +1,15 @@
 import json
+import os
+import re
+import subprocess
+import sys
 
 import pytest
+import torch
 
 from support import features, processes
 from tritonsafe._cli.main import main
+from tritonsafe._ops.table import OPS
 
 
 def tritonsafe(*args, **options):
@@ -48,7 +54,7 @@ def test_the_demo_runs_stock_beside_safe():
 def test_selftest_passes():
     shown = tritonsafe("selftest").stdout
     assert shown.endswith("All passed.\n")
-    assert shown.count(" passed ") == (20 if features.has("triton") else 10)
+    assert shown.count(" passed ") == len(OPS) * (1 + features.has("triton"))
 
 
 def test_selftest_reports_a_wrong_op(monkeypatch, capsys):
@@ -63,6 +69,32 @@ def test_selftest_reports_a_wrong_op(monkeypatch, capsys):
     assert main(["selftest", "--device", "cpu"]) == 1
     shown = capsys.readouterr().out
     assert "torch.float32, contiguous: " in shown and "8 checks FAILED" in shown
+
+
+def test_selftest_skips_what_runs_out_of_memory(monkeypatch, capsys):
+    from tritonsafe._dispatch import availability
+    from tritonsafe._ops import index as package
+
+    monkeypatch.setattr(package, "gather", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(availability, "problem", lambda *args: "left out, to be quick")
+    assert main(["selftest", "--device", "cpu"]) == 0
+    shown = capsys.readouterr().out
+    assert re.search(r"gather +torch +8 skipped ", shown) and "All passed" not in shown
+
+
+@pytest.mark.needs("linux")
+@pytest.mark.parametrize("command", ["demo", "--help"])
+def test_a_reader_that_has_left_ends_a_command_quietly(command):
+    read, write = os.pipe()
+    os.close(read)
+    with open(write) as closed:
+        done = subprocess.run(
+            [sys.executable, "-m", "tritonsafe", command],
+            env=processes.environment(PYTHONUNBUFFERED=""),
+            stdout=closed,
+            stderr=subprocess.PIPE,
+        )
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 @pytest.mark.parametrize("command", ["selftest", "bench"])

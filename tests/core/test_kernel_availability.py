@@ -88,6 +88,39 @@ def test_the_command_names_each_ops_reason_even_with_no_gpu(monkeypatch):
     assert "older" not in ops["match_boxes"][0]["problem"]
 
 
+@pytest.mark.parametrize(
+    ("build", "capability", "advice"),
+    [
+        ({"cuda": None, "hip": None}, None, "is not worth installing: its kernels need a GPU"),
+        ({"cuda": "12.8", "hip": None}, (9, 0), 'pip install ".[triton]"'),
+        ({"cuda": "12.8", "hip": None}, None, 'pip install ".[triton]"'),  # on a login node
+        ({"cuda": "12.8", "hip": None}, (6, 1), "not worth installing: Triton needs compute"),
+        ({"cuda": None, "hip": "6.4"}, (9, 4), "Reinstall torch from its ROCm index"),
+    ],
+)
+@pytest.mark.needs("linux")
+def test_status_says_whether_triton_is_worth_installing(build, capability, advice, monkeypatch):
+    device = pretend_gpu.DEVICE if capability else torch.device("cpu")
+    monkeypatch.setattr("tritonsafe._status.default_device", lambda: device)
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    for name, value in build.items():
+        monkeypatch.setattr(torch.version, name, value)
+    with pretend_gpu.pretending(capability, kernels=False):
+        monkeypatch.setattr(availability, "importable_version", lambda: "3.6.0")
+        assert tritonsafe.status()["advice"] is None
+        monkeypatch.setattr(availability, "importable_version", lambda: None)
+        assert advice in "\n".join(status._lines(tritonsafe.status()))
+
+
+def test_a_triton_under_another_name_counts_as_installed(monkeypatch, tmp_path):
+    folder = "pytorch_triton_rocm-3.1.0.dist-info"
+    metadata = "Name: pytorch-triton-rocm\nVersion: 3.1.0+cf34004b8a\n"
+    files = {"triton.py": "", f"{folder}/METADATA": metadata, f"{folder}/top_level.txt": "triton\n"}
+    monkeypatch.syspath_prepend(str(processes.write(tmp_path, files)))
+    monkeypatch.setattr(availability, "installed_version", lambda: None)
+    assert availability.importable_version() == "3.1.0+cf34004b8a"
+
+
 def test_ci_runs_the_ptx_of_every_triton_2_that_is_enabled():
     script = (processes.ROOT / ".ci" / "environments").read_text()
     assert [version for version in availability.TESTED_TRITON_2 if version not in script] == []

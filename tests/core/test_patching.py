@@ -18,6 +18,14 @@ CODEBASE = """
     def best(matrix):
         return matrix.max()
 
+    clamped = lambda f: lambda *args: f(*args).clamp(max=1)
+    rounding = lambda f: lambda x: f(x // 2)
+    steps = []
+
+    def step(x):
+        steps.append(x)
+        return 1 // len(x) * x
+
     def scale(x, factor=2, /, *rest, offset=0, **named):
         "Its docstring."
         return x * factor + offset
@@ -37,6 +45,14 @@ CODEBASE = """
             matrix = iou(a, b)
             found = best(matrix)
             return found + matrix.sum()
+
+        def clamped(self, a, b):
+            matrix = clamped(iou)(a, b)
+            return int(best(matrix))
+
+        def rounded(self, a, b):
+            matrix = iou(a, b)
+            return int(rounding(best)(matrix))
 
         @staticmethod
         def flatten(x):
@@ -224,6 +240,74 @@ def test_fused_code_that_raises_gives_way_to_the_stock_code(run):
         ["failed"],
         1,
     )
+
+
+def test_a_wrapper_that_may_read_the_matrix_is_not_fused(run):
+    fuse = "Fuse('codebase:Head.{}', 'why', 'iou', 'best', lambda *_: -1)"
+    code = "import torch, codebase; x, head = torch.arange(3), codebase.Head(); report(head.clamped(x, x), head.rounded(x, x))"
+    values, plugins, _ = run(code, {"one": f"{fuse.format('clamped')}, {fuse.format('rounded')}"})
+    assert (values, states(plugins["one"])) == ([1, 2], ["skipped"] * 2)
+
+
+FAULTY = """
+from tritonsafe import *
+def swappable(stock, x):
+    return __import__("__main__").replacement(stock, x)
+plugin = Plugin("one", [Replace("codebase:step", "why", swappable), Intercept("codebase:iou", "why", {"a * b": lambda value: value.nothing})])
+def refuses(stock, x):
+    raise ValueError("bad labels")
+"""
+
+
+def test_a_faulty_replacement_gives_way_to_the_stock_code_wherever_that_is_safe(run):
+    code = """
+        import codebase, one, torch, tritonsafe
+        from tritonsafe.plugin import add_note
+
+        def explains(stock, x):
+            try:
+                {}[0]
+            except KeyError as error:
+                add_note(error, "the cause")
+                raise
+
+        def outcome(function, x):
+            global replacement
+            tritonsafe.deactivate(), tritonsafe.activate(), codebase.steps.clear()
+            replacement = function
+            try:
+                found = [codebase.step(torch.tensor(x)).tolist() for _ in range(2)]
+            except Exception as error:
+                found = type(error).__name__ + "!" * ("cannot take over" in str([error, getattr(error, "__notes__", "")]))
+            (patch, _), = (p["patches"] for p in tritonsafe.status()["plugins"] if p["name"] == "one")
+            return found, len(codebase.steps), patch["state"]
+
+        report(
+            outcome(lambda stock, x: x.nothing, [5]),
+            outcome(lambda stock, x: x.view(7), [5]),
+            outcome(lambda stock: None, [5]),
+            outcome(lambda stock, x: stock(x).nothing, [5]),
+            outcome(lambda stock, x: x.nothing, []),
+            outcome(lambda stock, x: stock(x), []),
+            outcome(one.refuses, [5]),
+            outcome(explains, [5]),
+            outcome(lambda stock, x: x.add_(1).nothing, [5]),
+            outcome(lambda stock, x: stock(x + 1).nothing, [5]),
+            outcome(lambda stock, x: stock(x).add_(1).nothing, [5]),
+            [codebase.iou(2, 3), codebase.iou(2, 3)],
+        )
+    """
+    values, _, log = run(code, {"one": FAULTY})
+    assert values == [
+        *[[[[5], [5]], 2, "failed"]] * 4,  # and the stock code ran once for each call
+        *[["ZeroDivisionError", 1, "applied"]] * 2,  # the input is at fault
+        ["ValueError", 0, "applied"],
+        ["KeyError", 0, "applied"],
+        ["AttributeError!", 0, "applied"],
+        *[["AttributeError!", 1, "applied"]] * 2,
+        [6, 6],
+    ]
+    assert (log.count("the replacement raised"), log.count("a handler raised")) == (4, 1)
 
 
 @pytest.mark.parametrize(

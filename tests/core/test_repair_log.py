@@ -1,5 +1,7 @@
+import io
 import json
 import logging.config
+import sys
 import threading
 import tracemalloc
 
@@ -45,6 +47,21 @@ def test_logging_config_does_not_silence_it(flatten, capsys, monkeypatch):
     monkeypatch.setattr(logging.getLogger("tritonsafe"), "disabled", True)  # as dictConfig does
     flatten()
     assert "repaired view" in capsys.readouterr().err
+
+
+def test_a_closed_stderr_loses_the_message_and_not_the_run(flatten, monkeypatch):
+    closed = io.StringIO()
+    closed.close()
+    monkeypatch.setattr(sys, "stderr", closed)
+    logger = logging.getLogger("tritonsafe")
+    monkeypatch.setattr(logger, "handlers", [*logger.handlers, logging.StreamHandler(closed)])
+    assert flatten().shape == (0, 2)
+
+
+@pytest.mark.needs("linux")
+def test_a_stderr_that_nobody_reads_does_not_change_the_exit_status():
+    code = "import os; from tritonsafe._reporting import log; r, w = os.pipe(); os.close(r); os.dup2(w, 2); log.warn('lost')"
+    assert processes.python("-c", code, PYTHONUNBUFFERED="", check=False).returncode == 0
 
 
 def test_threads_lose_no_count(flatten):

@@ -11,6 +11,8 @@ from tritonsafe._settings import Settings, parse
         *(("verify", text, False) for text in ("0", "Off", "")),
         ("disable", " ON", True),
         ("disable", "0", ()),
+        *(("report", text, None) for text in ("0", "False", "off")),
+        *(("guard", text, ()) for text in ("0", "no")),
         (
             "disable",
             "MMDet, RPN.label_and_sample_anchors,",

@@ -8,53 +8,34 @@ import tritonsafe
 import tritonsafe.plugin
 from support.processes import ROOT
 
+RELEASED = """
+    nonzero masked_select reshape view index index_put_ gather index_select stack pack collate Collate
+    Padded Packed match_boxes Matches guard activate deactivate status repairs register Plugin Guard
+    Replace Intercept Fuse
+"""
+HELPERS = (
+    "Mismatch Substitute add_note count_boxes expect explain_shapes has_kernel report_repair verify"
+)
+
 
 def test_the_public_names():
-    assert tritonsafe.__all__ == sorted(
-        [
-            "nonzero",
-            "masked_select",
-            "reshape",
-            "view",
-            "index",
-            "index_put_",
-            "gather",
-            "index_select",
-            "stack",
-            "pack",
-            "collate",
-            "Collate",
-            "Padded",
-            "Packed",
-            "match_boxes",
-            "Matches",
-            "guard",
-            "activate",
-            "deactivate",
-            "status",
-            "repairs",
-            "register",
-            "Plugin",
-            "Guard",
-            "Replace",
-            "Intercept",
-            "Fuse",
-        ]
-    )
+    of_ops = {name for names in tritonsafe._OPS.values() for name in names}
+    assert set(tritonsafe.__all__) == {*RELEASED.split(), *of_ops}
     assert all(getattr(tritonsafe, name).__doc__ for name in tritonsafe.__all__)
-    assert tritonsafe.plugin.__all__ == sorted(
-        [
-            "Mismatch",
-            "Substitute",
-            "add_note",
-            "count_boxes",
-            "expect",
-            "explain_shapes",
-            "has_kernel",
-            "report_repair",
-            "verify",
-        ]
-    )
+    assert tritonsafe.plugin.__all__ == HELPERS.split()
+
+
+def test_type_checkers_see_every_public_name():
+    tree = ast.parse((ROOT / "tritonsafe" / "__init__.py").read_text(encoding="utf-8"))
+    names = [node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname]
+    assert sorted(names) == tritonsafe.__all__
+
+
+def test_stored_objects_find_their_classes():
+    """Pickles name the module, so these may not move."""
+    homes = {"Collate": "collate", "Padded": "stack", "Packed": "stack", "Matches": "match"}
+    for name, module in homes.items():
+        assert getattr(tritonsafe, name).__module__ == f"tritonsafe._ops.{module}"
 
 
 def imports(folder):

@@ -1,6 +1,7 @@
 """`TRITONSAFE_GUARD` and `tritonsafe run`."""
 
 import json
+import sys
 
 import pytest
 
@@ -110,6 +111,15 @@ def test_the_script_runs_as_under_python(args, as_child, tmp_path):
         for done in (guarded, plain)
     ]
     assert frames[0] == frames[1]
+
+
+@pytest.mark.parametrize("flag", ["-I", *["-P"] * (sys.version_info >= (3, 11))])
+def test_an_isolated_child_gains_nothing_on_its_path(flag, tmp_path):
+    parent = "import subprocess, sys\nsys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))"
+    child = "import sys\nprint(sys.path)\nprint('__tritonsafe__' in globals())"
+    processes.write(tmp_path, {"tools/child.py": child, "parent.py": parent})
+    stock, _ = processes.python(flag, "tools/child.py", cwd=tmp_path).stdout.splitlines()
+    assert run(tmp_path, "parent.py", flag, "tools/child.py").stdout.splitlines() == [stock, "True"]
 
 
 def test_run_when_disabled_is_the_stock_program(tmp_path):

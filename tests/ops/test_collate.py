@@ -82,6 +82,34 @@ def test_a_bare_empty_has_zero_rows():
     assert_same(collate([nothing, nothing]).data, boxes[:0].expand(2, 0, 4))
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_images_shape(count):
+    image = torch.ones(3, 4, 5)
+    _, shape = tritonsafe.collate([(image, image.shape)] * count)
+    assert type(shape) is tuple
+    assert_same(shape, default_collate([tuple(image.shape)] * count))
+
+
+@pytest.mark.parametrize("other", [None, [1, 2], "text"])
+@pytest.mark.parametrize("value", [(1, 2), Pair(1, 2), {"a": 1}, Record(1, "a"), 3])
+def test_a_field_whose_kind_varies_is_a_list_in_either_order(value, other):
+    for values in ([value, other], [other, value]):
+        assert tritonsafe.collate([{"field": v} for v in values]) == {"field": values}
+
+
+@pytest.mark.parametrize("collate", [tritonsafe.collate, Collate(), Collate("pack")])
+def test_an_empty_batch_has_the_dtype_of_the_batches_before_it(collate):
+    boxes, nothing = np.ones((2, 4), np.float32), np.zeros((0, 4))
+    for batch in ([nothing, boxes], [nothing] * 2, [nothing] * 2):
+        assert collate([{"boxes": x} for x in batch])["boxes"].data.dtype == torch.float32
+
+
+def test_the_function_does_not_carry_one_loaders_dtype_to_another():
+    tritonsafe.collate([np.ones((2, 4), np.int64)])
+    assert tritonsafe.collate([np.zeros((0, 4), np.float32)]).data.dtype == torch.float32
+    assert tritonsafe.collate([np.zeros((0, 5))]).data.dtype == torch.float64
+
+
 def test_flipped_and_read_only_arrays():
     flipped, frozen = np.arange(3)[::-1], np.broadcast_to(np.arange(1), (2,))
     assert tritonsafe.collate([flipped, frozen]).data.tolist() == [[2, 1, 0], [0, 0, 0]]

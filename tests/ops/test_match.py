@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -193,3 +195,20 @@ BOXES = torch.zeros(2, 4)
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         tritonsafe.match_boxes(**{"boxes": BOXES, "anchors": BOXES, **arguments})
+
+
+@pytest.mark.parametrize("low_quality", ["ties", "first"])
+def test_identical_anchors_need_none_of_numpys_slow_scatters(low_quality):
+    """Before NumPy 1.25, `ufunc.at` made this slower than stock. The bench has the time."""
+    boxes, anchors = (
+        matching.random_boxes(20, 64),
+        torch.tensor([[0.0, 0, 200, 200]]).repeat(7000, 1),
+    )
+    options, called = {"thresholds": (0.5,), "labels": (0, 1), "low_quality": low_quality}, set()
+    sys.setprofile(lambda _, event, function: event == "c_call" and called.add(function.__name__))
+    try:
+        found = tritonsafe.match_boxes(boxes, anchors, rules="mmdet", **options)
+    finally:
+        sys.setprofile(None)
+    assert_same(found, matching.expected(boxes, anchors, "mmdet", **options))
+    assert "max_pool2d_with_indices" in called and "at" not in called  # tiled, and with no scatter

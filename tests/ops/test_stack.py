@@ -118,6 +118,13 @@ def test_dtypes_are_promoted_as_torch_does():
     assert_same(tritonsafe.stack(tensors).data, torch.stack(tensors))
 
 
+@pytest.mark.parametrize("rows", [2, 3000])
+def test_the_padding_has_the_promoted_dtype_in_either_order(rows):
+    tensors = [torch.ones(1, 4, dtype=torch.bfloat16), torch.ones(rows, 4)]
+    for order in (tensors, tensors[::-1]):
+        assert tritonsafe.stack(order, padding_value=257).data.max() == 257
+
+
 X = torch.zeros(2, 4, dtype=torch.uint8)
 
 

@@ -63,15 +63,28 @@ def test_a_mended_version_is_untouched(runs):
     assert (patch["state"], patch["detail"]) == ("skipped", "it has been mended")
 
 
-def test_a_gpu_with_no_kernel_runs_the_stock_matching(tmp_path):
+def test_a_gpu_with_no_kernel_runs_the_stock_matching(runs, tmp_path):
     variables = {"PYTHONPATH": stand_in(tmp_path, BROKEN), "TEST_GPU": "no kernels"}
-    stock, patched = processes.stock_and_patched("relaug_statistics", "matching", **variables)
-    assert_unchanged(stock["matching"], patched["matching"])
-    # Ours runs only on the two small inputs on which each of two matchers is compared.
-    assert patched["matching"].ran["match_boxes/torch"] == 4 < len(patched["matching"].value)
+    patched = processes.run_scenario("relaug_statistics", "matching_as_known", **variables)
+    assert_unchanged(runs[BROKEN][0]["matching"], patched["matching_as_known"])
+    # Ours runs only on the three probes on which each of two matchers is compared.
+    assert patched["matching_as_known"].ran["match_boxes/torch"] == 6
 
 
-def test_matching_is_fused(runs):
-    stock, patched = (run["matching"] for run in runs[BROKEN])
-    assert_unchanged(stock, patched)
-    assert patched.ran["RPNLossComputation.match_targets_to_anchors"] == len(patched.value)
+def test_matching_is_fused_where_the_code_is_known(runs, request):
+    is_real = request.node.callspec.params["runs"] is checkout
+    for case, is_fused in (("matching", is_real), ("matching_as_known", True)):
+        stock, patched = (run[case] for run in runs[BROKEN])
+        assert_unchanged(stock, patched)
+        calls = patched.ran["RPNLossComputation.match_targets_to_anchors"]
+        assert calls == len(patched.value) * is_fused
+
+
+@pytest.mark.needs("relaug")
+def test_each_mutant_gets_its_own_bits(tmp_path):
+    path = checkout(tmp_path, BROKEN)
+    outcome = processes.run_scenario("forks", "maskrcnn_benchmark", PYTHONPATH=path)[
+        "maskrcnn_benchmark"
+    ]
+    assert outcome.error is None, outcome.trace
+    assert outcome.value["copy, fast"] == 4 and outcome.value["declined"] >= 40

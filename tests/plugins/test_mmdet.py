@@ -20,7 +20,13 @@ FUSED = [
     "gradient",
 ]
 EMPTY = ["multiclass_nms", "fast_nms", "bucketing_coder", "double_head", "sabl_head"]
-OTHERS = ["customised", "points_on_the_cpu", "points_on_another_device", "point_rend_of_nothing"]
+OTHERS = [
+    "symbolic_trace",
+    "customised",
+    "points_on_the_cpu",
+    "points_on_another_device",
+    "point_rend_of_nothing",
+]
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +51,10 @@ def test_subclasses_and_custom_calculators_keep_the_stock_code(runs):
     stock, patched = (run["customised"] for run in runs)
     assert_unchanged(stock, patched)
     assert not patched.ran["match_boxes/tiled"]
+
+
+def test_fx_traces_the_stock_code(runs):
+    assert_unchanged(*(run["symbolic_trace"] for run in runs))
 
 
 def test_verify_passes(runs):
@@ -76,6 +86,7 @@ def test_point_rend_on_an_empty_batch(runs):
     assert "RoI is a empty tensor" in stock.error or "non-empty list of Tensors" in stock.error
     assert patched.error is None, patched.trace
     assert patched.value[0] == 0
+    assert "no points in (0, 80, 196); loss_point is zero" in runs[1].log
 
 
 def test_status_says_how_to_get_mmcvs_ops(tmp_path):
@@ -108,4 +119,4 @@ def test_the_extra_changes_no_installed_package():
         for item in json.loads(shown[shown.index("{") :])["install"]
     }
     assert wanted & installed == {"tritonsafe"}
-    assert wanted <= {"tritonsafe", "triton"}
+    assert wanted == {"tritonsafe"}

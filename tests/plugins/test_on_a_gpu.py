@@ -70,6 +70,7 @@ def test_the_kernel_needs_fewer_launches_and_syncs_than_stock(framework, stock, 
 
 def test_with_no_kernel_the_ops_and_syncs_are_stocks(stock, without_kernel):
     assert_unchanged(stock["costs"], without_kernel["costs"])
+    assert "fast" in [patch["tier"] for patch in without_kernel["patches"]]
 
 
 def test_with_no_kernel_and_no_memory_it_matches_in_pieces(framework, stock, without_kernel):

@@ -16,6 +16,7 @@ FUSED = {
     "ssd": ["SSD.forward"],
     "hard_input": [RPN],
     "dtypes": [RPN],
+    "labelled_tensors": [RPN],
 }
 LEFT_TO_STOCK = ["subclassed_matcher", "ready_matrix"]
 LEFT_TO_STOCK += ["script", "trace"] * features.has("torchscript")
@@ -49,7 +50,21 @@ def test_what_must_run_the_stock_code(runs, case):
 
 def test_status_says_why_a_subclass_was_left_alone(runs):
     (patch,) = (patch for patch in runs[1]["patches"] if patch["target"].endswith(RPN))
-    assert "Strict.set_low_quality_matches_ is not torchvision" in patch["detail"]
+    assert "Strict.set_low_quality_matches_ (fingerprint" in patch["detail"]
+    assert runs[1].log.count("the stock code runs while it fits") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.needs("linux")
+def test_a_fork_with_another_comparison_keeps_its_labels_and_is_still_rescued():
+    cases = "crowded", "fork", "fork_short_of_memory"
+    stock, patched = processes.stock_and_patched("torchvision_models", *cases)
+    assert stock["fork"].value != stock["crowded"].value
+    assert_unchanged(stock["fork"], patched["fork"])
+    assert "allocate" in stock["fork_short_of_memory"].error
+    rescued = patched["fork_short_of_memory"]
+    assert rescued.value == stock["fork"].value, rescued.trace
+    assert "ran out of memory; ran the stock code in pieces" in patched.log
 
 
 def test_verify_passes_and_a_backend_that_cannot_run_gives_way(runs):
@@ -95,6 +110,7 @@ def test_torch_compile():
     for case in cases:
         assert_unchanged(stock[case], patched[case])
     assert patched["compile"].ran["match_boxes/tiled"] and not patched["compiled_subclass"].ran
+    assert "is not protected" in patched.log
     is_protected = any(
         name.startswith("match_boxes") for name in patched["compile_whole_graph"].ran
     )

@@ -54,7 +54,8 @@ def installed_version() -> str | None:
 
 def importable_version() -> str | None:
     """Of whichever package provides `triton`. ROCm and nightly builds of torch use other names."""
-    if (version := installed_version()) or importlib.util.find_spec("triton") is None:
+    is_there = sys.modules.get("triton") or importlib.util.find_spec("triton")
+    if (version := installed_version()) or not is_there:
         return version
     others = (d for d in importlib.metadata.distributions() if "triton" in _top_level_names(d))
     return next((distribution.version for distribution in others), "unknown")

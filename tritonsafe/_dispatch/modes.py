@@ -51,8 +51,9 @@ def is_recording_cuda_graph() -> bool:
 
 
 def _is_fx_tracing() -> bool:
-    """`torch.fx` and `make_fx` wrap this method while they trace. Old versions set no flag."""
-    return hasattr(torch.nn.Module.__call__, "__fx_already_patched")
+    """`torch.fx` and `make_fx` wrap this method while they trace. Their flags differ by version."""
+    code = getattr(torch.nn.Module.__call__, "__code__", None)
+    return code is not None and code.co_name == "module_call_wrapper"
 
 
 def is_capturing() -> bool:

@@ -3,6 +3,7 @@ from unittest import mock
 
 import detectron2
 import torch
+import torch.fx
 from detectron2.config import get_cfg
 from detectron2.layers import ShapeSpec, nonzero_tuple
 from detectron2.modeling import build_model
@@ -156,6 +157,7 @@ def case_script_and_trace():
         scripted(matrix),
         torch.jit.script(nonzero_tuple)(matrix > 0.5),
         traced(matrix > 0.2),
+        torch.fx.symbolic_trace(nonzero_tuple).code,
     )
 
 

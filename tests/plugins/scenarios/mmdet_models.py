@@ -208,3 +208,18 @@ def case_sabl_head(rows):
     head = bbox_heads.SABLHead(num_classes=3)
     (classes, offsets), scores = head(torch.rand(rows, 256, 7, 7))[::-1]
     return backward_too(head, [classes, offsets, scores])
+
+
+def case_symbolic_trace():
+    import torch.fx
+
+    class Both(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = bbox_heads.SABLHead(num_classes=3)
+
+        def forward(self, x, sides):
+            head = self.head
+            return head.cls_forward(x), head.reg_pred(sides, head.reg_offset_fcs, head.reg_cls_fcs)
+
+    return torch.fx.symbolic_trace(Both()).code

@@ -66,3 +66,11 @@ def case_matching():
             )
             results.append((found.bbox, found.extra_fields["matched_idxs"]))
     return results
+
+
+def case_matching_as_known():
+    """The stand-in is no released version, so the plugin is told to take it for one."""
+    plugin = sys.modules.get("tritonsafe_plugins.maskrcnn_benchmark")
+    known = plugin._KNOWN if plugin else {}
+    with mock.patch.dict(known, dict.fromkeys(known)):
+        return case_matching()

@@ -7,7 +7,8 @@ from torchvision.models.detection import _utils, anchor_utils, rpn
 from torchvision.ops import MultiScaleRoIAlign, box_iou
 
 from plugins.scenarios import on_a_gpu
-from plugins.scenarios.common import attempt, boxes_of, hard_scenes, train
+from plugins.scenarios.common import attempt, boxes_of, digest, hard_scenes, train
+from support import matching, memory
 
 SIDE = 128
 
@@ -121,12 +122,56 @@ def case_dtypes():
         return [results, assign(boxes, anchors)]
 
 
+def case_labelled_tensors():
+    """torchvision's transforms give these, from 0.16."""
+    boxes, anchors = hard_scenes()["plain"]
+    try:
+        from torchvision.tv_tensors import BoundingBoxes
+    except ImportError:
+        return assign(boxes, nn.Parameter(anchors))
+    return assign(BoundingBoxes(boxes, format="XYXY", canvas_size=(256, 256)), anchors)
+
+
 def case_subclassed_matcher():
     class Strict(_utils.Matcher):
         def set_low_quality_matches_(self, matches, all_matches, matrix):
             matches[:100] = 1
 
     return assign(*hard_scenes()["plain"], Strict(0.7, 0.3, True))
+
+
+class Inclusive(_utils.Matcher):
+    """A fork in which an overlap that equals a threshold is in the band below it."""
+
+    def __call__(self, matrix):
+        best, owners = matrix.max(0)
+        matches = torch.where(
+            best <= self.high_threshold, -2 + (best <= self.low_threshold).long(), owners
+        )
+        self.set_low_quality_matches_(matches, owners, matrix)
+        return matches
+
+
+def crowded(matcher):
+    """Whole numbers, of which some overlap by exactly a threshold. The matrix alone takes 97 MB."""
+    boxes, anchors = (
+        boxes_of(90, 800).round(),
+        matching.grid_anchors(800, 1344, on_a_gpu.STRIDES).round(),
+    )
+    return digest(x[0] for x in assign(boxes, anchors, matcher))
+
+
+def case_crowded():
+    return crowded(_utils.Matcher(0.25, 0.125, True))
+
+
+def case_fork():
+    return crowded(Inclusive(0.25, 0.125, True))
+
+
+def case_fork_short_of_memory():
+    with memory.address_space_limit(600 * 10**6):
+        return case_fork()
 
 
 def case_ready_matrix():

@@ -8,5 +8,8 @@ class BoxList:
     def __len__(self):
         return len(self.bbox)
 
+    def area(self):
+        return (self.bbox[:, 2:] - self.bbox[:, :2] + 1).prod(1)
+
     def convert(self, mode):
         return self

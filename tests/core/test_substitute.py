@@ -1,0 +1,279 @@
+"""The two tiers, on a small framework of our own. The real ones are in tests/plugins."""
+
+import gc
+import math
+import re
+import weakref
+
+import pytest
+import torch
+
+import tritonsafe
+from support import processes
+from support.compare import assert_same, text_of
+from tritonsafe._dispatch import host_memory
+from tritonsafe.plugin import Mismatch, Substitute
+
+SOURCE = '''
+LIMIT = 3
+
+def distances(a, b):
+    return (a[:, None] - b).abs()
+
+def near(a, b):
+    """How many of b are near each of a."""
+    found = distances(a, b) < LIMIT
+    return found.sum(1)
+'''
+A, B = torch.arange(40), torch.arange(100)
+
+
+class Near(Substitute):
+    op, least_bytes = "near", 1000
+
+    def __init__(self, function, room=math.inf):
+        self.function, self.room, self.ran = function, room, []
+
+    def code(self):
+        return {"near": self.function}
+
+    def stock(self, a, b):
+        self.ran.append(("stock", len(a)))
+        if len(a) > self.room:
+            self.partial = weakref.ref(partial := torch.ones(1))  # noqa: F841
+            raise RuntimeError("CUDA out of memory")
+        return self.function(a, b)
+
+    def ours(self, a, b):
+        self.ran.append(("ours", len(a)))
+        ordered = b.sort().values
+        return torch.searchsorted(ordered, a + 3) - torch.searchsorted(ordered, a - 2)
+
+    def in_pieces(self, stock, scratch, a, b):
+        return torch.cat(
+            [stock(some, b) for some in a.split(min(10, max(1, scratch // 8 // len(b))))]
+        )
+
+    def stock_bytes(self, a, b):
+        return 8 * len(a) * len(b)
+
+    def probes(self):
+        yield torch.arange(4), torch.arange(6)
+
+    def real_calls(self):
+        return [way for way, size in self.ran if size == len(A)]
+
+
+@pytest.fixture
+def framework(tmp_path):
+    def load(*changes):
+        text, path, scope = SOURCE, tmp_path / f"{len(list(tmp_path.iterdir()))}.py", {}
+        for old, new in changes:
+            assert old in text
+            text = text.replace(old, new)
+        path.write_text(text)
+        exec(compile(text, str(path), "exec"), scope)
+        return scope["near"]
+
+    return load
+
+
+@pytest.fixture
+def kind(framework, capsys):
+    """A subclass that knows the framework, from the fingerprints that the log gives an author."""
+
+    class Known(Near):
+        known = {}  # noqa: RUF012
+
+    while True:
+        Known(framework())(A, B)
+        unknown = re.findall(r"(\w+) \(fingerprint (\w+)\)", capsys.readouterr().err)
+        if not unknown:
+            assert sorted(Known.known) == ["LIMIT", "distances", "near"]
+            return Known
+        Known.known.update(unknown)
+
+
+def run(substitute, expected=None):
+    assert_same(substitute(A, B), substitute.function(A, B) if expected is None else expected)
+    return substitute.real_calls()
+
+
+def test_known_code_gets_ours_and_small_input_gets_stock(kind, framework, capsys):
+    assert run(kind(framework())) == ["ours"]
+    small = kind(framework())
+    small(A[:1], B)
+    assert small.ran == [("stock", 1)]
+    assert capsys.readouterr().err == "" and tritonsafe.repairs() == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("found", "close"),
+        ("How many", "The number"),
+        ("def near(a, b):", "def near(a: 'Tensor', b) -> int:  # a comment\n"),
+        ("found =", "found: bool ="),
+    ],
+)
+def test_what_cannot_change_a_result_is_still_known(kind, framework, change):
+    assert run(kind(framework(change))) == ["ours"]
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (("< LIMIT", "<= LIMIT"), "near"),
+        ((".abs()", ".abs().clamp(max=50 if len(a) < 30 else 1)"), "distances"),  # past any probe
+        (("LIMIT = 3", "LIMIT = 4"), "LIMIT"),
+    ],
+)
+def test_other_code_runs_as_stock_with_one_warning(kind, framework, change, name, capsys):
+    function = framework(change)
+    assert run(kind(function)) == run(kind(function)) == ["stock"]
+    assert capsys.readouterr().err.count(f"does not know this version of {name} (") == 1
+
+
+def test_a_helper_that_is_swapped_later_is_noticed(kind, framework):
+    function = framework()
+    assert run(kind(function)) == ["ours"]
+    function.__globals__["distances"] = lambda a, b: a[:, None] - b
+    assert run(kind(function)) == ["stock"]
+
+
+def test_a_tensor_with_arithmetic_of_its_own_gets_stock(kind, framework):
+    class Labelled(torch.Tensor):
+        def __repr__(self):
+            return "labelled"
+
+    class Odd(torch.Tensor):
+        def __sub__(self, other):
+            return super().__sub__(other) * 2
+
+    for subclass, way in ((Labelled, "ours"), (Odd, "stock")):
+        substitute = kind(framework())
+        substitute(A.as_subclass(subclass), B)
+        assert substitute.real_calls() == [way]
+
+
+SAME, OWN_RULES = ("found.sum(1)", "found.long().sum(1)"), ("< LIMIT", "<= LIMIT")
+
+
+@pytest.mark.parametrize(
+    ("change", "ways", "done"),
+    [(SAME, ["stock", "ours"], "own code"), (OWN_RULES, ["stock"], "stock code in pieces")],
+)
+def test_unknown_code_is_rescued_when_it_runs_out_of_memory(kind, framework, change, ways, done):
+    substitute = kind(framework(change), room=10)
+    gc.disable()
+    try:
+        assert run(substitute) == ways and substitute.partial() is None
+    finally:
+        gc.enable()
+    (repair,) = tritonsafe.repairs()
+    assert repair["op"] == "near" and "(40,) and (100,) ran out of memory" in repair["detail"]
+    assert repair["detail"].endswith(done)
+
+
+@pytest.mark.parametrize(
+    ("changes", "ways"), [([], ["ours"]), ([SAME], ["ours"]), ([OWN_RULES], [])]
+)
+def test_on_a_cpu_the_estimate_decides(kind, framework, changes, ways, monkeypatch):
+    monkeypatch.setattr(host_memory, "has_room", lambda size: size < 10_000)
+    assert run(kind(framework(*changes))) == ways
+    assert "which is more than is free" in tritonsafe.repairs()[0]["detail"]
+
+
+def test_what_has_no_right_answer_keeps_its_error(kind, framework, configure):
+    with pytest.raises(RuntimeError, match="out of memory") as caught:
+        kind(framework(("found.sum(1)", "found.sum(1).cumsum(0)")), room=10)(A, B)
+    assert "cannot be rescued: the installed code follows rules" in text_of(caught.value)
+    configure(on_repair="raise")
+    with pytest.raises(RuntimeError, match="out of memory") as caught:
+        kind(framework(SAME), room=10)(A, B)
+    assert "TRITONSAFE_ON_REPAIR=raise stopped" in text_of(caught.value)
+
+
+def test_ours_raising_gives_way_to_stock_with_one_warning(kind, framework, capsys):
+    class Faulty(kind):
+        def ours(self, a, b):
+            return super().ours(a, b) if len(a) < 9 else a.no_such_method()
+
+    with pytest.raises(RuntimeError):  # the input is at fault, so nothing is switched off
+        Faulty(framework())(A, B.view(4, 25).repeat(2, 1)[..., None].expand(-1, -1, 2))
+    assert capsys.readouterr().err == ""
+    assert run(Faulty(framework())) == run(Faulty(framework())) == ["stock"]
+    assert capsys.readouterr().err.count("AttributeError") == 1
+
+
+def test_a_mismatch_leaves_only_that_call_to_stock(kind, framework):
+    class Choosy(kind):
+        def ours(self, a, b):
+            if a.is_floating_point():
+                raise Mismatch("it takes integers")
+            return super().ours(a, b)
+
+    substitute = Choosy(framework())
+    substitute(A + 0.5, B)
+    assert run(substitute) == ["stock", "ours"]
+
+
+def test_verify_sees_what_the_probes_do_not(kind, framework, configure):
+    class Wrong(kind):
+        def ours(self, a, b):
+            return super().ours(a, b) + (len(a) > 9)
+
+    configure(verify=1)
+    assert run(kind(framework())) == ["ours", "stock"]
+    with pytest.raises(RuntimeError, match="near differs from the stock code"):
+        Wrong(framework())(A, B)
+
+
+def test_probes_and_verify_leave_the_random_numbers_alone(kind, framework, configure):
+    class Drawing(kind):
+        def stock(self, a, b):
+            return super().stock(a, b) + torch.rand(())
+
+        def ours(self, a, b):
+            return super().ours(a, b) + torch.rand(())
+
+    configure(verify=1)
+    substitute, outcomes = Drawing(framework()), []
+    for call in (substitute.stock, substitute):
+        torch.manual_seed(0)
+        outcomes.append((call(A, B), torch.rand(())))
+    assert_same(*outcomes)
+    assert "ours" in substitute.real_calls()
+
+
+@pytest.mark.parametrize(
+    ("files", "free"),
+    [
+        ({}, 3072),
+        (
+            {
+                "proc/self/cgroup": "0::/job/step\n",
+                "groups/job/step/memory.max": "max",
+                "groups/job/memory.max": "900",
+                "groups/job/memory.current": "800",
+                "groups/job/memory.stat": "anon 7\ninactive_file 50\nactive_file 5\n",
+            },
+            155,
+        ),
+        (
+            {
+                "proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/1\n",
+                "groups/memory/memory.limit_in_bytes": "900",
+                "groups/memory/memory.usage_in_bytes": "800",
+                "groups/memory/memory.stat": "total_inactive_file 50\n",
+            },
+            150,
+        ),
+    ],
+)
+def test_free_memory_counts_file_caches_and_limits_on_the_job(files, free, tmp_path, monkeypatch):
+    meminfo = "MemFree: 1 kB\nMemAvailable:   2 kB\nSwapFree: 1 kB\n"
+    processes.write(tmp_path, {"proc/meminfo": meminfo, **files})
+    monkeypatch.setattr(host_memory, "_PROC", tmp_path / "proc")
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path / "groups")
+    assert host_memory.free_bytes() == free
