@@ -22,6 +22,9 @@ LARGE = 2**30
 #: A box that overlaps nothing makes a whole row of hits, at 16 bytes each.
 _SMALL_PIECE = 2**24
 
+#: Below this many pairs, or boxes, the stock code is as quick.
+FUSE_FROM_PAIRS, _FUSE_FROM_BOXES = 200_000, 3
+
 
 def require_attributes(thing: object, names: str) -> None:
     """A fork may put a class of its own where the framework has its matcher or its boxes."""
@@ -33,14 +36,14 @@ class Matching(Substitute):
     """An IoU function and a matcher. The arguments are tensors: boxes, anchors, and any others."""
 
     op = "match_boxes"
-    bytes_per_pair: ClassVar[int] = 36
-    #: Below 200,000 pairs, or three boxes, the stock code is as quick.
-    least_bytes = 200_000 * bytes_per_pair
+    #: The stock code's peak, as measured for float32.
+    bytes_per_pair = 36
     #: What the framework adds to each side of a box, and the numbers in one: 5 if it is rotated.
     pad, columns = 0, 4
 
     def __init__(self, iou: Any, matcher: Any, thresholds: Sequence[float]) -> None:
         self.iou, self.matcher, self.thresholds = iou, matcher, tuple(thresholds)
+        self.least_bytes = FUSE_FROM_PAIRS * self.bytes_per_pair
 
     def overlaps(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
         return self.iou(boxes, anchors)
@@ -70,7 +73,7 @@ class Matching(Substitute):
         is_quick = device.type == "cpu" or (
             self.suits_kernel(boxes, anchors) and has_kernel(self.op, device)
         )
-        return (is_quick and len(boxes) >= 3) or len(boxes) * len(anchors) > LARGE
+        return (is_quick and len(boxes) >= _FUSE_FROM_BOXES) or len(boxes) * len(anchors) > LARGE
 
     def in_pieces(
         self, stock: Any, scratch: int, boxes: Tensor, anchors: Tensor, *rest: Any

@@ -28,7 +28,7 @@ _KNOWN = {
 
 
 class _Matching(_matching.Matching):
-    known = _KNOWN
+    known, bytes_per_pair = _KNOWN, 24
 
     def __init__(self, iou: Any, matcher: Any, boxes: Any, anchors: Any) -> None:
         super().__init__(iou, matcher, matcher.thresholds[1:-1])
@@ -79,7 +79,8 @@ class _Matching(_matching.Matching):
 def _match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors: Any) -> Any:
     count_boxes(len(boxes))
     _matching.require_attributes(matcher, "thresholds labels allow_low_quality_matches")
-    _matching.require_attributes(boxes, "tensor")
+    for given in (boxes, anchors):
+        _matching.require_attributes(given, "tensor area")
     matching = _Matching(iou, matcher, boxes, anchors)
     return matching(boxes.tensor, anchors.tensor, as_called=lambda: matcher(iou(boxes, anchors)))
 

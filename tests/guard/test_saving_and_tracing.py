@@ -83,7 +83,7 @@ def test_a_file_that_uses_the_name_of_our_switch_is_left_alone(tmp_path):
 
 
 def test_source_that_python_cannot_decode(tmp_path, capsys):
-    """Python 3.8 imports it, and later ones may still hold its bytecode."""
+    """Python 3.8 imports such a file, and then cannot read its lines."""
     path = tmp_path / "latin.py"
     path.write_bytes("# café\ndef f(x, i): return x[i]\n".encode("latin-1"))
     module = type(sys)("latin")

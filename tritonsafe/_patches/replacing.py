@@ -69,6 +69,10 @@ class _WatchedStock:
     def __init__(self, function: FunctionType) -> None:
         self.__func__ = self.__wrapped__ = function
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return FunctionType  # for isinstance and inspect
+
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__func__"), name)
 

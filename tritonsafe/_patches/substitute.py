@@ -16,7 +16,7 @@ from tritonsafe._code.fingerprint import unknown_code
 from tritonsafe._dispatch import host_memory, random_state, verification
 from tritonsafe._dispatch.modes import has_plain_arithmetic
 from tritonsafe._errors import Mismatch, RequestedError, add_note, summary
-from tritonsafe._patches.usage import current_call
+from tritonsafe._patches.usage import PatchCall, Usage, current_call
 from tritonsafe._reporting import log
 from tritonsafe._reporting.repairs import report_repair
 from tritonsafe_kernels.memory import is_out_of_memory
@@ -41,7 +41,7 @@ class Substitute(abc.ABC):
     #: spaces, or None if it plays no part in the result.
     known: ClassVar[Mapping[str, str | None]] = {}
     #: A call for which `stock_bytes` is less goes straight to the stock code.
-    least_bytes: ClassVar[float] = 0
+    least_bytes: float = 0
 
     @abc.abstractmethod
     def stock(self, *args: Any, **_: Any) -> Any:
@@ -128,7 +128,8 @@ def _probe(substitute: Substitute, way: str) -> str | None:
     start = random_state.now()
 
     def outcome(function: Function, args: Sequence[Any]) -> Any:
-        with torch.no_grad(), random_state.replayed(start):
+        # It is a call of its own, which the running patch need not answer for.
+        with PatchCall(Usage(substitute.op)), torch.no_grad(), random_state.replayed(start):
             return substitute.comparable(function(*args)), torch.get_rng_state()
 
     try:

@@ -43,15 +43,16 @@ def survey(places, call, needs_patching=None):
     """Counts each fork's tier, having checked that it got its own bits there and in a rescue."""
     from tritonsafe._ops.match import MATCH
     from tritonsafe._patches.usage import Usage
-    from tritonsafe_plugins._matching import Matching
+    from tritonsafe_plugins import _matching
 
     def ours_ran():
         return sum(way.calls for way in (*MATCH.others, MATCH.reference))
 
     counts, boxes, anchors = collections.Counter(), *scene()
-    room = len(boxes) * len(anchors) * Matching.bytes_per_pair * 0.9
+    room = len(boxes) * len(anchors) * 18  # less than any framework's stock code needs
     folder = tempfile.mkdtemp(dir=".")
-    with mock.patch.multiple(Matching, least_bytes=1, scratch=int(room / 2)), log.muted():
+    gate = mock.patch.object(_matching, "FUSE_FROM_PAIRS", 1)
+    with gate, mock.patch.object(_matching.Matching, "scratch", room // 3), log.muted():
         for owner, name in places:
             for number, source in enumerate(mutation.forks(vars(owner)[name])):
                 with mutation.installed(owner, name, source, folder):

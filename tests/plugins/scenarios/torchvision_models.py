@@ -1,4 +1,6 @@
+import inspect
 import io
+import textwrap
 
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ from torchvision.ops import MultiScaleRoIAlign, box_iou
 
 from plugins.scenarios import on_a_gpu
 from plugins.scenarios.common import attempt, boxes_of, digest, hard_scenes, train
-from support import matching, memory
+from support import matching, memory, mutation
 
 SIDE = 128
 
@@ -138,6 +140,17 @@ def case_subclassed_matcher():
             matches[:100] = 1
 
     return assign(*hard_scenes()["plain"], Strict(0.7, 0.3, True))
+
+
+def case_copy_with_another_comparison():
+    """A copy of torchvision's matcher that has `<=` at its lower threshold."""
+    source = textwrap.dedent(inspect.getsource(_utils.Matcher.__call__))
+    source = source.replace("< self.low", "<= self.low").replace(">= self.low", "> self.low")
+    scene, matcher = hard_scenes()["whole numbers"], _utils.Matcher(0.5, 0.25)
+    labels = matcher(box_iou(*scene)).clamp(max=0)
+    with mutation.installed(_utils.Matcher, "__call__", source, "."):
+        assert not labels.equal(matcher(box_iou(*scene)).clamp(max=0))
+        return assign(*scene, matcher)
 
 
 class Inclusive(_utils.Matcher):
