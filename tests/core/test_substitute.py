@@ -202,7 +202,8 @@ def test_ours_raising_gives_way_to_stock_with_one_warning(kind, framework, capsy
     with pytest.raises(RuntimeError):  # the input is at fault, so nothing is switched off
         Faulty(framework())(A, B.view(4, 25).repeat(2, 1)[..., None].expand(-1, -1, 2))
     assert capsys.readouterr().err == ""
-    assert run(Faulty(framework())) == run(Faulty(framework())) == ["stock"]
+    function = framework()
+    assert [run(Faulty(function)) for _ in range(2)] == [["stock"]] * 2
     assert capsys.readouterr().err.count("AttributeError") == 1
 
 

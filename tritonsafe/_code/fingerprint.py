@@ -9,13 +9,17 @@ from __future__ import annotations
 
 import ast
 import dis
-import functools
 import hashlib
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterable, Mapping, Optional
 
 from tritonsafe._code import changes, source
 from tritonsafe._errors import Mismatch
+
+#: Each name's fingerprints, between spaces, or None if it plays no part in the result.
+Known = Mapping[str, Optional[str]]
+
+_MOST_SURVEYS = 64
 
 _IGNORED_FIELDS = ("annotation", "ctx", "kind", "msg", "returns", "type_comment", "type_params")
 
@@ -60,7 +64,6 @@ def _is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-@functools.lru_cache(maxsize=256)
 def _globals_read(code: CodeType) -> tuple[str, ...]:
     return tuple(
         dict.fromkeys(
@@ -72,46 +75,72 @@ def _globals_read(code: CodeType) -> tuple[str, ...]:
     )
 
 
-#: Code objects that are equal may be from different files.
-_fingerprints: dict[tuple[str, CodeType], str] = {}
+def _of_function(function: FunctionType) -> str:
+    try:
+        return of_definition(source.definition(changes.stock_code(function), function.__globals__))
+    except Mismatch as mismatch:
+        return f"none: {mismatch}"
 
 
-def _of_code(code: CodeType, scope: dict[str, Any]) -> str:
-    key = code.co_filename, code
-    if key not in _fingerprints:
-        try:
-            _fingerprints[key] = of_definition(source.definition(code, scope))
-        except Mismatch as mismatch:
-            _fingerprints[key] = f"none: {mismatch}"
-    return _fingerprints[key]
+class _Survey:
+    """What was found of some functions, and all that it rests on."""
+
+    def __init__(self, roots: Iterable[tuple[str, Any]], known: Known) -> None:
+        self.unknown: list[str] = []
+        self._known = dict(known)
+        self._code: dict[tuple[str, FunctionType], CodeType] = {}
+        self._globals: list[tuple[dict[str, Any], str, Any]] = []
+        for name, root in roots:
+            self._visit(name, root)
+
+    def still_holds(self, known: Known) -> bool:
+        return (
+            known == self._known
+            and all(function.__code__ is code for (_, function), code in self._code.items())
+            and all(scope.get(name) is value for scope, name, value in self._globals)
+        )
+
+    def _visit(self, name: str, thing: Any) -> None:
+        accepted = self._known.get(name, "")
+        if accepted is None:
+            return
+        if type(thing) is FunctionType:
+            if (name, thing) in self._code:
+                return
+            self._code[name, thing] = thing.__code__
+            found, name = _of_function(thing), thing.__qualname__
+        elif isinstance(thing, (bool, int, float, str, type(None))):
+            found = _hashed(repr(thing))
+        else:
+            found = f"none: it is a {type(thing).__name__}"
+        if found not in accepted.split():
+            self.unknown.append(f"{name} (fingerprint {found})")
+        elif type(thing) is FunctionType:
+            self._visit_globals(thing)
+
+    def _visit_globals(self, function: FunctionType) -> None:
+        scope = function.__globals__
+        for name in _globals_read(changes.stock_code(function)):
+            value = scope.get(name)
+            self._globals.append((scope, name, value))
+            is_helper = value is not function and not isinstance(value, (ModuleType, type))
+            if name in scope and is_helper:  # the others are builtins
+                self._visit(name, value)
 
 
-def unknown_code(roots: Mapping[str, Any], known: Mapping[str, str | None]) -> list[str]:
+_surveys: dict[object, _Survey] = {}
+
+
+def unknown_code(roots: Mapping[str, Any], known: Known) -> list[str]:
     """A description of each root that `known` does not list, and of each such global that it reads.
 
-    `known` gives a name's fingerprints, between spaces, or None if it plays no part in the result.
     Modules and classes are not looked into.
     """
-    seen: set[tuple[str, int]] = set()
-
-    def visit(name: str, thing: Any) -> Iterator[str]:
-        thing, accepted = getattr(thing, "__func__", thing), known.get(name, "")
-        if accepted is None or (name, id(thing)) in seen:
-            return
-        seen.add((name, id(thing)))
-        if type(thing) is FunctionType:
-            code, scope = changes.stock_code(thing), thing.__globals__
-            found, label = _of_code(code, scope), thing.__qualname__
-        elif isinstance(thing, (bool, int, float, str, type(None))):
-            found, label = _hashed(repr(thing)), name
-        else:
-            found, label = f"none: it is a {type(thing).__name__}", name
-        if found not in accepted.split():
-            yield f"{label} (fingerprint {found})"
-        elif type(thing) is FunctionType:
-            for helper in _globals_read(code):
-                value = scope.get(helper, thing)  # it is absent if it is a builtin
-                if value is not thing and not isinstance(value, (ModuleType, type)):
-                    yield from visit(helper, value)
-
-    return [unknown for name, root in roots.items() for unknown in visit(name, root)]
+    functions = [(name, getattr(root, "__func__", root)) for name, root in roots.items()]
+    key = tuple((name, f if type(f) is FunctionType else repr(type(f))) for name, f in functions)
+    survey = _surveys.get(key)
+    if survey is None or not survey.still_holds(known):
+        if len(_surveys) >= _MOST_SURVEYS:
+            _surveys.clear()
+        survey = _surveys[key] = _Survey(functions, known)
+    return survey.unknown

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import re
+import time
 from pathlib import Path
 from typing import Iterator
 
@@ -19,7 +21,14 @@ _VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?a
 
 
 def has_room(size: float) -> bool:
-    return size < _ALWAYS_THERE or size < free_bytes()
+    """Reading the figure takes a millisecond, so a recent one will do if it is ample."""
+    is_ample = size < _ALWAYS_THERE or size < _free_in_second(int(time.monotonic())) / 2
+    return is_ample or size < free_bytes()
+
+
+@functools.lru_cache(maxsize=1)
+def _free_in_second(_: int) -> float:
+    return free_bytes()
 
 
 def free_bytes() -> float:

@@ -109,9 +109,8 @@ _verdicts: dict[object, str | None] = {}
 
 
 def _key(substitute: Substitute) -> object:
-    functions = (getattr(thing, "__func__", thing) for thing in substitute.code().values())
-    code = tuple(getattr(function, "__code__", None) for function in functions)
-    return type(substitute), code, substitute.settings()
+    functions = tuple(getattr(thing, "__func__", thing) for thing in substitute.code().values())
+    return type(substitute), functions, substitute.settings()
 
 
 def _why_not_fast(substitute: Substitute) -> str | None:
@@ -174,7 +173,8 @@ class _Call:
             return self._run_stock()
         self._set_tier(self._why_tensors_are_odd() or _why_not_fast(self.substitute))
         result = self._run_large(needs)
-        if self.has_ours_failed:  # had the stock code raised too, the input would be at fault
+        # Had the stock code raised too, the input would be at fault.
+        if self.has_ours_failed and self.is_fast:
             _verdicts[_key(self.substitute)] = self.refusals["ours"]
             self._set_tier(self.refusals["ours"])
         return result

@@ -189,39 +189,34 @@ class _Matcher:
         """Find the anchors at which these pairs, in order of box, reach their box's best."""
         if len(box) == 0:
             return
-        if self.options.low_quality == "ties":
-            by_tile = np.argsort(tile, kind="stable")
-            box, tile, peak = box[by_tile], tile[by_tile], peak[by_tile]
-        firsts = []
+        numbers, firsts = (box + 1).astype(np.int32), []
         for start in range(0, len(box), self.step // TILE):
-            boxes, tiles, peaks = (x[start : start + self.step // TILE] for x in (box, tile, peak))
-            overlaps = self._overlaps(torch.from_numpy(tiles), torch.from_numpy(boxes[:, None]))
-            hits = overlaps[:, 0].numpy() == peaks[:, None]
+            part = slice(start, start + self.step // TILE)
+            overlaps = self._overlaps(
+                torch.from_numpy(tile[part]), torch.from_numpy(box[part, None])
+            )
+            hits = overlaps[:, 0].numpy() == peak[part, None]
             if self.options.low_quality == "ties":
-                self._claim_all(boxes, tiles, hits)
+                self._claim_all(numbers[part], tile[part], np.flatnonzero(hits))
             else:
-                firsts.append(self._first_hits(tiles, hits))
+                firsts.append(self._first_hits(tile[part], hits))
         if firsts:
-            starts = _run_starts(box)
-            # Of repeated anchors, the last box is written last.
-            self.claim[np.minimum.reduceat(np.concatenate(firsts), starts)] = box[starts] + 1
+            starts = np.flatnonzero(np.diff(box, prepend=-1))
+            self.claim[np.minimum.reduceat(np.concatenate(firsts), starts)] = numbers[starts]
 
-    def _claim_all(self, box: Array, tile: Array, hits: Array) -> None:
-        """Give each anchor the last box that hits it. Pairs are in order of tile, then of box."""
-        starts = _run_starts(tile)
-        last = np.maximum.reduceat(hits * (box + 1).astype(np.int32)[:, None], starts)
-        row, lane = np.nonzero(last)
-        self.claim[self._anchor_numbers(tile[starts][row] * TILE + lane)] = last[row, lane]
+    def _claim_all(self, numbers: Array, tile: Array, hits: Array) -> None:
+        """The last box is written last, and so wins. `np.maximum.at` is slow before NumPy 1.25."""
+        starts = np.arange(len(tile) + 1) * TILE
+        counts = np.diff(np.searchsorted(hits, starts))
+        hits += (tile * TILE - starts[:-1]).repeat(counts)
+        self.claim[hits if self.order is None else self.order.take(hits)] = numbers.repeat(counts)
 
     def _first_hits(self, tile: Array, hits: Array) -> Array:
         """For each pair, the first anchor that it hits, in the caller's order."""
         if self.order is None:
             return np.asarray(tile * TILE + hits.argmax(1))
-        numbers = self.order.take(tile[:, None] * TILE + np.arange(TILE), mode="clip")
-        return np.asarray(np.where(hits, numbers, self.tiles.count).min(1))
-
-    def _anchor_numbers(self, places: Array) -> Array:
-        return places if self.order is None else self.order[places]
+        anchors = self.order.take(tile[:, None] * TILE + np.arange(TILE), mode="clip")
+        return np.asarray(np.where(hits, anchors, self.tiles.count).min(1))
 
     def finish(self) -> tuple[Tensor, Tensor, Tensor]:
         options, order = self.options, self.tiles.order
@@ -248,11 +243,6 @@ class _Matcher:
                     0, where, torch.from_numpy(self.claim[claimed].astype(np.int64) - 1)
                 )
         return box, label, iou
-
-
-def _run_starts(values: Array) -> Array:
-    """Where each run of equal values starts, for `reduceat`. `ufunc.at` is slow in old NumPy."""
-    return np.flatnonzero(np.diff(values, prepend=-1))
 
 
 def _greatest_by_box(values: Array, per_box: Array) -> Array:
