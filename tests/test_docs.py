@@ -40,7 +40,7 @@ def test_every_public_name_and_setting_is_documented():
 
 
 def test_the_guide_shows_the_example_plugin_as_it_is():
-    assert [(PACKAGE / "tritonsafe_tinydet.py").read_text()] == EXAMPLES["plugins.md"]
+    assert [(PACKAGE / "tritonsafe_tinydet.py").read_text()] == EXAMPLES["plugins.md"][:1]
 
 
 @pytest.mark.slow

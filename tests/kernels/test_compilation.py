@@ -61,9 +61,7 @@ def test_a_new_box_count_or_image_size_compiles_nothing(launches):
 
 def test_few_launches(launches):
     for name, launch in launches.items():
-        assert len(launch["kernels"]) == (
-            2 if name.startswith(("match", "nonzero", "masked")) else 1
-        ), name
+        assert len(launch["kernels"]) == launch["expected"] <= 2, name
 
 
 def test_no_offset_is_multiplied_in_32_bits(launches):

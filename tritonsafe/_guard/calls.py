@@ -76,9 +76,8 @@ def _reshape(site: tuple[str, str], function: Any, /, *args: Any, **kwargs: Any)
 
 def _has_real_elements(x: Any) -> bool:
     """A proxy or a symbolic size belongs to a trace, and would spoil the calls after it."""
-    if not isinstance(x, Tensor) or getattr(x, "is_nested", False):
-        return False
-    return all(type(size) is int and size > 0 for size in x.shape)
+    count = x.numel() if isinstance(x, Tensor) and not getattr(x, "is_nested", False) else None
+    return type(count) is int and count > 0
 
 
 def _reshape_empty(

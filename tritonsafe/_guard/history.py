@@ -29,6 +29,8 @@ class History:
 
     def record(self, before: Sequence[int], after: Sequence[int], axis: int) -> None:
         self.empties_in_a_row = 0
+        if self._examples.get("last") == (before, after, axis):
+            return
         example = self._examples["last"] = _Example(before, after, axis)
         if len(self._examples) <= _MAX_EXAMPLES:
             self._examples.setdefault((after[axis], before[1:]), example)
