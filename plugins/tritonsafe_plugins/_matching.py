@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import tritonsafe
-from tritonsafe.plugin import Mismatch, Substitute, has_kernel, report_repair
+from tritonsafe.plugin import Substitute, has_kernel, report_repair
 from tritonsafe_plugins import _probes
 
 CROWDED = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
@@ -26,12 +26,6 @@ _SMALL_PIECE = 2**24
 FUSE_FROM_PAIRS, _FUSE_FROM_BOXES = 200_000, 3
 
 
-def require_attributes(thing: object, names: str) -> None:
-    """A fork may put a class of its own where the framework has its matcher or its boxes."""
-    if missing := [name for name in names.split() if not hasattr(thing, name)]:
-        raise Mismatch(f"{type(thing).__name__} has no {missing[0]}")
-
-
 class Matching(Substitute):
     """An IoU function and a matcher. The arguments are tensors: boxes, anchors, and any others."""
 
@@ -41,9 +35,24 @@ class Matching(Substitute):
     #: What the framework adds to each side of a box, and the numbers in one: 5 if it is rotated.
     pad, columns = 0, 4
 
-    def __init__(self, iou: Any, matcher: Any, thresholds: Sequence[float]) -> None:
-        self.iou, self.matcher, self.thresholds = iou, matcher, tuple(thresholds)
+    def __init__(self, iou: Any, matcher: Any) -> None:
+        self.iou, self.matcher = iou, matcher
         self.least_bytes = FUSE_FROM_PAIRS * self.bytes_per_pair
+
+    def code(self) -> dict[str, Any]:
+        return {
+            "iou": self.iou,
+            "Matcher.__call__": type(self.matcher).__call__,
+            "set_low_quality_matches_": self.matcher.set_low_quality_matches_,
+        }
+
+    def settings(self) -> tuple[Any, ...]:
+        """Every threshold and switch that the matcher has, a fork's own among them."""
+        values = getattr(self.matcher, "__dict__", {}).values()
+        items = (
+            x for value in values for x in (value if type(value) in (list, tuple) else [value])
+        )
+        return tuple(x for x in items if isinstance(x, (float, bool)))
 
     def overlaps(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
         return self.iou(boxes, anchors)
@@ -62,7 +71,7 @@ class Matching(Substitute):
         return f"{len(boxes):,} boxes x {len(anchors):,} anchors"
 
     def probes(self) -> Iterable[Sequence[Any]]:
-        return _probes.matching(self.thresholds, self.pad, self.columns)
+        return _probes.matching(self.settings(), self.pad, self.columns)
 
     def suits_kernel(self, boxes: Tensor, anchors: Tensor) -> bool:
         return self.columns == 4 and boxes.dtype == anchors.dtype == torch.float32
@@ -107,24 +116,6 @@ class IndexMatching(Matching):
     """
 
     rules: ClassVar[str]
-
-    def __init__(self, iou: Any, matcher: Any) -> None:
-        require_attributes(
-            matcher, "low_threshold high_threshold BELOW_LOW_THRESHOLD BETWEEN_THRESHOLDS"
-        )
-        super().__init__(iou, matcher, (matcher.low_threshold, matcher.high_threshold))
-        self.low_quality = low_quality(matcher)
-
-    def code(self) -> dict[str, Any]:
-        return {
-            "iou": self.iou,
-            "Matcher.__call__": type(self.matcher).__call__,
-            "set_low_quality_matches_": getattr(self.matcher, "set_low_quality_matches_", None),
-        }
-
-    def settings(self) -> Any:
-        labels = self.matcher.BELOW_LOW_THRESHOLD, self.matcher.BETWEEN_THRESHOLDS
-        return self.thresholds, labels, self.low_quality
 
     def ours(self, boxes: Tensor, anchors: Tensor) -> Tensor:
         return match_indices(self.matcher, self.rules, boxes, anchors)

@@ -38,7 +38,7 @@ def on_thresholds(thresholds: Sequence[float], pad: int, top: int = 100) -> tupl
     and less, and fully. In the second, that is the box's best overlap.
     """
     boxes, anchors = [], []
-    for number, threshold in enumerate(t for t in thresholds if isinstance(t, float) and 0 < t < 1):
+    for number, threshold in enumerate(sorted({t for t in thresholds if 0 < t < 1})):
         ratio = Fraction(threshold).limit_denominator(2**20)
         scale = 2**20 // ratio.denominator
         part, whole = ratio.numerator * scale, ratio.denominator * scale

@@ -16,7 +16,7 @@ from tritonsafe_plugins import _matching
 
 #: Every version from 2019 on.
 _KNOWN = {
-    "pairwise_iou": "ae1516fda0 d3e42247f7 1f7348b2a4 db6d33afee",
+    "iou": "ae1516fda0 d3e42247f7 1f7348b2a4 db6d33afee",
     "pairwise_intersection": "d46b2dfe11",
     "pairwise_iou_rotated": "1315ad6b9e ed0b8c875b",
     "boxes.area": "aca40d2c92",
@@ -31,24 +31,15 @@ class _Matching(_matching.Matching):
     known, bytes_per_pair = _KNOWN, 24
 
     def __init__(self, iou: Any, matcher: Any, boxes: Any, anchors: Any) -> None:
-        super().__init__(iou, matcher, matcher.thresholds[1:-1])
+        super().__init__(iou, matcher)
         self.given, self.columns = {"boxes": boxes, "anchors": anchors}, boxes.tensor.shape[-1]
-        self.low_quality = "ties" if matcher.allow_low_quality_matches else None
 
     def code(self) -> dict[str, Any]:
         areas = {f"{name}.area": x.area for name, x in self.given.items() if self.columns == 4}
-        return {
-            **areas,
-            "pairwise_iou": self.iou,
-            "Matcher.__call__": type(self.matcher).__call__,
-            "set_low_quality_matches_": getattr(self.matcher, "set_low_quality_matches_", None),
-        }
-
-    def settings(self) -> Any:
-        return tuple(self.matcher.thresholds), tuple(self.matcher.labels), self.low_quality
+        return {**super().code(), **areas}
 
     def suits_kernel(self, boxes: Tensor, anchors: Tensor) -> bool:
-        return self.columns == 4 and len(self.thresholds) <= 3
+        return self.columns == 4 and len(self.matcher.labels) <= 4
 
     def overlaps(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
         first, second = map(copy.copy, self.given.values())
@@ -66,9 +57,9 @@ class _Matching(_matching.Matching):
         found = tritonsafe.match_boxes(
             boxes,
             anchors,
-            thresholds=self.thresholds,
+            thresholds=self.matcher.thresholds[1:-1],
             labels=tuple(self.matcher.labels),
-            low_quality=self.low_quality,
+            low_quality=_matching.low_quality(self.matcher),
             iou=self._rotated_iou if self.columns == 5 else None,
         )
         if found.iou.sum().isnan():
@@ -78,9 +69,8 @@ class _Matching(_matching.Matching):
 
 def _match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors: Any) -> Any:
     count_boxes(len(boxes))
-    _matching.require_attributes(matcher, "thresholds labels allow_low_quality_matches")
-    for given in (boxes, anchors):
-        _matching.require_attributes(given, "tensor area")
+    if not (hasattr(boxes, "tensor") and hasattr(anchors, "tensor")):
+        return NotImplemented
     matching = _Matching(iou, matcher, boxes, anchors)
     return matching(boxes.tensor, anchors.tensor, as_called=lambda: matcher(iou(boxes, anchors)))
 

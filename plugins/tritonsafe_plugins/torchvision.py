@@ -36,7 +36,7 @@ class _Matching(_matching.IndexMatching):
 
     def code(self) -> dict[str, Any]:
         code = super().code()
-        if self.low_quality == "first":
+        if _matching.low_quality(self.matcher) == "first":
             code["SSDMatcher.__call__"] = code["Matcher.__call__"]
             code["Matcher.__call__"] = type(self.matcher).__mro__[1].__call__
         return code

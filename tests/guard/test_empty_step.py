@@ -135,6 +135,18 @@ def test_every_way_of_taking_gradients_is_watched(model):
             take(out.sum() / len(out) * model.weight)
 
 
+@pytest.mark.needs("dynamo")
+def test_functional_training_is_watched(model):
+    def gradient(loss_of):
+        return torch.func.grad(lambda w: loss_of(model(torch.rand(0, 2, 2, 2)) * w) * w)(
+            torch.ones(())
+        )
+
+    assert gradient(MEANS["method"]) == 0
+    with stops():
+        gradient(NO_RIGHT_VALUE["sum over len"])
+
+
 def test_a_later_image_of_the_same_batch_does_not_end_the_watch(model):
     first, second = (model(torch.rand(count, 2, 2, 2)) for count in (0, 2))
     assert first.mean() == 0

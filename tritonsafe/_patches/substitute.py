@@ -114,9 +114,12 @@ def _key(substitute: Substitute) -> object:
 
 
 def _why_not_fast(substitute: Substitute) -> str | None:
-    if unknown := unknown_code(substitute.code(), substitute.known):
-        return f"the plugin does not know this version of {', '.join(unknown)}"
-    key = _key(substitute)
+    try:
+        if unknown := unknown_code(substitute.code(), substitute.known):
+            return f"the plugin does not know this version of {', '.join(unknown)}"
+        key = _key(substitute)
+    except AttributeError as error:  # a fork has put a class of its own there
+        return f"the plugin does not know this code: {error}"
     if key not in _verdicts:
         _verdicts[key] = _probe(substitute, "ours")
     return _verdicts[key]

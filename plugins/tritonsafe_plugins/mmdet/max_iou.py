@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from functools import partial
-from inspect import isfunction
 from types import SimpleNamespace
 from typing import Any, Callable, Iterator
 
@@ -35,11 +34,6 @@ _KNOWN = {
     "box_iou_rotated": None,
 }
 
-_OPTIONS = (
-    "pos_iou_thr neg_iou_thr min_pos_iou gt_max_assign_all ignore_iof_thr ignore_wrt_candidates "
-    "match_low_quality"
-)
-
 
 def assign_v3(stock: Any, assigner: Any, pred: Any, gt: Any, ignored: Any, **kwargs: Any) -> Any:
     def call(assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
@@ -47,8 +41,6 @@ def assign_v3(stock: Any, assigner: Any, pred: Any, gt: Any, ignored: Any, **kwa
         gt = SimpleNamespace(bboxes=boxes, labels=labels)
         return stock(assigner, SimpleNamespace(priors=anchors), gt, ignored)
 
-    _matching.require_attributes(gt, "bboxes labels")
-    _matching.require_attributes(pred, "priors")
     as_called = partial(stock, assigner, pred, gt, ignored, **kwargs)
     regions = getattr(ignored, "bboxes", None)
     return _Assigning(stock, call, assigner).assign(
@@ -73,10 +65,7 @@ class _Assigning(_matching.Matching):
 
     def __init__(self, method: Any, call: Callable[..., Any], assigner: Any) -> None:
         """`call` is the stock `method`, as a function of an assigner and those arguments."""
-        _matching.require_attributes(assigner, f"{_OPTIONS} iou_calculator")
-        negative = assigner.neg_iou_thr
-        cuts = [assigner.pos_iou_thr, *(negative if isinstance(negative, tuple) else [negative])]
-        super().__init__(assigner.iou_calculator, assigner, [*cuts, assigner.min_pos_iou])
+        super().__init__(assigner.iou_calculator, assigner)
         self.method, self.call = method, call
         self.columns = 5 if type(self.iou).__name__ == "RBboxOverlaps2D" else 4
         self.is_plain = self.columns == 4 and getattr(self.iou, "dtype", None) != "fp16"
@@ -87,7 +76,7 @@ class _Assigning(_matching.Matching):
         if self.perturbation is not None and not isinstance(boxes, Tensor):
             return as_called()
         boxes, anchors, regions = (getattr(x, "tensor", x) for x in (boxes, anchors, regions))
-        if not (self.matcher.ignore_iof_thr > 0 and regions is not None and regions.numel()):
+        if regions is None or not (self.matcher.ignore_iof_thr > 0 and regions.numel()):
             regions = None
         return self(boxes, anchors, labels, regions, as_called=as_called)
 
@@ -95,12 +84,11 @@ class _Assigning(_matching.Matching):
         return {
             "assign": self.method,
             "assign_wrt_overlaps": self.matcher.assign_wrt_overlaps,
-            "iou_calculator": self.iou if isfunction(self.iou) else type(self.iou).__call__,
+            "iou_calculator": type(self.iou).__call__,
         }
 
-    def settings(self) -> str:
-        options = [getattr(self.matcher, name) for name in _OPTIONS.split()]
-        return str([options, self.perturbation, self.is_plain, getattr(self.iou, "scale", None)])
+    def settings(self) -> tuple[Any, ...]:
+        return (*super().settings(), self.is_plain, self.perturbation is None)
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
         # One region covers an anchor by exactly the threshold, and an anchor covers another so.

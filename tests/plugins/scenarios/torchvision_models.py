@@ -153,16 +153,20 @@ def case_copy_with_another_comparison():
         return assign(*scene, matcher)
 
 
-class Inclusive(_utils.Matcher):
-    """A fork in which an overlap that equals a threshold is in the band below it."""
+class Inclusive:
+    """A fork's own class, in which an overlap that equals a threshold is in the band below it."""
+
+    BELOW_LOW_THRESHOLD, BETWEEN_THRESHOLDS = -1, -2
+
+    def __init__(self, high, low):
+        self.high_threshold, self.low_threshold = high, low
 
     def __call__(self, matrix):
         best, owners = matrix.max(0)
         matches = torch.where(
             best <= self.high_threshold, -2 + (best <= self.low_threshold).long(), owners
         )
-        self.set_low_quality_matches_(matches, owners, matrix)
-        return matches
+        return torch.where((matrix == matrix.amax(1, keepdim=True)).any(0), owners, matches)
 
 
 def crowded(matcher):
@@ -179,7 +183,7 @@ def case_crowded():
 
 
 def case_fork():
-    return crowded(Inclusive(0.25, 0.125, True))
+    return crowded(Inclusive(0.25, 0.125))
 
 
 def case_fork_short_of_memory():

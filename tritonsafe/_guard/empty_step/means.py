@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 import traceback
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._code.risky_sites import RUNTIME
-from tritonsafe._dispatch.modes import is_capturing, is_plain
+from tritonsafe._dispatch.modes import is_capturing
 from tritonsafe._guard.empty_step import watch
 from tritonsafe._reporting.repairs import record_repair
 
@@ -24,11 +25,10 @@ def _is_nan_to_replace(result: Any) -> bool:
     current = watch.current
     if current is None or not current.zeroes_means or is_capturing():
         return False
-    if not (isinstance(result, Tensor) and is_plain(result) and result.numel()):
+    if not watch.any_element(result, torch.isnan):
         return False
     frames = traceback.walk_stack(sys._getframe())
-    is_ours = result.requires_grad or any(RUNTIME in frame.f_code.co_names for frame, _ in frames)
-    return is_ours and bool(result.isnan().all())
+    return result.requires_grad or any(RUNTIME in frame.f_code.co_names for frame, _ in frames)
 
 
 def _report(name: str, x: Any) -> None:
@@ -52,6 +52,7 @@ def mean_or_zero(mean: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return torch.sum(*args, **kwargs)
 
 
+@functools.wraps(_stock_mean)
 def mean_method(*args: Any, **kwargs: Any) -> Any:
     return mean_or_zero(_stock_mean, *args, **kwargs)
 

@@ -7,12 +7,25 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from tritonsafe._dispatch.modes import is_plain
+from tritonsafe._dispatch.modes import has_plain_arithmetic
 from tritonsafe._errors import add_note
 from tritonsafe._reporting.repairs import call_site
+from tritonsafe_kernels.memory import is_out_of_memory
 
 #: A step that has this many backward passes is taken to be over.
 _MOST_BACKWARD_PASSES = 8
+
+
+def any_element(x: Any, test: Callable[[Tensor], Tensor]) -> bool:
+    """False if the values cannot be read on this rank alone, as those of a sharded tensor."""
+    if not (isinstance(x, Tensor) and has_plain_arithmetic(x)):
+        return False
+    try:
+        return bool(test(x.detach()).any())
+    except RuntimeError as error:  # under vmap, or for a sparse or meta tensor
+        if is_out_of_memory(error):
+            raise
+        return False
 
 
 class Watch:
@@ -27,7 +40,7 @@ class Watch:
         self.has_stopped = False
 
     def require_finite(self, what: str, x: Any) -> None:
-        if not isinstance(x, Tensor) or not is_plain(x) or bool(x.isfinite().all()):
+        if not any_element(x, lambda x: ~x.isfinite()):
             return
         self.has_stopped = True
         error = self._kind(*self._args)
