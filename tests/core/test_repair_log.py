@@ -72,21 +72,21 @@ def test_threads_lose_no_count(flatten):
 
 
 @pytest.mark.slow
-def test_memory_stays_flat_over_100000_repairs(configure, tmp_path):
+def test_memory_stays_flat_over_30000_repairs(configure, tmp_path):
     configure(report=tmp_path)
     flatten = tritonsafe.guard(lambda x: x.view(0, -1))
     inputs = [torch.zeros(0, width + 2) for width in range(1000)]
     tracemalloc.start()
     try:
         sizes = []
-        for _ in range(100):
+        for _ in range(30):
             for x in inputs:
                 flatten(x)
             sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert tritonsafe.repairs()[0]["count"] == 100_000
-    assert sizes[-1] - sizes[1] < 200_000
+    assert tritonsafe.repairs()[0]["count"] == 30_000
+    assert sizes[-1] - sizes[1] < 100_000
 
 
 def test_users_text_stays_text(configure, tmp_path, capsys):

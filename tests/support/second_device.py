@@ -19,6 +19,7 @@ if IS_NATIVE:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("sim")
     # It is now torch's accelerator, whose random state `opcheck` saves and restores.
     torch.sim.get_rng_state, torch.sim.set_rng_state = torch.get_rng_state, torch.set_rng_state
+    torch.sim.get_amp_supported_dtype = lambda: [torch.bfloat16]  # checkpoints ask
 DEVICE = torch.device("sim" if IS_NATIVE else "lazy", 0)
 
 #: `nonzero` and mask indexing fail from this many elements, as they did in older CUDA builds.

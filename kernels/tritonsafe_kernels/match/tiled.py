@@ -197,7 +197,7 @@ class _Matcher:
             )
             hits = overlaps[:, 0].numpy() == peak[part, None]
             if self.options.low_quality == "ties":
-                self._claim_all(numbers[part], tile[part], np.flatnonzero(hits))
+                self._claim_all(numbers[part], tile[part], hits)
             else:
                 firsts.append(self._first_hits(tile[part], hits))
         if firsts:
@@ -206,7 +206,11 @@ class _Matcher:
 
     def _claim_all(self, numbers: Array, tile: Array, hits: Array) -> None:
         """The last box is written last, and so wins. `np.maximum.at` is slow before NumPy 1.25."""
-        starts = np.arange(len(tile) + 1) * TILE
+        pair, whole = np.arange(len(tile)), hits.all(1)
+        last_whole = np.zeros(len(self.iou), pair.dtype)
+        last_whole[tile[whole]] = pair[whole]
+        hits[pair < last_whole[tile]] = False  # a later box takes the whole tile
+        hits, starts = np.flatnonzero(hits), np.arange(len(tile) + 1) * TILE
         counts = np.diff(np.searchsorted(hits, starts))
         hits += (tile * TILE - starts[:-1]).repeat(counts)
         self.claim[hits if self.order is None else self.order.take(hits)] = numbers.repeat(counts)
