@@ -163,6 +163,13 @@ def test_a_checkpoint_repeats_the_repair_inside_the_backward_pass(model, reentra
         loss.backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
+    model.zero_grad(set_to_none=True)
+    x = torch.rand(0, 2, 2, 2, requires_grad=True)
+    root = checkpoint(lambda x: (model(x).sum() * model.weight).sqrt(), x, use_reentrant=reentrant)
+    with stops():
+        (root + model.head.bias.sum()).backward()
+    assert model.weight.grad is None and model.head.bias.grad is None
+
 
 @pytest.mark.skipif(TORCH < (2, 3), reason="this torch scales gradients only on a GPU")
 def test_a_gradient_scaler_may_overflow_and_skip_the_step(model):

@@ -29,15 +29,17 @@ def any_element(x: Any, test: Callable[[Tensor], Tensor]) -> bool:
 
 
 class Watch:
-    def __init__(self, error: Exception, sites: set[str]) -> None:
-        self._kind, self._args, self._place = type(error), error.args, call_site()
+    def __init__(self) -> None:
         #: The lines that have been repaired.
-        self.sites = sites
-        self.zeroes_means = True
-        self.backward_passes = 0
+        self.sites: set[str] = set()
         #: A `GradScaler` skips a step whose gradients are not finite, and expects some.
         self.has_scaler = False
-        self.has_stopped = False
+
+    def begin(self, site: str, error: Exception) -> None:
+        """At each repair. Checkpointing repeats one inside the backward pass."""
+        self.sites.add(site)
+        self._kind, self._args, self._place = type(error), error.args, call_site()
+        self.zeroes_means, self.has_stopped, self.backward_passes = True, False, 0
 
     def require_finite(self, what: str, x: Any) -> None:
         if not any_element(x, lambda x: ~x.isfinite()):
@@ -59,7 +61,9 @@ current: Watch | None = None
 def start(site: str, error: Exception, mean: Callable[..., Any]) -> None:
     """`mean` is the tensors' method for as long as means are zeroed."""
     global current
-    current = Watch(error, {site} | (current.sites if current else set()))
+    watch = current or Watch()
+    watch.begin(site, error)
+    current = watch
     if "mean" not in vars(Tensor):
         Tensor.mean = mean  # type: ignore[method-assign]
 
