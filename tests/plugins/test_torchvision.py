@@ -19,6 +19,7 @@ FUSED = {
     "labelled_tensors": [RPN],
 }
 LEFT_TO_STOCK = ["copy_with_another_comparison", "subclassed_matcher", "ready_matrix"]
+LEFT_TO_STOCK += ["failing_matcher"]
 LEFT_TO_STOCK += ["script", "trace"] * features.has("torchscript")
 
 

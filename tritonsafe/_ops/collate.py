@@ -96,7 +96,7 @@ class Collate:
             _require_same(path, "keys", [set(value) for value in values])
             columns = {name: child(name, [value[name] for value in values]) for name in first}
             return _mapping_like(first, columns)
-        if dataclasses.is_dataclass(type(first)) and all(type(v) is type(first) for v in values):
+        if all(dataclasses.is_dataclass(type(value)) for value in values):
             result = copy.copy(first)
             for field in dataclasses.fields(first):
                 items = [getattr(value, field.name) for value in values]

@@ -105,7 +105,11 @@ class Fusing(_ExpressionHook):
         except Mismatch as mismatch:
             usage.left_to_stock(mismatch)
         except Exception as error:
-            if isinstance(error, RequestedError) or is_out_of_memory(error):
+            if (
+                patch.was_left_to_stock
+                or isinstance(error, RequestedError)
+                or is_out_of_memory(error)
+            ):
                 raise
             # If the stock code raises too, the input is at fault and that is the error.
             result = consumer(call.make())

@@ -191,6 +191,17 @@ def case_fork_short_of_memory():
         return case_fork()
 
 
+def case_failing_matcher():
+    """How often a matcher that raises is called."""
+    calls = []
+
+    def matcher(matrix):
+        calls.append(matrix.shape)
+        raise ValueError
+
+    return attempt(assign, boxes_of(3, 64), boxes_of(9, 64), matcher), calls
+
+
 def case_ready_matrix():
     return _utils.Matcher(0.7, 0.3, True)(box_iou(*hard_scenes()["plain"]))
 
