@@ -31,6 +31,10 @@ def test_importing_torch_activates_and_imports_no_framework_and_no_triton():
     assert not added & {"triton", "torchvision", "detectron2", "mmdet", "mmcv", "super_gradients"}
 
 
+def test_activation_loads_no_op():
+    assert [name for name in modules("import torch") if name.startswith("tritonsafe._ops")] == []
+
+
 def test_disabled_means_no_activation_at_all():
     assert "tritonsafe._patches.activation" not in modules(
         "import torch", TRITONSAFE_DISABLE=" True "

@@ -8,7 +8,7 @@ from typing import Callable, Iterable, TypeVar
 from tritonsafe import _settings
 from tritonsafe._code import changes
 from tritonsafe._errors import Mismatch
-from tritonsafe._guard import numba_support, runtime
+from tritonsafe._guard import numba_support
 from tritonsafe._reporting import log
 
 T = TypeVar("T")
@@ -47,6 +47,8 @@ def loaded_functions(wanted: Callable[[FunctionType], bool]) -> list[FunctionTyp
 
 def guard_each(functions: Iterable[FunctionType], owner: str) -> list[str]:
     """Guard what can be guarded, and return the reason for each function that cannot."""
+    from tritonsafe._guard import runtime  # it loads the ops, which most processes never need
+
     numba_support.start()
     reasons = []
     for function in functions:
