@@ -38,8 +38,8 @@ def _parser() -> argparse.ArgumentParser:
 def _problems() -> list[str]:
     settings, problems = _settings.parse(os.environ)
     if isinstance(settings.disable, tuple) and settings.disable and not problems:
-        from tritonsafe._patches import activation
-        from tritonsafe._reporting import log  # only the plugins know their names
+        from tritonsafe._patches import activation  # only the plugins know their names
+        from tritonsafe._reporting import log
 
         with log.muted():
             activation.activate()

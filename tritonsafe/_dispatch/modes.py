@@ -99,7 +99,7 @@ def how_to_run(name: str, can_trace: bool) -> str:
     """How the memory-saving code `name` is to run: "eager", "traced", or not at all, "stock".
 
     Under `torch.compile` it is traced if it `can_trace` and there are custom ops to trace it to.
-    Failing that it runs `call_outside_graph`, where a break in the graph is allowed.
+    Failing that it goes through `call_outside_graph`, where a break in the graph is allowed.
     """
     if is_dynamo_tracing():
         return _how_to_run_under_dynamo(name, can_trace)

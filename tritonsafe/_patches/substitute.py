@@ -108,16 +108,17 @@ class Substitute(abc.ABC):
 _verdicts: dict[object, str | None] = {}
 
 
-def _key(substitute: Substitute) -> object:
-    functions = tuple(getattr(thing, "__func__", thing) for thing in substitute.code().values())
+def _key(substitute: Substitute, code: Mapping[str, Any]) -> object:
+    functions = tuple(getattr(thing, "__func__", thing) for thing in code.values())
     return type(substitute), functions, substitute.settings()
 
 
 def _why_not_fast(substitute: Substitute) -> str | None:
     try:
-        if unknown := unknown_code(substitute.code(), substitute.known):
+        code = substitute.code()
+        if unknown := unknown_code(code, substitute.known):
             return f"the plugin does not know this version of {', '.join(unknown)}"
-        key = _key(substitute)
+        key = _key(substitute, code)
     except AttributeError as error:  # a fork has put a class of its own there
         return f"the plugin does not know this code: {error}"
     if key not in _verdicts:
@@ -178,7 +179,7 @@ class _Call:
         result = self._run_large(needs)
         # Had the stock code raised too, the input would be at fault.
         if self.has_ours_failed and self.is_fast:
-            _verdicts[_key(self.substitute)] = self.refusals["ours"]
+            _verdicts[_key(self.substitute, self.substitute.code())] = self.refusals["ours"]
             self._set_tier(self.refusals["ours"])
         return result
 

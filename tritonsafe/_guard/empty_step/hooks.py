@@ -47,6 +47,7 @@ def _hook(function: Any, handler: Callable[..., Any]) -> None:
 
     def wrap(stock: FunctionType) -> Callable[..., Any]:
         def hook(*args: Any, **kwargs: Any) -> Any:
+            # In this order, so that compiled code does not come to depend on the watch.
             if (is_traceable and is_capturing()) or watch.current is None:
                 return stock(*args, **kwargs)
             return call_outside_graph(handler, stock, args, kwargs)
