@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from tritonsafe._ops.match import match_boxes as match_boxes
     from tritonsafe._ops.nonzero import masked_select as masked_select
     from tritonsafe._ops.nonzero import nonzero as nonzero
+    from tritonsafe._ops.pairs import best_pairs as best_pairs
+    from tritonsafe._ops.pairs import box_pairs as box_pairs
+    from tritonsafe._ops.pairs import top_pairs as top_pairs
     from tritonsafe._ops.reshape import reshape as reshape
     from tritonsafe._ops.reshape import view as view
     from tritonsafe._ops.stack import Packed as Packed
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
 _OPS = {
     "_ops.nonzero": ("masked_select", "nonzero"),
     "_ops.match": ("Matches", "match_boxes"),
+    "_ops.pairs": ("best_pairs", "box_pairs", "top_pairs"),
     "_ops.reshape": ("reshape", "view"),
     "_ops.index": ("gather", "index", "index_put_", "index_select"),
     "_ops.stack": ("Packed", "Padded", "pack", "stack"),

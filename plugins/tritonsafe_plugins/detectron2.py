@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from functools import partial
 from typing import Any, Callable
 
 import torch
@@ -83,9 +84,26 @@ def _nonzero_tuple(stock: Callable[[Tensor], Any], x: Tensor) -> Any:
     return tritonsafe.nonzero(x, as_tuple=True)
 
 
+def _example(iou: str, stock: Any) -> _Matching:
+    from detectron2.modeling.matcher import Matcher
+    from detectron2.structures import Boxes, RotatedBoxes
+
+    none = (RotatedBoxes if "rotated" in iou else Boxes)(torch.zeros(0))
+    return _Matching(stock.__globals__[iou], Matcher([0.3, 0.7], [0, -1, 1], True), none, none)
+
+
 def _fuse(target: str, iou: str, matcher: str) -> Fuse:
     target = f"detectron2.modeling.{target}"
-    return Fuse(target, _matching.CROWDED, iou, f"self.{matcher}", _match, under_compile="break")
+    example = partial(_example, iou)
+    return Fuse(
+        target,
+        _matching.CROWDED,
+        iou,
+        f"self.{matcher}",
+        _match,
+        under_compile="break",
+        substitute=example,
+    )
 
 
 plugin = Plugin(

@@ -12,6 +12,7 @@ if __name__ == "__main__":
     found = {}
     for module in pkgutil.iter_modules(launches.__path__):
         family = importlib.import_module(f"launches.{module.name}")
+        counts = family.KERNELS_PER_CALL
         for name, launch in family.LAUNCHES.items():
             with compiled_kernels(sys.argv[1]) as kernels:
                 launch(37)
@@ -20,7 +21,7 @@ if __name__ == "__main__":
                     launch(size)
             found[name] = {
                 "kernels": [*map(facts, first)],
-                "expected": family.KERNELS_PER_CALL,
+                "expected": counts[name] if isinstance(counts, dict) else counts,
                 "variants": len({k.asm["ttir"] for k in kernels}),
             }
     print(json.dumps(found))

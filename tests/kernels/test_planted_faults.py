@@ -50,7 +50,7 @@ FAULTS = {
         f"{ADDRESSES}::test_index_values",
     ),
     "a 32-bit anchor offset": (
-        "match/overlap.py",
+        "culling/device.py",
         "row.to(tl.int64)[:, None]",
         "row.to(tl.int32)[:, None]",
         f"{ADDRESSES}::test_match",

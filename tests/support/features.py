@@ -55,6 +55,7 @@ KNOWN = {
         name: _module(name)
         for name in (
             *("torchvision", "detectron2", "mmdet", "mmrotate", "super_gradients"),
+            *("ultralytics", "yolox"),
             *("matplotlib", "numba", "onnx", "toolz"),
         )
     },

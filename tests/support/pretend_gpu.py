@@ -73,6 +73,7 @@ def counting(largest=None):
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from tritonsafe._dispatch import modes
+    from tritonsafe_plugins._top_k import rounding
 
     counts = SimpleNamespace(ops=0, syncs=0)
 
@@ -102,6 +103,8 @@ def counting(largest=None):
             stack.enter_context(
                 mock.patch.object(torch.Tensor, name, to_host(getattr(torch.Tensor, name)))
             )
+        # On a GPU an element's bits do not depend on its place. Here they may then be an ulp out.
+        stack.enter_context(mock.patch.object(rounding, "_is_on_a_cpu", lambda x: False))
         # tritonsafe would leave its fast paths under a dispatch mode.
         stack.enter_context(mock.patch.object(modes, "_dispatch_modes", lambda: 0))
         stack.enter_context(Count())

@@ -24,13 +24,18 @@ _gpu = ptx.Gpu()
 
 
 def _counts():
-    """How often each patch and implementation has run, and each op has been repaired."""
+    """How often each patch and implementation has run, and each op has been repaired.
+
+    A patch's reason for declining a call counts once, when it is new.
+    """
     counts = collections.Counter(f"ptx {launch.name}" for launch in _gpu.launches)
     if "tritonsafe._patches.activation" in sys.modules:
         found = sys.modules["tritonsafe"].status()
         for plugin in found["plugins"]:
             for patch in plugin["patches"]:
                 counts[patch["target"].partition(":")[2]] += patch["calls"]
+                if patch["detail"].startswith("some calls ran the stock code"):
+                    counts[f"declined: {patch['target']}: {patch['detail']}"] += 1
         for op, candidates in found["ops"].items():
             counts.update({f"{op}/{c['name']}": c["calls"] for c in candidates})
         for repair in sys.modules["tritonsafe"].repairs():

@@ -64,7 +64,8 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         headline = plugin["problem"] or ("" if present else "not installed")
         yield f"  {plugin['name']}: {headline}".rstrip()
         for patch in present:
-            yield f"    {patch['state']:<8} {patch['target']}"
+            tier = f", in the {patch['tier']} tier" if patch["tier"] else ""
+            yield f"    {patch['state']:<8} {patch['target']}{tier}"
             yield f"             {patch['detail'] or patch['reason']}"
         if plugin["advice"]:
             yield f"    to mend: {plugin['advice']}"

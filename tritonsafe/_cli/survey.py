@@ -73,6 +73,9 @@ def _in_child(search_path: list[str], output: str, name: str, modules: list[str]
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
             errors[module] = summary(error)
+    for live in activation.plugins or ():
+        for patch in live.patches if live.name == name else ():
+            patch.find_tier()
     plugin = next(plugin for plugin in status()["plugins"] if plugin["name"] == name)
     with open(output, "w", encoding="utf-8") as file:
         json.dump([plugin, errors], file)

@@ -12,6 +12,7 @@ from tritonsafe._errors import Mismatch, summary
 from tritonsafe._guard.api import guard_each
 from tritonsafe._patches import hooks, selection
 from tritonsafe._patches.replacing import Replacing
+from tritonsafe._patches.substitute import why_not_fast
 from tritonsafe._patches.types import Fuse, Intercept, Patch, Plugin, Replace
 from tritonsafe._patches.usage import Usage
 from tritonsafe._reporting import log
@@ -39,6 +40,20 @@ class LivePatch:
         while self._functions:
             changes.undo(self._functions.pop(), self.plugin.name)
         self.state, self.detail = state, detail
+
+    def find_tier(self) -> None:
+        """Without waiting for a large call. It runs the probes, so only the command does this."""
+        make = getattr(self.patch, "substitute", None)
+        if make is None or self.state != "applied":
+            return
+        try:
+            reason = why_not_fast(make(changes.stock_copy(self._functions[-1])))
+        except Exception as error:
+            self.detail = f"its tier shows only in a run: an example raised {summary(error)}"
+            return
+        self.usage.tier = "rescue" if reason else "fast"
+        if reason:
+            self.detail = f"the stock code runs while it fits, because {reason}"
 
     def _on_import(self, module: ModuleType) -> None:
         try:

@@ -92,9 +92,16 @@ class Substitute(abc.ABC):
         """The bytes of temporary memory that `TRITONSAFE_SCRATCH_MB` allows."""
         return _settings.current.scratch
 
+    def fits(self, size: float, like: Tensor) -> bool:
+        """Whether to try for `size` bytes on `like`'s device.
+
+        A GPU raises an error when it is full. On a CPU the system would kill the process.
+        """
+        return size < math.inf and (like.device.type != "cpu" or host_memory.has_room(size))
+
     def has_fast_tier(self) -> bool:
         """For a traced patch, which cannot call the instance and so has no rescue either."""
-        if reason := _why_not_fast(self):
+        if reason := why_not_fast(self):
             message = f"{self.op} is not protected in compiled code, because {reason}"
             log.warn_once((type(self), reason), message)
         return not reason
@@ -113,7 +120,7 @@ def _key(substitute: Substitute, code: Mapping[str, Any]) -> object:
     return type(substitute), functions, substitute.settings()
 
 
-def _why_not_fast(substitute: Substitute) -> str | None:
+def why_not_fast(substitute: Substitute) -> str | None:
     try:
         code = substitute.code()
         if unknown := unknown_code(code, substitute.known):
@@ -175,7 +182,7 @@ class _Call:
         needs = self.substitute.stock_bytes(*self.args)
         if needs < self.substitute.least_bytes:
             return self._run_stock()
-        self._set_tier(self._why_tensors_are_odd() or _why_not_fast(self.substitute))
+        self._set_tier(self._why_tensors_are_odd() or why_not_fast(self.substitute))
         result = self._run_large(needs)
         # Had the stock code raised too, the input would be at fault.
         if self.has_ours_failed and self.is_fast:
@@ -238,7 +245,7 @@ class _Call:
                 with torch.no_grad(), random_state.replayed(before):
                     return substitute.comparable(self.as_called())
 
-            on_host = needs if self._device_type == "cpu" or needs == math.inf else 0
+            on_host = needs if self._tensor.device.type == "cpu" or needs == math.inf else 0
             verification.verify(
                 self.patch.usage.name, substitute.comparable(result), stock, on_host
             )
@@ -272,22 +279,21 @@ class _Call:
         self.patch.was_left_to_stock = False
         return result
 
-    def _set_tier(self, why_not_fast: str | None) -> None:
+    def _set_tier(self, reason: str | None) -> None:
         usage = self.patch.usage
-        self.is_fast = not why_not_fast
+        self.is_fast = not reason
         usage.tier = "fast" if self.is_fast else "rescue"
-        if why_not_fast:
-            usage.left_to_stock(why_not_fast)
-            message = f"{usage.name}: the stock code runs while it fits, because {why_not_fast}"
-            log.warn_once((usage.name, why_not_fast), message)
+        if reason:
+            usage.left_to_stock(reason)
+            message = f"{usage.name}: the stock code runs while it fits, because {reason}"
+            log.warn_once((usage.name, reason), message)
 
     @property
-    def _device_type(self) -> str:
-        return next(x.device.type for x in self.args if isinstance(x, Tensor))
+    def _tensor(self) -> Tensor:
+        return next(x for x in self.args if isinstance(x, Tensor))
 
     def _fits(self, needs: float) -> bool:
-        """A GPU raises an error when it is full. On a CPU the system would kill the process."""
-        return needs < math.inf and (self._device_type != "cpu" or host_memory.has_room(needs))
+        return self.substitute.fits(needs, self._tensor)
 
     def _stock_if_it_fits(self, *args: Any) -> Any:
         if not self._fits(self.substitute.stock_bytes(*args)):

@@ -24,9 +24,9 @@ class Patch:
     def __post_init__(self) -> None:
         if not isinstance(self.target, str) or not re.fullmatch(r"[\w.]+:[\w.]+", self.target):
             raise ValueError(f"target must be 'module:qualname', got {self.target!r}")
-        for name in ("check", "replacement", "fused"):
+        for name in ("check", "substitute", "replacement", "fused"):
             value = getattr(self, name, callable)
-            if not callable(value) and not (name == "check" and value is None):
+            if not callable(value) and not (name in ("check", "substitute") and value is None):
                 raise TypeError(f"{name} must be callable, got {value!r}")
         if (way := getattr(self, "under_compile", "stock")) not in get_args(UnderCompile):
             raise ValueError(f"under_compile must be one of {get_args(UnderCompile)}, got {way!r}")
@@ -57,6 +57,8 @@ class Replace(Patch):
     replacement: Callable[..., Any]
     check: Check | None = None
     under_compile: UnderCompile = "stock"
+    #: Given the stock function, a `Substitute` with usual settings, whose tier `status` reports.
+    substitute: Callable[[Any], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ class Fuse(Patch):
     fused: Callable[..., Any]
     check: Check | None = None
     under_compile: UnderCompile = "stock"
+    #: As for `Replace`.
+    substitute: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

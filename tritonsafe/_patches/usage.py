@@ -20,7 +20,7 @@ class Usage:
         self.fault: str | None = None
         #: Why it last left a call to the stock code.
         self.mismatch: str | None = None
-        #: "fast" or "rescue", if it has a `Substitute` and that has had a large call.
+        #: "fast" or "rescue", if it has a `Substitute` and that has had a large call or a survey.
         self.tier: str | None = None
 
     def how_to_run(self) -> str:

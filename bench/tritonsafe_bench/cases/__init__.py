@@ -16,7 +16,10 @@ import torch
 from tritonsafe_bench.contest import Case
 
 #: On a GPU the bench stops after some minutes, so the ops that matter most go first.
-_FIRST, _LAST = ["match_boxes", "nonzero", "masked_select"], ["small", "plugins", "training"]
+_FIRST, _LAST = (
+    ["match_boxes", "nonzero", "masked_select"],
+    ["small", "plugins", "assigners", "training"],
+)
 
 
 def _every_case(device: torch.device, quick: bool) -> list[Case]:
@@ -42,6 +45,15 @@ def chosen(ops: Sequence[str] | None, device: torch.device, quick: bool) -> list
 
 
 def framework_versions() -> dict[str, str]:
-    names = ("torchvision", "detectron2", "mmdet", "onedl-mmdetection")
+    names = (
+        "torchvision",
+        "detectron2",
+        "mmdet",
+        "onedl-mmdetection",
+        "ultralytics",
+        "super-gradients",
+        "yolox",
+        "pixeltable-yolox",
+    )
     installed = {d.metadata["Name"]: d.version for d in importlib.metadata.distributions()}
     return {name: installed[name] for name in names if name in installed}

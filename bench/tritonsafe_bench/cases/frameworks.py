@@ -109,7 +109,7 @@ def _training(count: int, device: torch.device) -> Contest:
     return Contest(contenders, least_rounds=9)
 
 
-def _missing(name: str) -> Contest:
+def missing(name: str) -> Contest:
     raise ModuleNotFoundError(f"{name} is not installed")
 
 
@@ -129,7 +129,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     }
     for (name, method, assign), shapes in sizes.items():
         if importlib.util.find_spec(name) is None:
-            yield Case("plugins", f"{name} {method}", partial(_missing, name))
+            yield Case("plugins", f"{name} {method}", partial(missing, name))
             continue
         for count, proposals in shapes:
             against = "268,569 anchors" if proposals is None else f"{proposals:,} proposals"

@@ -21,8 +21,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tritonsafe_kernels.culling.device import aligned, load_corners
 from tritonsafe_kernels.launching import launch
-from tritonsafe_kernels.match.overlap import NAN_BITS, bounds, load_corners, may_touch, overlap_bits
+from tritonsafe_kernels.match.overlap import NAN_BITS, bounds, may_touch, overlap_bits
 from tritonsafe_kernels.match.rules import MAX_THRESHOLDS, Options, reassigns
 
 #: Anchors per program, and boxes per test. One warp runs a program, so that the reductions between
@@ -198,11 +199,6 @@ def label_kernel(  # type: ignore[no-untyped-def]
     tl.store(ious + anchor, iou, live)
 
 
-def _aligned(x: Tensor) -> Tensor:
-    x = x.contiguous()
-    return x if x.data_ptr() % 16 == 0 else x.clone()
-
-
 def match(boxes: Tensor, anchors: Tensor, options: Options) -> Tuple[Tensor, Tensor, Tensor]:
     """As `dense.match`, for float32 and at most `MAX_THRESHOLDS` thresholds."""
     rules, device, count = options.rules, anchors.device, len(anchors)
@@ -217,10 +213,10 @@ def match(boxes: Tensor, anchors: Tensor, options: Options) -> Tuple[Tensor, Ten
     if options.low_quality:
         box_keys = torch.zeros((len(boxes), 2), dtype=torch.int64, device=device)
     if options.ignore is not None:
-        ignore = _aligned(options.ignore).view(torch.int8)
+        ignore = aligned(options.ignore).view(torch.int8)
         first_free = ignore.argmin() if options.low_quality == "first" else None
 
-    shared = _aligned(boxes), _aligned(anchors), ignore, box_keys, box, len(boxes), count
+    shared = aligned(boxes), aligned(anchors), ignore, box_keys, box, len(boxes), count
     constants = {
         "PAD": rules.pad,
         "FLOOR": rules.floor,

@@ -6,13 +6,10 @@ This compiles from Triton 2.1, which cannot pass a tuple to a function.
 import triton
 import triton.language as tl
 
+from tritonsafe_kernels.culling.device import INF, bounding_box, load_corners, touches
 from tritonsafe_kernels.rounding import divide, larger, multiply, smaller
 
 NAN_BITS = tl.constexpr(0x7FC00000)
-INF = tl.constexpr(float("inf"))
-
-#: Triton 2.1's reductions flush subnormal numbers, so bounds are widened by more than any of those.
-SLACK = tl.constexpr(2.0**-100)
 
 
 @triton.jit
@@ -28,25 +25,6 @@ def _area(
     x1: tl.tensor, y1: tl.tensor, x2: tl.tensor, y2: tl.tensor, PAD: tl.constexpr
 ) -> tl.tensor:
     return multiply(_side(x1, x2, PAD), _side(y1, y2, PAD))
-
-
-if hasattr(tl, "split"):
-
-    @triton.jit
-    def load_corners(boxes: tl.tensor, row: tl.tensor) -> tl.tensor:
-        """x1, y1, x2 and y2 of some rows, from one 16-byte load for each."""
-        corners = tl.load(boxes + row.to(tl.int64)[:, None] * 4 + tl.arange(0, 4)[None, :])
-        xs, ys = tl.split(tl.reshape(corners, (row.shape[0], 2, 2)))
-        x1, x2 = tl.split(xs)
-        y1, y2 = tl.split(ys)
-        return x1, y1, x2, y2
-
-else:  # Triton 2, which also miscompiles choosing a column with `where`
-
-    @triton.jit
-    def load_corners(boxes: tl.tensor, row: tl.tensor) -> tl.tensor:
-        box = boxes + row.to(tl.int64) * 4
-        return tl.load(box), tl.load(box + 1), tl.load(box + 2), tl.load(box + 3)
 
 
 @triton.jit
@@ -113,13 +91,7 @@ def bounds(
     x1: tl.tensor, y1: tl.tensor, x2: tl.tensor, y2: tl.tensor, PAD: tl.constexpr
 ) -> tl.tensor:
     """A tile's bounding box, which is the whole plane if one of its anchors is not regular."""
-    regular = _is_regular(x1, y1, x2, y2, PAD)
-    return (
-        tl.min(tl.where(regular, x1, -INF), 0) - SLACK,
-        tl.min(tl.where(regular, y1, -INF), 0) - SLACK,
-        tl.max(tl.where(regular, x2, INF), 0) + SLACK,
-        tl.max(tl.where(regular, y2, INF), 0) + SLACK,
-    )
+    return bounding_box(x1, y1, x2, y2, _is_regular(x1, y1, x2, y2, PAD), INF)
 
 
 @triton.jit
@@ -134,5 +106,5 @@ def may_touch(
 ) -> tl.tensor:
     """Where False, the box's overlap with every anchor within these `bounds` is exactly 0."""
     x1, y1, x2, y2 = load_corners(boxes, row)
-    near = (x1 - PAD <= right) & (y1 - PAD <= bottom) & (x2 + PAD >= left) & (y2 + PAD >= top)
+    near = touches(x1, y1, x2, y2, left, top, right, bottom, PAD)
     return near | ~_is_regular(x1, y1, x2, y2, PAD)

@@ -1,7 +1,6 @@
 """Matching on a CPU that skips the tiles in which a box cannot matter.
 
-Anchors that are neighbours in memory are neighbours in the image, so the bounding box of a tile
-rejects most boxes, and every overlap so skipped is exactly 0. In a crowd, large anchors still touch
+Every overlap that a tile's bounding box rejects is exactly 0. In a crowd, large anchors still touch
 most boxes. So boxes are taken in batches, and from the second on a tile also skips a box whose
 overlaps cannot beat those that its anchors have, nor reach the box's own best.
 
@@ -17,9 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tritonsafe_kernels.culling.host import Array
 from tritonsafe_kernels.match import dense
 from tritonsafe_kernels.match.rules import Options, area, band_labels, reassigns
-from tritonsafe_kernels.match.tiles import TILE, Array, Tiles
+from tritonsafe_kernels.match.tiles import TILE, Tiles
 
 #: Overlaps per step: enough to repay a step's calls, while its buffers stay in cache.
 _STEP = 3 * 2**17

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from tritonsafe_kernels.culling.host import Array, touching
 from tritonsafe_kernels.match.rules import Options, area
 
 #: Anchors per tile. Smaller tiles reject more pairs, but torch's inner loops get too short.
 TILE = 64
-
-Array = NDArray[Any]
 
 #: Each 6-bit number with a zero after every bit.
 _SPREAD = np.array([int(f"{number:b}", 4) for number in range(64)], np.uint16)
@@ -46,12 +43,7 @@ class Tiles:
 
     def touched_by(self, corners: Array) -> Array:
         """`(boxes, tiles)` bools. Where False, no anchor of the tile intersects the box."""
-        pad = np.float32(self.options.rules.pad)
-        touched: Array = (corners[0] - pad)[:, None] <= self.high[0]
-        touched &= (corners[1] - pad)[:, None] <= self.high[1]
-        touched &= (corners[2] + pad)[:, None] >= self.low[0]
-        touched &= (corners[3] + pad)[:, None] >= self.low[1]
-        return touched
+        return touching(corners, self.low, self.high, self.options.rules.pad)
 
     @functools.cached_property
     def _extremes(self) -> Array:

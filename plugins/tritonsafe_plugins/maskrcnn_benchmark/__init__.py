@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+import torch
 from torch import Tensor
 
 from tritonsafe import Fuse, Plugin, Replace
@@ -43,9 +44,25 @@ def _match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors:
     return _Matching(iou, matcher, boxes)(*corners, as_called=lambda: matcher(iou(boxes, anchors)))
 
 
+def _example(stock: Any) -> _Matching:
+    from maskrcnn_benchmark.modeling.matcher import Matcher
+    from maskrcnn_benchmark.structures.bounding_box import BoxList
+
+    none = BoxList(torch.zeros(0, 4), (1, 1))
+    return _Matching(stock.__globals__["boxlist_iou"], Matcher(0.7, 0.3, True), none)
+
+
 def _fuse(target: str) -> Fuse:
     target, matcher = f"maskrcnn_benchmark.modeling.{target}", "self.proposal_matcher"
-    return Fuse(target, _matching.CROWDED, "boxlist_iou", matcher, _match, under_compile="break")
+    return Fuse(
+        target,
+        _matching.CROWDED,
+        "boxlist_iou",
+        matcher,
+        _match,
+        under_compile="break",
+        substitute=_example,
+    )
 
 
 plugin = Plugin(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from tritonsafe import Guard, Intercept, Plugin, Replace
 from tritonsafe.plugin import expect
-from tritonsafe_plugins.mmdet import empty, max_iou
+from tritonsafe_plugins._top_k.assigner import CROWDED
+from tritonsafe_plugins.mmdet import dynamic_k, empty, fcos, fixed_k, max_iou
+from tritonsafe_plugins.mmdet.assigning import Assigning
 from tritonsafe_plugins.mmdet.environment import diagnose
 
 _CROWDED = "the boxes x anchors matrix of a crowded image overflows memory"
@@ -12,11 +14,20 @@ _DEVICE = "it indexes a CPU tensor with an index on the GPU"
 _EMPTY = "it fails on input with no rows"
 
 _HEADS = "mmdet.models.roi_heads"
+_ASSIGNERS_V3, _ASSIGNERS_V2 = "mmdet.models.task_modules.assigners", "mmdet.core.bbox.assigners"
+
+
+def _top_k(target: str, kind: type[Assigning]) -> Replace:
+    return Replace(target, CROWDED, kind.assign, under_compile="break", substitute=kind.example)
 
 
 def _moved_in_v3(assigners: str, coders: str, nms: str) -> list[Guard | Replace]:
     bucketing = f"{coders}.bucketing_bbox_coder"
     return [
+        _top_k(f"{assigners}.atss_assigner:ATSSAssigner.assign", fixed_k.Atss),
+        _top_k(
+            f"{assigners}.task_aligned_assigner:TaskAlignedAssigner.assign", fixed_k.TaskAligned
+        ),
         Guard(f"{assigners}.point_assigner:PointAssigner.assign", _DEVICE, expect(uses="arange")),
         Guard(f"{nms}:multiclass_nms", _EMPTY, expect(uses="view")),
         Replace(f"{nms}:fast_nms", _EMPTY, empty.fast_nms, expect(params=empty.FAST_NMS)),
@@ -33,9 +44,15 @@ _V3 = [
         max_iou.assign_v3,
         max_iou.CHECK_V3,
         under_compile="break",
+        substitute=max_iou.example,
     ),
+    _top_k(
+        f"{_ASSIGNERS_V3}.dynamic_soft_label_assigner:DynamicSoftLabelAssigner.assign",
+        dynamic_k.SoftLabel,
+    ),
+    _top_k(f"{_ASSIGNERS_V3}.sim_ota_assigner:SimOTAAssigner.assign", dynamic_k.SimOta),
     *_moved_in_v3(
-        "mmdet.models.task_modules.assigners",
+        _ASSIGNERS_V3,
         "mmdet.models.task_modules.coders",
         "mmdet.models.layers.bbox_nms",
     ),
@@ -47,12 +64,22 @@ _V2 = [
         max_iou.assign_v2,
         max_iou.CHECK_V2,
         under_compile="break",
+        substitute=max_iou.example,
     ),
-    *_moved_in_v3(
-        "mmdet.core.bbox.assigners", "mmdet.core.bbox.coder", "mmdet.core.post_processing.bbox_nms"
-    ),
+    _top_k(f"{_ASSIGNERS_V2}.sim_ota_assigner:SimOTAAssigner._assign", dynamic_k.SimOta),
+    *_moved_in_v3(_ASSIGNERS_V2, "mmdet.core.bbox.coder", "mmdet.core.post_processing.bbox_nms"),
 ]
 _BOTH = [
+    *(
+        Replace(
+            f"mmdet.models.dense_heads.fcos_head:FCOSHead.{method}",
+            CROWDED,
+            fcos.targets,
+            under_compile="break",
+            substitute=fcos.example,
+        )
+        for method in ("_get_targets_single", "_get_target_single")  # mmdet 3's, and mmdet 2's
+    ),
     Guard(
         f"{_HEADS}.bbox_heads.double_bbox_head:DoubleConvFCBBoxHead.forward",
         _EMPTY,

@@ -13,6 +13,8 @@ from torch import Tensor
 import tritonsafe
 from tritonsafe.plugin import Mismatch, count_boxes, expect
 from tritonsafe_plugins import _matching, _probes
+from tritonsafe_plugins._top_k.assigner import class_of, parameters_of
+from tritonsafe_plugins.mmdet.assigning import UPRIGHT_IOU
 
 V3 = "mmdet.models.task_modules.assigners.max_iou_assigner"
 V2 = "mmdet.core.bbox.assigners.max_iou_assigner"
@@ -24,26 +26,28 @@ CHECK_V2 = expect(params="self bboxes gt_bboxes gt_bboxes_ignore gt_labels")
 _KNOWN = {
     "assign": "48b66f120c 6e13221b94 afb18db3f8",
     "assign_wrt_overlaps": "8aaac9fa4d 5b248a36dc",
-    "iou_calculator": "eeb0e984dc b2d95c4514 b801122eba 1fe19788de",
-    "bbox_overlaps": "67d203c14d 338dc83177",
+    **UPRIGHT_IOU,
+    "iou_calculator": UPRIGHT_IOU["iou_calculator"] + " 1fe19788de",
     "rbbox_overlaps": "0e1ac3b8e9",
-    "cast_tensor_type": "e47feefe9d",
-    "fp16_clamp": "8ea77ada3b",
-    "get_box_tensor": "e2b39c315c",
     "perm_repeat_bboxes": None,  # ours calls it too
     "box_iou_rotated": None,
 }
 
 
-def assign_v3(stock: Any, assigner: Any, pred: Any, gt: Any, ignored: Any, **kwargs: Any) -> Any:
-    def call(assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
-        ignored = None if regions is None else SimpleNamespace(bboxes=regions)
-        gt = SimpleNamespace(bboxes=boxes, labels=labels)
-        return stock(assigner, SimpleNamespace(priors=anchors), gt, ignored)
+def _call_v3(stock: Any, assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
+    ignored = None if regions is None else SimpleNamespace(bboxes=regions)
+    gt = SimpleNamespace(bboxes=boxes, labels=labels)
+    return stock(assigner, SimpleNamespace(priors=anchors), gt, ignored)
 
+
+def _call_v2(stock: Any, assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
+    return stock(assigner, anchors, boxes, regions, labels)
+
+
+def assign_v3(stock: Any, assigner: Any, pred: Any, gt: Any, ignored: Any, **kwargs: Any) -> Any:
     as_called = partial(stock, assigner, pred, gt, ignored, **kwargs)
     regions = getattr(ignored, "bboxes", None)
-    return _Assigning(stock, call, assigner).assign(
+    return _Assigning(stock, _call_v3, assigner).assign(
         gt.bboxes, pred.priors, gt.labels, regions, as_called
     )
 
@@ -51,11 +55,13 @@ def assign_v3(stock: Any, assigner: Any, pred: Any, gt: Any, ignored: Any, **kwa
 def assign_v2(
     stock: Any, assigner: Any, anchors: Any, boxes: Any, regions: Any, labels: Any
 ) -> Any:
-    def call(assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
-        return stock(assigner, anchors, boxes, regions, labels)
-
     as_called = partial(stock, assigner, anchors, boxes, regions, labels)
-    return _Assigning(stock, call, assigner).assign(boxes, anchors, labels, regions, as_called)
+    return _Assigning(stock, _call_v2, assigner).assign(boxes, anchors, labels, regions, as_called)
+
+
+def example(stock: Any) -> _Assigning:
+    call = _call_v3 if "pred_instances" in parameters_of(stock) else _call_v2
+    return _Assigning(stock, call, class_of(stock)(0.7, 0.3, 0.3))
 
 
 class _Assigning(_matching.Matching):
@@ -64,9 +70,9 @@ class _Assigning(_matching.Matching):
     known = _KNOWN
 
     def __init__(self, method: Any, call: Callable[..., Any], assigner: Any) -> None:
-        """`call` is the stock `method`, as a function of an assigner and those arguments."""
+        """`call` calls the stock `method` with an assigner and those arguments."""
         super().__init__(assigner.iou_calculator, assigner)
-        self.method, self.call = method, call
+        self.method, self.call = method, partial(call, method)
         self.columns = 5 if type(self.iou).__name__ == "RBboxOverlaps2D" else 4
         self.is_plain = self.columns == 4 and getattr(self.iou, "dtype", None) != "fp16"
         self.perturbation = getattr(assigner, "perm_repeat_gt_cfg", None)

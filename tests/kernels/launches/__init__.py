@@ -1,7 +1,7 @@
 """One module for each family of kernels, with the calls that `compile_all.py` compiles.
 
 Its `LAUNCHES` are functions of a size: a number of boxes, or the side of an image. Each launches
-`KERNELS_PER_CALL` kernels.
+`KERNELS_PER_CALL` kernels: one number, or one for each name.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""torchvision: anchor matching without the matrix, in the R-CNNs, RetinaNet and SSD."""
+"""torchvision: anchor matching without the matrix, in the R-CNNs, RetinaNet, SSD and FCOS."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from torch import Tensor
 from tritonsafe import Fuse, Plugin, Replace
 from tritonsafe.plugin import count_boxes, expect
 from tritonsafe_plugins import _matching
+from tritonsafe_plugins._top_k.assigner import CROWDED
+from tritonsafe_plugins.torchvision import fcos
 
 _DETECTION = "torchvision.models.detection"
 
@@ -83,10 +85,23 @@ def _count(stock: Callable[..., Any], transform: Any, images: Any, targets: Any)
     return stock(transform, images, targets)
 
 
+def _example(stock: Any) -> _Matching:
+    matchers, boxes = stock.__globals__["det_utils"], stock.__globals__["box_ops"]
+    is_ssd = stock.__qualname__.startswith("SSD")
+    matcher = matchers.SSDMatcher(0.5) if is_ssd else matchers.Matcher(0.7, 0.3, True)
+    return _Matching(boxes.box_iou, matcher)
+
+
 def _fuse(target: str, iou: str) -> Fuse:
     target = f"{_DETECTION}.{target}"
     return Fuse(
-        target, _matching.CROWDED, iou, "self.proposal_matcher", _match, under_compile="trace"
+        target,
+        _matching.CROWDED,
+        iou,
+        "self.proposal_matcher",
+        _match,
+        under_compile="trace",
+        substitute=_example,
     )
 
 
@@ -97,6 +112,14 @@ plugin = Plugin(
         _fuse("roi_heads:RoIHeads.assign_targets_to_proposals", "box_ops.box_iou"),
         _fuse("retinanet:RetinaNet.compute_loss", "box_ops.box_iou"),
         _fuse("ssd:SSD.forward", "box_ops.box_iou"),
+        Replace(
+            f"{_DETECTION}.fcos:FCOS.compute_loss",
+            CROWDED,
+            fcos.compute_loss,
+            expect(params="self targets head_outputs anchors num_anchors_per_level"),
+            under_compile="break",
+            substitute=fcos.example,
+        ),
         Replace(
             f"{_DETECTION}._utils:Matcher.set_low_quality_matches_",
             "nonzero fails on a ready matrix of over INT_MAX elements",

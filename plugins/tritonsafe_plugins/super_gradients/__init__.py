@@ -15,6 +15,8 @@ from torch.utils.data.dataloader import default_collate
 
 from tritonsafe import Plugin, Replace
 from tritonsafe.plugin import add_note, count_boxes, expect, explain_shapes, report_repair
+from tritonsafe_plugins._top_k.assigner import CROWDED
+from tritonsafe_plugins.super_gradients import assigner
 
 _FIELDS = (["image", "target"], ["image", "target", "crowd_target"])
 
@@ -123,6 +125,14 @@ plugin = Plugin(
             "without a collate_fn, images with different numbers of boxes do not stack",
             _get,
             expect(params="name dataset_params dataloader_params dataset", uses="DataLoader"),
-        )
+        ),
+        Replace(
+            "super_gradients.training.losses.ppyolo_loss:TaskAlignedAssigner.forward",
+            CROWDED,
+            assigner.assign,
+            expect(params=assigner.PARAMETERS),
+            under_compile="break",
+            substitute=assigner.example,
+        ),
     ],
 )

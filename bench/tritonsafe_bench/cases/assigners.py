@@ -1,0 +1,186 @@
+"""Each installed framework's top-k assigner, patched and stock."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
+
+import torch
+
+import tritonsafe
+from tritonsafe_bench.cases.frameworks import missing
+from tritonsafe_bench.cases.scenes import MOSAIC, Images, centred
+from tritonsafe_bench.contest import OURS, Case, Contender, Contest
+
+Run = Callable[[], Any]
+
+_FIVE_LEVELS = (8, 16, 32, 64, 128)
+
+
+def _ultralytics(images: Images, device: torch.device) -> Run:
+    from ultralytics.utils.tal import TaskAlignedAssigner
+
+    return partial(TaskAlignedAssigner(10, images.classes, alpha=0.5), *images.padded(device))
+
+
+def _yolo26_step(images: Images, device: torch.device) -> Run:
+    from ultralytics.cfg import get_cfg
+    from ultralytics.nn.tasks import DetectionModel
+
+    torch.manual_seed(0)
+    model = DetectionModel("yolo26n.yaml", nc=images.classes, verbose=False).to(device)
+    model.args = get_cfg()
+    scenes = [images.scene(device, number) for number in range(len(images.counts))]
+    batch = {
+        "img": torch.rand(len(scenes), 3, images.side, images.side, device=device),
+        "batch_idx": torch.cat([x.labels * 0.0 + number for number, x in enumerate(scenes)]),
+        "cls": torch.cat([x.labels[:, None].float() for x in scenes]),
+        "bboxes": torch.cat([centred(x.boxes) / images.side for x in scenes]),
+    }
+
+    def step() -> Any:
+        model.zero_grad()
+        loss = model(batch)[0]
+        loss.sum().backward()
+        return loss.detach()
+
+    return step
+
+
+def _mmdet(name: str, images: Images, device: torch.device) -> Run:
+    instances = importlib.import_module("mmengine.structures").InstanceData
+    kind = getattr(importlib.import_module("mmdet.models.task_modules"), name)
+    scene, levels = images.scene(device), []
+    scores = scene.logits if name == "DynamicSoftLabelAssigner" else scene.logits.sigmoid()
+    priors = torch.cat([scene.points, scene.strides[:, None].expand(-1, 2)], 1)
+    predictions = instances(priors=priors, scores=scores, bboxes=scene.predicted)
+    if name == "ATSSAssigner":
+        assigner, predictions, levels = kind(9), instances(priors=scene.squares(8)), [scene.levels]
+    elif name == "TaskAlignedAssigner":
+        assigner, predictions.priors = kind(13), scene.squares(8)
+    else:
+        assigner = kind()
+    truth = instances(bboxes=scene.boxes, labels=scene.labels)
+
+    def assign() -> Any:
+        result = assigner.assign(predictions, *levels, truth)
+        return result.gt_inds, result.max_overlaps, result.labels
+
+    return assign
+
+
+def _mmdet_fcos(images: Images, device: torch.device) -> Run:
+    from mmdet.models.dense_heads import FCOSHead
+
+    scene, head = images.scene(device), FCOSHead(images.classes, 1, stacked_convs=0)
+    truth = importlib.import_module("mmengine.structures").InstanceData(
+        bboxes=scene.boxes, labels=scene.labels
+    )
+    return partial(head.get_targets, scene.points.split(scene.levels), [truth])
+
+
+def _yolox(images: Images, device: torch.device) -> Run:
+    models, scene = importlib.import_module("yolox.models"), images.scene(device)
+    head = (getattr(models, "YOLOXHead", None) or models.YoloxHead)(images.classes, 1 / 64)
+    x_shifts, y_shifts = (scene.points / scene.strides[:, None] - 0.5).t()[:, None]
+    given = {
+        "batch_idx": 0,
+        "num_gt": len(scene.boxes),
+        "total_num_anchors": len(scene.points),
+        "gt_bboxes_per_image": centred(scene.boxes),
+        "gt_classes": scene.labels.float(),
+        "bboxes_preds_per_image": centred(scene.predicted),
+        "expanded_strides": scene.strides[None],
+        "x_shifts": x_shifts,
+        "y_shifts": y_shifts,
+        "cls_preds": scene.logits[None],
+        "obj_preds": scene.logits.amax(1, keepdim=True)[None],
+        "mode": "gpu",
+    }
+    names = inspect.signature(head.get_assignments).parameters
+    return partial(head.get_assignments, *(given.get(name) for name in names))
+
+
+def _yolo_nas(images: Images, device: torch.device) -> Run:
+    from super_gradients.training.losses.ppyolo_loss import TaskAlignedAssigner
+
+    scores, predicted, points, *truth = images.padded(device)
+    return partial(TaskAlignedAssigner(), scores, predicted, points, [], *truth, images.classes)
+
+
+def _torchvision_fcos(images: Images, device: torch.device) -> Run:
+    from torchvision.models.detection import FCOS
+
+    scene, head = images.scene(device), SimpleNamespace(compute_loss=lambda *args: args[-1])
+    model = SimpleNamespace(head=head, center_sampling_radius=1.5)
+    arguments = [{"boxes": scene.boxes}], {}, [scene.squares(1)], scene.levels
+    return partial(FCOS.compute_loss, model, *arguments)
+
+
+class _Work(NamedTuple):
+    module: str
+    name: str
+    make: Callable[[Images, torch.device], Run]
+    #: About the most that any release of the stock code needs.
+    bytes_per_pair: int
+    inputs: Sequence[Images]
+    reads_predictions: bool = True
+
+
+def _one_image(*counts: int) -> list[Images]:
+    return [Images([count]) for count in counts]
+
+
+def _five_levels() -> list[Images]:
+    return [Images([7], strides=_FIVE_LEVELS), Images([1000], 1280, strides=_FIVE_LEVELS)]
+
+
+_BATCHES = [Images(MOSAIC), Images([*MOSAIC[:-1], 500]), Images([*MOSAIC[1:4], 1000], 1280, 15)]
+
+_WORK = [
+    _Work("ultralytics", "TaskAlignedAssigner", _ultralytics, 40, [Images([7] * 4), *_BATCHES]),
+    _Work(
+        "mmdet", "RTMDet", partial(_mmdet, "DynamicSoftLabelAssigner"), 2000, _one_image(3, 30, 200)
+    ),
+    _Work("mmdet", "SimOTA", partial(_mmdet, "SimOTAAssigner"), 1100, _one_image(3, 200)),
+    _Work("mmdet", "ATSS", partial(_mmdet, "ATSSAssigner"), 40, _five_levels(), False),
+    _Work("mmdet", "TOOD", partial(_mmdet, "TaskAlignedAssigner"), 40, _five_levels()),
+    _Work("mmdet", "FCOS", _mmdet_fcos, 60, _five_levels(), False),
+    _Work("yolox", "SimOTA", _yolox, 1100, _one_image(3, 200)),
+    _Work(
+        "super_gradients",
+        "YOLO-NAS",
+        _yolo_nas,
+        140,
+        [Images([7] * 4), Images([*MOSAIC[2:5], 300])],
+    ),
+    _Work("torchvision", "FCOS", _torchvision_fcos, 40, _five_levels(), False),
+]
+_STEP = _Work(
+    "ultralytics", "YOLO26n step", _yolo26_step, 100, [Images([600] * 4, is_trained=False)]
+)
+
+
+def _contest(work: _Work, images: Images, device: torch.device) -> Contest:
+    run, needs = work.make(images, device), images.pairs * work.bytes_per_pair
+    stock = Contender("stock", run, prepare=tritonsafe.deactivate, needs_bytes=needs)
+    return Contest([Contender(OURS, run, prepare=tritonsafe.activate), stock], least_rounds=5)
+
+
+def cases(device: torch.device, quick: bool) -> Iterator[Case]:
+    for work in (*_WORK, _STEP):
+        op, name = "training" if work is _STEP else "assigners", f"{work.module} {work.name}"
+        if importlib.util.find_spec(work.module) is None:
+            yield Case(op, name, partial(missing, work.module))
+            continue
+        for images in work.inputs:
+            kinds = [images]
+            if work.reads_predictions and images.is_trained:
+                kinds.append(images._replace(is_trained=False))
+            for kind in kinds:
+                size = str(kind) if work.reads_predictions else str(kind).rpartition(",")[0]
+                yield Case(op, f"{name}, {size}", partial(_contest, work, kind, device))

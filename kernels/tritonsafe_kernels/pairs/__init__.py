@@ -1,0 +1,1 @@
+"""Lists of (box, anchor) pairs: finding them, and choosing among them."""

@@ -1,0 +1,1 @@
+"""What the plugins for top-k assigners share. docs/architecture.md explains the method."""

@@ -1,0 +1,68 @@
+"""Cases that every top-k assigner shares.
+
+`prepare(kind, count, seed, half)` makes an input, and returns the framework's own call on it.
+"""
+
+import contextlib
+
+import torch
+
+from plugins.scenarios.common import attempt
+from support import crowds, memory, pretend_gpu
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def scenes(prepare, count):
+    """Each thread ends its share with scalar code, so their number changes stock's bits."""
+    found = {}
+    for seed in crowds.SEEDS:
+        for number, kind in enumerate(crowds.KINDS):
+            with threads(1 + (seed + number) % 3):
+                found[kind, seed] = prepare(kind, count + seed % 50 + number, seed, False)()
+    return found
+
+
+def autocast(prepare, count):
+    calls = [prepare(kind, count, seed, True) for kind in crowds.KINDS[:4] for seed in crowds.SEEDS]
+    with torch.autocast("cpu", torch.bfloat16):
+        return [call() for call in calls]
+
+
+def costs(prepare, counts):
+    """`{boxes: (ops, host syncs)}` and the last result, once the checks of a first call are over."""
+    found = {}
+    for count in counts:
+        call = prepare("trained", count, 0, False)
+        result = call()
+        with pretend_gpu.counting() as counted:
+            call()
+        found[count] = counted.ops, counted.syncs
+    return found, result
+
+
+def capped(prepare):
+    """15,000 boxes, with less memory than stock needs for them."""
+    call = prepare("tiny", 15_000, 0, False)
+    with memory.address_space_limit(5 * 10**8):
+        return call() is not None
+
+
+def cases(assigners, count=100):
+    """`assigners` maps a name to its `prepare`."""
+    found = {}
+    for name, prepare in assigners.items():
+        found[f"case_{name}_scenes"] = lambda p=prepare: scenes(p, count)
+        found[f"case_{name}_autocast"] = lambda p=prepare: autocast(p, count)
+        found[f"case_{name}_nan"] = lambda p=prepare: attempt(p("NaN", count, 0, False))
+        found[f"case_{name}_capped"] = lambda p=prepare: capped(p)
+        found[f"case_{name}_costs"] = lambda p=prepare: costs(p, (count, 3 * count))
+    return found

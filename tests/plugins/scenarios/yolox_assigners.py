@@ -1,0 +1,51 @@
+"""YOLOX's `get_assignments`, and a whole model."""
+
+import inspect
+
+import torch
+from yolox import models
+
+from plugins.scenarios import top_k
+from plugins.scenarios.common import boxes_of, train
+from support import crowds
+
+Head = getattr(models, "YOLOXHead", None) or models.YoloxHead
+
+
+def sim_ota(kind, count, seed, half):
+    scene = crowds.image(kind, count, seed=seed, classes=(11, 1, 80)[seed % 3])
+    head, dtype = Head(scene.logits.shape[1], 1 / 64), torch.bfloat16 if half else torch.float32
+    x_shifts, y_shifts = (scene.points / scene.strides[:, None] - 0.5).t()[:, None]
+    tensors = {
+        "gt_bboxes_per_image": crowds.centred(scene.boxes),
+        "gt_classes": scene.labels,
+        "bboxes_preds_per_image": crowds.centred(scene.predicted),
+        "expanded_strides": scene.strides[None],
+        "x_shifts": x_shifts,
+        "y_shifts": y_shifts,
+        "cls_preds": scene.logits[None],
+        "obj_preds": scene.logits[None, :, :1].flip(1),
+    }
+    given = {name: x.to(dtype) for name, x in tensors.items()}
+    given.update(batch_idx=0, num_gt=count, total_num_anchors=len(scene.points), mode="gpu")
+    names = inspect.signature(head.get_assignments).parameters
+    return lambda: head.get_assignments(*(given.get(name) for name in names))
+
+
+ASSIGNERS = {"sim_ota": sim_ota}
+
+globals().update(top_k.cases(ASSIGNERS))
+
+
+def case_model():
+    neck = (getattr(models, "YOLOPAFPN", None) or models.YoloPafpn)(0.33, 0.125)
+    head = Head(80, 0.125)
+    head.initialize_biases(1e-2)
+
+    def losses(step):
+        images, labels = torch.rand(2, 3, 192, 192), torch.zeros(2, 60, 5)
+        labels[0, :, 0] = torch.arange(60)
+        labels[0, :, 1:] = crowds.centred(boxes_of(60, 192, step))
+        return {"total": head(neck(images), labels, images)[0]}
+
+    return train(torch.nn.ModuleList([neck, head]), losses, steps=2)

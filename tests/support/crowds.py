@@ -1,0 +1,86 @@
+"""What a top-k assigner is given: one image's boxes, and a model's predictions for them."""
+
+import math
+import os
+from types import SimpleNamespace
+
+import torch
+
+from support import pairs
+
+KINDS = ("trained", "untrained", "whole numbers", "tiny", "duplicates", "collapsed")
+
+#: More of each kind, for a longer search by hand.
+SEEDS = range(int(os.environ.get("TEST_SCENES", 1)))
+
+
+def image(kind, count, side=320, classes=5, seed=0):
+    """The last box holds the last anchors, where torch's scalar code takes over from its vectors."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def uniform(*shape):
+        return torch.rand(shape, generator=generator)
+
+    points, strides = pairs.grid(side)
+    least, most = (0.5, 12) if kind == "tiny" else (6, side / 3)
+    size = least * (most / least) ** uniform(count, 2)
+    low = uniform(count, 2) * (side - size)
+    boxes = torch.cat([low, low + size], 1)
+    boxes[-1:] = torch.tensor([side - 99.0, side - 67, side, side])
+    labels = (uniform(count) * classes).long()
+    if kind == "duplicates":
+        copies = (uniform(count) * count / 3).long()
+        boxes, labels = boxes[copies], labels[copies]
+
+    reach = strides[:, None] * (1 + uniform(len(points), 4) * 3)
+    logits = uniform(len(points), classes) * 8 - 6
+    if kind in ("untrained", "whole numbers"):
+        reach, logits = strides[:, None].expand(-1, 4) * 3, torch.full_like(logits, -4.5)
+    if kind == "whole numbers":
+        boxes = (boxes / 4).round() * 4
+    if kind == "collapsed":  # as RTMDet's are at first
+        reach = uniform(len(points), 4) * 0.2 + 0.01
+    predicted = torch.cat([points - reach[:, :2], points + reach[:, 2:]], 1)
+    if kind in ("trained", "duplicates", "tiny", "NaN") and count:
+        own = boxes[torch.cdist(points, (boxes[:, :2] + boxes[:, 2:]) / 2).argmin(1)]
+        noise = (uniform(len(points), 4) - 0.5) * (own[:, 2:] - own[:, :2]).repeat(1, 2)
+        predicted = own + noise * 0.5
+    if kind == "NaN":
+        predicted[seed::97, 1], predicted[5::301, 2] = math.nan, math.inf
+    return SimpleNamespace(
+        boxes=boxes,
+        labels=labels,
+        points=points,
+        strides=strides,
+        predicted=predicted,
+        logits=logits,
+    )
+
+
+def batch(kind, counts, **options):
+    """Scores, predictions, points, labels, boxes and mask, padded to the most crowded image."""
+    seed = options.pop("seed", 0) * len(counts)
+    images = [image(kind, count, seed=seed + n, **options) for n, count in enumerate(counts)]
+
+    def padded(tensors):
+        return torch.nn.utils.rnn.pad_sequence(list(tensors), batch_first=True)
+
+    return (
+        torch.stack([x.logits for x in images]).sigmoid(),
+        torch.stack([x.predicted for x in images]),
+        images[0].points,
+        padded(x.labels[:, None] for x in images),
+        padded(x.boxes for x in images),
+        padded(torch.ones(len(x.boxes), 1) for x in images),
+    )
+
+
+def centred(corners):
+    return torch.cat(
+        [(corners[..., :2] + corners[..., 2:]) / 2, corners[..., 2:] - corners[..., :2]], -1
+    )
+
+
+def squares(scene, size):
+    half = scene.strides[:, None] * size / 2
+    return torch.cat([scene.points - half, scene.points + half], 1)
