@@ -100,7 +100,7 @@ class _Costs(dynamic_k.Costs):
             return at_centre, at_centre
         return at_centre, is_within(points, *self.corners.index_select(0, box).split(2, 1))
 
-    def iou(self, box: Tensor, anchor: Tensor) -> Tensor:
+    def iou(self, box: Tensor, anchor: Tensor) -> Any:
         own, other = self.corners.index_select(0, box), self.predicted.index_select(0, anchor)
         sides = torch.minimum(own[:, 2:], other[:, 2:]) - torch.maximum(own[:, :2], other[:, :2])
         width, height = sides.float().relu().unbind(1)
@@ -123,8 +123,8 @@ class _Costs(dynamic_k.Costs):
         return dynamic_k.sum_of_classes(terms) + _iou_cost(iou) + ~is_favoured * self.rules.penalty
 
 
-def _iou_cost(iou: Tensor) -> Tensor:
-    return 3.0 * -(iou + 1e-8).log()
+def _iou_cost(iou: Tensor) -> Any:
+    return -(iou + 1e-8).log() * 3.0
 
 
 class _SimOta(Assigner):
@@ -149,12 +149,12 @@ class _SimOta(Assigner):
         return given["num_gt"], len(given["bboxes_preds_per_image"])
 
     def is_quicker(self, given: dict[str, Any], like: Tensor) -> bool:
-        is_exact = dynamic_k.sums_alike_anywhere(given["cls_preds"])
-        return given["num_gt"] >= 3 and is_exact and super().is_quicker(given, like)
+        sizes, scores = given["gt_bboxes_per_image"][:, 2:], given["cls_preds"]
+        return super().is_quicker(given, like) and dynamic_k.is_worthwhile(sizes, scores)
 
     def probes(self) -> Iterator[tuple[dict[str, Any], Tensor]]:
-        columns = torch.arange(self.head.num_classes, device="cpu") % probes.CLASSES
-        for scene in probes.scenes():
+        columns = [column % probes.CLASSES for column in range(self.head.num_classes)]
+        for scene in probes.scenes(self.probe_device):
             boxes, predicted = (probes.rotated(x)[:, :4] for x in (scene.boxes, scene.predicted))
             x_shifts, y_shifts = (scene.points / scene.strides[:, None] - 0.5).t()[:, None]
             logits = scene.scores.logit()[None]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tritonsafe
-from support import processes
+from support import pretend_gpu, processes
 from support.compare import assert_same, text_of
 from tritonsafe._dispatch import host_memory
 from tritonsafe.plugin import Mismatch, Substitute
@@ -278,3 +278,17 @@ def test_free_memory_counts_file_caches_and_limits_on_the_job(files, free, tmp_p
     monkeypatch.setattr(host_memory, "_PROC", tmp_path / "proc")
     monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path / "groups")
     assert host_memory.free_bytes() == free
+
+
+@pytest.mark.parametrize("differs_there", [False, True])
+def test_probes_that_can_be_are_run_on_the_gpu_too(kind, framework, capsys, differs_there):
+    class OnAnyDevice(kind):
+        probe_device = "cpu"
+
+        def ours(self, a, b):
+            return super().ours(a, b) + (differs_there and self.probe_device is pretend_gpu.DEVICE)
+
+    with pretend_gpu.pretending():
+        assert run(OnAnyDevice(framework())) == ["stock" if differs_there else "ours"]
+        assert ("the probes fail on cuda:0" in capsys.readouterr().err) == differs_there
+        assert run(OnAnyDevice(framework(), room=20))[-1] == "ours"

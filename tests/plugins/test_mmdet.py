@@ -1,5 +1,6 @@
 import collections
 import importlib.metadata
+import importlib.util
 import json
 
 import pytest
@@ -36,8 +37,13 @@ def runs():
 
 def test_every_patch_for_this_version_applies(runs):
     """The rest are for the other major version."""
+    is_v3 = importlib.util.find_spec("mmengine") is not None
     states = [p["state"] for p in runs[1]["patches"] if p["target"].startswith("mmdet")]
-    assert collections.Counter(states) == {"applied": 10, "waiting": 5, "skipped": 1}
+    assert collections.Counter(states) == {
+        "applied": 14 + is_v3,
+        "waiting": 9 - is_v3,
+        "skipped": 2,
+    }
 
 
 @pytest.mark.parametrize("case", FUSED)

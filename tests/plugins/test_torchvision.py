@@ -29,9 +29,11 @@ def runs():
 
 
 def test_every_patch_applies(runs):
-    assert {p["state"] for p in runs[1]["patches"] if p["target"].startswith("torchvision")} == {
-        "applied"
-    }
+    own = [p for p in runs[1]["patches"] if p["target"].startswith("torchvision")]
+    absent = [p["target"] for p in own if p["state"] != "applied"]
+    assert absent == ["torchvision.models.detection.fcos:FCOS.compute_loss"] * (
+        features.TORCH < (1, 11)
+    )
 
 
 @pytest.mark.parametrize("case", FUSED)

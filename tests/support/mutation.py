@@ -15,6 +15,7 @@ _SWAPS = {
     ast.In: ast.NotIn, ast.NotIn: ast.In, ast.And: ast.Or, ast.Or: ast.And,
     ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.Mult,
     ast.BitAnd: ast.BitOr, ast.BitOr: ast.BitAnd, ast.USub: ast.UAdd, ast.Not: ast.UAdd,
+    ast.Invert: ast.UAdd, ast.Pow: ast.Mult,
 }  # fmt: skip
 
 _numbers = itertools.count()
@@ -51,14 +52,14 @@ def forks(function):
 @contextlib.contextmanager
 def installed(owner, name, source, folder):
     """Within this, `owner.name` is the fork, with the module's globals and a source file."""
-    stock, path = vars(owner)[name], Path(folder, f"fork{next(_numbers)}.py")
+    stock, path = inspect.unwrap(vars(owner)[name]), Path(folder, f"fork{next(_numbers)}.py")
     if isinstance(owner, type):
         source = f"class {owner.__name__}:\n{textwrap.indent(source, '    ')}"
     path.write_text(source)
     made = {}
     exec(compile(source, str(path), "exec"), stock.__globals__, made)
     fork = vars(made[owner.__name__])[name] if isinstance(owner, type) else made[name]
-    for cell in fork.__closure__ or ():  # for super()
+    for cell in inspect.unwrap(fork).__closure__ or ():  # for super()
         cell.cell_contents = owner
     with mock.patch.object(owner, name, fork):
         yield

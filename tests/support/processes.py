@@ -21,6 +21,8 @@ def environment(**variables):
         if not name.startswith(("TRITONSAFE_", "TRITON_INTERPRET", "PYTEST_ADDOPTS"))
     }
     paths = [variables.pop("PYTHONPATH", None), TESTS, kept.get("PYTHONPATH")]
+    # ultralytics would use the network, and write to the user's settings.
+    kept.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=tempfile.gettempdir())
     kept["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     return {**kept, **{name: str(value) for name, value in variables.items()}}
 

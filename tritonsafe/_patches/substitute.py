@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import math
 import traceback
 from functools import partial
@@ -42,6 +43,9 @@ class Substitute(abc.ABC):
     known: ClassVar[Mapping[str, str | None]] = {}
     #: A call for which `stock_bytes` is less goes straight to the stock code.
     least_bytes: float = 0
+    #: Set it to "cpu" if `probes` makes its tensors here. They are then run on each GPU too, which
+    #: rounds and breaks ties in its own way. Where they disagree, `ours` is only a rescue.
+    probe_device: torch.device | str | None = None
 
     @abc.abstractmethod
     def stock(self, *args: Any, **_: Any) -> Any:
@@ -192,7 +196,7 @@ class _Call:
 
     def _run_large(self, needs: float) -> Any:
         fits = self._fits(needs)
-        if self.is_fast and (not fits or self.substitute.is_quicker(*self.args)):
+        if self.is_fast and (not fits or self._is_better()):
             result = self._run_fast(needs)
             if "ours" not in self.refusals:
                 return result if fits else self._reported(result, "ours", needs, None)
@@ -205,6 +209,21 @@ class _Call:
                 raise
             traceback.clear_frames(error.__traceback__)  # they hold the tensors that did fit
             return self._rescue(needs, error)
+
+    def _is_better(self) -> bool:
+        if not self.substitute.is_quicker(*self.args):
+            return False
+        device = self._tensor.device
+        if device.type == "cpu" or self.substitute.probe_device is None:
+            return True
+        key = _key(self.substitute, self.substitute.code()), device
+        if key not in _verdicts:
+            there = copy.copy(self.substitute)
+            there.probe_device = device
+            _verdicts[key] = _probe(there, "ours")
+        if _verdicts[key]:
+            self._set_tier(f"the probes fail on {device}: {_verdicts[key]}")
+        return not _verdicts[key]
 
     def _rescue(self, needs: float, error: Exception | None) -> Any:
         substitute = self.substitute

@@ -117,7 +117,7 @@ def _torchvision_fcos(images: Images, device: torch.device) -> Run:
 
     scene, head = images.scene(device), SimpleNamespace(compute_loss=lambda *args: args[-1])
     model = SimpleNamespace(head=head, center_sampling_radius=1.5)
-    arguments = [{"boxes": scene.boxes}], {}, [scene.squares(1)], scene.levels
+    arguments: Any = [{"boxes": scene.boxes}], {}, [scene.squares(1)], scene.levels
     return partial(FCOS.compute_loss, model, *arguments)
 
 
@@ -144,13 +144,17 @@ _BATCHES = [Images(MOSAIC), Images([*MOSAIC[:-1], 500]), Images([*MOSAIC[1:4], 1
 _WORK = [
     _Work("ultralytics", "TaskAlignedAssigner", _ultralytics, 40, [Images([7] * 4), *_BATCHES]),
     _Work(
-        "mmdet", "RTMDet", partial(_mmdet, "DynamicSoftLabelAssigner"), 2000, _one_image(3, 30, 200)
+        "mmdet",
+        "RTMDet",
+        partial(_mmdet, "DynamicSoftLabelAssigner"),
+        2000,
+        _one_image(3, 7, 30, 200),
     ),
-    _Work("mmdet", "SimOTA", partial(_mmdet, "SimOTAAssigner"), 1100, _one_image(3, 200)),
+    _Work("mmdet", "SimOTA", partial(_mmdet, "SimOTAAssigner"), 1100, _one_image(3, 7, 200)),
     _Work("mmdet", "ATSS", partial(_mmdet, "ATSSAssigner"), 40, _five_levels(), False),
     _Work("mmdet", "TOOD", partial(_mmdet, "TaskAlignedAssigner"), 40, _five_levels()),
     _Work("mmdet", "FCOS", _mmdet_fcos, 60, _five_levels(), False),
-    _Work("yolox", "SimOTA", _yolox, 1100, _one_image(3, 200)),
+    _Work("yolox", "SimOTA", _yolox, 1100, _one_image(3, 7, 200)),
     _Work(
         "super_gradients",
         "YOLO-NAS",
@@ -167,8 +171,13 @@ _STEP = _Work(
 
 def _contest(work: _Work, images: Images, device: torch.device) -> Contest:
     run, needs = work.make(images, device), images.pairs * work.bytes_per_pair
+
+    def patch() -> None:
+        tritonsafe.activate()
+        run()  # a first call runs the probes
+
     stock = Contender("stock", run, prepare=tritonsafe.deactivate, needs_bytes=needs)
-    return Contest([Contender(OURS, run, prepare=tritonsafe.activate), stock], least_rounds=5)
+    return Contest([Contender(OURS, run, prepare=patch), stock], least_rounds=5)
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:

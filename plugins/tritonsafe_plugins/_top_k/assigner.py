@@ -22,6 +22,7 @@ class Assigner(Substitute):
     op = "assign"
     #: The stock code's peak for each box and anchor, as measured for float32.
     bytes_per_pair: float
+    probe_device: torch.device | str = "cpu"
 
     @abc.abstractmethod
     def shape(self, *args: Any, **_: Any) -> tuple[int, ...]:

@@ -24,6 +24,12 @@ from tritonsafe_plugins._top_k.lists import at, numbered, only
 #: With fewer rows than this, torch may add up each one in another order.
 _LEAST_ROWS = 64
 
+#: On a CPU, ours is quicker from this many boxes, given this many pairs or terms of the class cost.
+_PAYS_FROM_BOXES, _PAYS_FROM_PAIRS, _PAYS_FROM_TERMS = 3, 150_000, 500_000
+
+#: With strides of 8, 16 and 32.
+_PIXELS_PER_ANCHOR = 49
+
 #: For each pair that is being measured, besides its classes.
 _BYTES_PER_PAIR = 200
 
@@ -64,9 +70,16 @@ def sum_of_classes(terms: Tensor) -> Tensor:
     return functional.pad(terms, (0, 0, 0, _LEAST_ROWS - len(terms))).sum(-1)[: len(terms)]
 
 
-def sums_alike_anywhere(scores: Tensor) -> bool:
-    """A GPU adds up a long row in an order that depends on its address, if the length is odd."""
-    return scores.device.type == "cpu" or scores.shape[-1] < 128 or scores.shape[-1] % 8 == 0
+def is_worthwhile(sizes: Tensor, scores: Tensor) -> bool:
+    """For boxes with these widths and heights. Stock's time goes with the anchors inside them."""
+    count, (anchors, classes) = len(sizes), scores.shape[-2:]
+    if scores.device.type != "cpu":
+        # There, the order in which a long row is added up depends on how its address is aligned.
+        return classes < 128 or classes % 8 == 0
+    if count * anchors >= _PAYS_FROM_PAIRS or count < _PAYS_FROM_BOXES:
+        return count >= _PAYS_FROM_BOXES
+    inside = min(anchors, float(sizes.float().prod(1).sum()) / _PIXELS_PER_ANCHOR)
+    return count * inside * classes >= _PAYS_FROM_TERMS
 
 
 def cross_entropy(probabilities: Tensor, target: float | Tensor) -> Tensor:

@@ -22,7 +22,7 @@ def at(values: Tensor, places: Tensor, otherwise: float) -> Tensor:
 
 
 def only(wanted: Tensor, places: Tensor) -> Tensor:
-    return places.masked_fill(~wanted, -1)
+    return torch.where(wanted, places, -1)
 
 
 def occurs(places: Tensor, count: int) -> Tensor:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Iterator, NamedTuple
+from typing import Iterator, NamedTuple, Union
 
 import torch
 from torch import Tensor
+
+Device = Union[torch.device, str]
 
 SIDE, STRIDES, CLASSES = 256, (8, 16, 32), 3
 
@@ -43,7 +45,7 @@ def _boxes(seed: int) -> Tensor:
     return torch.cat([boxes, on_edges, boxes[:3], boxes[3:9] + 2])
 
 
-def scenes() -> Iterator[Scene]:
+def scenes(device: Device) -> Iterator[Scene]:
     """A crowd with good predictions, the same in whole numbers, and a few boxes with poor ones.
 
     They have duplicates, boxes smaller than a cell, and edges that pass through points.
@@ -66,18 +68,18 @@ def scenes() -> Iterator[Scene]:
             scene = scene._replace(**whole, scores=(scores.round() * 0.5 + 0.25).square())
         elif kind == "poor":
             scene = scene._replace(predicted=scene.squares(1.5) + noise * strides[:, None])
-        yield scene
+        yield Scene._make(x.to(device) for x in scene)
 
 
-def padded_batch(classes: int) -> tuple[Tensor, ...]:
+def padded_batch(classes: int, device: Device) -> tuple[Tensor, ...]:
     """Scores, predicted boxes, points, labels, boxes and their mask. The last image is empty."""
-    every = list(scenes())
+    every = list(scenes(device))
     every.append(every[1]._replace(boxes=every[1].boxes[:0], labels=every[1].labels[:0]))
 
     def padded(tensors: list[Tensor]) -> Tensor:
         return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True)
 
-    columns = torch.arange(classes, device="cpu") % CLASSES
+    columns = [column % CLASSES for column in range(classes)]
     return (
         torch.stack([x.scores[:, columns] for x in every]),
         torch.stack([x.predicted for x in every]),

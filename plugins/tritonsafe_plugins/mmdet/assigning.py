@@ -39,7 +39,8 @@ class Image(NamedTuple):
     options: Any = None
 
     def part(self, boxes: slice) -> Image:
-        return self._replace(boxes=self.boxes[boxes], labels=self.labels[boxes])
+        labels = None if self.labels is None else self.labels[boxes]
+        return self._replace(boxes=self.boxes[boxes], labels=labels)
 
 
 #: mmdet 2's names for the fields of an `Image`.
@@ -146,7 +147,7 @@ class Assigning(Assigner):
         return result.num_gts, result.gt_inds, result.max_overlaps, result.labels, metrics
 
     def probes(self) -> Iterator[tuple[Image, Tensor]]:
-        for scene in scenes():
+        for scene in scenes(self.probe_device):
             for image in self.probe_images(scene):
                 yield image, image.priors
 
@@ -158,8 +159,10 @@ class Assigning(Assigner):
         require_float32(boxes=image.boxes)
         if image.boxes.shape[1:] != (4,) or getattr(self.calculator, "dtype", None) == "fp16":
             raise Mismatch("the boxes are not upright, or their overlaps are computed in fp16")
-        if not isinstance(image.labels, Tensor) or image.labels.dtype != torch.int64:
+        if image.labels is not None and image.labels.dtype != torch.int64:
             raise Mismatch("the labels are not int64")
+        if any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in image):
+            raise Mismatch("the priors or predictions are float64")
 
     def iou(self, anchors: Tensor, boxes: Tensor, anchor: Tensor, box: Tensor) -> Tensor:
         pairs = anchors.index_select(0, anchor), boxes.index_select(0, box)
@@ -169,4 +172,5 @@ class Assigning(Assigner):
     def result(self, image: Image, box: Tensor, overlaps: Tensor) -> Any:
         """From each prior's box, or -1."""
         kind = self.method.__globals__["AssignResult"]
-        return kind(len(image.boxes), box + 1, overlaps, labels=lists.at(image.labels, box, -1))
+        labels = None if image.labels is None else lists.at(image.labels, box, -1)
+        return kind(len(image.boxes), box + 1, overlaps, labels=labels)

@@ -61,9 +61,9 @@ class _DynamicK(Assigning):
         return float(len(image.boxes) * len(image.priors) * each)
 
     def is_quicker(self, image: Image, like: Tensor) -> bool:
-        """Ours costs each class of each prior once, as much as one box does in stock."""
-        is_exact = dynamic_k.sums_alike_anywhere(image.scores)
-        return len(image.boxes) >= 3 and is_exact and super().is_quicker(image, like)
+        boxes = getattr(image.boxes, "tensor", image.boxes)
+        sizes = boxes[:, 2:4] - boxes[:, :2]
+        return dynamic_k.is_worthwhile(sizes, image.scores) and super().is_quicker(image, like)
 
     def constant(self, name: str) -> float:
         return float(self.method.__globals__[name])

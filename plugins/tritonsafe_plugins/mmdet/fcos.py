@@ -61,7 +61,7 @@ class _Targets(Assigner):
         levels = probes.LEVELS
         if self.head.center_sampling and len(self.head.strides) < len(levels):
             levels = [sum(levels)]
-        for scene in probes.scenes():
+        for scene in probes.scenes(self.probe_device):
             ranges = scene.strides[:, None] * scene.strides.new_tensor([2, 4]) - 12
             yield scene.boxes, scene.labels, scene.points, ranges, levels
 

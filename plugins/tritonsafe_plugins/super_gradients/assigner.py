@@ -58,7 +58,7 @@ class _TaskAligned(Assigner):
         return (*args[4].shape[:2], len(args[2]))
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
-        yield *probes.padded_batch(probes.CLASSES), probes.LEVELS, probes.CLASSES
+        yield *probes.padded_batch(probes.CLASSES, self.probe_device), probes.LEVELS, probes.CLASSES
 
     def stock(self, *args: Any) -> Any:
         scores, predicted, points, labels, boxes, mask, levels, background = args
@@ -95,6 +95,7 @@ class _TaskAligned(Assigner):
         (iou,) = lists.in_pieces(overlaps, size, pairs.row, pairs.cell)
         metric = pairs.power(pairs.scores(scores, labels), assigner.alpha)
         metric = metric * pairs.power(iou, assigner.beta)
+        require_float32(metrics=metric)
         rules = task_aligned.Rules(
             assigner.topk,
             scale=lambda metric, best, best_iou: metric / (best + assigner.eps) * best_iou,

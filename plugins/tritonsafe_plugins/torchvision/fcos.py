@@ -69,7 +69,7 @@ class _Matching(Assigner):
         return max(sizes, default=(0, 0))
 
     def probes(self) -> Iterator[tuple[_Call, Tensor]]:
-        scenes = list(probes.scenes())
+        scenes = list(probes.scenes(self.probe_device))
         targets = [{"boxes": scene.boxes} for scene in scenes] + [{"boxes": scenes[0].boxes[:0]}]
         anchors = [scenes[0].squares(size) for size in (1, 1, 0.5, 1)]
         yield _Call(_without_loss(self.model), targets, {}, anchors, probes.LEVELS), anchors[0]

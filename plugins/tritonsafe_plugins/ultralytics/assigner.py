@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from functools import partial
 from typing import Any, Iterator
@@ -72,11 +73,15 @@ class _Batch:
         return _Batch(scores, predicted, self.points, labels, own, mask, extra)
 
 
-def _sized(assigner: Any, images: int, boxes: int) -> Any:
-    """The stock methods read the batch's size from the assigner."""
-    sized = copy.copy(assigner)
-    sized.bs, sized.n_max_boxes = images, boxes
-    return sized
+@contextlib.contextmanager
+def _sized(assigner: Any, images: int, boxes: int) -> Iterator[None]:
+    """Stock reads the batch's size from the assigner, and a copy would lose a fork's state."""
+    before = {name: getattr(assigner, name, None) for name in ("bs", "n_max_boxes")}
+    vars(assigner).update(bs=images, n_max_boxes=boxes)
+    try:
+        yield
+    finally:
+        vars(assigner).update(before)
 
 
 def _similarity(boxes: Tensor, predicted: Tensor) -> Tensor:
@@ -118,7 +123,17 @@ class _TaskAligned(Assigner):
         return code
 
     def settings(self) -> tuple[Any, ...]:
-        names = "topk", "topk2", "num_classes", "alpha", "beta", "eps", "stride_val", "level_range"
+        names = (
+            "topk",
+            "topk2",
+            "num_classes",
+            "alpha",
+            "beta",
+            "eps",
+            "stride",
+            "stride_val",
+            "level_range",
+        )
         return (type(self.assigner), *(repr(getattr(self.assigner, name, None)) for name in names))
 
     def shape(self, assigner: Any, batch: _Batch, _: Tensor) -> tuple[int, ...]:
@@ -135,14 +150,17 @@ class _TaskAligned(Assigner):
         assigner.pair_overlaps = lambda at, boxes, predicted, **_: _similarity(
             boxes[at[0], at[1]], predicted[at[0], at[2]]
         )
-        assigner.anc_strides = next(probes.scenes()).strides
-        scores, predicted, points, labels, boxes, mask = probes.padded_batch(assigner.num_classes)
+        assigner.anc_strides = next(probes.scenes(self.probe_device)).strides
+        scores, predicted, points, labels, boxes, mask = probes.padded_batch(
+            assigner.num_classes, self.probe_device
+        )
         if self.is_rotated:
             predicted, boxes = map(probes.rotated, (predicted, boxes))
         yield assigner, _Batch(scores, predicted, points, labels.float(), boxes, mask, {}), scores
 
     def stock(self, assigner: Any, batch: _Batch, _: Tensor) -> Any:
-        return self.method(_sized(assigner, *batch.shape[:2]), *batch.tensors, **batch.extra)
+        with _sized(assigner, *batch.shape[:2]):
+            return self.method(assigner, *batch.tensors, **batch.extra)
 
     def in_pieces(self, stock: Any, scratch: int, assigner: Any, batch: _Batch, like: Any) -> Any:
         return task_aligned.image_by_image(
@@ -197,7 +215,8 @@ class _TaskAligned(Assigner):
 
         def overlaps(part: _Batch, *indices: Tensor) -> Any:
             extra = {"scores": part.scores, "labels": part.labels} if takes_scores else {}
-            return self._iou(_sized(assigner, *part.shape[:2]), part, indices, extra)
+            with _sized(assigner, *part.shape[:2]):
+                return self._iou(assigner, part, indices, extra)
 
         if self.fits(needs, batch.boxes):
             try:
@@ -230,7 +249,7 @@ class _TaskAligned(Assigner):
         if "iou_calculation" in self.metric_names:
             return assigner.iou_calculation(boxes, predicted)
         # Before 8.0.235 the IoU has no method of its own, so each pair is given as an image.
-        assigner.bs, assigner.n_max_boxes, assigner.roll_out = len(boxes), 1, False
+        vars(assigner).update(bs=len(boxes), n_max_boxes=1, roll_out=False)
         ones = boxes.new_ones((len(boxes), 1, 1))
         arguments = ones, predicted[:, None], ones * 0, boxes[:, None], ones
         return assigner.get_box_metrics(*arguments[: 5 - self.compares_all])[1].view(-1)

@@ -51,14 +51,18 @@ def assign(assigner, anchors, boxes, labels, regions=None):
     return [result.num_gts, result.gt_inds, result.max_overlaps, result.labels]
 
 
-def detector(folder, name):
+def detector(folder, name, **head):
     """A shipped config, with a narrow backbone and no weights."""
-    path = os.path.join(CONFIGS, folder, name.replace("-", "_") if IS_V2 else name)
+    path = os.path.join(CONFIGS, folder, name)
+    if IS_V2 and not os.path.exists(path):
+        path = os.path.join(CONFIGS, folder, name.replace("-", "_"))
     model = Config.fromfile(path).model
     model.backbone.update(
         depth=18, base_channels=8, stem_channels=8, init_cfg=None, norm_eval=False
     )
     model.neck.in_channels = [8, 16, 32, 64]
+    if head:
+        model.bbox_head.update(head)
     if "roi_head" in model:
         model.train_cfg.rcnn.sampler.num = 16
         model.roi_head.bbox_roi_extractor.roi_layer.use_torchvision = True  # quicker on a CPU
@@ -76,6 +80,8 @@ def losses(model, images, boxes):
     else:
         samples = [DetDataSample(metainfo=meta) for _ in boxes]
         for sample, some, classes, shapes in zip(samples, boxes, labels, masks):
-            sample.gt_instances = InstanceData(bboxes=some, labels=classes, masks=shapes)
+            sample.gt_instances = InstanceData(bboxes=some, labels=classes)
+            if hasattr(model, "roi_head"):
+                sample.gt_instances.masks = shapes
         found = model(images, samples, mode="loss")
     return {name: value for name, value in found.items() if "loss" in name}

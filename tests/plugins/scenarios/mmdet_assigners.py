@@ -1,5 +1,6 @@
 """mmdet's top-k assigners, called as its heads call them."""
 
+import importlib
 from functools import partial
 
 import torch
@@ -7,7 +8,8 @@ from mmdet.models.dense_heads import FCOSHead
 
 from plugins.scenarios import mmdet_api as api
 from plugins.scenarios import top_k
-from support import crowds
+from plugins.scenarios.common import boxes_of, train
+from support import crowds, memory
 
 LEVELS = [1600, 400, 100]
 
@@ -110,3 +112,60 @@ if not api.IS_V2:
     ASSIGNERS.update(soft_label=soft_label, soft_label_with_masks=soft_label_with_masks)
 
 globals().update(top_k.cases(ASSIGNERS))
+
+
+def _trained(model):
+    def losses(step):
+        boxes = [boxes_of(count, 256, step) for count in (130, 0)]
+        return api.losses(model, torch.rand(2, 3, 256, 256), boxes)
+
+    return train(model, losses, steps=2)
+
+
+def _narrow(folder, name):
+    return api.detector(folder, name, stacked_convs=1, feat_channels=32)
+
+
+def _shipped(folder, name):
+    model = api.Config.fromfile(f"{api.CONFIGS}/{folder}/{name}").model
+    model.backbone.init_cfg = None
+    return api.build_detector(model).train()
+
+
+def case_atss_model():
+    return _trained(_narrow("atss", "atss_r50_fpn_1x_coco.py"))
+
+
+def case_fcos_model():
+    name = "r50_caffe_fpn_gn-head_1x" if api.IS_V2 else "r50-caffe_fpn_gn-head_1x"
+    return _trained(_narrow("fcos", f"fcos_{name}_coco.py"))
+
+
+def case_tood_model():
+    """For its first epochs it assigns with ATSS."""
+    model = _narrow("tood", "tood_r50_fpn_1x_coco.py")
+    if api.IS_V2:
+        model.bbox_head.epoch = 9
+    else:
+        importlib.import_module("mmengine").MessageHub.get_current_instance().update_info(
+            "epoch", 9
+        )
+    return _trained(model)
+
+
+def case_yolox_model():
+    name = "yolox_nano_8x8_300e_coco.py" if api.IS_V2 else "yolox_nano_8xb8-300e_coco.py"
+    return _trained(_shipped("yolox", name))
+
+
+def case_rtmdet_model():
+    return _trained(_shipped("rtmdet", "rtmdet_tiny_8xb32-300e_coco.py"))
+
+
+def case_rtmdet_under_a_cap():
+    model = _shipped("rtmdet", "rtmdet_tiny_8xb32-300e_coco.py")
+    sample = api.DetDataSample(metainfo={"img_shape": (640, 640), "pad_shape": (640, 640)})
+    scene = crowds.image("tiny", 15_000, side=640, classes=80)
+    sample.gt_instances = api.InstanceData(bboxes=scene.boxes, labels=scene.labels)
+    with memory.address_space_limit(2 * 10**9):
+        return train(model, lambda _: model(torch.rand(1, 3, 640, 640), [sample], mode="loss"), 1)

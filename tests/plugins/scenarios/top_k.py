@@ -4,11 +4,12 @@
 """
 
 import contextlib
+from unittest import mock
 
 import torch
 
 from plugins.scenarios.common import attempt
-from support import crowds, memory, pretend_gpu
+from support import crowds, memory, pretend_gpu, ptx
 
 
 @contextlib.contextmanager
@@ -38,14 +39,15 @@ def autocast(prepare, count):
 
 
 def costs(prepare, counts):
-    """`{boxes: (ops, host syncs)}` and the last result, once the checks of a first call are over."""
+    """`{boxes: (launches, host syncs)}` and the last result, once the checks of a first call are over."""
     found = {}
     for count in counts:
         call = prepare("trained", count, 0, False)
         result = call()
-        with pretend_gpu.counting() as counted:
+        spy = mock.patch.object(ptx.Gpu, "execute", autospec=True, side_effect=ptx.Gpu.execute)
+        with pretend_gpu.counting() as counted, spy as kernels:
             call()
-        found[count] = counted.ops, counted.syncs
+        found[count] = counted.ops + kernels.call_count, counted.syncs
     return found, result
 
 

@@ -78,12 +78,13 @@ class _OwnIou(tal.TaskAlignedAssigner):
 
     def iou_calculation(self, boxes, predicted):
         found = (-(boxes - predicted).abs().sum(-1) / 40).exp().pow(1.3)
-        _OwnIou.mean = 0.9 * _OwnIou.mean + 0.1 * found.nan_to_num().mean()
-        return found / (1 + _OwnIou.mean)
+        self.mean = 0.9 * self.mean + 0.1 * found.nan_to_num().mean()
+        return found / (1 + self.mean)
 
 
 def own_iou(*scene):
-    return detect(*scene, kind=_OwnIou)
+    call = detect(*scene, kind=_OwnIou)
+    return lambda: (call(), call())
 
 
 ASSIGNERS = {"detect": detect}

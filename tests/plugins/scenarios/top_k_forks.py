@@ -1,0 +1,129 @@
+"""One-change forks of each top-k assigner, under the plugin and without it.
+
+Like `forks`, this imports tritonsafe, to switch it and to make memory short.
+"""
+
+import collections
+import importlib
+import inspect
+import os
+import tempfile
+from unittest import mock
+
+import torch
+
+import tritonsafe
+from plugins.scenarios.forks import outcome
+from support import mutation
+from support.compare import assert_same
+from tritonsafe._dispatch import host_memory
+from tritonsafe._ops.pairs import BEST_PAIRS
+from tritonsafe._patches.substitute import Substitute
+from tritonsafe._patches.usage import Usage
+from tritonsafe._reporting import log
+
+#: Every so many mutants are tried. 1 tries them all.
+STRIDE = int(os.environ.get("TEST_MUTANT_STRIDE", 8))
+
+
+def _repatch():
+    tritonsafe.deactivate()
+    tritonsafe.activate()
+
+
+def _repairs():
+    return sum(repair["count"] for repair in tritonsafe.repairs())
+
+
+def _when_short_of_memory(call):
+    """The whole call does not fit, and all else does."""
+    answers = iter([False])
+    with mock.patch.object(host_memory, "has_room", lambda size: next(answers, True)):
+        return outcome(call)
+
+
+def _assert_close(found, expected):
+    """A rescue may round differently."""
+    if isinstance(expected, str):
+        assert found == expected
+    else:
+        torch.testing.assert_close(found, expected, rtol=1e-6, atol=0, equal_nan=True)
+
+
+def survey(prepare, patched, *helpers):
+    """Counts each fork's tier, having checked that it got its own result there and in a rescue."""
+    counts, folder = collections.Counter(), tempfile.mkdtemp(dir=".")
+    call = prepare("trained", 100, 0, False)
+    with log.muted(), mock.patch.object(Substitute, "scratch", 2**21):
+        for owner, name in (patched, *helpers):
+            sources = list(mutation.forks(inspect.unwrap(vars(owner)[name])))
+            for number, source in enumerate(sources[::STRIDE]):
+                with mutation.installed(owner, name, source, folder):
+                    if (owner, name) == patched:
+                        _repatch()
+                    with mock.patch.object(Usage, "how_to_run", lambda self: "stock"):
+                        expected = outcome(call)
+                    before, repairs = BEST_PAIRS.reference.calls, _repairs()
+                    assert_same(outcome(call), expected, source)
+                    tier = "fast" if BEST_PAIRS.reference.calls > before else "declined"
+                    try:
+                        _assert_close(_when_short_of_memory(call), expected)
+                    except AssertionError as error:
+                        counts[
+                            "WRONG",
+                            tuple(set(source.splitlines()) - set(sources[0].splitlines())),
+                            str(error)[:150],
+                        ] += 1
+                counts[tier if number else f"copy, {tier}"] += 1
+                counts["rescued"] += bool(number) and _repairs() > repairs
+            _repatch()
+    return counts
+
+
+def _scenario(name):
+    return importlib.import_module(f"plugins.scenarios.{name}_assigners")
+
+
+def _methods(owner, names):
+    return [(owner, name) for name in names.split() if name in vars(owner)]
+
+
+def case_ultralytics():
+    scenario = _scenario("ultralytics")
+    steps = "_forward get_pos_mask get_box_metrics select_candidates_in_gts select_topk_candidates select_highest_overlaps get_targets"
+    return survey(scenario.second_top_k, *_methods(scenario.tal.TaskAlignedAssigner, steps))
+
+
+def case_mmdet():
+    scenario = _scenario("mmdet")
+    home, steps = scenario.api.assigners, "assign dynamic_k_matching get_in_gt_and_in_center_info"
+    surveys = [
+        survey(scenario.soft_label, *_methods(home.DynamicSoftLabelAssigner, steps)),
+        survey(scenario.sim_ota, *_methods(home.SimOTAAssigner, steps)),
+        survey(scenario.atss, (home.ATSSAssigner, "assign")),
+        survey(scenario.tood, (home.TaskAlignedAssigner, "assign")),
+        survey(scenario.ASSIGNERS["fcos_centres"], (scenario.FCOSHead, "_get_targets_single")),
+    ]
+    return sum(surveys, collections.Counter())
+
+
+def case_yolox():
+    scenario = _scenario("yolox")
+    steps = "get_assignments get_in_boxes_info dynamic_k_matching get_geometry_constraint simota_matching"
+    return survey(scenario.sim_ota, *_methods(scenario.Head, steps))
+
+
+def case_super_gradients():
+    scenario = _scenario("super_gradients")
+    module = inspect.getmodule(scenario.TaskAlignedAssigner)
+    helpers = _methods(
+        module, "batch_iou_similarity check_points_inside_bboxes gather_topk_anchors"
+    )
+    return survey(
+        scenario.ASSIGNERS["batched"], (scenario.TaskAlignedAssigner, "forward"), *helpers
+    )
+
+
+def case_torchvision():
+    scenario = _scenario("torchvision")
+    return survey(scenario.fcos, (scenario.FCOS, "compute_loss"))

@@ -1,0 +1,74 @@
+"""The newest ultralytics: whole models, training, the command, forks and `status`."""
+
+import importlib.util
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import processes
+from support.compare import assert_same, assert_unchanged
+
+pytestmark = [pytest.mark.needs("ultralytics", "linux"), pytest.mark.slow]
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return processes.stock_and_patched("ultralytics_models")
+
+
+@pytest.mark.parametrize("case", ["yolo26", "autocast", "rotated", "pose", "segment", "epochs"])
+def test_losses_gradients_and_weights_have_stocks_bits(runs, case):
+    stock, patched = (run[case] for run in runs)
+    assert_unchanged(stock, patched)
+    assert patched.ran["box_pairs/tiled"] >= 2 and not stock.ran
+    assert not [name for name in patched.ran if name.startswith("declined")]
+
+
+def test_yolo_train_gets_through_15000_boxes_under_a_cap_that_stops_stock(runs):
+    stock, patched = (run["command_under_a_cap"] for run in runs)
+    assert "can't allocate memory" in stock.error and "tal.py" in stock.trace
+    assert patched.value is True, patched.trace
+    assert "one image has 15,000 boxes" in runs[1].log
+
+
+@pytest.fixture(scope="module")
+def short_of_memory():
+    return processes.run_scenario("ultralytics_rescues")
+
+
+@pytest.mark.parametrize(
+    ("case", "logged"),
+    [
+        ("unknown_release", "used tritonsafe's own code"),
+        ("own_rules", "ran the stock code in pieces"),
+        ("many_pairs", "pairs were computed in pieces"),
+        ("many_pairs_of_a_pose", "pairs were computed in pieces"),
+        ("many_pairs_of_a_segment", "pairs were computed in pieces"),
+    ],
+)
+def test_rescues(short_of_memory, case, logged):
+    outcome = short_of_memory[case]
+    assert outcome.error is None, outcome.trace
+    found, expected, details = outcome.value
+    assert_same(found, expected)
+    assert any(logged in detail for detail in details), details
+
+
+def _tier(**variables):
+    shown = processes.python("-m", "tritonsafe", "status", "--json", **variables).stdout
+    (plugin,) = (x for x in json.loads(shown)["plugins"] if x["name"] == "ultralytics")
+    return [(x["tier"], x["detail"]) for x in plugin["patches"] if x["state"] == "applied"]
+
+
+def test_status_gives_the_tier(tmp_path):
+    quick = {"TRITONSAFE_DISABLE": "mmdet,torchvision"}
+    assert _tier(**quick) == [("fast", "")]
+    installed = Path(importlib.util.find_spec("ultralytics").origin).parent
+    source = shutil.copytree(installed, tmp_path / "ultralytics") / "utils" / "tal.py"
+    source.write_text(
+        source.read_text(encoding="utf-8").replace("> eps", ">= eps"), encoding="utf-8"
+    )
+    ((tier, detail),) = _tier(PYTHONPATH=tmp_path, **quick)
+    assert tier == "rescue" and "TaskAlignedAssigner.select_candidates_in_gts" in detail
