@@ -42,7 +42,7 @@ def _boxes(seed: int) -> Tensor:
     sides = torch.tensor([4, 7, 8, 12, 16, 24, 32, 64, 96, 192], device="cpu")[:, None]
     corner = _scrambled(len(sides), 2, seed=seed).mul(6).floor() * 8 + sides % 8
     on_edges = torch.cat([corner + 4, corner + 4 + sides], 1)
-    return torch.cat([boxes, on_edges, boxes[:3], boxes[3:9] + 2])
+    return torch.cat([on_edges.roll(3, 0), boxes, boxes[:3], boxes[3:9] + 2])
 
 
 def scenes(device: Device) -> Iterator[Scene]:

@@ -73,7 +73,7 @@ class Atss(_FixedK):
         image = Image(scene.boxes, scene.labels, scene.squares(4), options=options)
         if self.alpha is not None:
             image = image._replace(predicted=scene.predicted, scores=scene.scores.logit())
-        yield image._replace(ignored=scene.boxes[-12:-9])
+        yield image._replace(ignored=scene.boxes[1:2] + 100)
 
     def ours(self, image: Image, _: Tensor) -> Any:
         self.require_plain(image)

@@ -42,12 +42,12 @@ def _when_short_of_memory(call):
         return outcome(call)
 
 
-def _assert_close(found, expected):
+def _assert_close(found, expected, source):
     """A rescue may round differently."""
     if isinstance(expected, str):
-        assert found == expected
+        assert found == expected, source
     else:
-        torch.testing.assert_close(found, expected, rtol=1e-6, atol=0, equal_nan=True)
+        torch.testing.assert_close(found, expected, rtol=1e-6, atol=0, equal_nan=True, msg=source)
 
 
 def survey(prepare, patched, *helpers):
@@ -66,14 +66,7 @@ def survey(prepare, patched, *helpers):
                     before, repairs = BEST_PAIRS.reference.calls, _repairs()
                     assert_same(outcome(call), expected, source)
                     tier = "fast" if BEST_PAIRS.reference.calls > before else "declined"
-                    try:
-                        _assert_close(_when_short_of_memory(call), expected)
-                    except AssertionError as error:
-                        counts[
-                            "WRONG",
-                            tuple(set(source.splitlines()) - set(sources[0].splitlines())),
-                            str(error)[:150],
-                        ] += 1
+                    _assert_close(_when_short_of_memory(call), expected, source)
                 counts[tier if number else f"copy, {tier}"] += 1
                 counts["rescued"] += bool(number) and _repairs() > repairs
             _repatch()
