@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import abc
 import math
-from typing import Callable, Sequence
+from typing import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -124,15 +124,16 @@ class _Matching:
         self.piece = lists.piece_size(costs.boxes, scratch, each)
 
     def run(self) -> Tensor:
-        costs, claims = self.costs, []
+        costs, claimants, claimed = self.costs, [], []
         cheapest = lists.BestBoxes(len(self.anchors), costs.boxes)
         for turn, box, anchor in lists.pairs_in_turns(costs.boxes, costs.reach, self.scratch):
             iou, cost = lists.in_pieces(costs.measure, self.piece, box, anchor)
             cheapest.add(box, anchor, -cost)
-            claims.append(self._claims(turn, box - turn.start, anchor, iou, cost))
-        first, is_contested = lists.first_claims(torch.cat(claims).view(-1), len(self.anchors))
-        claimant = torch.div(first, self.most, rounding_mode="floor")
-        owner = torch.where(is_contested, cheapest.box, claimant)
+            for some, claims in self._claims(turn, box - turn.start, anchor, iou, cost):
+                claimants.append(some[:, None].expand_as(claims).flatten())
+                claimed.append(claims.flatten())
+        first, is_contested = lists.first_claims(torch.cat(claimed), len(self.anchors))
+        owner = torch.where(is_contested, cheapest.box, at(torch.cat(claimants), first, -1))
         unsettled = (is_contested & (-cheapest.value >= costs.floor)).nonzero()[:, 0]
         for some in self._split(unsettled, len(self.boxes)):
             owner[some] = self._matrix(self.boxes, some[:, None]).argmin(1)
@@ -140,31 +141,30 @@ class _Matching:
 
     def _claims(
         self, turn: range, row: Tensor, anchor: Tensor, iou: Tensor, cost: Tensor
-    ) -> Tensor:
-        """`(boxes, most)`: the k anchors of each box in this turn, and then -1."""
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Some boxes of this turn, and for each a row of the anchors that it claims, or -1."""
+        boxes = self.boxes[turn.start : turn.stop]
         k = self._k(turn, at(iou, tritonsafe.top_pairs(row, iou, self.most, len(turn)), 0))
-        # In half precision an IoU can round to more than 1.
-        is_too_many, k = (k > self.most).any(), k.clamp(1, self.most)
         top = tritonsafe.top_pairs(row, -cost, self.most + 1, len(turn))
-        claims = only(numbered(self.most, k) < k[:, None], at(anchor, top[:, :-1], -1))
-        last, next_ = at(cost, top.gather(1, torch.stack([k - 1, k], 1)), math.inf).unbind(1)
-        is_odd = self.costs.is_odd | cost.isnan().any() | is_too_many
-        unsettled = lists.where_true((last >= self.costs.floor) | (last == next_), is_odd)
+        edge = top.gather(1, torch.stack([k - 1, k], 1).clamp(max=self.most))
+        last, next_ = at(cost, edge, math.inf).unbind(1)
+        # In half precision IoUs can exceed 1, and k then `most`. That shows here as a tie.
+        is_unsettled = (last >= self.costs.floor) | (last == next_)
+        is_claimed = numbered(self.most, k) < k.masked_fill(is_unsettled, 0)[:, None]
+        yield boxes, only(is_claimed, at(anchor, top[:, :-1], -1))
+        unsettled = lists.where_true(is_unsettled, self.costs.is_odd | cost.isnan().any())
         for some in self._split(unsettled, len(self.anchors)):
-            matrix, own_k = self._matrix(some[:, None] + turn.start, self.anchors), k[some]
-            chosen = torch.full_like(claims[some], -1)
+            own, own_k = boxes[some], k[some]
+            matrix = self._matrix(own[:, None], self.anchors)
             for count in set(own_k.tolist()):  # how torch breaks ties depends on k
-                found = matrix.topk(count, largest=False).indices
-                chosen[:, :count] = torch.where(own_k[:, None] == count, found, chosen[:, :count])
-            claims[some] = chosen
-        return claims
+                yield own, only(own_k[:, None] == count, matrix.topk(count, largest=False).indices)
 
     def _k(self, turn: range, ious: Tensor) -> Tensor:
         """torch's order of adding depends on the shape, so they are added in stock's."""
         whole = ious.new_zeros((len(self.boxes), self.most))
         whole[turn.start : turn.stop] = ious
         sums = whole.sum(1) if self.costs.has_boxes_first else whole.t().contiguous().sum(0)
-        return sums[turn.start : turn.stop].long()
+        return sums[turn.start : turn.stop].long().clamp(min=1)
 
     def _split(self, lines: Tensor, length: int) -> Sequence[Tensor]:
         return lines.split(max(1, self.piece // length)) if len(lines) else ()
