@@ -20,6 +20,10 @@ _KNOWN = {  # 3.0.8 to 3.7.1
     "compute_max_iou_anchor": "f6e5f149f7",
 }
 
+#: On a CPU, stock spends as long on this many classes as on a box. Ours takes as long as stock does
+#: for this many boxes in each image, and this many pairs besides.
+_CLASSES_PER_BOX, _OURS_IN_BOXES, _OURS_IN_PAIRS = 10, 6, 120_000
+
 PARAMETERS = (
     "self pred_scores pred_bboxes anchor_points num_anchors_list gt_labels gt_bboxes pad_gt_mask "
     "bg_index gt_scores"
@@ -56,6 +60,11 @@ class _TaskAligned(Assigner):
 
     def shape(self, *args: Any) -> tuple[int, ...]:
         return (*args[4].shape[:2], len(args[2]))
+
+    def is_quicker(self, scores: Tensor, *args: Any) -> bool:
+        images, boxes, anchors = self.shape(scores, *args)
+        spared = boxes + scores.shape[2] / _CLASSES_PER_BOX - _OURS_IN_BOXES
+        return spared * images * anchors >= _OURS_IN_PAIRS and super().is_quicker(scores, *args)
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
         yield *probes.padded_batch(probes.CLASSES, self.probe_device), probes.LEVELS, probes.CLASSES

@@ -28,6 +28,9 @@ _STEPS = (
 #: What the stock IoU functions need for each pair.
 _IOU_BYTES = 200
 
+#: The boxes in the most crowded image from which ours is quicker, and that where all are compared.
+_PAYS_FROM, _ALL_PAY_FROM = 2, 12
+
 
 def assign(stock: Any, assigner: Any, *args: Any, **extra: Any) -> Any:
     as_called = partial(stock, assigner, *args, **extra)
@@ -108,7 +111,10 @@ class _TaskAligned(Assigner):
         #: From 8.4.134 the metric is computed on a list of pairs, as ours is.
         self.uses_lists = "nonzero" in self.metric_names
         self.is_rotated = any("Rotated" in kind.__name__ for kind in type(assigner).__mro__)
-        self.bytes_per_pair = 130 if self.compares_all else 16 if self.uses_lists else 36
+        if self.compares_all or self.is_rotated:
+            self.bytes_per_pair = 110 if self.compares_all else 25
+        else:  # the segment assigner has a metric of its own
+            self.bytes_per_pair = 19 if self.uses_lists and len(metrics) == 1 else 32
 
     @property
     def known(self) -> Any:  # type: ignore[override]
@@ -140,9 +146,11 @@ class _TaskAligned(Assigner):
         return batch.shape
 
     def is_quicker(self, assigner: Any, batch: _Batch, like: Tensor) -> bool:
-        """With `min_memory`, 8.0.31 to 8.0.51 work image by image, which rounds differently."""
-        rolls_out = 0 < getattr(assigner, "roll_out_thr", 0) < batch.shape[1]
-        return not rolls_out and super().is_quicker(assigner, batch, like)
+        boxes = batch.shape[1]
+        if 0 < getattr(assigner, "roll_out_thr", 0) < boxes:
+            return False  # with `min_memory`, 8.0.31 to 8.0.51 round each image on its own
+        pays_from = _ALL_PAY_FROM if self.compares_all else _PAYS_FROM
+        return boxes >= pays_from and super().is_quicker(assigner, batch, like)
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
         assigner = copy.copy(self.assigner)

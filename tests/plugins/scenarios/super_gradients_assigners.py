@@ -28,8 +28,8 @@ def case_model():
     loss = PPYoloELoss(3, use_static_assigner=False)
 
     def losses(step):
-        boxes = crowds.centred(boxes_of(120, 128, step))
-        targets = torch.cat([torch.zeros(120, 1), torch.arange(120)[:, None] % 3, boxes], 1)
+        boxes = crowds.centred(boxes_of(200, 128, step))
+        targets = torch.cat([torch.zeros(200, 1), torch.arange(200)[:, None] % 3, boxes], 1)
         return {"total": loss(model(torch.rand(2, 3, 128, 128)), targets)[0]}
 
     return train(model, losses, steps=2)
