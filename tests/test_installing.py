@@ -137,6 +137,8 @@ def test_dependencies_resolve_elsewhere(platform, python, tmp_path):
         "torchvision",
         "--extra",
         "bench",
+        "--extra",
+        "ultralytics",
     ]
     resolved = run(*UV, "pip", "compile", *options, processes.ROOT / "pyproject.toml", cwd=tmp_path)
     assert "\ntorch==" in resolved and "\ntriton==" not in resolved

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tritonsafe as ts
-from support import pretend_gpu, strategies
+from support import pairs, pretend_gpu, strategies
 from support.compare import assert_same
 from tritonsafe._ops.table import OPS
 
@@ -56,6 +56,9 @@ CALLS = {
     "stack, boxes": ("stack", lambda: [[values(n, 4) for n in (7, 0, 3001, 1, 129)]]),
     "stack, images": ("stack", lambda: [images(torch.uint8)]),
     "pack": ("pack", lambda: [[values(n, 6, dtype=torch.int64)[:, 1:] for n in (7, 0, 3001)]]),
+    "box_pairs": ("box_pairs", lambda: pairs.crowd(31, 352, most=100)),
+    "top_pairs": ("top_pairs", lambda: [torch.arange(3001) // 301, values(3001), 13, 11]),
+    "best_pairs": ("best_pairs", lambda: [rows(3001, 3001) % 1025, values(3001), 1027]),
 }
 
 

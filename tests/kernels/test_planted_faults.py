@@ -98,6 +98,18 @@ FAULTS = {
         "ceiling * 0.5 >= best.repeat",
         "ops/test_match.py -k crowd",
     ),
+    "a point on an edge is inside": (
+        "pairs/kernel.py",
+        "x2 - ax1 > margin",
+        "x2 - ax1 >= margin",
+        "compiled/test_pairs.py::test_odd_scenes",
+    ),
+    "a store in place of a pair's atomic": (
+        "pairs/kernel.py",
+        'tl.atomic_max(best + group, _keys(values, pair, live), live, sem="relaxed")',
+        "tl.store(best + group, _keys(values, pair, live), live)",
+        "compiled/test_pairs.py::test_odd_lists",
+    ),
     "a false promise of alignment": (
         "stack/kernel.py",
         "address % VECTOR_BYTES or ",

@@ -71,7 +71,7 @@ def batch(kind, counts, **options):
         images[0].points,
         padded(x.labels[:, None] for x in images),
         padded(x.boxes for x in images),
-        padded(torch.ones(len(x.boxes), 1) for x in images),
+        padded(torch.ones_like(x.boxes[:, :1]) for x in images),
     )
 
 

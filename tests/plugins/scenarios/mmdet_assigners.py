@@ -68,7 +68,7 @@ def sim_ota(*arguments):
 
 def atss(*arguments, alpha=None):
     scene = _scene(*arguments)
-    priors, regions = crowds.squares(scene, 8), torch.tensor([[0.0, 0, 150, 90]])
+    priors, regions = crowds.squares(scene, 8), torch.tensor([[0.0, 0, 150, 90]]).to(scene.boxes)
     scores = None if alpha is None else scene.logits.requires_grad_()
     v2 = priors, LEVELS, scene.boxes, regions, scene.labels
     v2 += () if alpha is None else (scores, scene.predicted)
@@ -91,7 +91,7 @@ def fcos(*arguments, **options):
     )
     rest = {
         "points": scene.points.to(scene.logits.dtype),
-        "regress_ranges": ranges.to(scene.logits.dtype),
+        "regress_ranges": ranges.to(scene.logits),
         "num_points_per_lvl": LEVELS,
     }
     if api.IS_V2:
