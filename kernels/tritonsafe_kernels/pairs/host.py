@@ -16,6 +16,9 @@ _TILE = 2**_TILE_BITS
 #: Tests or keys per step: enough to repay a step's calls, while its arrays stay in cache.
 _STEP = 2**18
 
+#: Padding to this many keys costs less than the calls for one more matrix.
+_CHEAP_PADDING = 2**13
+
 #: For each element of a step.
 _BYTES = 32
 
@@ -82,7 +85,7 @@ def top_pairs(groups: Tensor, values: Tensor, k: int, count: int, scratch: int) 
     longest = int(lengths.max())
     padded = torch.cat([keys(values), groups.new_empty(longest)]).numpy()
     top = np.full((count, k), NO_PAIR)
-    shortest, width = 0, k
+    shortest, width = 0, max(k, _CHEAP_PADDING // count // 2)
     while shortest < longest:
         width = min(2 * width, longest)
         windows = np.lib.stride_tricks.as_strided(

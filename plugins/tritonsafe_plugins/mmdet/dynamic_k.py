@@ -75,7 +75,8 @@ class _DynamicK(Assigning):
             near = self.candidates(original)
             if len(near) == 0:
                 raise Mismatch("no prior is near any box")
-            own = {name: getattr(image, name)[near] for name in ("priors", "predicted", "scores")}
+            names = "priors", "predicted", "scores"
+            own = {name: getattr(image, name).index_select(0, near) for name in names}
             owners = self.owners(image._replace(**own))
         box = near.new_full((len(image.priors),), -1).index_copy_(0, near, owners)
         overlaps = self.iou(image.predicted, image.boxes, lists.numbered(len(box), box), box.relu())
@@ -143,7 +144,9 @@ class SoftLabel(_DynamicK):
 
         def is_inside(box: Tensor, anchor: Tensor) -> Any:
             if boxes is image.boxes:
-                return is_within(points[anchor], *boxes[box].split(2, 1))
+                return is_within(
+                    points.index_select(0, anchor), *boxes.index_select(0, box).split(2, 1)
+                )
             return image.boxes[box].find_inside_points(points[anchor], is_aligned=True)
 
         reach = lists.around(points, points.new_ones(()))  # a box object includes its edges
