@@ -28,7 +28,7 @@ _STEPS = (
 #: What the stock IoU functions need for each pair.
 _IOU_BYTES = 200
 
-#: The boxes in the most crowded image from which ours is quicker, and that where all are compared.
+#: Ours is quicker from this many boxes in one image. The second is for releases before 8.0.52.
 _PAYS_FROM, _ALL_PAY_FROM = 2, 12
 
 
@@ -111,8 +111,10 @@ class _TaskAligned(Assigner):
         #: From 8.4.134 the metric is computed on a list of pairs, as ours is.
         self.uses_lists = "nonzero" in self.metric_names
         self.is_rotated = any("Rotated" in kind.__name__ for kind in type(assigner).__mro__)
-        if self.compares_all or self.is_rotated:
-            self.bytes_per_pair = 110 if self.compares_all else 25
+        if self.compares_all:
+            self.bytes_per_pair = 110
+        elif self.is_rotated:
+            self.bytes_per_pair = 25
         else:  # the segment assigner has a metric of its own
             self.bytes_per_pair = 19 if self.uses_lists and len(metrics) == 1 else 32
 
