@@ -123,8 +123,13 @@ def test_nan_predictions(framework, name):
     """Where stock measures every pair, NaN reaches those that are not listed, so stock runs."""
     stock, patched = (run[f"{name}_nan"] for run in runs(framework))
     assert_unchanged(stock, patched)
-    if framework == "ultralytics" and ULTRALYTICS >= (8, 0, 52):
+    lists_as_stock_does = framework == "ultralytics" and ULTRALYTICS >= (8, 0, 52)
+    measures_few = framework == "mmdet" and name in ("atss", "ddod", "fcos", "fcos_centres")
+    if lists_as_stock_does or measures_few:
         assert_ours_ran(patched, 1)
+    else:  # two cases of one patch have one reason, which counts for the first
+        first = {"soft_label_with_masks": "soft_label", "one_image": "batched"}.get(name, name)
+        assert any(x.startswith("declined") for x in runs(framework)[1][f"{first}_nan"].ran)
 
 
 @each(MODELS)
