@@ -48,7 +48,8 @@ def _collate(stock: Callable[[Any], Any], batch: Any) -> Any:
             add_note(
                 error,
                 f"{found}{where} If the sizes are meant to differ, give the DataLoader "
-                'collate_fn=tritonsafe.collate, which pads, or tritonsafe.Collate("pack").',
+                'collate_fn=tritonsafe.collate, which pads; tritonsafe.Collate("list"), for a '
+                'model that loops over the samples; or tritonsafe.Collate("pack").',
             )
         raise
     finally:

@@ -6,39 +6,7 @@ import torch
 
 import tritonsafe
 from support.compare import assert_same, text_of
-from support.features import TORCH
-
-elsewhere = pytest.mark.needs("second_device")
-strict_clamp = pytest.mark.skipif(TORCH < (1, 12), reason="this torch truncates a float bound")
-
-
-def move(x):
-    from support import second_device
-
-    return second_device.move(x)
-
-
-def repaired(function, *args, stock_says):
-    """The guarded result, after showing that the stock code fails."""
-    with pytest.raises((RuntimeError, IndexError), match=stock_says):
-        function(*args)
-    result = tritonsafe.guard(function)(*args)
-    (repair,) = tritonsafe.repairs()
-    assert (repair["file"], repair["count"]) == (__file__, 1)
-    return result
-
-
-def still_raised(function, *args):
-    """The guarded error's text. Its type and message are the stock code's."""
-    with pytest.raises(Exception) as stock:
-        function(*args)
-    with pytest.raises(Exception) as guarded:
-        tritonsafe.guard(function)(*args)
-    assert type(guarded.value) is type(stock.value)
-    assert str(guarded.value).startswith(str(stock.value))
-    assert tritonsafe.repairs() == []
-    return text_of(guarded.value)
-
+from support.guarding import elsewhere, move, repaired, still_raised, strict_clamp
 
 X = torch.arange(9.0).view(3, 3)
 MASK, ROWS = torch.tensor([True, False, True]), torch.tensor([2, 0])
@@ -289,7 +257,7 @@ def test_other_errors_are_untouched():
     assert "tritonsafe" not in still_raised(lambda: X.view())
     assert "tritonsafe" not in still_raised(lambda: X.gather(0, ROWS))
     assert "tritonsafe" not in still_raised(lambda: X.gather(0, ROWS[None] + 9))
-    assert "tritonsafe" not in still_raised(lambda: np.zeros((0, 2)).reshape(0, -1))
+    assert "tritonsafe" not in still_raised(lambda: np.zeros((0, 2)).reshape(3, 2))
 
 
 def test_on_repair_raise_keeps_the_stock_error(configure):

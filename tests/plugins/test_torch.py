@@ -22,6 +22,7 @@ def test_a_ragged_batch_names_samples_field_shapes_and_collate_fn(workers):
         "in sample[1]['boxes'], samples 0, 2 have shape (2, 4); sample 1 has shape (5, 4)" in text
     )
     assert "the dataset's [3, 4, 5]" in text and "collate_fn=tritonsafe.collate" in text
+    assert 'tritonsafe.Collate("list"), for a model that loops' in text
     assert text.count("tritonsafe: ") == 1
 
 

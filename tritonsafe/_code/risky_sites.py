@@ -1,8 +1,9 @@
 """The guard's rewrite.
 
 `x[key]` becomes `subscript(None, x)[key]`, and `x.view(...)` becomes `call(site, x.view)(...)`.
-Both helpers return anything but a tensor or a torch function unchanged, and Python still does the
-subscript or the call, so order of evaluation, augmented assignment and errors stay as they were.
+The target of `+=` goes through `update`, and `np.int` becomes `numpy("int", np).int`. Each helper
+returns anything but torch's or NumPy's objects unchanged, and Python still does the subscript or
+the call, so order of evaluation, augmented assignment and errors stay as they were.
 
 dill and cloudpickle save code by value, so it must also run where our globals are missing. Each
 helper is therefore written `(__tritonsafe__.call if __build_class__ is None else {}.get)`. A
@@ -16,6 +17,7 @@ import ast
 import sys
 from typing import Any
 
+from tritonsafe._code.families import CALLS, CLAMPS, NUMPY_RENAMED, RESHAPES
 from tritonsafe._code.shape_sources import sources_of_sizes
 from tritonsafe._errors import Mismatch
 
@@ -28,16 +30,15 @@ _PROLOGUE = f"from tritonsafe._guard.runtime import HELPERS as {RUNTIME}; {SWITC
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
-RESHAPES = ("view", "reshape")
-REDUCTIONS = ("max", "min", "amax", "amin", "argmax", "argmin")
-JOINS = ("stack", "cat", "concat")
-_CALLS = frozenset(
-    (*RESHAPES, *REDUCTIONS, *JOINS, "nonzero", "where", "masked_select", "gather", "index_select")
-) | {"clamp_", "mean"}
+
+def rewrite_sites(tree: ast.AST, filename: str) -> None:
+    """The caller must give the code its two globals."""
+    _Rewriter(filename, tree).visit(tree)
 
 
 def rewrite(tree: ast.Module, filename: str) -> None:
-    _Rewriter(filename, tree).visit(tree)
+    """For a module, which then sets those globals itself."""
+    rewrite_sites(tree, filename)
     start = int(ast.get_docstring(tree, clean=False) is not None)
     while start < len(tree.body) and getattr(tree.body[start], "module", "") == "__future__":
         start += 1
@@ -69,9 +70,12 @@ def _is_literal(key: Any) -> bool:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, filename: str, module: ast.Module) -> None:
+    def __init__(self, filename: str, module: ast.AST) -> None:
         self._filename = filename
-        self._scope: ast.AST = module
+        self._scope = module
+        self._numpy_names = {"np", "numpy"}
+        #: pytest takes an `assert` apart, and keeps each method in a variable before calling it.
+        self._methods_kept: dict[str, str] = {}
 
     def _through(self, helper: str, node: ast.expr, site: Any = None) -> Any:
         function = ast.IfExp(
@@ -106,24 +110,61 @@ class _Rewriter(ast.NodeTransformer):
     def visit_TypeAlias(self, node: ast.AST) -> ast.AST:
         return node
 
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+    def visit_alias(self, node: ast.alias) -> ast.AST:
+        if node.name == "numpy" and node.asname:
+            self._numpy_names.add(node.asname)
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        is_numpys = getattr(node.value, "id", None) in self._numpy_names
+        if is_numpys and node.attr in NUMPY_RENAMED and isinstance(node.ctx, ast.Load):
+            node.value = self._through("numpy", node.value, node.attr)
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        if (name := getattr(node.targets[0], "id", "")).startswith("@"):
+            self._methods_kept[name] = getattr(node.value, "attr", "")
+        return self.generic_visit(node)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        if not isinstance(node.target, ast.Subscript):
+            return self.generic_visit(node)
+        self.visit_Subscript(node.target, "update")
+        node.value = self.visit(node.value)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript, helper: str = "subscript") -> ast.AST:
         self.generic_visit(node)
         if not isinstance(node.ctx, ast.Del) and not _is_literal(node.slice):
-            node.value = self._through("subscript", node.value)
+            node.value = self._through(helper, node.value)
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        callee = node.func
-        is_reshape = getattr(callee, "attr", getattr(callee, "id", None)) in RESHAPES
-        sources = sources_of_sizes(node, self._scope) if is_reshape else ""  # before the rewrite
+        callee, name = node.func, called_name(node)
+        name = self._methods_kept.get(name, name)
+        sources = (
+            sources_of_sizes(node, self._scope) if name in RESHAPES else ""
+        )  # before the rewrite
         self.generic_visit(node)
-        if isinstance(callee, ast.Attribute) and callee.attr in _CALLS:
-            _keep_line_of_method_call(node, callee)
-        elif not isinstance(callee, ast.Name) or callee.id not in _CALLS or callee.id in REDUCTIONS:
+        if not _is_risky(name, node):
             return node
+        if isinstance(callee, ast.Attribute):
+            _keep_line_of_method_call(node, callee)
         place = f"{self._filename}:{callee.end_lineno}:{callee.end_col_offset}"
-        node.func = self._through("call", callee, (place, sources) if is_reshape else None)
+        node.func = self._through("call", callee, (place, sources) if name in RESHAPES else None)
         return node
+
+
+def called_name(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
+
+
+def _is_risky(name: str, call: ast.Call) -> bool:
+    if name in CLAMPS and not name.endswith("_"):
+        return any(keyword.arg == "out" for keyword in call.keywords)
+    is_builtin = getattr(call.func, "id", None) in ("max", "min")
+    return name in CALLS and not is_builtin
 
 
 def _keep_line_of_method_call(call: ast.Call, method: ast.Attribute) -> None:

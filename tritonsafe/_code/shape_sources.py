@@ -13,7 +13,11 @@ OWN, COMPUTED, UNKNOWN = "o", "c", "?"
 #: axis may just have been made out of several.
 ALL_OWN, JOINED = "*", "j"
 
-_JOINING = ("cat", "concat", "flatten", "repeat", "repeat_interleave", "tile", "vstack")
+_JOINING = (
+    *("cat", "concat", "concatenate", "hstack", "vstack"),
+    *("flatten", "ravel", "repeat", "repeat_interleave", "tile"),
+)
+_NAMESPACES = ("torch", "Tensor", "np", "numpy", "ndarray")
 
 
 def sources_of_sizes(call: ast.Call, scope: ast.AST) -> str:
@@ -41,9 +45,9 @@ def sources_of_sizes(call: ast.Call, scope: ast.AST) -> str:
 def _operands(call: ast.Call) -> tuple[Any, list[Any]]:
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
     owner = getattr(call.func, "value", None)
-    if owner is None or getattr(owner, "id", None) == "torch":  # the function, not the method
-        return (given[0], given[1:]) if given else (None, [])
-    return owner, given
+    if owner is None or _name_of(owner) in _NAMESPACES:  # the tensor is an argument
+        owner, *given = given or [None]
+    return owner, given[1:] if _name_of(call.func) == "unflatten" else given
 
 
 def _is_number(node: Any) -> bool:

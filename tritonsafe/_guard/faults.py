@@ -19,8 +19,15 @@ def describe(x: Tensor) -> str:
     return f"{tuple(x.shape)} on {x.device}"
 
 
+def operands(function: Any, args: Any, kwargs: Any, *names: str) -> list[Any]:
+    """The tensor and the named arguments, however they were passed. None for one left out."""
+    owner = getattr(function, "__self__", None)
+    given = [owner, *args] if isinstance(owner, Tensor) else list(args)
+    return given + [kwargs.get(name) for name in ("input", *names)[len(given) :]]
+
+
 def is_across_devices(error: Exception, x: Tensor, others: Iterable[Tensor]) -> bool:
-    text = str(error)
+    text = str(error).lower()
     return (
         ("device" in text or "backend" in text)
         and "assert" not in text

@@ -5,10 +5,15 @@ from __future__ import annotations
 import collections
 import math
 from fractions import Fraction
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence, Tuple
 
 from tritonsafe._code.shape_sources import ALL_OWN, COMPUTED, JOINED, OWN
-from tritonsafe._ops.empty_shapes import cancel_zeros
+from tritonsafe._errors import add_note
+from tritonsafe._ops.empty_shapes import cancel_zeros, with_minus_one_as
+from tritonsafe._reporting import labels
+
+#: A reshape's place in the source, and what `sources_of_sizes` made of that.
+Site = Tuple[str, str]
 
 _MAX_EXAMPLES = 16
 
@@ -85,3 +90,24 @@ def _as_in(examples: list[_Example], before: Sequence[int], shape: list[int]) ->
 
 
 histories: collections.defaultdict[str, History] = collections.defaultdict(History)
+
+
+def shape_for_empty(
+    site: Site, before: Sequence[int], asked: Sequence[Any], error: Exception, hint: str = ""
+) -> tuple[tuple[int, ...], str]:
+    """The shape without its `-1`, and a line for the log. If it cannot be known, raises `error`."""
+    place, sources = site
+    history, before, shape = histories[place], tuple(before), [int(size) for size in asked]
+    value, grounds = history.resolve(before, shape, sources)
+    if value is None:
+        add_note(
+            error,
+            f"the input, of shape {before}, is empty, probably because this batch has no objects, "
+            f"and the -1 cannot be known: {grounds}. Write the size in place of the -1{hint}.",
+        )
+        raise error
+    history.empties_in_a_row += 1
+    if history.empties_in_a_row == labels.LONG_RUN:
+        labels.warn_of_empty_run()
+    detail = f"empty {before} into {tuple(shape)}; took -1 to be {value}, {grounds}"
+    return with_minus_one_as(shape, value), detail

@@ -1,11 +1,12 @@
-"""What guarded code calls. It does nothing, and imports nothing heavy, until torch is imported.
+"""What guarded code calls. It imports neither torch nor NumPy, and waits for them to be imported.
 
 Functions that were saved by value name this module, so it may not move.
 """
 
 from __future__ import annotations
 
-from types import BuiltinFunctionType, SimpleNamespace
+import sys
+import types
 from typing import Any, Callable
 
 from tritonsafe import _boot
@@ -13,8 +14,16 @@ from tritonsafe._boot import OUR_PACKAGES
 
 _is_dynamo_tracing: Callable[[], bool] = bool
 _watched: tuple[type, ...] = ()
-_subscripted: Any = None
-_called: Any = None
+_subscripts: Any = None
+
+_callables: tuple[type, ...] = (
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.MethodType,
+    types.FunctionType,
+)
+#: torch's and NumPy's. Each gives a function behind its handler, or None if it is another's.
+_libraries: list[Callable[[Any, str, Any], Any]] = []
 
 
 def subscript(x: Any) -> Any:
@@ -26,46 +35,80 @@ def call(function: Any, site: str | None = None) -> Any:
     return _call((site, ""), function)
 
 
+# Not isinstance, in any of these: it would wake lazy proxies by asking for their __class__.
+
+
 def _subscript(_: None, x: Any) -> Any:
-    # Not isinstance, which would wake lazy proxies by asking for their __class__.
     if _is_dynamo_tracing() or not issubclass(type(x), _watched):
         return x
-    return _subscripted(x)
+    return _subscripts.Subscripted(x)
+
+
+def _update(_: None, x: Any) -> Any:
+    if _is_dynamo_tracing() or not issubclass(type(x), _watched):
+        return x
+    return _subscripts.Updated(x)
 
 
 def _call(site: Any, function: Any) -> Any:
-    if _is_dynamo_tracing() or type(function) is not BuiltinFunctionType or _called is None:
+    if _is_dynamo_tracing() or not issubclass(type(function), _callables):
         return function
-    return _called(function, site)
+    name = getattr(function, "__name__", "")
+    for guarded in _libraries:
+        if (found := guarded(function, name, site or ("", ""))) is not None:
+            return found
+    return function
+
+
+def _numpy(name: str, module: Any) -> Any:
+    if _is_dynamo_tracing() or module is None or module is not sys.modules.get("numpy"):
+        return module
+    from tritonsafe._guard.renamed import numpy_with
+
+    return numpy_with(name, module)
 
 
 _ON_LOADING = """getattr(
     getattr(__import__("sys").modules.get("tritonsafe._startup"), "started", False)
     and __import__("tritonsafe._guard.runtime", fromlist=["HELPERS"]),
-    "HELPERS",
+    "FOUR_HELPERS",
     inert,
 )"""
 
 
 class _Helpers:
     def __init__(self) -> None:
-        self.subscript, self.call = _subscript, _call
+        self.subscript, self.update, self.call, self.numpy = _subscript, _update, _call, _numpy
 
     def __reduce__(self) -> Any:
         """Saved code is guarded again where tritonsafe is running, and is stock anywhere else."""
-        return eval, (_ON_LOADING, {"inert": SimpleNamespace(subscript={}.get, call={}.get)})
+        inert = types.SimpleNamespace(**dict.fromkeys(vars(self), {}.get))
+        return eval, (_ON_LOADING, {"inert": inert})
 
 
-HELPERS = _Helpers()
+#: Saved code asks for the second name, which an installation with fewer helpers does not have.
+HELPERS = FOUR_HELPERS = _Helpers()
 
 
-def _connect() -> None:
-    global _is_dynamo_tracing, _watched, _subscripted, _called
+def _connect_torch() -> None:
+    global _is_dynamo_tracing, _watched, _subscripts
     from tritonsafe._dispatch import modes
     from tritonsafe._guard import calls, subscripts
 
-    _is_dynamo_tracing, _subscripted = modes.is_dynamo_tracing, subscripts.Subscripted
-    _watched, _called = subscripts.WATCHED, calls.guarded
+    _is_dynamo_tracing, _subscripts = modes.is_dynamo_tracing, subscripts
+    _watched = subscripts.WATCHED
+    if calls.guarded not in _libraries:
+        _libraries.insert(0, calls.guarded)
 
 
-_boot.watch("torch", lambda _: _boot.when_loaded(OUR_PACKAGES, _connect))
+def _connect_numpy() -> None:
+    global _callables
+    from tritonsafe._guard import arrays
+
+    if arrays.guarded not in _libraries:
+        _callables += (arrays.FUNCTION_TYPE,)
+        _libraries.append(arrays.guarded)
+
+
+_boot.watch("torch", lambda _: _boot.when_loaded(OUR_PACKAGES, _connect_torch))
+_boot.watch("numpy", lambda _: _boot.when_loaded(OUR_PACKAGES, _connect_numpy))

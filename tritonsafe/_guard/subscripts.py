@@ -1,8 +1,9 @@
-"""Guarded `x[key]` and `x[key] = value`."""
+"""Guarded `x[key]`, `x[key] = value` and `x[key] += value`."""
 
 from __future__ import annotations
 
-from typing import Any
+import operator
+from typing import Any, Callable
 
 import numpy as np
 import torch
@@ -57,6 +58,45 @@ class Subscripted:
             if detail is None:
                 raise
             repair("index_put_", detail, error, lambda: index_put_(self.x, key, value))
+
+
+class Updated(Subscripted):
+    """Stands in for `x` in one augmented assignment to a subscript."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        selected = super().__getitem__(key)
+        has_index = isinstance(selected, Tensor) and any(True for _ in tensors_in(key))
+        return _Selected(selected) if has_index else selected
+
+
+def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[[_Selected, Any], Any]:
+    def method(self: _Selected, value: Any) -> Any:
+        x = self.x
+        try:
+            return operation(x, value)
+        except RuntimeError as error:
+            if not (isinstance(value, Tensor) and is_across_devices(error, x, [value])):
+                raise
+            detail = f"{describe(x)} updated with {describe(value)}; moved them to {x.device}"
+            return repair("index_put_", detail, error, lambda: operation(x, value.to(x.device)))
+
+    return method
+
+
+class _Selected:
+    """What an `Updated` has read. The values are to be written back, so they may be moved."""
+
+    __slots__ = ("x",)
+
+    def __init__(self, x: Tensor) -> None:
+        self.x = x
+
+
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+for _name in _OPERATORS.split():
+    setattr(_Selected, f"__i{_name}__", _in_place(getattr(operator, f"i{_name}")))
 
 
 def _has_mask_near_limit(x: Any, key: Any) -> bool:

@@ -11,6 +11,14 @@ def is_ambiguous(before: Sequence[int], shape: Sequence[int]) -> bool:
     return 0 in before and 0 in shape and [size for size in shape if size < 0] == [-1]
 
 
+def axis_of_minus_one(shape: Sequence[object]) -> int | None:
+    for axis, size in enumerate(shape):
+        # A size may be a tensor, and comparing that would wait for its device.
+        if type(size) is int and size == -1:
+            return axis
+    return None
+
+
 def cancel_zeros(before: Sequence[int], shape: Sequence[int]) -> int | None:
     """The `-1` that is left when the zeros are dropped from both shapes, if they have as many."""
     have, known = (math.prod(size for size in sizes if size > 0) for sizes in (before, shape))
