@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 
 import pytest
 import torch
@@ -40,6 +41,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory()  # for guarded code, in place of the user's own
+    config.add_cleanup(cache.cleanup)
+    os.environ["TRITONSAFE_CACHE"] = cache.name
     if config.getoption("--compiled"):
         os.environ.pop("TRITON_INTERPRET", None)
     elif not torch.cuda.is_available():

@@ -3,7 +3,7 @@
 Every Python process imports this module at start-up, so it loads each name on first use.
 """
 
-from tritonsafe import _boot
+from tritonsafe import _boot, _startup
 
 __version__ = _boot.__version__
 
@@ -64,6 +64,14 @@ _EXPORTS = {
 
 __all__ = sorted(name for names in _EXPORTS.values() for name in names)
 
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext tritonsafe` guards a notebook's cells: those to come, and the functions so far."""
+    from tritonsafe._guard import switch
+
+    switch.guard_notebook()
+
+
 if not TYPE_CHECKING:
     del TYPE_CHECKING
 
@@ -76,3 +84,6 @@ if not TYPE_CHECKING:
 
     def __dir__() -> "list[str]":
         return sorted({*globals(), *__all__})
+
+
+_startup.begin()

@@ -24,6 +24,8 @@ TRUE = ("1", "true", "yes", "on")
 
 #: Set by `tritonsafe run` for itself and its children: the source tree to guard.
 RUN_ROOT = "_TRITONSAFE_RUN_ROOT"
+#: Likewise, the packages that its program starts in, between spaces.
+RUN_PACKAGES = "_TRITONSAFE_RUN_PACKAGES"
 
 #: Whether importing torch is to activate the plugins. Calling `(de)activate` clears it.
 activates_with_torch = False
@@ -79,13 +81,16 @@ def when_loaded(packages: "tuple[str, ...]", callback: "Callable[[], None]") -> 
 
 
 def _after_execution(name: str, callback: "Callable[[], None]") -> bool:
-    """If module `name` is being executed, arrange a call for when that ends, and return True.
-
-    It is too late to wrap its loader. What is left to observe is importlib clearing the flag.
-    """
+    """If module `name` is being executed, arrange a call for when that ends, and return True."""
     spec: Any = getattr(sys.modules.get(name), "__spec__", None)
     if not getattr(spec, "_initializing", False):
         return False
+    _observe(spec, callback)
+    return bool(spec._initializing)  # another thread may just have finished
+
+
+def _observe(spec: "Any", callback: "Callable[[], None]") -> None:
+    """Where there is no loader to wrap, what is left to observe is importlib clearing a flag."""
     before: Any = type(spec)
 
     class Observed(before):  # type: ignore[misc]
@@ -96,7 +101,11 @@ def _after_execution(name: str, callback: "Callable[[], None]") -> bool:
                 callback()
 
     spec.__class__ = Observed
-    return bool(spec._initializing)  # another thread may just have finished
+
+
+def _notify(name: str, module: "Any") -> None:
+    for callback in list(_callbacks.get(name, ())):
+        _call_without_raising(callback, module)
 
 
 def _call_without_raising(callback: "Callable[..., None]", *args: object) -> None:
@@ -150,6 +159,8 @@ class _Watcher:
             _call_without_raising(adjuster, spec)
         if name in _callbacks and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(name, spec.loader)  # type: ignore[assignment]
+        elif name in _callbacks and spec.loader is None:  # a folder with no __init__.py
+            _observe(spec, lambda: _notify(name, sys.modules.get(name)))
         return spec
 
 
@@ -166,5 +177,4 @@ class _Loader:
         if getattr(module.__spec__, "loader", None) is self:
             module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for callback in list(_callbacks.get(self._name, ())):
-            _call_without_raising(callback, module)
+        _notify(self._name, module)

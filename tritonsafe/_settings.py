@@ -24,6 +24,8 @@ class Settings(NamedTuple):
     scratch_mb: float = 256
     report: str | None = None
     rank: int | None = None
+    #: A folder, or whether to use the usual one.
+    cache: bool | str = True
 
     @property
     def scratch(self) -> int:
@@ -53,6 +55,10 @@ def _disable(text: str) -> bool | tuple[str, ...]:
 
 def _folder(text: str) -> str | None:
     return None if text.lower() in _FALSE else os.path.abspath(os.path.expanduser(text))
+
+
+def _cache(text: str) -> bool | str:
+    return text.lower() in TRUE or _folder(text) or False
 
 
 def _modules(text: str) -> tuple[str, ...]:
@@ -87,6 +93,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "scratch_mb": _megabytes,
     "report": _folder,
     "rank": _rank,
+    "cache": _cache,
 }
 
 

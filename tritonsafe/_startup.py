@@ -10,20 +10,26 @@ from tritonsafe import _boot
 from tritonsafe._boot import OUR_PACKAGES, RUN_ROOT, TRUE
 
 started = False
+has_hook_run = False
 
 
 def start() -> None:
+    global has_hook_run
+    has_hook_run = True
+    begin()
+
+
+def begin() -> None:
+    """`import tritonsafe` calls this too, for a process in which the hook did not run."""
     global started
     if started or os.environ.get("TRITONSAFE_DISABLE", "").strip().lower() in TRUE:
         return
     started = _boot.activates_with_torch = True
     _boot.watch("torch", _on_torch)
     if os.environ.get("TRITONSAFE_GUARD") or os.environ.get(RUN_ROOT):
-        from tritonsafe._guard import modules, scripts
+        from tritonsafe._guard import switch
 
-        modules.start()
-        if os.environ.get(RUN_ROOT):
-            scripts.follow_into_child()
+        switch.start()
 
 
 def _on_torch(_: object) -> None:

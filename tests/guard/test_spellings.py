@@ -266,7 +266,10 @@ def test_every_join_of_nothing(library, tmp_path):
         assert "Either this batch has no objects, or" in text and "no anchor fits" in text
 
 
-@pytest.mark.parametrize("call", ["x.topk(10, dim=1)", "torch.topk(x, k=10)", "x.kthvalue(10, 0)"])
+@pytest.mark.parametrize(
+    "call",
+    ["x.topk(10, dim=1)", "torch.topk(x, k=10)", *["x.kthvalue(10, 0)"] * (TORCH >= (1, 13))],
+)
 def test_too_few_candidates(call, tmp_path):
     assert "asked for 10 of only 3 candidates" in still_raised(compiled(tmp_path, call), X)
 

@@ -19,6 +19,7 @@ def environment(**variables):
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("TRITONSAFE_", "TRITON_INTERPRET", "PYTEST_ADDOPTS"))
+        or name == "TRITONSAFE_CACHE"
     }
     paths = [variables.pop("PYTHONPATH", None), TESTS, kept.get("PYTHONPATH")]
     # ultralytics would use the network, and write to the user's settings.

@@ -10,14 +10,14 @@ from typing import Any, Sequence
 
 import tritonsafe
 from tritonsafe import _settings
-from tritonsafe._patches import discovery
+from tritonsafe._code import discovery
 
 _KILLED_BY_SIGPIPE = 141
 
 _COMMANDS = {
     "status": "show versions, each op's backend, and each patch with why it is applied or not",
     "demo": "run stock torch beside tritonsafe on batches that end training runs",
-    "run": "run a script with its own source tree under the guard",
+    "run": "run a script, a module or a command with its own code under the guard",
     "selftest": "check every kernel against torch on this device",
     "bench": "time every op beside its peers",
 }

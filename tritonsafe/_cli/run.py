@@ -1,35 +1,155 @@
-"""`tritonsafe run`."""
+"""`tritonsafe run`.
+
+A script or a module runs in this process. Any other command takes this process's place, and each
+Python that it starts finds the guard in its environment.
+"""
 
 from __future__ import annotations
 
 import argparse
 import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
 import sys
-from pathlib import Path
+import sysconfig
+from typing import Sequence
 
-from tritonsafe._boot import RUN_ROOT
-from tritonsafe._guard import modules, scripts
+from tritonsafe import _settings
+from tritonsafe._boot import RUN_PACKAGES, RUN_ROOT
+from tritonsafe._guard import programs, scripts, switch
+from tritonsafe._reporting import log
 
-_MARKERS = (".git", "pyproject.toml", "setup.py")
+_USAGE = "%(prog)s [--guard PACKAGE]... (SCRIPT | -m MODULE | COMMAND) [ARGS]..."
+
+_CANNOT_EXECUTE = 126
 
 
-def source_tree(script: Path) -> Path:
-    """The project that holds `script`; failing that, the working folder or the script's own."""
-    for folder in script.parents:
-        if any((folder / marker).exists() for marker in _MARKERS):
-            return folder
-    here = Path.cwd().resolve()
-    return here if here in script.parents and here != here.parent else script.parent
+def _split(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Our options, and the program with its own, which argparse must not see."""
+    count = 0
+    while argv[count:] and argv[count].startswith("-") and not argv[count].startswith("-m"):
+        if argv[count] == "--":
+            return argv[:count], argv[count + 1 :]
+        count += 2 if argv[count] == "--guard" else 1
+    return argv[:count], argv[count:]
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    parser.add_argument("script", help="a Python file")
-    parser.add_argument("args", nargs="*", help="passed to the script as they are")
-    script = parser.parse_args(argv[:1]).script
-    if not os.path.isfile(script):
-        parser.error(f"script must be a Python file, and there is none at {script!r}")
-    os.environ[RUN_ROOT] = str(source_tree(Path(script).resolve()))
-    modules.start()
-    sys.argv = argv
-    scripts.run(script)
+    parser.usage, parser.allow_abbrev = _USAGE, False
+    parser.epilog = "COMMAND may be python, torchrun, a console script such as yolo, or any other."
+    parser.add_argument(
+        "--guard",
+        action="append",
+        default=[],
+        metavar="PACKAGE",
+        help="also guard this installed package or module; may be repeated, or be a comma list",
+    )
+    options, words = _split(argv)
+    _add_names(parser, parser.parse_args(options).guard)
+    if words[:1] and words[0].startswith("-m") and words[0] != "-m":
+        words = ["-m", words[0][2:], *words[1:]]
+    if not words or words == ["-m"]:
+        parser.error("give a script, -m and a module, or a command")
+    scripts.is_run_by_command = True
+    if words[0] == "-m":
+        _choose_code(programs.script_among(words), words[1:2])
+        scripts.run_module(words[1], words[2:])
+    elif _is_script(words[0]):
+        _choose_code(words[0], [])
+        sys.argv = words
+        scripts.run(words[0])
+    else:
+        return _run_command(parser, words)
     return 0
+
+
+def _add_names(parser: argparse.ArgumentParser, given: list[str]) -> None:
+    for text in given:
+        settings, _ = _settings.parse({"TRITONSAFE_GUARD": text})
+        if not settings.guard:
+            parser.error(
+                f"--guard takes names as `import` does, such as mmdet.models; got {text!r}"
+            )
+        names = dict.fromkeys([*_settings.current.guard, *settings.guard])
+        os.environ["TRITONSAFE_GUARD"] = ",".join(names)
+        _settings.reload()
+
+
+def _choose_code(script: str | None, entry_modules: Sequence[str]) -> None:
+    os.environ[RUN_ROOT] = programs.source_tree(script, os.getcwd())
+    # Those of an outer `run` stay, as in `tritonsafe run torchrun -m tritonsafe run`.
+    packages = [*os.environ.get(RUN_PACKAGES, "").split(), *programs.own_packages(entry_modules)]
+    os.environ[RUN_PACKAGES] = " ".join(packages)
+    switch.start()
+
+
+def _first_line(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.readline(1024)
+    except OSError:
+        return b""
+
+
+def _is_script(word: str) -> bool:
+    """Any file is taken for Python source, unless it is plainly another kind of program."""
+    if not os.path.isfile(word):
+        return False
+    if word.endswith(".py") or not os.access(word, os.X_OK):
+        return True
+    line = _first_line(word)
+    is_foreign = b"\0" in line or (line.startswith(b"#!") and b"python" not in line)
+    return not is_foreign and not programs.console_modules(word)
+
+
+def _run_command(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    path = (
+        shutil.which(words[0])
+        or shutil.which(words[0], path=sysconfig.get_path("scripts"))  # it is not activated
+        or shutil.which(words[0], path=os.curdir)
+    )
+    if path is None:
+        parser.error(f"expected a Python file or a command, and there is none at {words[0]!r}")
+    script = programs.script_among(words[1:])
+    own = words[: words.index(script)] if script else words  # the rest are the script's
+    launched = [module for flag, module in zip(own, own[1:]) if flag in ("-m", "--module")]
+    _choose_code(script, [*programs.console_modules(path), *launched[:1]])
+    _warn_if_unguarded(path, own)
+    try:
+        if os.name == "nt":  # it has no exec, and gives Ctrl-C to both processes
+            signal.signal(signal.SIGINT, lambda *_: None)
+            return subprocess.call([path, *words[1:]])
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python has set them to be ignored
+            signal.signal(number, signal.SIG_DFL)
+        os.execv(path, [path, *words[1:]])
+    except OSError as error:
+        parser.exit(
+            _CANNOT_EXECUTE, f"{parser.prog}: error: cannot run {path!r}: {error.strerror}\n"
+        )
+
+
+def _warn_if_unguarded(path: str, words: list[str]) -> None:
+    """The guard starts from the hook, which a Python of another environment may not have."""
+    if _is_python(path):
+        python = [
+            path,
+            *(word for word in words[1:] if re.fullmatch("-[A-Za-z]*[SsIE][SsIEuBO]*", word)),
+        ]
+    elif (line := _first_line(path)).startswith(b"#!") and b"python" in line:
+        python = os.fsdecode(line[2:]).split()
+    else:
+        return
+    asking = "import sys; sys.exit('tritonsafe._startup' not in sys.modules)"
+    quiet = subprocess.DEVNULL
+    if subprocess.call([*python, "-c", asking], stdin=quiet, stdout=quiet, stderr=quiet):
+        log.warn(
+            f"nothing will be guarded, because {shlex.join(python)} does not start tritonsafe. "
+            "Install it into that environment, and do not give Python -S."
+        )
+
+
+def _is_python(path: str) -> bool:
+    return bool(re.fullmatch(r"python[\d.]*t?(\.exe)?", os.path.basename(path), re.IGNORECASE))

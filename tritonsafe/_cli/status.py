@@ -17,10 +17,10 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
     activation.activate()
     found = status()
-    if found["active"] and not _startup.started:
+    if found["active"] and not _startup.has_hook_run:
         found["problems"].append(
             "tritonsafe did not start by itself, because Python has not read its tritonsafe.pth. "
-            "Install it into this environment with pip, or call tritonsafe.activate()."
+            "Install it into this environment with pip, or add `import tritonsafe` to the program."
         )
     found["plugins"] = [survey.completed(plugin) for plugin in found["plugins"]]
     print(json.dumps(found, indent=2) if arguments.json else "\n".join(_lines(found)))

@@ -34,6 +34,8 @@ class _Changes(NamedTuple):
     guards: frozenset[str] = frozenset()
     interception: tuple[str, Selector] | None = None
     replacement: tuple[str, Wrapper] | None = None
+    #: The guarded code that it was imported with, which saves compiling its file again.
+    imported: CodeType | None = None
 
 
 _changed: weakref.WeakKeyDictionary[FunctionType, _Changes] = weakref.WeakKeyDictionary()
@@ -46,7 +48,9 @@ def _changes(function: FunctionType) -> _Changes:
     if known is not None and known.installed is code:
         return known
     stock = source.unguarded(code)
-    return _Changes(stock, code, frozenset() if stock is code else frozenset(["import"]))
+    if stock is code:
+        return _Changes(stock, code)
+    return _Changes(stock, code, frozenset(["import"]), imported=code)
 
 
 def _copy(function: FunctionType, code: CodeType) -> FunctionType:
@@ -82,7 +86,9 @@ def _install(function: FunctionType, changes: _Changes, helpers: object = None) 
         )
 
     code, scope = changes.stock, function.__globals__
-    if changes.guards or changes.interception:
+    if changes.guards and changes.imported and not changes.interception:
+        code = changes.imported
+    elif changes.guards or changes.interception:
         code = source.recompiled(code, scope, changes.interception and edit, bool(changes.guards))
     if changes.replacement:
         hook = changes.replacement[1](_copy(function, code))
@@ -161,6 +167,11 @@ def undo_all() -> None:
             if function.__code__ is not stock:
                 function.__code__ = stock
         _changed.clear()
+
+
+def is_guarded(code: CodeType) -> bool:
+    """Whether a function with this code has been put under the guard, one by one."""
+    return any(known.guards and known.installed is code for known in list(_changed.values()))
 
 
 def all_functions() -> Iterator[FunctionType]:

@@ -60,12 +60,12 @@ def at_position_of(new: Any, old: ast.AST) -> Any:
     return new
 
 
-def _is_literal(key: Any) -> bool:
+def is_literal(key: Any) -> bool:
     """Whether a key is certain to hold no index tensor."""
     kind = type(key).__name__  # Python 3.8 has Index and ExtSlice
     if kind in ("Tuple", "ExtSlice", "Index", "UnaryOp"):
         parts = ast.iter_child_nodes(key)
-        return all(_is_literal(p) for p in parts if not isinstance(p, (ast.Load, ast.unaryop)))
+        return all(is_literal(p) for p in parts if not isinstance(p, (ast.Load, ast.unaryop)))
     return kind in ("Constant", "Slice")
 
 
@@ -136,7 +136,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript, helper: str = "subscript") -> ast.AST:
         self.generic_visit(node)
-        if not isinstance(node.ctx, ast.Del) and not _is_literal(node.slice):
+        if not isinstance(node.ctx, ast.Del) and not is_literal(node.slice):
             node.value = self._through(helper, node.value)
         return node
 

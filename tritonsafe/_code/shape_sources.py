@@ -46,7 +46,7 @@ def _operands(call: ast.Call) -> tuple[Any, list[Any]]:
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
     owner = getattr(call.func, "value", None)
     if owner is None or _name_of(owner) in _NAMESPACES:  # the tensor is an argument
-        owner, *given = given or [None]
+        owner, given = given[0] if given else None, given[1:]
     return owner, given[1:] if _name_of(call.func) == "unflatten" else given
 
 

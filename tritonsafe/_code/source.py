@@ -9,31 +9,42 @@ import __future__
 
 import ast
 import collections
+import contextlib
 import functools
 import linecache
+import marshal
+import sys
 import warnings
 from types import CodeType
 from typing import Any, Callable, Dict, Iterator
 
-from tritonsafe._code import risky_sites
+from tritonsafe._code import cache, risky_sites
 from tritonsafe._errors import Mismatch
 
 #: Changes a function's definition in place, or raises `Mismatch`.
 Edit = Callable[[ast.FunctionDef], None]
 Pairs = Dict[CodeType, CodeType]
 
+#: The module in which pytest rewrites asserts.
+PYTEST = "_pytest.assertion.rewrite"
+
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 
 #: From guarded code to the stock code. Code objects that are equal may be from different files.
 _stock: dict[tuple[str, CodeType], CodeType] = {}
+#: For each file, the modules from the cache that are not yet in there: stock code, and guarded.
+_unpaired: dict[str, list[tuple[bytes, CodeType]]] = {}
 
 
 def unguarded(code: CodeType) -> CodeType:
+    for stock, guarded in _unpaired.get(code.co_filename, ()):
+        remembered(marshal.loads(stock), guarded)
+    _unpaired.pop(code.co_filename, None)  # only now, since another thread may be asking too
     return _stock.get((code.co_filename, code), code)
 
 
 def has_guarded_any() -> bool:
-    return bool(_stock)
+    return bool(_stock or _unpaired)
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -51,9 +62,16 @@ def _pair(stock: CodeType, changed: CodeType) -> Pairs:
     return {a: b for old, new in groups.values() if len(old) == len(new) for a, b in zip(old, new)}
 
 
-def _compile(source: Any, filename: str, flags: int = 0) -> Any:
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For compiling again: the first compilation has shown the warnings."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the first compilation has shown them
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _compile(source: Any, filename: str, flags: int = 0) -> Any:
+    with quietly():
         return compile(source, filename, "exec", flags, dont_inherit=True)
 
 
@@ -62,16 +80,57 @@ def _remember(pairs: Pairs) -> Pairs:
     return pairs
 
 
-def guarded_module(stock: CodeType, source: str | bytes) -> CodeType:
-    """The guarded code of a module that is about to be executed."""
-    try:
-        tree = _compile(source, stock.co_filename, ast.PyCF_ONLY_AST)
-        risky_sites.rewrite(tree, stock.co_filename)
-        guarded: CodeType = _compile(tree, stock.co_filename)
-    except RecursionError:
-        raise Mismatch("it is nested too deeply") from None
+def remembered(stock: CodeType, guarded: CodeType) -> CodeType:
+    """`guarded`, whose functions can from now on be given their stock code back."""
     _remember(_pair(stock, guarded))
     return guarded
+
+
+def _rewriting_config(scope: dict[str, Any]) -> Any:
+    """pytest's configuration, if it has loaded the module, and otherwise None."""
+    loader: Any = scope.get("__loader__")
+    return loader.config if type(loader).__module__ == PYTEST else None
+
+
+def _rewrite_asserts(tree: ast.Module, text: str | bytes, filename: str, config: Any) -> None:
+    if config is not None:
+        data = text if isinstance(text, bytes) else text.encode()
+        sys.modules[PYTEST].rewrite_asserts(tree, data, filename, config)
+
+
+def _compile_both(
+    text: str | bytes, filename: str, flags: int = 0, config: Any = None
+) -> tuple[CodeType, CodeType]:
+    """A whole file's stock code and guarded code."""
+    try:
+        tree = _compile(text, filename, ast.PyCF_ONLY_AST)
+        _rewrite_asserts(tree, text, filename, config)
+        stock = _compile(tree, filename, flags)
+        risky_sites.rewrite(tree, filename)
+        return stock, _compile(tree, filename, flags)
+    except RecursionError:
+        raise Mismatch("it is nested too deeply") from None
+    except SyntaxError:
+        raise Mismatch("it no longer matches its source") from None
+
+
+def cached_module(filename: str, text: bytes) -> CodeType | None:
+    """What `guarded_module` has returned for these, in this process or another."""
+    if found := cache.Entry(filename, text).read():
+        _unpaired.setdefault(filename, []).append((found[1], found[0]))
+    return found and found[0]
+
+
+def guarded_module(filename: str, text: bytes) -> CodeType:
+    """The guarded code of a module that is about to be executed."""
+    stock, guarded = _compile_both(text, filename)
+    cache.Entry(filename, text).write(guarded, stock)
+    return remembered(stock, guarded)
+
+
+def guarded_test_module(filename: str, text: bytes, scope: dict[str, Any]) -> CodeType:
+    """The same for one that pytest is loading. Its configuration matters, so it is not cached."""
+    return remembered(*_compile_both(text, filename, config=_rewriting_config(scope)))
 
 
 def _first_line(node: Any) -> int:
@@ -92,21 +151,21 @@ def _prune(body: list[ast.stmt], line: int) -> None:
 
 
 @functools.lru_cache(maxsize=4)
-def _guarded_file(text: str, filename: str, flags: int) -> Pairs:
-    tree = _compile(text, filename, ast.PyCF_ONLY_AST)
-    stock = _compile(tree, filename, flags)
-    risky_sites.rewrite(tree, filename)
-    return _remember(_pair(stock, _compile(tree, filename, flags)))
+def _guarded_file(text: str, filename: str, flags: int, config: Any) -> Pairs:
+    return _remember(_pair(*_compile_both(text, filename, flags, config)))
 
 
-def _changed(code: CodeType, text: str, edit: Edit | None, guard: bool, alone: bool) -> Any:
+def _changed(
+    code: CodeType, text: str, config: Any, edit: Edit | None, guard: bool, alone: bool
+) -> Any:
     filename, line, flags = code.co_filename, code.co_firstlineno, code.co_flags & _FUTURE_FLAGS
     if edit is None and not alone:
-        return _guarded_file(text, filename, flags).get(code)
+        return _guarded_file(text, filename, flags, config).get(code)
     tree = _compile(text, filename, ast.PyCF_ONLY_AST)
     _prune(tree.body, line)
     if alone:
         tree.body = [node for node in tree.body if _contains(node, line)]
+    _rewrite_asserts(tree, text, filename, config)
     stock = _compile(tree, filename, flags)
     if code not in nested_code(stock):
         return None
@@ -132,11 +191,11 @@ def _text_of(code: CodeType, scope: dict[str, Any]) -> str:
 
 def recompiled(code: CodeType, scope: dict[str, Any], edit: Edit | None, guard: bool) -> CodeType:
     """`code`, whose globals are `scope`, with `edit` made and, if `guard`, guarded."""
-    text = _text_of(code, scope)
+    text, config = _text_of(code, scope), _rewriting_config(scope)
     try:
         # A notebook compiles each statement of a cell alone, which gives slightly different code.
         for alone in (False, True):
-            changed: CodeType | None = _changed(code, text, edit, guard, alone)
+            changed: CodeType | None = _changed(code, text, config, edit, guard, alone)
             if changed is not None:
                 return changed
     except (SyntaxError, ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Guarding whole modules as they are imported: `TRITONSAFE_GUARD` and `tritonsafe run`."""
+"""Guarding whole modules as they are imported: `TRITONSAFE_GUARD`, `tritonsafe run` and plugins."""
 
 from __future__ import annotations
 
@@ -6,83 +6,87 @@ import collections
 import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from types import CodeType, ModuleType
-from typing import Any
+from types import ModuleType
+from typing import Any, Callable
 
 from tritonsafe import _boot, _settings
-from tritonsafe._boot import OUR_PACKAGES, RUN_ROOT
+from tritonsafe._boot import OUR_PACKAGES, RUN_PACKAGES, RUN_ROOT
 from tritonsafe._code import source
 from tritonsafe._errors import Mismatch
-from tritonsafe._guard import api, numba_support
+from tritonsafe._guard import api, numba_support, programs
 from tritonsafe._reporting import log
 
 #: The names of the modules that have been guarded.
 guarded: set[str] = set()
 
 _root: str | None = None
+_run_packages: list[str] = []
+#: The modules and packages that plugins guard, each with its own file or folder.
+_claimed: dict[str, str] = {}
 
 
-def _folder(path: str) -> str:
-    return os.path.join(os.path.normcase(os.path.realpath(path)), "")
-
-
-_STANDARD_LIBRARY = _folder(os.path.dirname(os.__file__))
+def is_within(name: str, package: str) -> bool:
+    return f"{name}.".lower().startswith(f"{package}.".lower())
 
 
 def is_in_tree(path: str) -> bool:
-    """Whether a file is the project's own. An environment inside its folder is not."""
-    if _root is None:
+    return _root is not None and programs.is_in_tree(path, _root)
+
+
+def is_wanted(name: str, path: Any) -> bool:
+    if name.partition(".")[0] in OUR_PACKAGES or not isinstance(path, str):
         return False
-    path = _folder(path)
-    inside = set(path[len(_root) :].split(os.sep))
+    name = "__main__" if name == "__mp_main__" else name  # a spawned worker's name for the script
     return (
-        path.startswith(_root)
-        and not inside & {"site-packages", "dist-packages"}
-        and not path.startswith(_STANDARD_LIBRARY)
+        any(is_within(name, package) for package in (*_settings.current.guard, *_run_packages))
+        or any(is_within(name, p) and path.startswith(place) for p, place in _claimed.items())
+        or (bool(path) and is_in_tree(path))
     )
 
 
-def _is_wanted(name: str, path: Any) -> bool:
-    if name.partition(".")[0] in OUR_PACKAGES or not isinstance(path, str):
-        return False
-    packages = tuple(f"{package}." for package in _settings.current.guard)
-    return f"{name.lower()}.".startswith(packages) or (bool(path) and is_in_tree(path))
-
-
 class GuardingLoader(SourceFileLoader):
-    """The bytecode cache keeps only stock code, so it stays right for unguarded runs."""
+    """Python's bytecode cache gets only stock code, so it stays right for unguarded runs."""
 
-    def get_code(self, fullname: str) -> CodeType | None:
-        stock = super().get_code(fullname)
-        return stock and guarded_code(fullname, stock, self.get_data(self.path))
+    def get_code(self, fullname: str) -> Any:
+        load_stock = super().get_code
+        return guarded_code(
+            fullname, self.path, self.get_data(self.path), lambda: load_stock(fullname)
+        )
 
 
-def guarded_code(name: str, stock: CodeType, text: bytes) -> CodeType:
-    """The code to execute for module `name`."""
+def guarded_code(name: str, path: str, text: bytes, load_stock: Callable[[], Any]) -> Any:
+    """The code to execute for module `name`. `load_stock` gives Python's errors and warnings."""
     guarded.add(name)
+    if code := source.cached_module(path, text):
+        return code
+    stock = load_stock()
     try:
-        return source.guarded_module(stock, text)
+        return source.guarded_module(path, text)
     except Mismatch as mismatch:
         log.warn(f"{name} is not guarded: {mismatch}")
         return stock
 
 
 def _adjust(spec: ModuleSpec) -> None:
-    if type(spec.loader) is SourceFileLoader and _is_wanted(spec.name, spec.origin):
+    if type(spec.loader) is SourceFileLoader and is_wanted(spec.name, spec.origin):
         spec.loader = GuardingLoader(spec.loader.name, spec.loader.path)
 
 
-def guard_loaded() -> None:
-    """Guard the functions of the wanted modules that were executed without the guard."""
-    scopes = {
+def loaded() -> dict[str, dict[str, Any]]:
+    """The globals of each module."""
+    return {
         name: object.__getattribute__(module, "__dict__")  # vars() would wake a lazy module
         for name, module in list(sys.modules.items())
         if issubclass(type(module), ModuleType)
     }
+
+
+def guard_loaded() -> None:
+    """Guard the functions of the wanted modules that were executed without the guard."""
     names = {
         scope.get("__name__", name)
-        for name, scope in scopes.items()
-        if name not in guarded and _is_wanted(name, scope.get("__file__"))
+        for name, scope in loaded().items()
+        if name not in guarded and is_wanted(name, scope.get("__file__"))
     } - guarded
     if names:
         guarded.update(names)
@@ -96,19 +100,41 @@ def guard_loaded() -> None:
             api.guard_or_warn(name, own, "import")
 
 
-def start() -> None:
-    global _root
-    _root = _folder(os.environ[RUN_ROOT]) if os.environ.get(RUN_ROOT) else None
-    if _settings.current.disable is True or not (_settings.current.guard or _root):
-        return
+def _guard_wanted() -> None:
     numba_support.start()
     _boot.adjust_specs(_adjust)
     # One of them may be what is importing torch, and have yet to define its functions.
-    packages = {name.partition(".")[0] for name in list(sys.modules) if _is_wanted(name, "")}
-    _boot.when_loaded(tuple(packages), guard_loaded)
+    named = (*_settings.current.guard, *_run_packages, *_claimed)
+    packages = {name.partition(".")[0] for name in list(sys.modules)}
+    wanted = [p for p in packages if any(is_within(name, p) for name in named)]
+    _boot.when_loaded(tuple(wanted), guard_loaded)
+
+
+def claim(module: ModuleType) -> None:
+    """Guard a module or a package for a plugin. Another that takes its name later is left alone."""
+    folders = [os.path.join(folder, "") for folder in getattr(module, "__path__", ())]
+    _claimed[module.__name__] = folders[0] if folders else str(module.__file__)
+    _guard_wanted()
+
+
+def release(name: str) -> None:
+    """What has been guarded stays so until `deactivate`."""
+    _claimed.pop(name, None)
+
+
+def start() -> bool:
+    """Whether the user has asked for anything to be guarded."""
+    global _root
+    _root = programs.folder_key(os.environ[RUN_ROOT]) if os.environ.get(RUN_ROOT) else None
+    _run_packages[:] = os.environ.get(RUN_PACKAGES, "").split()
+    if _settings.current.disable is True or not (_settings.current.guard or _root):
+        return False
+    _guard_wanted()
+    return True
 
 
 def stop() -> None:
     _boot.stop_adjusting(_adjust)
     numba_support.stop()
     guarded.clear()
+    _claimed.clear()

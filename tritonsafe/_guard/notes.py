@@ -30,7 +30,9 @@ _WEIGHTS_ONLY = (
     "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1; or pass weights_only=False in this call."
 )
 
-ACROSS_DEVICES = re.compile("on the same device|be in the same device|on the expected device")
+ACROSS_DEVICES = re.compile(
+    r"[io]n the same device|on the expected device|Expected tensor to have \w+ Device"
+)
 
 _BY_MESSAGE = {
     ACROSS_DEVICES: _TWO_DEVICES,

@@ -1,4 +1,4 @@
-"""Running a script under the guard, in `tritonsafe run` and in the processes that it starts."""
+"""Running a program under the guard, in `tritonsafe run` and in the processes that it starts."""
 
 from __future__ import annotations
 
@@ -13,32 +13,61 @@ from typing import Any
 from tritonsafe import _boot, _settings
 from tritonsafe._guard import modules
 
+#: Whether `tritonsafe run` is running the program in this very process.
+is_run_by_command = False
+
 _replaced_mains: list[ModuleType] = []  # their frames are still running
+
+
+def _new_main(first_on_path: str) -> Any:
+    main: Any = ModuleType("__main__")
+    main.__builtins__ = builtins
+    _replaced_mains.append(sys.modules["__main__"])
+    sys.modules["__main__"] = main
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):  # -I, -P
+        sys.path[0] = first_on_path
+    return main
+
+
+def _die_as_python_does(error: Exception) -> None:
+    """Its traceback begins at the program."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals["__name__"].startswith("tritonsafe."):
+        frames = frames.tb_next
+    sys.last_value = error.with_traceback(frames)
+    sys.excepthook(type(error), error, frames)
+    sys.exit(1)
 
 
 def run(script: str) -> None:
     """Run a file as `python script` would. `sys.argv` is already set."""
     path = os.path.abspath(script)
-    main: Any = ModuleType("__main__")
-    main.__file__, main.__builtins__, main.__cached__ = path, builtins, None
+    main = _new_main(os.path.dirname(os.path.realpath(path)))
+    main.__file__, main.__cached__ = path, None
     main.__loader__ = SourceFileLoader("__main__", path)
-    _replaced_mains.append(sys.modules["__main__"])
-    sys.modules["__main__"] = main
-    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):  # -I, -P
-        sys.path[0] = os.path.dirname(os.path.realpath(path))
-    elif sys.path[:1] == [script]:  # Python has put it there, taking it for an archive
+    if sys.path[:1] == [script]:  # Python has put it there, taking it for an archive
         del sys.path[0]
-    modules.guarded.add("__main__")
+    text = main.__loader__.get_data(path)
+    compile_stock = functools.partial(compile, text, path, "exec", dont_inherit=True)
     try:
-        text = main.__loader__.get_data(path)
-        code = compile(text, path, "exec", dont_inherit=True)
-        if _settings.current.disable is not True:
-            code = modules.guarded_code("__main__", code, text)
-        exec(code, vars(main))
+        if _settings.current.disable is True:
+            exec(compile_stock(), vars(main))
+        else:
+            exec(modules.guarded_code("__main__", path, text, compile_stock), vars(main))
     except Exception as error:
-        frames = error.__traceback__ and error.__traceback__.tb_next  # the script's alone
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        sys.exit(1)
+        _die_as_python_does(error)
+
+
+def run_module(name: str, arguments: list[str]) -> None:
+    """Run a module as `python -m name` would, by the function that Python itself calls."""
+    import runpy
+
+    _new_main(os.getcwd())
+    sys.argv = ["-m", *arguments]
+    try:
+        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+    except Exception as error:
+        _die_as_python_does(error)
 
 
 class _ChildScript:
@@ -49,9 +78,9 @@ class _ChildScript:
 
     def __init__(self, path: str) -> None:
         is_the_interpreter_asking = sys._getframe().f_back is None  # and not runpy, or an import
-        if not (is_the_interpreter_asking and path.endswith(".py") and modules.is_in_tree(path)):
+        if not (is_the_interpreter_asking and path.endswith(".py") and os.path.isfile(path)):
             raise ImportError(path)
-        if not os.path.isfile(path):
+        if not modules.is_wanted("__main__", path):
             raise ImportError(path)
         self._path = path
 
@@ -76,7 +105,8 @@ def _guard_after_preparing(spawn: Any) -> None:
     spawn.prepare = prepare
 
 
-def follow_into_child() -> None:
-    """Called at the start of each Python process that descends from `tritonsafe run`."""
-    sys.path_hooks.insert(0, _ChildScript)
-    _boot.watch("multiprocessing.spawn", _guard_after_preparing)
+def start() -> None:
+    """At start-up this guards the script that Python is about to run, or to spawn a worker from."""
+    if _ChildScript not in sys.path_hooks:
+        sys.path_hooks.insert(0, _ChildScript)
+        _boot.watch("multiprocessing.spawn", _guard_after_preparing)

@@ -6,11 +6,10 @@ import functools
 import threading
 
 from tritonsafe import _boot, _settings
-from tritonsafe._code import changes
+from tritonsafe._code import changes, discovery
 from tritonsafe._errors import summary
-from tritonsafe._guard import modules
+from tritonsafe._guard import last_words, switch
 from tritonsafe._guard.empty_step import hooks as empty_step_hooks
-from tritonsafe._patches import discovery
 from tritonsafe._patches.lifecycle import LivePlugin
 from tritonsafe._patches.types import Plugin
 from tritonsafe._reporting import log
@@ -32,7 +31,8 @@ def activate() -> None:
     _warn(_settings.reload())
     if _settings.current.disable is True:
         return
-    modules.start()
+    last_words.start()
+    switch.start()
     with _lock:
         if plugins is not None:
             return
@@ -71,7 +71,8 @@ def deactivate() -> None:
         stopping, plugins = plugins or [], None
     for plugin in stopping:
         plugin.stop("disabled", "by deactivate()")
-    modules.stop()
+    switch.stop()
+    last_words.stop()
     empty_step_hooks.forget()
     changes.undo_all()
 

@@ -9,6 +9,7 @@ from typing import Any
 from tritonsafe import _boot
 from tritonsafe._code import changes
 from tritonsafe._errors import Mismatch, summary
+from tritonsafe._guard import modules
 from tritonsafe._guard.api import guard_each
 from tritonsafe._patches import hooks, selection
 from tritonsafe._patches.replacing import Replacing
@@ -37,6 +38,8 @@ class LivePatch:
 
     def stop(self, state: str, detail: str) -> None:
         _boot.unwatch(self.module, self._on_import)
+        if self.qualname == "*":
+            modules.release(self.module)
         while self._functions:
             changes.undo(self._functions.pop(), self.plugin.name)
         self.state, self.detail = state, detail
@@ -57,12 +60,21 @@ class LivePatch:
 
     def _on_import(self, module: ModuleType) -> None:
         try:
-            self._apply(self._find(module))
+            if self.qualname == "*":
+                self._guard_whole(module)
+            else:
+                self._apply(self._find(module))
             self.state, self.detail = "applied", ""
         except Mismatch as mismatch:
             self.state, self.detail = "skipped", str(mismatch)
         except Exception as error:
             self.plugin.fail(f"patching {self.patch.target} raised {summary(error)}")
+
+    def _guard_whole(self, module: ModuleType) -> None:
+        check = getattr(self.patch, "check", None)
+        if check and (reason := check(module)):
+            raise Mismatch(reason)
+        modules.claim(module)
 
     def _find(self, module: ModuleType) -> Any:
         """An inherited method is not found: it belongs to other classes too."""

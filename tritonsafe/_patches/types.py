@@ -22,7 +22,8 @@ class Patch:
     reason: str
 
     def __post_init__(self) -> None:
-        if not isinstance(self.target, str) or not re.fullmatch(r"[\w.]+:[\w.]+", self.target):
+        form = r"[\w.]+:([\w.]+|\*)" if isinstance(self, Guard) else r"[\w.]+:[\w.]+"
+        if not isinstance(self.target, str) or not re.fullmatch(form, self.target):
             raise ValueError(f"target must be 'module:qualname', got {self.target!r}")
         for name in ("check", "substitute", "replacement", "fused"):
             value = getattr(self, name, callable)
@@ -42,7 +43,7 @@ def _require_expressions(*texts: str) -> None:
 
 @dataclass(frozen=True)
 class Guard(Patch):
-    """Put a function or class under the guard."""
+    """Put a function or class under the guard, or as `"name:*"` a whole module or package."""
 
     check: Check | None = None
 

@@ -1,0 +1,74 @@
+"""Keeping guarded code between processes.
+
+An entry is used only if everything that went into it is the same: the source's bytes and path, the
+rewrite, and the interpreter. Python never looks in this folder, so a process that is not guarded
+cannot meet one. It is not beside the source, which may be read-only, and where a file that pip does
+not know would outlive its package.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import marshal
+import os
+import sys
+from importlib.util import MAGIC_NUMBER, source_hash
+from types import CodeType
+
+from tritonsafe import _settings
+
+_VERSION = b"tritonsafe guarded code 1\n"
+_HASH_BYTES = 8
+
+_REWRITE = ("families", "risky_sites", "shape_sources", "source")
+
+
+@functools.lru_cache(maxsize=None)
+def _rewrite_hash() -> bytes:
+    """Its source and not our version number, which an edited checkout would keep."""
+    modules = (sys.modules[f"{__package__}.{name}"] for name in _REWRITE)
+    return b"".join(source_hash(m.__loader__.get_data(m.__file__)) for m in modules)  # type: ignore[union-attr]
+
+
+def _folder() -> str | None:
+    if _settings.current.cache is True:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(os.path.join("~", ".cache"))
+        return os.path.join(home, "tritonsafe") if os.path.isabs(home) else None
+    return _settings.current.cache or None
+
+
+class Entry:
+    """The place of one source file. A change to the file replaces its entry."""
+
+    def __init__(self, filename: str, text: bytes) -> None:
+        name = os.fsencode(f"{filename} {sys.version} {sys.flags.optimize}")
+        folder = _folder()
+        self._path = folder and os.path.join(folder, f"{source_hash(name).hex()}.guarded")
+        self._key = b"".join([_VERSION, MAGIC_NUMBER, _rewrite_hash(), name, source_hash(text)])
+
+    def read(self) -> tuple[CodeType, bytes] | None:
+        """The guarded code, and the stock code still marshalled, since that is seldom needed."""
+        try:
+            with open(self._path or "", "rb") as file:
+                if file.read(len(self._key)) != self._key:
+                    return None
+                check, payload = file.read(_HASH_BYTES), file.read()
+        except OSError:
+            return None
+        return marshal.loads(payload) if source_hash(payload) == check else None
+
+    def write(self, guarded: CodeType, stock: CodeType) -> None:
+        """In one step, since every rank and worker may write at once. A failure only costs time."""
+        if not self._path:
+            return
+        payload = marshal.dumps((guarded, marshal.dumps(stock)))
+        temporary = f"{self._path}.{os.urandom(4).hex()}"
+        try:
+            os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
+            with open(temporary, "xb") as file:
+                file.write(self._key + source_hash(payload) + payload)
+            os.replace(temporary, self._path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.remove(temporary)

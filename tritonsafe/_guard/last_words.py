@@ -1,0 +1,128 @@
+"""One last line, when a process dies of an error that the guard repairs or can explain.
+
+Python leaves the error in `sys.last_value`, and this reads it at exit. So the traceback, the exit
+status and `sys.excepthook`, which frameworks replace, are not touched.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import shlex
+import sys
+import traceback
+from typing import Any
+
+from tritonsafe import _settings
+from tritonsafe._code import changes
+from tritonsafe._code.risky_sites import RUNTIME
+from tritonsafe._errors import has_note
+from tritonsafe._guard import modules, notebooks, notes, programs
+from tritonsafe._reporting import log
+
+#: The program's arguments and folder, before it has had much chance to change them.
+_argv: list[str] = []
+_folder = os.curdir
+
+
+def start() -> None:
+    """Exit handlers run in reverse, so this one follows those of the frameworks."""
+    global _folder
+    if _argv:
+        return
+    _argv[:] = getattr(sys, "argv", None) or [""]
+    with contextlib.suppress(OSError):  # it has been deleted
+        _folder = os.getcwd()
+    atexit.register(_at_exit)
+    if shell := notebooks.current_shell():
+        shell.events.register("post_run_cell", _after_cell)
+
+
+def stop() -> None:
+    _argv.clear()
+    atexit.unregister(_at_exit)
+    if shell := notebooks.current_shell():
+        with contextlib.suppress(ValueError):
+            shell.events.unregister("post_run_cell", _after_cell)
+
+
+def _at_exit() -> None:
+    error = getattr(sys, "last_value", None)
+    frames = getattr(error, "__traceback__", None)
+    # pytest and the interactive prompt leave errors there too, and outlive them.
+    is_fatal = frames and frames.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
+    if error is not None and is_fatal and not hasattr(sys, "ps1"):
+        _speak(error, in_notebook=False)
+
+
+def _after_cell(result: Any) -> None:
+    if error := getattr(result, "error_in_exec", None):
+        _speak(error, in_notebook=True)
+
+
+def _speak(error: BaseException, in_notebook: bool) -> None:
+    from tritonsafe._guard import diagnosis
+
+    with contextlib.suppress(Exception):  # a second traceback would only hide the first
+        if has_note(error):
+            return
+        place = diagnosis.repairable_at(error)
+        if place and not _is_guarded(place.file, error):
+            remedy = _in_a_notebook(place.file) if in_notebook else _command_for(place.file)
+            log.warn(f"the guard repairs this kind of error. {remedy}")
+        elif _is_guard_in_use(error) and (note := notes.for_message(str(error))):
+            log.warn(note)
+
+
+def _is_guard_in_use(error: BaseException) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return bool(modules.guarded) or any(changes.is_guarded(frame.f_code) for frame in frames)
+
+
+def _module_of(file: str) -> str | None:
+    loaded = list(modules.loaded().items())
+    return next((name for name, scope in loaded if scope.get("__file__") == file), None)
+
+
+def _is_guarded(file: str, error: BaseException) -> bool:
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    last = [code for code in codes if code.co_filename == file][-1:]
+    return _module_of(file) in modules.guarded or any(RUNTIME in code.co_names for code in last)
+
+
+def _in_a_notebook(file: str) -> str:
+    if name := _module_of(file):
+        return f"Run: import tritonsafe, {name}; tritonsafe.guard({name})"
+    return "Run %load_ext tritonsafe, and then this cell again."
+
+
+def _package_of(file: str) -> str:
+    """By its place on the path, since a worker may have imported what this process has not."""
+    folders = [os.path.join(os.path.abspath(folder), "") for folder in map(str, sys.path)]
+    root = max((folder for folder in folders if file.startswith(folder)), key=len, default="")
+    name = _module_of(file) or os.path.splitext(file[len(root) :])[0].replace(os.sep, ".")
+    return name.partition(".")[0]
+
+
+def _command_for(file: str) -> str:
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    script, *arguments = _argv
+    if spec is not None and spec.name != "__main__":
+        name = spec.name[: -len(".__main__")] if spec.name.endswith(".__main__") else spec.name
+        program, tree, own = ["-m", name], None, programs.own_packages([name])
+    elif script in ("", "-", "-c"):
+        program, tree, own = [], None, []
+    else:
+        own = programs.own_packages(programs.console_modules(script))
+        program, tree = [script], None if own else script
+    names = list(_settings.current.guard)
+    root = programs.folder_key(programs.source_tree(tree, _folder))
+    if not programs.is_in_tree(file, root) and _package_of(file) not in (*own, "__main__"):
+        names.append(_package_of(file))
+    run = shlex.join(["tritonsafe", "run", *(["--guard", ",".join(names)] if names else [])])
+    command = shlex.join([*program, *arguments])
+    # A launcher's own arguments are not known here, and a control character must not be printed.
+    if program and command.isprintable() and "TORCHELASTIC_RUN_ID" not in os.environ:
+        return f"Run instead: {run} {command}"
+    return f"Run the same command with this before it: {run}"
