@@ -51,12 +51,14 @@ KNOWN = {
     "installers": lambda: all([_module("build")(), _module("uv")(), shutil.which("git")]),
     "monoflex": lambda: "MONOFLEX_CHECKOUT" in os.environ,
     "relaug": lambda: "RELAUG_CHECKOUT" in os.environ,
+    "yolov5": lambda: "YOLOV5_CHECKOUT" in os.environ,
+    "yolov7": lambda: "YOLOV7_CHECKOUT" in os.environ,
     **{
         name: _module(name)
         for name in (
             *("torchvision", "detectron2", "mmdet", "mmrotate", "super_gradients"),
-            *("ultralytics", "yolox"),
-            *("matplotlib", "numba", "onnx", "toolz"),
+            *("ultralytics", "yolox", "mmyolo", "segment_anything", "sam2"),
+            *("matplotlib", "numba", "onnx", "toolz", "IPython", "ipykernel"),
         )
     },
 }

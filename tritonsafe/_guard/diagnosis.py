@@ -52,18 +52,25 @@ _REPAIRED: dict[str, Callable[[Any], bool]] = {
 
 
 def _library_folders() -> tuple[str, ...]:
-    files = (getattr(sys.modules.get(name), "__file__", None) for name in ("torch", "numpy"))
+    names = "torch", "numpy", "tritonsafe"
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in names)
     return tuple(os.path.join(os.path.dirname(file), "") for file in files if file)
 
 
-def _places(error: BaseException) -> list[Place]:
-    """Innermost last. A worker's error arrives in its parent as text."""
-    if quoted := re.findall(r'^  File "(.+)", line (\d+)', str(error), re.MULTILINE):
-        return [Place(file, int(line)) for file, line in quoted]
-    return [
-        Place(frame.filename, frame.lineno or 0, _span_of(frame))
+def _last_place(error: BaseException) -> Place | None:
+    """The line that called torch or NumPy. A worker's error arrives in its parent as text."""
+    quoted = re.findall(r'^  File "(.+)", line (\d+), in (.+)', str(error), re.MULTILINE)
+    frames = [(name, Place(file, int(line))) for file, line, name in quoted] or [
+        (frame.name, Place(frame.filename, frame.lineno or 0, _span_of(frame)))
         for frame in traceback.extract_tb(error.__traceback__)
     ]
+    last = None
+    for name, place in frames:
+        if name in ("__torch_function__", "__torch_dispatch__"):  # inside a tensor's subclass
+            break
+        if not place.file.startswith(_library_folders()):
+            last = place
+    return last
 
 
 def _span_of(frame: Any) -> tuple[int, int, int] | None:
@@ -85,14 +92,14 @@ def _suspects(place: Place) -> list[Any]:
 
 def repairable_at(error: BaseException) -> Place | None:
     """The place to guard, if that would deal with `error`."""
-    places = [p for p in _places(error) if not p.file.startswith(_library_folders())]
-    if not places:
+    place = _last_place(error)
+    if place is None:
         return None
     for message, is_site in _REPAIRED.items():
         if re.search(message, str(error)):
-            suspects = _suspects(places[-1])
+            suspects = _suspects(place)
             is_in_doubt = is_site is _takes_an_index and any(map(_is_arithmetic, suspects))
-            return places[-1] if any(map(is_site, suspects)) and not is_in_doubt else None
+            return place if any(map(is_site, suspects)) and not is_in_doubt else None
     return None
 
 
