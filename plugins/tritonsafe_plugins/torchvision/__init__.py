@@ -1,4 +1,4 @@
-"""torchvision: anchor matching without the matrix, in the R-CNNs, RetinaNet, SSD and FCOS."""
+"""torchvision: anchor matching in the R-CNNs, RetinaNet, SSD and FCOS, and `batched_nms`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tritonsafe import Fuse, Plugin, Replace
 from tritonsafe.plugin import count_boxes, expect
 from tritonsafe_plugins import _matching
 from tritonsafe_plugins._top_k.assigner import CROWDED
-from tritonsafe_plugins.torchvision import fcos
+from tritonsafe_plugins.torchvision import fcos, nms
 
 _DETECTION = "torchvision.models.detection"
 
@@ -132,6 +132,12 @@ plugin = Plugin(
             "labels that failed to load go unnoticed; this only counts boxes",
             _count,
             expect(params="self images targets"),
+        ),
+        Replace(
+            "torchvision.ops.boxes:_batched_nms_vanilla",
+            "batched_nms fails on many boxes whose class ids are on another device",
+            nms.for_each_class,
+            expect(params="boxes scores idxs iou_threshold"),
         ),
     ],
 )
