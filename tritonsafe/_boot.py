@@ -22,7 +22,7 @@ OUR_PACKAGES = ("tritonsafe", "tritonsafe_kernels", "tritonsafe_plugins", "trito
 #: The values that switch an environment variable on.
 TRUE = ("1", "true", "yes", "on")
 
-#: Set by `tritonsafe run` for itself and its children: the source tree to guard.
+#: Set by `tritonsafe run` for itself and its children: the source trees to guard, one a line.
 RUN_ROOT = "_TRITONSAFE_RUN_ROOT"
 #: Likewise, the packages that its program starts in, between spaces.
 RUN_PACKAGES = "_TRITONSAFE_RUN_PACKAGES"

@@ -95,6 +95,14 @@ def states(plugin):
     return [patch["state"] for patch in plugin["patches"]]
 
 
+def test_a_whole_module_is_guarded_if_its_check_passes(run):
+    code = "import codebase, torch; report('__tritonsafe__' in codebase.Head.flatten.__code__.co_names)"
+    values, plugins, _ = run(code, {"one": "Guard('codebase:*', 'why', lambda module: None)"})
+    assert (values, states(plugins["one"])) == ([True], ["applied"])
+    values, plugins, _ = run(code, {"one": "Guard('codebase:*', 'why', lambda m: m.__name__)"})
+    assert (values, plugins["one"]["patches"][0]["detail"]) == ([False], "codebase")
+
+
 def test_patched_in_place_reloaded_and_undone(run):
     """`codebase` is itself the first to import torch."""
     values, plugins, log = run(

@@ -18,6 +18,7 @@ from tritonsafe._settings import Settings, parse
             "MMDet, RPN.label_and_sample_anchors,",
             ("mmdet", "rpn.label_and_sample_anchors"),
         ),
+        *(("cache", text, value) for text, value in (("0", False), ("On", True))),
         ("backend", " Triton ", "triton"),
         ("scratch_mb", "1.5", 1.5),
     ],

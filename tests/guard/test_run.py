@@ -90,6 +90,19 @@ def test_installed_code_is_guarded_when_it_is_named(program, installed, tmp_path
         assert run(tmp_path, *option, *program, **installed).stdout == "6\n"
 
 
+def test_a_config_file_elsewhere_does_not_displace_the_working_folder(installed, tmp_path):
+    files = {"work/train.py": "import sizes; print(sizes.width())", "work/sizes.py": LIBRARY}
+    processes.write(tmp_path, {**files, "configs/setup.py": ""})
+    for program in (["-m", "train"], ["python", "-m", "train"]):
+        assert run(tmp_path / "work", *program, "../configs/setup.py", **installed).stdout == "6\n"
+
+
+def test_a_command_that_cannot_start(tmp_path):
+    (processes.write(tmp_path, {"bin/moved": "#!/gone/python\n"}) / "bin/moved").chmod(0o755)
+    done = run(tmp_path, "moved", check=False, PATH=tmp_path / "bin")
+    assert done.returncode == 126 and "cannot run" in done.stderr and "Traceback" not in done.stderr
+
+
 def test_a_module_that_fails_has_pythons_traceback(tmp_path):
     processes.write(tmp_path, {"train.py": "def f(): {}['key']\nf()"})
     for name in ("train", "absent"):

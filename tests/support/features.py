@@ -58,7 +58,7 @@ KNOWN = {
         for name in (
             *("torchvision", "detectron2", "mmdet", "mmrotate", "super_gradients"),
             *("ultralytics", "yolox", "mmyolo", "segment_anything", "sam2"),
-            *("matplotlib", "numba", "onnx", "toolz", "IPython", "ipykernel"),
+            *("matplotlib", "numba", "onnx", "toolz", "IPython"),
         )
     },
 }

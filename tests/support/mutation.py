@@ -15,7 +15,7 @@ _SWAPS = {
     ast.In: ast.NotIn, ast.NotIn: ast.In, ast.And: ast.Or, ast.Or: ast.And,
     ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.Mult,
     ast.BitAnd: ast.BitOr, ast.BitOr: ast.BitAnd, ast.USub: ast.UAdd, ast.Not: ast.UAdd,
-    ast.Invert: ast.UAdd, ast.Pow: ast.Mult,
+    ast.Invert: ast.UAdd, ast.Pow: ast.Mult, ast.BitXor: ast.BitOr,
 }  # fmt: skip
 
 _numbers = itertools.count()

@@ -7,6 +7,7 @@ Python that it starts finds the guard in its environment.
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import re
 import shlex
@@ -55,10 +56,10 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         parser.error("give a script, -m and a module, or a command")
     scripts.is_run_by_command = True
     if words[0] == "-m":
-        _choose_code(programs.script_among(words), words[1:2])
+        _choose_code([None, programs.script_among(words)], words[1:2])
         scripts.run_module(words[1], words[2:])
     elif _is_script(words[0]):
-        _choose_code(words[0], [])
+        _choose_code([words[0]], [])
         sys.argv = words
         scripts.run(words[0])
     else:
@@ -78,8 +79,9 @@ def _add_names(parser: argparse.ArgumentParser, given: list[str]) -> None:
         _settings.reload()
 
 
-def _choose_code(script: str | None, entry_modules: Sequence[str]) -> None:
-    os.environ[RUN_ROOT] = programs.source_tree(script, os.getcwd())
+def _choose_code(files: Sequence[str | None], entry_modules: Sequence[str]) -> None:
+    """Guard the source tree of each file, where None is the working folder, and those packages."""
+    os.environ[RUN_ROOT] = "\n".join({programs.source_tree(file, os.getcwd()) for file in files})
     # Those of an outer `run` stay, as in `tritonsafe run torchrun -m tritonsafe run`.
     packages = [*os.environ.get(RUN_PACKAGES, "").split(), *programs.own_packages(entry_modules)]
     os.environ[RUN_PACKAGES] = " ".join(packages)
@@ -116,9 +118,9 @@ def _run_command(parser: argparse.ArgumentParser, words: list[str]) -> int:
     script = programs.script_among(words[1:])
     own = words[: words.index(script)] if script else words  # the rest are the script's
     launched = [module for flag, module in zip(own, own[1:]) if flag in ("-m", "--module")]
-    _choose_code(script, [*programs.console_modules(path), *launched[:1]])
-    _warn_if_unguarded(path, own)
+    _choose_code([None, script], [*programs.console_modules(path), *launched[:1]])
     try:
+        _warn_if_unguarded(path, words[1:])
         if os.name == "nt":  # it has no exec, and gives Ctrl-C to both processes
             signal.signal(signal.SIGINT, lambda *_: None)
             return subprocess.call([path, *words[1:]])
@@ -131,13 +133,10 @@ def _run_command(parser: argparse.ArgumentParser, words: list[str]) -> int:
         )
 
 
-def _warn_if_unguarded(path: str, words: list[str]) -> None:
+def _warn_if_unguarded(path: str, arguments: list[str]) -> None:
     """The guard starts from the hook, which a Python of another environment may not have."""
     if _is_python(path):
-        python = [
-            path,
-            *(word for word in words[1:] if re.fullmatch("-[A-Za-z]*[SsIE][SsIEuBO]*", word)),
-        ]
+        python = [path, *itertools.takewhile(re.compile("-[SsIEuBOP]+").fullmatch, arguments)]
     elif (line := _first_line(path)).startswith(b"#!") and b"python" in line:
         python = os.fsdecode(line[2:]).split()
     else:

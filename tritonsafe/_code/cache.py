@@ -9,11 +9,11 @@ not know would outlive its package.
 from __future__ import annotations
 
 import contextlib
-import functools
 import marshal
 import os
 import sys
 from importlib.util import MAGIC_NUMBER, source_hash
+from pathlib import Path
 from types import CodeType
 
 from tritonsafe import _settings
@@ -21,14 +21,20 @@ from tritonsafe import _settings
 _VERSION = b"tritonsafe guarded code 1\n"
 _HASH_BYTES = 8
 
-_REWRITE = ("families", "risky_sites", "shape_sources", "source")
+
+def _hash_of_the_rewrite() -> bytes | None:
+    """Its source, and not our version number, which an edited checkout would keep."""
+    names = "families", "risky_sites", "shape_sources", "source"
+    try:
+        return b"".join(
+            source_hash(Path(__file__).with_name(f"{n}.py").read_bytes()) for n in names
+        )
+    except OSError:  # it is installed without its source
+        return None
 
 
-@functools.lru_cache(maxsize=None)
-def _rewrite_hash() -> bytes:
-    """Its source and not our version number, which an edited checkout would keep."""
-    modules = (sys.modules[f"{__package__}.{name}"] for name in _REWRITE)
-    return b"".join(source_hash(m.__loader__.get_data(m.__file__)) for m in modules)  # type: ignore[union-attr]
+#: Read now, because the package may be upgraded while this process runs.
+_REWRITE = _hash_of_the_rewrite()
 
 
 def _folder() -> str | None:
@@ -43,9 +49,9 @@ class Entry:
 
     def __init__(self, filename: str, text: bytes) -> None:
         name = os.fsencode(f"{filename} {sys.version} {sys.flags.optimize}")
-        folder = _folder()
+        folder = _folder() if _REWRITE else None
         self._path = folder and os.path.join(folder, f"{source_hash(name).hex()}.guarded")
-        self._key = b"".join([_VERSION, MAGIC_NUMBER, _rewrite_hash(), name, source_hash(text)])
+        self._key = b"".join([_VERSION, MAGIC_NUMBER, _REWRITE or b"", name, source_hash(text)])
 
     def read(self) -> tuple[CodeType, bytes] | None:
         """The guarded code, and the stock code still marshalled, since that is seldom needed."""

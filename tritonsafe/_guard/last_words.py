@@ -19,7 +19,7 @@ from tritonsafe._code import changes
 from tritonsafe._code.risky_sites import RUNTIME
 from tritonsafe._errors import has_note
 from tritonsafe._guard import modules, notebooks, notes, programs
-from tritonsafe._reporting import log
+from tritonsafe._reporting import log, repairs
 
 #: The program's arguments and folder, before it has had much chance to change them.
 _argv: list[str] = []
@@ -53,6 +53,7 @@ def _at_exit() -> None:
     # pytest and the interactive prompt leave errors there too, and outlive them.
     is_fatal = frames and frames.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
     if error is not None and is_fatal and not hasattr(sys, "ps1"):
+        repairs.close()  # its summary would come after
         _speak(error, in_notebook=False)
 
 

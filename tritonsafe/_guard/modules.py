@@ -19,7 +19,7 @@ from tritonsafe._reporting import log
 #: The names of the modules that have been guarded.
 guarded: set[str] = set()
 
-_root: str | None = None
+_roots: list[str] = []
 _run_packages: list[str] = []
 #: The modules and packages that plugins guard, each with its own file or folder.
 _claimed: dict[str, str] = {}
@@ -29,10 +29,6 @@ def is_within(name: str, package: str) -> bool:
     return f"{name}.".lower().startswith(f"{package}.".lower())
 
 
-def is_in_tree(path: str) -> bool:
-    return _root is not None and programs.is_in_tree(path, _root)
-
-
 def is_wanted(name: str, path: Any) -> bool:
     if name.partition(".")[0] in OUR_PACKAGES or not isinstance(path, str):
         return False
@@ -40,7 +36,7 @@ def is_wanted(name: str, path: Any) -> bool:
     return (
         any(is_within(name, package) for package in (*_settings.current.guard, *_run_packages))
         or any(is_within(name, p) and path.startswith(place) for p, place in _claimed.items())
-        or (bool(path) and is_in_tree(path))
+        or any(programs.is_in_tree(path, root) for root in _roots if path)
     )
 
 
@@ -124,10 +120,9 @@ def release(name: str) -> None:
 
 def start() -> bool:
     """Whether the user has asked for anything to be guarded."""
-    global _root
-    _root = programs.folder_key(os.environ[RUN_ROOT]) if os.environ.get(RUN_ROOT) else None
+    _roots[:] = map(programs.folder_key, filter(None, os.environ.get(RUN_ROOT, "").split("\n")))
     _run_packages[:] = os.environ.get(RUN_PACKAGES, "").split()
-    if _settings.current.disable is True or not (_settings.current.guard or _root):
+    if _settings.current.disable is True or not (_settings.current.guard or _roots):
         return False
     _guard_wanted()
     return True

@@ -29,7 +29,7 @@ class _Ledger:
         if not self.is_open:
             self.is_open = True
             # Forked children of multiprocessing leave without running atexit.
-            multiprocessing.util.Finalize(None, _close, exitpriority=0)
+            multiprocessing.util.Finalize(None, close, exitpriority=0)
 
     def save(self) -> None:
         self.report.write(list(self.sites.values()))
@@ -43,7 +43,8 @@ def _forget() -> None:
     _ledger = _Ledger()
 
 
-def _close() -> None:
+def close() -> None:
+    """At exit: write the report, and sum up the repairs."""
     with _ledger.lock:
         if not _ledger.is_open:
             return
@@ -54,7 +55,7 @@ def _close() -> None:
         log.warn("\n".join(["repairs in this process:", *rows]))
 
 
-atexit.register(_close)
+atexit.register(close)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget)
 

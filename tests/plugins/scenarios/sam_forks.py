@@ -1,6 +1,5 @@
 """Forks of SAM's encoder, and its GPU branch. Like `forks`, this imports tritonsafe."""
 
-import ast
 import collections
 import tempfile
 from unittest import mock
@@ -27,8 +26,7 @@ def case_mutants():
     def patched():
         return outcome(lambda: rle.encode(amg.mask_to_rle_pytorch, masks))
 
-    with mock.patch.dict(mutation._SWAPS, {ast.BitXor: ast.BitOr}):
-        sources = list(mutation.forks(amg.mask_to_rle_pytorch))
+    sources = list(mutation.forks(amg.mask_to_rle_pytorch))
     with mock.patch.object(rle.Encoding, "scratch", room // 2), log.muted():
         for number, source in enumerate(sources):
             with mutation.installed(amg, "mask_to_rle_pytorch", source, folder):
