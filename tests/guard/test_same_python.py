@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.fx
@@ -127,7 +128,8 @@ def test_it_compiles_as_one_graph():
     def pick(x, rows, sizes, key):
         y = torch.stack([x, x])[key][rows].view(sizes[key], -1).clone()
         y[rows % 2] = y.max()
-        return y
+        y[rows % 2] += torch.Tensor.view(y, 2, -1).unflatten(0, (1, -1))[0]
+        return y.masked_fill(y > 11, np.inf if key else np.Inf)
 
     arguments = torch.arange(8.0).view(4, 2), torch.tensor([3, 1]), [0, 2], 1
     assert_same(torch.compile(pick, backend="eager", fullgraph=True)(*arguments), pick(*arguments))
