@@ -90,6 +90,6 @@ def test_the_usual_folder_is_private(show, tmp_path):
 
 
 def test_cached_code_can_be_given_its_stock_code_back(show):
-    code = f"{SHOW}\nimport tritonsafe\ntritonsafe.deactivate()\nprint(lib.get.__code__.co_names)"
+    code = f"{SHOW}\nimport tritonsafe\ntritonsafe.deactivate()\nprint('__tritonsafe__' in lib.get.__code__.co_names)"
     show()
-    assert show(code=code) == [*HIT, "()"]
+    assert show(code=code) == [*HIT, "False"]

@@ -32,7 +32,7 @@ def _new_main(first_on_path: str) -> Any:
 def _die_as_python_does(error: Exception) -> None:
     """Its traceback begins at the program."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals["__name__"].startswith("tritonsafe."):
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("tritonsafe."):
         frames = frames.tb_next
     sys.last_value = error.with_traceback(frames)
     sys.excepthook(type(error), error, frames)
