@@ -163,6 +163,8 @@ def error_of(folder, line):
         ("x[:0].unflatten(0, (0, -1))", True),
         ("np.zeros((0, 2)).reshape(0, -1)", True),
         ("mask.long().clamp_(0, x[0])", True),
+        *[("np.int", True), ("from numpy import float", True)]
+        * (np.lib.NumpyVersion(np.__version__) >= "1.24.0"),
         ("x + far", False),
         ("x[mask] = x + far", False),
         ("torch.cat([x[mask], far])", False),
@@ -171,6 +173,7 @@ def error_of(folder, line):
         ("np.zeros(0).reshape(3, 2)", False),
         ("torch.nn.Unflatten(0, (0, -1))(x[:0])", False),  # the line is torch's own
         ("np.integer8", False),
+        ("[].float", False),
     ],
 )
 def test_only_what_the_guard_repairs_is_promised(line, is_repaired, tmp_path):

@@ -304,13 +304,14 @@ def test_numpy_is_guarded_where_torch_is_never_imported(tmp_path):
     source = """
         import sys, numpy as onp
         print(onp.ones(2).astype(onp.int), onp.zeros((0, 2, 3)).reshape(0, -1).shape, "torch" in sys.modules)
-        print(hasattr(onp, "int"))
+        from numpy import pi, float as real, e
+        print(hasattr(onp, "int"), real is float, pi > e)
     """
     processes.write(tmp_path, {"labels.py": source})
     command = "-W", "error", "-c", "import labels"
     assert "no attribute 'int'" in processes.python(*command, cwd=tmp_path, check=False).stderr
     done = processes.python(*command, cwd=tmp_path, TRITONSAFE_GUARD="labels")
-    assert done.stdout == "[1 1] (0, 6) False\nFalse\n"
+    assert done.stdout == "[1 1] (0, 6) False\nFalse True True\n"
 
 
 @pytest.mark.skipif(TORCH < (2, 6), reason="weights_only is not yet the default")

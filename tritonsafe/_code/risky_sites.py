@@ -115,6 +115,23 @@ class _Rewriter(ast.NodeTransformer):
             self._numpy_names.add(node.asname)
         return node
 
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> Any:
+        """`from numpy import trapz` becomes `trapz = np.trapz`, guarded."""
+        if not imports_a_renamed(node):
+            return node
+        statements: list[ast.stmt] = []
+        for alias in node.names:
+            if alias.name in NUMPY_RENAMED:
+                numpy = ast.Call(ast.Name("__import__", ast.Load()), [ast.Constant("numpy")], [])
+                helped = self._through("numpy", at_position_of(numpy, node), alias.name)
+                target = ast.Name(alias.asname or alias.name, ast.Store())
+                statements.append(
+                    ast.Assign([target], ast.Attribute(helped, alias.name, ast.Load()))
+                )
+            else:
+                statements.append(ast.ImportFrom("numpy", [alias], 0))
+        return [at_position_of(statement, node) for statement in statements]
+
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         self.generic_visit(node)
         is_numpys = getattr(node.value, "id", None) in self._numpy_names
@@ -154,6 +171,14 @@ class _Rewriter(ast.NodeTransformer):
         place = f"{self._filename}:{callee.end_lineno}:{callee.end_col_offset}"
         node.func = self._through("call", callee, (place, sources) if name in RESHAPES else None)
         return node
+
+
+def imports_a_renamed(node: ast.AST) -> bool:
+    return (
+        isinstance(node, ast.ImportFrom)
+        and (node.module, node.level) == ("numpy", 0)
+        and any(alias.name in NUMPY_RENAMED for alias in node.names)
+    )
 
 
 def called_name(call: ast.Call) -> str:

@@ -11,8 +11,10 @@ import traceback
 from typing import Any, Callable, NamedTuple
 
 from tritonsafe._code import families
-from tritonsafe._code.risky_sites import called_name, is_literal
+from tritonsafe._code.risky_sites import called_name, imports_a_renamed, is_literal
 from tritonsafe._guard import notes
+
+_RENAMED = "|".join(families.NUMPY_RENAMED)
 
 
 class Place(NamedTuple):
@@ -36,6 +38,12 @@ def _takes_an_index(node: Any) -> bool:
     return is_update or is_write or _calls(families.INDEXED)(node)
 
 
+def _reads_a_renamed(node: Any) -> bool:
+    is_numpys = getattr(getattr(node, "value", None), "id", None) in ("np", "numpy")
+    is_read = is_numpys and getattr(node, "attr", "") in families.NUMPY_RENAMED
+    return is_read or imports_a_renamed(node)
+
+
 #: For each message, the expressions in which the guard repairs it.
 _REPAIRED: dict[str, Callable[[Any], bool]] = {
     "indices should be either on cpu|to be on cpu": lambda n: (
@@ -45,9 +53,7 @@ _REPAIRED: dict[str, Callable[[Any], bool]] = {
     "more than INT_MAX elements": lambda n: _is_subscript(n) or _calls(families.SEARCHES)(n),
     r"0 elements into shape .* ambiguous|size 0 into shape (?=.*\b0\b)": _calls(families.RESHAPES),
     "can't be cast to the desired output type": _calls(families.CLAMPS),
-    rf"(module 'numpy' has no attribute '|`np\.)({'|'.join(families.NUMPY_RENAMED)})['`]": (
-        lambda node: getattr(node, "attr", "") in families.NUMPY_RENAMED
-    ),
+    rf"(has no attribute '|cannot import name '|`np\.)({_RENAMED})['`]": _reads_a_renamed,
 }
 
 
@@ -84,7 +90,9 @@ def _suspects(place: Place) -> list[Any]:
         tree = ast.parse("".join(linecache.getlines(place.file)))
     except (SyntaxError, ValueError):
         return []
-    nodes: list[Any] = [n for n in ast.walk(tree) if isinstance(n, (ast.expr, ast.AugAssign))]
+    nodes: list[Any] = [
+        n for n in ast.walk(tree) if isinstance(n, (ast.expr, ast.AugAssign, ast.ImportFrom))
+    ]
     nodes = [node for node in nodes if node.lineno <= place.line <= node.end_lineno]
     exact = [n for n in nodes if (n.col_offset, n.end_lineno, n.end_col_offset) == place.span]
     return exact or nodes
