@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
 import math
 import traceback
 from functools import partial
-from typing import Any, Callable, ClassVar, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Callable, ClassVar, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -46,6 +47,9 @@ class Substitute(abc.ABC):
     #: Set it to "cpu" if `probes` makes its tensors here. They are then run on each GPU too, which
     #: rounds and breaks ties in its own way. Where they disagree, `ours` is only a rescue.
     probe_device: torch.device | str | None = None
+    #: Set it if the result is one tensor that equals stock's only up to rounding. There is then no
+    #: fast tier. The probes compare gradients too, and allow this share of the largest value.
+    tolerance: float = 0
 
     @abc.abstractmethod
     def stock(self, *args: Any, **_: Any) -> Any:
@@ -103,6 +107,10 @@ class Substitute(abc.ABC):
         """
         return size < math.inf and (like.device.type != "cpu" or host_memory.has_room(size))
 
+    def is_known(self) -> bool:
+        """Whether all of `code` is `known`. In a rescue, `ours` may stand for other code too."""
+        return not unknown_code(self.code(), self.known)
+
     def has_fast_tier(self) -> bool:
         """For a traced patch, which cannot call the instance and so has no rescue either."""
         if reason := why_not_fast(self):
@@ -124,7 +132,12 @@ def _key(substitute: Substitute, code: Mapping[str, Any]) -> object:
     return type(substitute), functions, substitute.settings()
 
 
+_ROUNDS_DIFFERENTLY = "a rescue rounds differently"
+
+
 def why_not_fast(substitute: Substitute) -> str | None:
+    if substitute.tolerance:
+        return _ROUNDS_DIFFERENTLY
     try:
         code = substitute.code()
         if unknown := unknown_code(code, substitute.known):
@@ -143,19 +156,29 @@ def _probe(substitute: Substitute, way: str) -> str | None:
 
     def outcome(function: Function, args: Sequence[Any]) -> Any:
         # It is a call of its own, which the running patch need not answer for.
-        with PatchCall(Usage(substitute.op)), torch.no_grad(), random_state.replayed(start):
-            return substitute.comparable(function(*args)), torch.get_rng_state()
+        with PatchCall(Usage(substitute.op)), random_state.replayed(start):
+            result = substitute.comparable(function(*args))
+            if substitute.tolerance:
+                result = _with_gradients(result, args)
+            return result, torch.get_rng_state()
+
+    def differs(found: Any, expected: Any) -> bool:
+        if not substitute.tolerance:
+            return bool(verification.difference(found, expected))
+        is_close = partial(_is_close, tolerance=substitute.tolerance)
+        return not (found[1].equal(expected[1]) and all(map(is_close, found[0], expected[0])))
 
     try:
-        with random_state.replayed(start):
-            probes = list(substitute.probes())
-        for args in probes:
-            function = substitute.ours
-            if way == "in_pieces":
-                quarter = int(substitute.stock_bytes(*args) / 4)
-                function = partial(substitute.in_pieces, substitute.stock, quarter)
-            if verification.difference(outcome(function, args), outcome(substitute.stock, args)):
-                return "the installed code follows rules of its own"
+        with _training_in_full_precision() if substitute.tolerance else torch.no_grad():
+            with random_state.replayed(start):
+                probes = list(substitute.probes())
+            for args in probes:
+                function = substitute.ours
+                if way == "in_pieces":
+                    quarter = int(substitute.stock_bytes(*args) / 4)
+                    function = partial(substitute.in_pieces, substitute.stock, quarter)
+                if differs(outcome(function, args), outcome(substitute.stock, args)):
+                    return "the installed code follows rules of its own"
     except RequestedError:
         raise
     except Mismatch as mismatch:
@@ -165,6 +188,29 @@ def _probe(substitute: Substitute, way: str) -> str | None:
             raise
         return f"a probe raised {summary(error)}"
     return None if probes else "there are no probes"
+
+
+@contextlib.contextmanager
+def _training_in_full_precision() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+def _with_gradients(result: Tensor, args: Sequence[Any]) -> list[Tensor]:
+    inputs = [x for x in args if isinstance(x, Tensor) and x.requires_grad]
+    if not (inputs and result.requires_grad):
+        return [result, *map(torch.zeros_like, inputs)]
+    weights = torch.linspace(0.5, 2, result.numel()).to(result).view_as(result)
+    found = torch.autograd.grad(result, inputs, weights, allow_unused=True)
+    return [result, *(torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found))]
+
+
+def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return False
+    return not found.numel() or bool(
+        (found - expected).abs().max() <= tolerance * expected.abs().max()
+    )
 
 
 def _is_too_large(error: Exception) -> bool:
@@ -302,7 +348,7 @@ class _Call:
         usage = self.patch.usage
         self.is_fast = not reason
         usage.tier = "fast" if self.is_fast else "rescue"
-        if reason:
+        if reason and reason != _ROUNDS_DIFFERENTLY:  # which loses no fast path
             usage.left_to_stock(reason)
             message = f"{usage.name}: the stock code runs while it fits, because {reason}"
             log.warn_once((usage.name, reason), message)

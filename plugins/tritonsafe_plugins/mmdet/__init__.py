@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from tritonsafe import Guard, Intercept, Plugin, Replace
 from tritonsafe.plugin import expect
+from tritonsafe_plugins._masks.loss import TOO_LARGE
 from tritonsafe_plugins._top_k.assigner import CROWDED
-from tritonsafe_plugins.mmdet import dynamic_k, empty, fcos, fixed_k, max_iou
+from tritonsafe_plugins.mmdet import dynamic_k, empty, fcos, fixed_k, masks, max_iou
 from tritonsafe_plugins.mmdet.assigning import Assigning
 from tritonsafe_plugins.mmdet.environment import diagnose
 
@@ -51,6 +52,14 @@ _V3 = [
         dynamic_k.SoftLabel,
     ),
     _top_k(f"{_ASSIGNERS_V3}.sim_ota_assigner:SimOTAAssigner.assign", dynamic_k.SimOta),
+    Replace(
+        "mmdet.models.dense_heads.rtmdet_ins_head:RTMDetInsHead.loss_mask_by_feat",
+        TOO_LARGE,
+        masks.loss,
+        masks.check,
+        under_compile="break",
+        substitute=masks.example,
+    ),
     *_moved_in_v3(
         _ASSIGNERS_V3,
         "mmdet.models.task_modules.coders",

@@ -32,3 +32,10 @@ KNOWN: dict[str, str | None] = {
 
 #: There, ours relies on the IoU being 0 for boxes that do not overlap.
 BEFORE_8_0_52 = {**KNOWN, "bbox_iou": "64af506157"}
+
+#: `nms_rotated` from 8.0.235, and `TorchNMS.fast_nms` from 8.3.190.
+NMS = {
+    "nms": "ae23366741 8e0766a9bb 54d31f8f5b 7b27e910ab 9bcf808fd4 cc871a58ec",
+    "batch_probiou": "b155e0c142 58d9de131b c3ab00147e",
+    "_get_covariance_matrix": "e52bef80aa 659eb039ff c5c06e45cd",
+}

@@ -1,0 +1,1 @@
+"""What the mask losses of ultralytics and RTMDet-Ins share."""

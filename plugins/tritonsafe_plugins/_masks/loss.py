@@ -1,0 +1,105 @@
+"""The `Substitute` that each mask loss starts from."""
+
+from __future__ import annotations
+
+import abc
+import copy
+from typing import Any, Callable, Iterable, NoReturn, Sequence
+
+import torch
+from torch import Tensor
+
+from tritonsafe.plugin import Mismatch, Substitute
+from tritonsafe_plugins._masks import backward, pieces
+from tritonsafe_plugins._masks.graphs import is_out_of_memory
+
+TOO_LARGE = "it holds a mask for each positive, several times over, until the backward pass"
+
+
+class MaskLoss(Substitute):
+    """The installed loss while it fits, and else the same loss on some positives at a time.
+
+    The arguments are the mask features, each anchor's weights for them, and the targets. Those have
+    `counts`, the number of positives in each image. No code need be known, since the probes show
+    whether a fork's pieces add up.
+    """
+
+    op = "mask_loss"
+    tolerance = 1e-4
+    least_bytes = 2**27
+
+    #: For each positive and each pixel of the features, as measured: the bytes that stock keeps for
+    #: the backward pass, those that it needs besides, and those that it needs with no gradients.
+    kept_bytes: float
+    working_bytes: float
+    no_grad_bytes: float
+
+    @abc.abstractmethod
+    def pieces(
+        self, stock: Callable[..., Tensor], most: int, features: Tensor, targets: Any
+    ) -> Iterable[pieces.Piece]:
+        """Pieces of up to `most` positives, whose losses add up to the whole's."""
+
+    def held_at_once(self, counts: Sequence[int]) -> int:
+        """The positives that stock works on together."""
+        return max(counts, default=0)
+
+    def run(self, features: Tensor, weights: Tensor, targets: Any) -> Any:
+        if self.stock_bytes(features, weights, targets) < self.least_bytes:
+            return self(features, weights, targets)
+        return self(
+            features,
+            weights,
+            targets,
+            as_called=lambda: backward.watched(
+                lambda *inputs: self.stock(*inputs, targets),
+                lambda error, *inputs: self.rescue(error, *inputs, targets),
+                (features, weights),
+            ),
+        )
+
+    def rescue(self, error: RuntimeError, *args: Any) -> Any:
+        """The result, for a call whose stock code has already run out of memory."""
+
+        def fail() -> NoReturn:
+            raise copy.copy(error)
+
+        self.least_bytes = 0
+        return self(*args, as_called=fail)
+
+    def code(self) -> dict[str, Any]:
+        return {}
+
+    def ours(self, *args: Any) -> NoReturn:
+        raise Mismatch("tritonsafe has no mask loss of its own")
+
+    def stock_bytes(self, features: Tensor, weights: Tensor, targets: Any) -> float:
+        at_once = self.held_at_once(targets.counts)
+        if torch.is_grad_enabled() and (features.requires_grad or weights.requires_grad):
+            per_pixel = sum(targets.counts) * self.kept_bytes + at_once * self.working_bytes
+        else:
+            per_pixel = at_once * self.no_grad_bytes
+        return per_pixel * features.shape[-2] * features.shape[-1]
+
+    def describe(self, features: Tensor, weights: Tensor, targets: Any) -> str:
+        height, width = features.shape[-2:]
+        return f"{sum(targets.counts):,} positives on {height} x {width} mask features"
+
+    def in_pieces(self, stock: Callable[..., Tensor], scratch: int, *args: Any) -> Tensor:
+        """Less than the scratch bound may be left, so pieces that fail are made smaller."""
+        features, _, targets = args
+        each = (self.kept_bytes + self.working_bytes) * features.shape[-2] * features.shape[-1]
+        most = max(1, min(int(scratch / each), max(targets.counts)))
+        while True:
+            try:
+                return pieces.total(self.pieces(stock, most, features, targets), args[:2])
+            except RuntimeError as error:
+                if most == 1 or not is_out_of_memory(error):
+                    raise
+            most = max(1, most // 4)
+
+
+def scattered(*shape: int, seed: int) -> Tensor:
+    """For probes: the same numbers from -1 to 1 each time."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
