@@ -292,3 +292,73 @@ def test_probes_that_can_be_are_run_on_the_gpu_too(kind, framework, capsys, diff
         assert run(OnAnyDevice(framework())) == ["stock" if differs_there else "ours"]
         assert ("the probes fail on cuda:0" in capsys.readouterr().err) == differs_there
         assert run(OnAnyDevice(framework(), room=20))[-1] == "ours"
+
+
+def test_ours_can_ask_whether_it_stands_for_known_code(kind, framework):
+    assert kind(framework()).is_known() and not kind(framework(SAME)).is_known()
+
+
+class Total(Substitute):
+    """A sum, whose pieces round differently."""
+
+    op, tolerance = "total", 1e-5
+
+    def __init__(self, function, room=math.inf):
+        self.function, self.room = function, room
+
+    def code(self):
+        return {}
+
+    def stock(self, x):
+        if len(x) > self.room:
+            raise RuntimeError("CUDA out of memory")
+        return self.function(x)
+
+    def ours(self, x):
+        raise Mismatch("there is none")
+
+    def in_pieces(self, stock, scratch, x):
+        return sum(stock(some) for some in x.split(7))
+
+    def stock_bytes(self, x):
+        return 4 * len(x)
+
+    def probes(self):
+        yield (torch.linspace(0.1, 3, 50, requires_grad=True),)
+
+
+def _squares(x):
+    return (x[None] @ x[:, None]).sum()
+
+
+X = torch.linspace(0, 1, 999)
+
+
+def test_what_rounds_differently_runs_as_stock_in_silence_while_it_fits(capsys):
+    assert_same(Total(_squares)(X), _squares(X))
+    assert capsys.readouterr().err == "" and tritonsafe.repairs() == []
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.enable_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_what_rounds_differently_is_a_rescue_in_any_mode(mode):
+    with mode():
+        found = Total(_squares, room=100)(X)
+    assert found.item() == pytest.approx(_squares(X).item(), rel=0.05)
+    assert tritonsafe.repairs()[0]["detail"].endswith("ran the stock code in pieces")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: _squares(x) + 1e-2,
+        lambda x: _squares(x) + (x.mean() - x.mean().detach()),  # only its gradient differs
+        lambda x: _squares(x) + torch.rand(()) * 0,
+        lambda x: _squares(x) * math.nan,
+    ],
+)
+def test_a_tolerance_does_not_let_other_results_or_gradients_pass(function):
+    with pytest.raises(RuntimeError, match="out of memory") as caught, torch.inference_mode():
+        Total(function, room=100)(X)
+    assert "follows rules of its own" in text_of(caught.value)

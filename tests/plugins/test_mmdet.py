@@ -40,8 +40,8 @@ def test_every_patch_for_this_version_applies(runs):
     is_v3 = importlib.util.find_spec("mmengine") is not None
     states = [p["state"] for p in runs[1]["patches"] if p["target"].startswith("mmdet")]
     assert collections.Counter(states) == {
-        "applied": 14 + is_v3,
-        "waiting": 9 - is_v3,
+        "applied": 14 + 2 * is_v3,
+        "waiting": 10 - 2 * is_v3,
         "skipped": 2,
     }
 

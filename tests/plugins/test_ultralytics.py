@@ -56,6 +56,9 @@ def test_rescues(short_of_memory, case, logged):
     assert any(logged in detail for detail in details), details
 
 
+_ROUNDS = "the stock code runs while it fits, because a rescue rounds differently"
+
+
 def _tier(**variables):
     shown = processes.python("-m", "tritonsafe", "status", "--json", **variables).stdout
     (plugin,) = (x for x in json.loads(shown)["plugins"] if x["name"] == "ultralytics")
@@ -64,11 +67,11 @@ def _tier(**variables):
 
 def test_status_gives_the_tier(tmp_path):
     quick = {"TRITONSAFE_DISABLE": "mmdet,torchvision"}
-    assert _tier(**quick) == [("fast", "")]
+    assert _tier(**quick) == [("fast", ""), ("fast", ""), ("rescue", _ROUNDS)]
     installed = Path(importlib.util.find_spec("ultralytics").origin).parent
     source = shutil.copytree(installed, tmp_path / "ultralytics") / "utils" / "tal.py"
     source.write_text(
         source.read_text(encoding="utf-8").replace("> eps", ">= eps"), encoding="utf-8"
     )
-    ((tier, detail),) = _tier(PYTHONPATH=tmp_path, **quick)
+    (tier, detail), *_ = _tier(PYTHONPATH=tmp_path, **quick)
     assert tier == "rescue" and "TaskAlignedAssigner.select_candidates_in_gts" in detail

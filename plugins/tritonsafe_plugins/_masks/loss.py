@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
-from typing import Any, Callable, Iterable, NoReturn, Sequence
+from typing import Any, Callable, Iterable, NoReturn
 
 import torch
 from torch import Tensor
@@ -28,21 +28,18 @@ class MaskLoss(Substitute):
     tolerance = 1e-4
     least_bytes = 2**27
 
-    #: For each positive and each pixel of the features, as measured: the bytes that stock keeps for
-    #: the backward pass, those that it needs besides, and those that it needs with no gradients.
-    kept_bytes: float
-    working_bytes: float
-    no_grad_bytes: float
+    @abc.abstractmethod
+    def bytes_per_pixel(self, has_gradients: bool) -> tuple[float, float]:
+        """Stock's peak for each pixel of the features, as measured for float32.
+
+        The first is for each positive of the batch, and the second for each of its fullest image.
+        """
 
     @abc.abstractmethod
     def pieces(
         self, stock: Callable[..., Tensor], most: int, features: Tensor, targets: Any
     ) -> Iterable[pieces.Piece]:
         """Pieces of up to `most` positives, whose losses add up to the whole's."""
-
-    def held_at_once(self, counts: Sequence[int]) -> int:
-        """The positives that stock works on together."""
-        return max(counts, default=0)
 
     def run(self, features: Tensor, weights: Tensor, targets: Any) -> Any:
         if self.stock_bytes(features, weights, targets) < self.least_bytes:
@@ -74,11 +71,11 @@ class MaskLoss(Substitute):
         raise Mismatch("tritonsafe has no mask loss of its own")
 
     def stock_bytes(self, features: Tensor, weights: Tensor, targets: Any) -> float:
-        at_once = self.held_at_once(targets.counts)
-        if torch.is_grad_enabled() and (features.requires_grad or weights.requires_grad):
-            per_pixel = sum(targets.counts) * self.kept_bytes + at_once * self.working_bytes
-        else:
-            per_pixel = at_once * self.no_grad_bytes
+        has_gradients = torch.is_grad_enabled() and (
+            features.requires_grad or weights.requires_grad
+        )
+        of_batch, of_fullest = self.bytes_per_pixel(has_gradients)
+        per_pixel = of_batch * sum(targets.counts) + of_fullest * max(targets.counts, default=0)
         return per_pixel * features.shape[-2] * features.shape[-1]
 
     def describe(self, features: Tensor, weights: Tensor, targets: Any) -> str:
@@ -88,7 +85,9 @@ class MaskLoss(Substitute):
     def in_pieces(self, stock: Callable[..., Tensor], scratch: int, *args: Any) -> Tensor:
         """Less than the scratch bound may be left, so pieces that fail are made smaller."""
         features, _, targets = args
-        each = (self.kept_bytes + self.working_bytes) * features.shape[-2] * features.shape[-1]
+        each = (
+            sum(self.bytes_per_pixel(has_gradients=True)) * features.shape[-2] * features.shape[-1]
+        )
         most = max(1, min(int(scratch / each), max(targets.counts)))
         while True:
             try:

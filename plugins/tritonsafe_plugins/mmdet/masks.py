@@ -33,7 +33,8 @@ def loss(
     stock: Function, head: Any, features: Tensor, kernels: Tensor, samples: Any, truth: Any
 ) -> Any:
     substitute, average = _RtmdetIns(stock, head), _Average(stock.__globals__["reduce_mean"])
-    batch = _Batch([len(sample.pos_inds) for sample in samples], samples, truth, average)
+    counts = [len(sample.pos_inds) for sample in samples]
+    batch = _Batch(counts, samples, truth, average.for_stock, average.once)
     if substitute.stock_bytes(features, kernels, batch) < substitute.least_bytes:
         return stock(head, features, kernels, samples, truth)
     try:
@@ -56,8 +57,8 @@ class _Average:
         self.first: Any = None
         self.has_stock_asked = False
 
-    def __call__(self, x: Tensor) -> Any:
-        """For the stock code, which may also come after a rescue that gave up."""
+    def for_stock(self, x: Tensor) -> Any:
+        """The stock code may also come after a rescue that gave up."""
         if self.has_stock_asked:  # a fork may average something else too
             return self.reduce_mean(x)
         self.has_stock_asked = True
@@ -73,22 +74,22 @@ class _Batch(NamedTuple):
     counts: list[int]
     samples: Sequence[Any]
     truth: Sequence[Any]
-    #: What the stock code is given for `reduce_mean`.
-    average: Any
+    #: What stands for `reduce_mean` in the stock code, and in a rescue. By default, one rank's.
+    reduce_mean: Function = torch.clone
+    average_once: Function = torch.clone
 
 
 class _RtmdetIns(MaskLoss):
-    kept_bytes, working_bytes, no_grad_bytes = 140, 130, 150
-
     def __init__(self, method: Function, head: Any) -> None:
         self.method, self.head = method, head
 
-    def held_at_once(self, counts: Sequence[int]) -> int:
-        return sum(counts)
+    def bytes_per_pixel(self, has_gradients: bool) -> tuple[float, float]:
+        enlarged = (self.head.prior_generator.strides[0][0] / self.head.mask_loss_stride) ** 2
+        return (190 + 16 * enlarged, 48) if has_gradients else (60 + 18 * enlarged, 70)
 
     def stock(self, features: Tensor, kernels: Tensor, batch: _Batch) -> Any:
         method = self.method
-        scope = {**method.__globals__, "reduce_mean": batch.average}
+        scope = {**method.__globals__, "reduce_mean": batch.reduce_mean}
         function = FunctionType(method.__code__, scope, closure=method.__closure__)
         return function(self.head, features, kernels, batch.samples, batch.truth)
 
@@ -96,7 +97,7 @@ class _RtmdetIns(MaskLoss):
         self, stock: Function, most: int, features: Tensor, batch: _Batch
     ) -> Iterator[Piece]:
         """Each piece divides by the whole's average, which it may ask for once."""
-        mean = batch.average.once(features.new_tensor([sum(batch.counts)]))
+        mean = batch.average_once(features.new_tensor([sum(batch.counts)]))
 
         def share(sample: Any, truth: Any, run: slice, *inputs: Tensor) -> Any:
             part = SimpleNamespace(
@@ -105,11 +106,12 @@ class _RtmdetIns(MaskLoss):
                 pos_assigned_gt_inds=sample.pos_assigned_gt_inds[run],
             )
             answers = [mean.clone()]
-            return stock(
-                *inputs, _Batch([len(part.pos_inds)], [part], [truth], lambda _: answers.pop())
-            )
+            one = _Batch([len(part.pos_inds)], [part], [truth], lambda _: answers.pop())
+            return stock(*inputs, one)
 
-        for image, (count, sample, truth) in enumerate(zip(*batch[:3])):
+        for image, (count, sample, truth) in enumerate(
+            zip(batch.counts, batch.samples, batch.truth)
+        ):
             rows = slice(image, image + 1)
             for run in runs(count, most):
                 yield Piece((rows, rows), partial(share, sample, truth, run))
@@ -132,5 +134,4 @@ class _RtmdetIns(MaskLoss):
             truth.append(SimpleNamespace(masks=masks))
         features = scattered(3, head.num_prototypes, 5, 6, seed=3)
         kernels = scattered(3, 30, head.num_gen_params, seed=4) / 2
-        batch = _Batch(counts, samples, truth, _Average(lambda x: x))
-        yield features.requires_grad_(), kernels.requires_grad_(), batch
+        yield features.requires_grad_(), kernels.requires_grad_(), _Batch(counts, samples, truth)

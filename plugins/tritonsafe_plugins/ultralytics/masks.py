@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import dis
+import functools
 import traceback
 from functools import partial
 from typing import Any, Callable, Iterator, NamedTuple
@@ -71,8 +73,11 @@ def example(stock: Function) -> MaskLoss:
     return _OfImage(stock, None)
 
 
-class _Segment(MaskLoss):
-    kept_bytes, working_bytes, no_grad_bytes = 8, 8, 16
+@functools.lru_cache(maxsize=8)
+def _crops_in_place(crop_mask: Any) -> bool:
+    """From 8.4.83 it writes `masks *= ...`, and so needs less."""
+    steps = dis.get_instructions(crop_mask) if hasattr(crop_mask, "__code__") else ()
+    return any((step.opname, step.argval) == ("STORE_FAST", "masks") for step in steps)
 
 
 class _Batch(NamedTuple):
@@ -95,9 +100,14 @@ class _Batch(NamedTuple):
         return bool(self.overlap[0] if self.overlap else self.loss.overlap)
 
 
-class _OfBatch(_Segment):
+class _OfBatch(MaskLoss):
     def __init__(self, method: Function, targets: _Batch) -> None:
         self.method, self.loss, self.overlap = method, targets.loss, targets.overlap
+        self.crop_mask = method.__globals__.get("crop_mask")
+
+    def bytes_per_pixel(self, has_gradients: bool) -> tuple[float, float]:
+        kept, working = (8, 8) if _crops_in_place(self.crop_mask) else (9, 12)
+        return (kept, working) if has_gradients else (0, kept + working)
 
     def stock(self, prototypes: Tensor, weights: Tensor, batch: _Batch) -> Any:
         known = batch.is_positive, batch.masks, batch.objects, batch.boxes, batch.images
@@ -105,7 +115,7 @@ class _OfBatch(_Segment):
 
     def pieces(self, stock: Function, most: int, _: Tensor, batch: _Batch) -> Iterator[Piece]:
         # From 8.3.215 to 8.4.82, boxes are cropped by another rule when there are under 50.
-        least = 50 if "round" in names_in(self.method.__globals__.get("crop_mask")) else 1
+        least = 50 if "round" in names_in(self.crop_mask) else 1
         counts = batch.counts
         if "masks_i" in self.method.__code__.co_varnames:
             counts = counts[: len(batch.masks)]  # before 8.4.96, stock stops there
@@ -171,12 +181,12 @@ class _Image(NamedTuple):
     areas: Tensor
 
 
-class _OfImage(_Segment):
-    #: The caller has already made the masks.
-    kept_bytes, no_grad_bytes = 4, 12
-
+class _OfImage(MaskLoss):
     def __init__(self, method: Function, loss: Any) -> None:
         self.method, self.loss = method, loss
+
+    def bytes_per_pixel(self, has_gradients: bool) -> tuple[float, float]:
+        return 0, 17  # besides the masks, which the caller has made
 
     def stock(self, prototypes: Tensor, weights: Tensor, image: _Image) -> Any:
         return self.method(image.loss, image.masks, weights, prototypes, image.boxes, image.areas)

@@ -116,7 +116,10 @@ class _Nms(Substitute):
         return boxes.device.type == "cpu"
 
     def probes(self) -> Iterator[tuple[Tensor, Tensor, float]]:
-        """Three tiles of boxes in chains, with twins and tied scores. Then with odd boxes too."""
+        """Three tiles of boxes in chains, with twins and tied scores. Then with odd boxes too.
+
+        Last come two boxes whose overlap is on the threshold, and on either side of it.
+        """
         step = torch.arange(300, dtype=torch.float32, device="cpu")
         x, y = step % 50 * (1 + step // 50), step // 50 * 40 + step % 3
         width, height = 14 + step % 7 * 2, 9 + step % 5 * 3
@@ -131,7 +134,9 @@ class _Nms(Substitute):
         odd[5, 2], odd[60, 2:4], odd[11, 0] = 0, 1e-3, math.nan
         yield odd, scores, 0.3
         pair = boxes[[290, 291]]
-        yield pair, scores[:2].flip(0), self.iou(pair, pair)[0, 1].item()
+        overlap = self.iou(pair, pair)[0, 1].item()
+        for threshold in (overlap, overlap * 0.99, overlap * 1.01):
+            yield pair, scores[:2].flip(0), threshold
 
     @torch.no_grad()
     def ours(self, boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
