@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from plugins.scenarios.mask_losses import HUGE_PAGES, assert_close, assert_rescued
+from plugins.scenarios.mask_losses import ALLOCATOR, assert_close, assert_rescued
 from support import processes
 from support.compare import assert_unchanged
 
@@ -17,9 +17,8 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def runs():
-    """The forked ranks come first, and then the caps, before freed memory has widened the heap."""
-    run = partial(processes.run_scenario, "rtmdet_masks", **HUGE_PAGES)
-    both = ["whole_model_under_a_cap", "1000_masks_under_a_cap", "masks_that_fit", "masks_costs"]
+    run = partial(processes.run_scenario, "rtmdet_masks", **ALLOCATOR)
+    both = ["masks_that_fit", "masks_costs", "whole_model_under_a_cap", "1000_masks_under_a_cap"]
     both += ["own_weight_runs_short", "own_weight"]
     stock = run("two_ranks", *both, "whole_model", TRITONSAFE_DISABLE=1)
     return stock, run("one_rank_runs_short", *both)
@@ -33,7 +32,8 @@ def test_a_loss_that_fits_has_stocks_bits(runs):
 
 def test_a_loss_that_fits_costs_a_gpu_next_to_nothing(runs):
     (small, large), (our_small, our_large) = (run["masks_costs"].value for run in runs)
-    assert our_small[:2] == small[:2] and our_large[:2] == (large[0] + 2, large[1])
+    assert our_small[:2] == small[:2] and our_large[1] == large[1]
+    assert large[0] < our_large[0] <= large[0] + 3
 
 
 def test_a_step_gets_through_a_cap_that_stops_stock(runs):

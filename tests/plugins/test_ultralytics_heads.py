@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from plugins.scenarios.mask_losses import HUGE_PAGES, assert_close, assert_rescued
+from plugins.scenarios.mask_losses import ALLOCATOR, assert_close, assert_rescued
 from support import processes
 from support.compare import assert_same, assert_unchanged
 
@@ -18,20 +18,19 @@ ON_A_GPU = ["nms_costs", "nms_short_of_memory", "masks_costs"]
 
 
 def _stock_and_patched(both, references):
-    """The cases with a cap come first, before freed memory has widened the heap."""
-    run = partial(processes.run_scenario, "ultralytics_heads", *both, **HUGE_PAGES)
+    run = partial(processes.run_scenario, "ultralytics_heads", *both, **ALLOCATOR)
     return run(*references, TRITONSAFE_DISABLE=1), run()
 
 
 @pytest.fixture(scope="module")
 def runs():
-    both = [*MIXED, "whole_loss_under_a_cap", "masks_that_fit", "has_nms", *NMS, "nms_for_export"]
+    both = ["masks_that_fit", *MIXED, "whole_loss_under_a_cap", "has_nms", *NMS, "nms_for_export"]
     return _stock_and_patched(both, ["mixed_masks", "whole_loss"])
 
 
 @pytest.fixture(scope="module")
 def newest():
-    both = ["separate_masks_under_a_cap", "1000_masks_under_a_cap", *LARGE_NMS, "masks_let_go"]
+    both = ["masks_let_go", "1000_masks_under_a_cap", "separate_masks_under_a_cap", *LARGE_NMS]
     references = ["separate_masks", "1000_masks", "nms_with_room", *ON_A_GPU]
     return _stock_and_patched([*both, "yolo_segment_train"], references)
 
@@ -83,7 +82,7 @@ def test_a_mask_loss_that_fits_has_stocks_bits(runs):
 @pytest.mark.parametrize("case", MIXED)
 def test_a_mask_loss_that_does_not_fit_runs_in_pieces(runs, case):
     assert_rescued(runs, runs[0]["mixed_masks"], case)
-    assert "positives on 184 x 184 mask features ran out of memory; ran the stock" in runs[1].log
+    assert "positives on 92 x 92 mask features ran out of memory; ran the stock" in runs[1].log
 
 
 def test_images_that_fit_only_one_at_a_time_give_every_weight_its_gradient(runs):

@@ -26,7 +26,7 @@ class MaskLoss(Substitute):
 
     op = "mask_loss"
     tolerance = 1e-4
-    least_bytes = 2**27
+    least_bytes = 2**25
 
     @abc.abstractmethod
     def bytes_per_pixel(self, has_gradients: bool) -> tuple[float, float]:

@@ -206,7 +206,7 @@ def case_rtmdet_mutants():
     api = importlib.import_module("plugins.scenarios.rtmdet_api")
     head = api.model().bbox_head
     return _mask_survey(
-        partial(api.mask_loss, head, [70, 0, 9], 12, anchors=100),
+        partial(api.mask_loss, head, [40, 0, 9], 8, anchors=100),
         (type(head).__base__, "loss_mask_by_feat"),
         (type(head).__base__, "_mask_predict_by_feat_single"),
     )

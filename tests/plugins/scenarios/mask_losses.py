@@ -1,4 +1,4 @@
-"""Cases that the mask losses share. `make(counts, side)` gives a loss function and its inputs."""
+"""What the mask losses share. A loss is a function, with the inputs to differentiate it by."""
 
 import contextlib
 import gc
@@ -8,9 +8,13 @@ import torch
 
 from support import memory, pretend_gpu
 
-
-#: Where the system allows it, this halves the time of cases that are mostly page faults.
-HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": 1}
+#: Freed tensors go back to the system, so a cap means the same whatever ran before it. Huge pages
+#: spare most of the page faults.
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": 2**20,
+    "MALLOC_TRIM_THRESHOLD_": 2**23,
+    "THP_MEM_ALLOC_ENABLE": 1,
+}
 
 
 def step(function, inputs, scale=1.0, between=contextlib.nullcontext):

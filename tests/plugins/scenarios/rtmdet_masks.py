@@ -56,7 +56,7 @@ def _rank(rank, places, store):
     for place in places:
         head = rtmdet_api.model().bbox_head
         _run_short(head, place)
-        function, inputs = rtmdet_api.mask_loss(head, [[300, 0], [9, 4]][rank], 40)
+        function, inputs = rtmdet_api.mask_loss(head, [[300, 0], [9, 4]][rank], 20)
         network.zero_grad()
         loss = function(*network(*inputs))
         loss.backward()
@@ -86,17 +86,17 @@ def case_one_rank_runs_short():
 
 
 def case_masks_that_fit():
-    return mask_losses.every_use(*_loss([300, 0, 30], 40))
+    return mask_losses.every_use(*_loss([300, 0, 30], 20))
 
 
 def case_masks_costs():
-    return [mask_losses.costs(*_loss(counts, 40)) for counts in ([20] * 4, [300, 0, 30])]
+    return [mask_losses.costs(*_loss(counts, 20)) for counts in ([20] * 4, [300, 0, 30])]
 
 
 def _whole_model(limit):
-    model, side = rtmdet_api.model(num_classes=2), 384
+    model, side = rtmdet_api.model(num_classes=2), 256
     for layer in model.bbox_head.rtm_reg:  # boxes that overlap the objects, for more positives
-        torch.nn.init.constant_(layer.bias, 5)
+        torch.nn.init.constant_(layer.bias, 3)
     boxes = [boxes_of(count, side, count) for count in (60, 0, 61, 62)]
     samples, pixels = [], torch.arange(side)
     for some in boxes:
@@ -120,7 +120,7 @@ def case_whole_model():
 
 
 def case_whole_model_under_a_cap():
-    return _whole_model(cap(4.5e8))
+    return _whole_model(cap(2e8))
 
 
 def case_1000_masks_under_a_cap():
@@ -146,7 +146,7 @@ def _weighted(place):
     head = rtmdet_api.model().bbox_head
     head.loss_mask = _Weighted(head.loss_mask)
     _run_short(head, place)
-    function, inputs = rtmdet_api.mask_loss(head, [300, 0, 30], 40)
+    function, inputs = rtmdet_api.mask_loss(head, [300, 0, 30], 20)
     return step(lambda *x: function(*x[:2]), [*inputs, head.loss_mask.scale])
 
 

@@ -82,5 +82,5 @@ def segmenter():
         _ROOT.rglob("yolov8n-seg.yaml"), "yolov8n-seg.yaml"
     )  # later, one file has all sizes
     model = SegmentationModel(str(path), nc=2, verbose=False).train()
-    model.args = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5, overlap_mask=True)
+    model.args = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5, overlap_mask=True, min_memory=False)
     return model, Loss(model)

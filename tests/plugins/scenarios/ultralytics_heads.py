@@ -121,15 +121,15 @@ def case_nms_with_room():
 
 
 def case_masks_that_fit():
-    return mask_losses.every_use(*api.mask_loss([310, 0, 30], 166))
+    return mask_losses.every_use(*api.mask_loss([310, 0, 30], 84))
 
 
 def case_masks_let_go():
-    return mask_losses.holds_its_input(*api.mask_loss([310], 166))
+    return mask_losses.holds_its_input(*api.mask_loss([310], 84))
 
 
 def case_masks_costs():
-    return [mask_losses.costs(*api.mask_loss(counts, 166)) for counts in ([20] * 4, [310, 0, 30])]
+    return [mask_losses.costs(*api.mask_loss(counts, 84)) for counts in ([20] * 4, [310, 0, 30])]
 
 
 def case_1000_masks_under_a_cap():
@@ -144,7 +144,7 @@ def case_1000_masks():
 
 def _mixed(limit, between=contextlib.nullcontext, **options):
     """Some releases crop an image of under 50 positives by another rule."""
-    function, inputs = api.mask_loss([520, 0, 30, 51], 184, **options)
+    function, inputs = api.mask_loss([520, 0, 30, 51], 92, **options)
     with limit():
         return summary(step(function, inputs, 1024.0, between))
 
@@ -154,11 +154,11 @@ def case_mixed_masks():
 
 
 def case_mixed_masks_under_a_cap():
-    return _mixed(cap(2.2e8))
+    return _mixed(cap(6e7))
 
 
 def case_mixed_masks_short_in_the_backward_pass():
-    return _mixed(contextlib.nullcontext, between=cap(2e7))
+    return _mixed(contextlib.nullcontext, between=cap(5e6))
 
 
 def case_separate_masks():
@@ -166,7 +166,7 @@ def case_separate_masks():
 
 
 def case_separate_masks_under_a_cap():
-    return _mixed(cap(2.2e8), overlap=False)
+    return _mixed(cap(6e7), overlap=False)
 
 
 def _whole_loss(limit):
@@ -176,10 +176,10 @@ def _whole_loss(limit):
     batch = {
         "batch_idx": torch.arange(images).repeat_interleave(count).float(),
         "cls": torch.zeros(images * count, 1),
-        "bboxes": crowds.centred(boxes_of(images * count, 128)) / 128,
+        "bboxes": crowds.centred(boxes_of(images * count, 96)) / 96,
         "masks": torch.randint(count + 1, (images, side, side)).float(),
     }
-    output = model(torch.rand(images, 3, 128, 128))
+    output = model(torch.rand(images, 3, 96, 96))
     output = output if isinstance(output, dict) else list(output)
     key = "proto" if isinstance(output, dict) else 2
     output[key] = torch.nn.functional.interpolate(output[key], side)
@@ -195,7 +195,7 @@ def case_whole_loss():
 
 
 def case_whole_loss_under_a_cap():
-    return _whole_loss(cap(2.5e8))
+    return _whole_loss(cap(1.5e8))
 
 
 def case_yolo_segment_train():
