@@ -44,7 +44,7 @@ def _piled(count: int) -> Tensor:
 _INPUTS: dict[str, tuple[Callable[[int], Tensor], float, tuple[int, ...]]] = {
     "scattered": (_scattered, 0.7, (300, 1000, 8000, 30_000)),
     "on 80 objects": (partial(_detections, 80), 0.7, (8000, 30_000)),
-    "on one object": (partial(_detections, 1), 0.7, (8000, 30_000)),
+    "on one object": (partial(_detections, 1), 0.7, (8000,)),
     "in one pile": (_piled, 0.99, (8000,)),
 }
 
@@ -56,16 +56,29 @@ def _nms() -> Any:
     return partial(module.TorchNMS.fast_nms, iou_func=module.batch_probiou)
 
 
+def _chunked(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
+    """The matrix above its diagonal, some rows at a time."""
+    iou = importlib.import_module("ultralytics.utils.metrics").batch_probiou
+    order = scores.argsort(descending=True)
+    boxes, goes = boxes[order], torch.zeros_like(order, dtype=torch.bool)
+    step = max(1, (2**17 if boxes.device.type == "cpu" else 2**23) // len(boxes))
+    for start in range(0, len(boxes), step):
+        goes[start:] |= (iou(boxes[start : start + step], boxes[start:]).triu(1) > threshold).any(0)
+    return order[~goes]
+
+
 def _contest(kind: str, count: int, device: torch.device) -> Contest:
     make, threshold, _ = _INPUTS[kind]
-    run = partial(_nms(), make(count).to(device), _uniform(count, 1)[:, 0].to(device), threshold)
+    arguments = make(count).to(device), _uniform(count, 1)[:, 0].to(device), threshold
+    run = partial(_nms(), *arguments)
 
     def patch() -> None:
         tritonsafe.activate()
         run()  # a first call runs the probes
 
     stock = Contender("stock", run, prepare=tritonsafe.deactivate, needs_bytes=26 * count**2)
-    return Contest([Contender(OURS, run, prepare=patch), stock])
+    chunked = Contender("chunked torch", partial(_chunked, *arguments))
+    return Contest([Contender(OURS, run, prepare=patch), stock, chunked])
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:

@@ -6,6 +6,7 @@ import copy
 import dis
 import functools
 import traceback
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Callable, Iterator, NamedTuple
 
@@ -19,8 +20,8 @@ from tritonsafe_plugins._top_k.assigner import names_in
 
 Function = Callable[..., Any]
 
-#: Where `retry` leaves its error for `of_image`, on a copy of the loss.
-_ERROR = "_tritonsafe_error"
+#: Within `retry`: the errors for lack of memory so far, of which there is at most one.
+_errors: ContextVar[list[RuntimeError] | None] = ContextVar("errors", default=None)
 
 
 def of_batch(
@@ -52,21 +53,25 @@ def of_image(
 ) -> Any:
     substitute = _OfImage(stock, loss)
     args = prototypes, weights, _Image(loss, [len(masks)], masks, boxes, areas)
-    error = vars(loss).get(_ERROR)
-    return substitute.run(*args) if error is None else substitute.rescue(error, *args)
+    errors = _errors.get()
+    return substitute.rescue(errors[0], *args) if errors else substitute.run(*args)
 
 
 def retry(stock: Function, loss: Any, *args: Any) -> Any:
-    """The images that fitted can leave no room for the next, so then all go in pieces."""
+    """If one image does not fit, all go in pieces, because those before it have filled memory."""
+    errors: list[RuntimeError] = []
+    token = _errors.set(errors)
     try:
+        try:
+            return stock(loss, *args)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)
+            errors.append(copy.copy(error))
         return stock(loss, *args)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        traceback.clear_frames(error.__traceback__)
-        again = copy.copy(loss)
-        setattr(again, _ERROR, copy.copy(error))
-    return stock(again, *args)
+    finally:
+        _errors.reset(token)
 
 
 def example(stock: Function) -> MaskLoss:
@@ -190,6 +195,12 @@ class _OfImage(MaskLoss):
 
     def stock(self, prototypes: Tensor, weights: Tensor, image: _Image) -> Any:
         return self.method(image.loss, image.masks, weights, prototypes, image.boxes, image.areas)
+
+    def in_pieces(self, stock: Function, scratch: int, *args: Any) -> Tensor:
+        is_probe = args[2].loss is not self.loss
+        if _errors.get() == [] and not is_probe:  # `retry` starts again from the first image
+            raise RuntimeError(f"{self.describe(*args)} ran out of memory")
+        return super().in_pieces(stock, scratch, *args)
 
     def pieces(self, stock: Function, most: int, _: Tensor, image: _Image) -> Iterator[Piece]:
         def share(run: slice, prototypes: Tensor, weights: Tensor) -> Any:

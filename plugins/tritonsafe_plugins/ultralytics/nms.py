@@ -29,7 +29,7 @@ _MATRICES = 6
 #: large enough to cover its launches, and ours is used from this much of stock's memory. The last
 #: three are not tuned on a GPU.
 _CPU_TILE, _CPU_BLOCK = 128, 2**16
-_GPU_TILE, _GPU_BLOCK, _GPU_FROM_BYTES = 1024, 2**22, 1.4e9
+_GPU_TILE, _GPU_BLOCK, _GPU_FROM_BYTES = 2048, 2**23, 1.4e9
 
 
 def nms(stock: Function, boxes: Any, scores: Any, threshold: Any, *rest: Any, **extra: Any) -> Any:
@@ -161,7 +161,7 @@ class _Nms(Substitute):
         return order[torch.from_numpy(is_kept.nonzero()[0]).to(order.device)]
 
     def _sizes(self, boxes: Tensor) -> tuple[int, int]:
-        most = self.scratch // (8 * (_MATRICES + 1))
+        most = self.scratch // (boxes.element_size() * (_MATRICES + 1))
         if boxes.device.type == "cpu":
             return _CPU_TILE, min(_CPU_BLOCK * torch.get_num_threads(), most)
         return _GPU_TILE, min(_GPU_BLOCK, most)
