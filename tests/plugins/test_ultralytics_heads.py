@@ -37,7 +37,9 @@ def newest():
 
 @pytest.fixture(scope="module")
 def on_a_gpu():
-    return processes.run_scenario("ultralytics_heads", *ON_A_GPU, TEST_GPU="no kernels")
+    return processes.run_scenario(
+        "ultralytics_heads", *ON_A_GPU, TEST_GPU="no kernels", TRITONSAFE_SCRATCH_MB=64
+    )
 
 
 @pytest.fixture(scope="module")

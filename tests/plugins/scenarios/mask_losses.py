@@ -6,6 +6,7 @@ import weakref
 
 import torch
 
+from plugins.scenarios.common import attempt
 from support import memory, pretend_gpu
 
 #: Freed tensors go back to the system, so a cap means the same whatever ran before it. Huge pages
@@ -47,6 +48,10 @@ def every_use(function, inputs):
         loss = function(*(x.bfloat16() for x in inputs))
     found["autocast"] = loss.detach(), *torch.autograd.grad(loss, inputs)
     found["frozen"] = step(lambda x: function(inputs[0].detach(), x), inputs[1:])
+    (first,) = torch.autograd.grad(function(*inputs), inputs[1], create_graph=True)
+    found["second derivative"] = torch.autograd.grad(first.square().sum(), inputs[0])
+    # With torch 2.1, stock RTMDet-Ins cannot be transformed either.
+    found["torch.func"] = attempt(torch.func.grad(function), *(x.detach() for x in inputs))
     with torch.inference_mode():
         found["validation"] = function(*inputs).item()
     return found

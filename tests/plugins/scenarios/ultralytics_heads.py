@@ -110,14 +110,14 @@ def case_nms_costs():
 
 
 def case_nms_short_of_memory():
-    scene = rotated_boxes.clustered(2000, 300)
+    scene = rotated_boxes.clustered(2200, 300)
     api.nms(*rotated_boxes.scattered(COUNT), 0.7)
     with pretend_gpu.counting(largest=15 * 10**6):
         return api.nms(*scene, 0.7)
 
 
 def case_nms_with_room():
-    return api.nms(*rotated_boxes.clustered(2000, 300), 0.7)
+    return api.nms(*rotated_boxes.clustered(2200, 300), 0.7)
 
 
 def case_masks_that_fit():
