@@ -19,8 +19,8 @@ pytestmark = [
 def runs():
     run = partial(processes.run_scenario, "rtmdet_masks", **ALLOCATOR)
     both = ["masks_that_fit", "masks_costs", "whole_model_under_a_cap", "1000_masks_under_a_cap"]
-    both += ["own_weight_runs_short", "own_weight"]
-    stock = run("two_ranks", *both, "whole_model", TRITONSAFE_DISABLE=1)
+    both += ["own_weight_runs_short", "own_weight", "whole_model"]
+    stock = run("two_ranks", *both, TRITONSAFE_DISABLE=1)
     return stock, run("one_rank_runs_short", *both)
 
 
@@ -28,6 +28,7 @@ def test_a_loss_that_fits_has_stocks_bits(runs):
     stock, patched = (run["masks_that_fit"] for run in runs)
     assert patched.value.pop("is watched") and not stock.value.pop("is watched")
     assert_unchanged(stock, patched)
+    assert_unchanged(*(run["whole_model"] for run in runs))
 
 
 def test_a_loss_that_fits_costs_a_gpu_next_to_nothing(runs):

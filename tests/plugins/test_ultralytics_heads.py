@@ -25,7 +25,7 @@ def _stock_and_patched(both, references):
 @pytest.fixture(scope="module")
 def runs():
     both = ["masks_that_fit", *MIXED, "whole_loss_under_a_cap", "has_nms", *NMS, "nms_for_export"]
-    return _stock_and_patched(both, ["mixed_masks", "whole_loss"])
+    return _stock_and_patched([*both, "whole_loss"], ["mixed_masks"])
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +79,7 @@ def test_a_mask_loss_that_fits_has_stocks_bits(runs):
     assert patched.value.pop("is watched") and not stock.value.pop("is watched")
     assert_unchanged(stock, patched)
     assert patched.value["freed"]
+    assert_unchanged(*(run["whole_loss"] for run in runs))
 
 
 @pytest.mark.parametrize("case", MIXED)
@@ -151,6 +152,7 @@ def test_forks_of_nms_are_rescued_where_that_is_right(forks):
         "by distance": "used tritonsafe's own code",
         "own rule": "ran the stock code in pieces",
         "greedy": "nothing",
+        "inline IoU": "ran the stock code in pieces",
     }
 
 

@@ -134,7 +134,7 @@ class _Nms(Substitute):
         odd[5, 2], odd[60, 2:4], odd[11, 0] = 0, 1e-3, math.nan
         yield odd, scores, 0.3
         pair = boxes[[290, 291]]
-        overlap = self.iou(pair, pair)[0, 1].item()
+        overlap = self.iou(pair, pair)[0, 1].item() if self.iou else 0.1  # a fork may have none
         for threshold in (overlap, overlap * 0.99, overlap * 1.01):
             yield pair, scores[:2].flip(0), threshold
 

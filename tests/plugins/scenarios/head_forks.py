@@ -102,6 +102,13 @@ def fast_nms(boxes, scores, iou_threshold, iou_func):
         with mutation.installed(*api.NMS, f"{start}    {end}", tempfile.mkdtemp(dir=".")):
             _repatch()
             found[name] = _rescue(lambda: api.nms(boxes, scores, 0.5))
+    inline = start.replace(", iou_func", "").replace(
+        "iou_func(boxes[order], boxes[order])", "(sizes[:, None] - sizes).abs().add(1).reciprocal()"
+    )
+    with mutation.installed(*api.NMS, f"{inline}    return order[~hits.any(0)]", "."):
+        _repatch()
+        with mock.patch.object(api.suppression, "batch_probiou", None):
+            found["inline IoU"] = _rescue(lambda: getattr(*api.NMS)(boxes, scores, 0.9))
     _repatch()
     return found
 
