@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 from typing import Sequence
@@ -18,9 +19,14 @@ def folder_key(path: str) -> str:
 _STANDARD_LIBRARY = folder_key(os.path.dirname(os.__file__))
 
 
+#: Every import asks, and resolving a path costs a system call for each of its parts.
+_known_folder_key = functools.lru_cache(maxsize=None)(folder_key)
+
+
 def is_in_tree(path: str, root: str) -> bool:
     """Whether a file is the project's own. An environment inside its folder is not."""
-    path = folder_key(path)
+    is_plain = os.path.isabs(path) and not os.path.islink(path)
+    path = _known_folder_key(os.path.dirname(path)) if is_plain else folder_key(path)
     inside = set(path[len(root) :].split(os.sep))
     return (
         path.startswith(root)

@@ -54,6 +54,9 @@ def framework_versions() -> dict[str, str]:
         "super-gradients",
         "yolox",
         "pixeltable-yolox",
+        "segment-anything",
+        "segment-anything-py",
+        "SAM-2",
     )
     installed = {d.metadata["Name"]: d.version for d in importlib.metadata.distributions()}
     return {name: installed[name] for name in names if name in installed}
