@@ -79,6 +79,22 @@ def test_another_projects_utils_is_untouched(tmp_path):
     )
 
 
+def test_status_runs_no_more_of_another_project_than_its_package(tmp_path):
+    def states(folder):
+        shown = processes.python(
+            "-m", "tritonsafe", "status", "--json", cwd=folder, TRITONSAFE_DISABLE="torchvision"
+        )
+        (plugin,) = (x for x in json.loads(shown.stdout)["plugins"] if x["name"] == "yolov5")
+        return {patch["target"]: patch["state"] for patch in plugin["patches"]}
+
+    processes.write(tmp_path, {"utils/__init__.py": "", "utils/plots.py": "open('ran', 'w')"})
+    assert (
+        set(states(tmp_path).values()) == {"skipped", "absent"} and not (tmp_path / "ran").exists()
+    )
+    found = states(STAND_IN)
+    assert found["utils:*"] == found["utils.loss:ComputeLossOTA.build_targets"] == "applied"
+
+
 def test_a_second_utils_in_the_same_process_is_untouched(tmp_path):
     """torch.hub loads YOLO, and the program then puts its own package back."""
     processes.write(

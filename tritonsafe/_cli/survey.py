@@ -59,6 +59,8 @@ def completed(plugin: dict[str, Any]) -> dict[str, Any]:
         module = _module(patch)
         if module in errors:
             patch.update(state="broken", detail=f"its module cannot be imported: {errors[module]}")
+        elif patch["state"] == "waiting" and module in present:
+            patch.update(state="skipped", detail="the project is not the one that the plugin knows")
         elif patch["state"] == "waiting":
             patch.update(state="absent", detail=f"there is no module {module}")
     return plugin
@@ -68,14 +70,18 @@ def _in_child(search_path: list[str], output: str, name: str, modules: list[str]
     sys.path[:] = search_path
     activation.activate()
     errors = {}
-    for module in modules:
+    patches = [p for live in activation.plugins or () if live.name == name for p in live.patches]
+    # A whole package goes first. If it is another project's, no more of that project is run.
+    whole = {patch.module: patch for patch in patches if patch.qualname == "*"}
+    for module in sorted(modules, key=lambda module: module not in whole):
         try:
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
             errors[module] = summary(error)
-    for live in activation.plugins or ():
-        for patch in live.patches if live.name == name else ():
-            patch.find_tier()
+        if module in whole and whole[module].state != "applied":
+            break
+    for patch in patches:
+        patch.find_tier()
     plugin = next(plugin for plugin in status()["plugins"] if plugin["name"] == name)
     with open(output, "w", encoding="utf-8") as file:
         json.dump([plugin, errors], file)
