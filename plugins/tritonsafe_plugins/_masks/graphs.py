@@ -23,6 +23,6 @@ def other_leaves(loss: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    """Old torch has no exception type for this, and the CPU allocator still has none."""
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    """The phrases are the core's, which a plugin cannot import."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "cannot allocate")
     return any(phrase in str(error) for phrase in phrases)
