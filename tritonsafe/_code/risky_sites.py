@@ -160,9 +160,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         callee, name = node.func, called_name(node)
         name = self._methods_kept.get(name, name)
-        sources = (
-            sources_of_sizes(node, self._scope) if name in RESHAPES else ""
-        )  # before the rewrite
+        # The sizes are read before they are rewritten.
+        sources = sources_of_sizes(node, self._scope) if name in RESHAPES else ""
         self.generic_visit(node)
         if not _is_risky(name, node):
             return node

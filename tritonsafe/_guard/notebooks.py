@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import ast
 import copy
-import functools
 import sys
-from typing import Any
+from typing import Any, Callable
 
-from tritonsafe import _boot
 from tritonsafe._code import risky_sites, source
 from tritonsafe._errors import Mismatch
 from tritonsafe._guard import modules, numba_support
+from tritonsafe._guard.wrapping import Wrapping
 from tritonsafe._reporting import log
 
 _MODULE = "IPython.core.interactiveshell"
-
-_is_on = False
 
 
 def current_shell() -> Any:
@@ -25,31 +22,23 @@ def current_shell() -> Any:
     return kind.instance() if kind and kind.initialized() else None
 
 
-def _hook_compiler(module: Any) -> None:
-    """IPython compiles a cell one statement at a time, with an instance of this class."""
-    compiler = module.CachingCompiler
-    stock_call = compiler.__call__
-    if getattr(stock_call, "is_ours", False):
-        return
-
-    @functools.wraps(stock_call)
-    def call(self: Any, tree: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
-        stock, shell = stock_call(self, tree, filename, *args, **kwargs), current_shell()
-        if not (_is_on and shell and isinstance(tree, ast.AST)):
-            return stock
-        try:
-            tree = copy.deepcopy(tree)
-            risky_sites.rewrite_sites(tree, filename)
-            with source.quietly():
-                guarded = stock_call(self, tree, filename, *args, **kwargs)
-        except (Mismatch, RecursionError) as error:
-            log.warn(f"a cell is not guarded: {error}")
-            return stock
-        _prepare(shell)
-        return source.remembered(stock, guarded)
-
-    call.is_ours = True  # type: ignore[attr-defined]
-    compiler.__call__ = call
+def _compile(
+    compile_: Callable[..., Any], compiler: Any, tree: Any, filename: str, *args: Any, **kwargs: Any
+) -> Any:
+    """IPython compiles a cell one statement at a time."""
+    stock, shell = compile_(compiler, tree, filename, *args, **kwargs), current_shell()
+    if not (shell and isinstance(tree, ast.AST)):
+        return stock
+    try:
+        tree = copy.deepcopy(tree)
+        risky_sites.rewrite_sites(tree, filename)
+        with source.quietly():
+            guarded = compile_(compiler, tree, filename, *args, **kwargs)
+    except (Mismatch, RecursionError) as error:
+        log.warn(f"a cell is not guarded: {error}")
+        return stock
+    _prepare(shell)
+    return source.remembered(stock, guarded)
 
 
 def _prepare(shell: Any) -> None:
@@ -62,15 +51,10 @@ def _prepare(shell: Any) -> None:
     modules.guarded.add("__main__")
 
 
+_wrapping = Wrapping(f"{_MODULE}:CachingCompiler.__call__", _compile)
+stop = _wrapping.stop
+
+
 def start() -> None:
-    global _is_on
-    if not _is_on:
-        _is_on = True
-        numba_support.start()
-        _boot.watch(_MODULE, _hook_compiler)
-
-
-def stop() -> None:
-    global _is_on
-    _is_on = False
-    _boot.unwatch(_MODULE, _hook_compiler)
+    numba_support.start()
+    _wrapping.start()
