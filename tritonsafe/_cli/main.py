@@ -16,6 +16,7 @@ _KILLED_BY_SIGPIPE = 141
 
 _COMMANDS = {
     "status": "show versions, each op's backend, and each patch with why it is applied or not",
+    "scan": "read a data set's labels, and say what training will meet",
     "demo": "run stock torch beside tritonsafe on batches that end training runs",
     "run": "run a script, a module or a command with its own code under the guard",
     "selftest": "check every kernel against torch on this device",
@@ -68,10 +69,10 @@ def _run_command(argv: list[str]) -> int:
             print(f"tritonsafe: error: {problem}", file=sys.stderr)
         return 2
     command: Any
-    if name == "bench":
+    if name in ("bench", "scan"):
         found = [entry for entry in discovery.entries("tritonsafe.commands") if entry.name == name]
         if not found:
-            sys.exit("tritonsafe: error: bench needs the installed package: run `pip install .`")
+            sys.exit(f"tritonsafe: error: {name} needs the package installed: run `pip install .`")
         command = found[0].load()
     else:
         command = importlib.import_module(f"tritonsafe._cli.{name}").main

@@ -1,0 +1,1 @@
+"""`tritonsafe scan`: what training will meet in a data set. It does not import torch."""
