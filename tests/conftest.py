@@ -127,7 +127,7 @@ def _clean_slate(monkeypatch):
     """No test sees another's repairs, warnings or disabled kernels."""
     from tritonsafe._guard.empty_step import watch
     from tritonsafe._ops.table import OPS
-    from tritonsafe._reporting import labels, log, repairs
+    from tritonsafe._reporting import images, labels, log, repairs
 
     rows = {op: (list(op.others), op.is_extended) for op in OPS.values()}
     yield
@@ -135,6 +135,7 @@ def _clean_slate(monkeypatch):
     repairs._forget()
     log._already_warned.clear()
     labels._empty_runs.clear()
+    images._named.clear()
     for op, (op.others, op.is_extended) in rows.items():
         for other in op.others:
             other.faults = {device: None for device, fault in other.faults.items() if not fault}

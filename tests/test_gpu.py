@@ -6,6 +6,7 @@ import torch
 import tritonsafe
 from support import matching
 from support.compare import assert_same
+from tritonsafe._dispatch import headroom
 
 pytestmark = pytest.mark.needs("cuda", "triton")
 
@@ -86,3 +87,12 @@ def test_a_cuda_graph_replays_on_new_values():
     boxes.copy_(matching.random_boxes(20, 256, seed=1))
     graph.replay()
     assert_same(recorded, step())
+
+
+def test_the_free_memory_counts_torchs_cache_and_not_its_tensors():
+    device = torch.device("cuda", 0)
+    before = headroom._free_bytes(device)
+    ballast = torch.empty(2**30, dtype=torch.uint8, device=device)
+    assert before - headroom._free_bytes(device) == pytest.approx(2**30, rel=0.1)
+    del ballast
+    assert abs(before - headroom._free_bytes(device)) < 2**27

@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     rank: int | None = None
     #: A folder, or whether to use the usual one.
     cache: bool | str = True
+    quiet: bool = False
 
     @property
     def scratch(self) -> int:
@@ -94,6 +95,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "report": _folder,
     "rank": _rank,
     "cache": _cache,
+    "quiet": _flag,
 }
 
 

@@ -70,6 +70,9 @@ class Matching(Substitute):
     def describe(self, boxes: Tensor, anchors: Tensor, *_: Any) -> str:
         return f"{len(boxes):,} boxes x {len(anchors):,} anchors"
 
+    def box_count(self, boxes: Tensor, *_: Any) -> int:
+        return len(boxes)
+
     def probes(self) -> Iterable[Sequence[Any]]:
         return _probes.matching(self.settings(), self.pad, self.columns)
 
@@ -147,7 +150,7 @@ def in_row_chunks(stock: Callable[..., None], *args: Any) -> None:
         return stock(*args)
     if matrix.numel() >= INT_MAX:
         detail = f"the matrix, {tuple(matrix.shape)}, has over INT_MAX elements; took it in pieces"
-        report_repair("nonzero", detail)
+        report_repair("nonzero", detail, boxes=len(matrix))
 
     def in_pieces(size: int) -> None:
         for rows in matrix.split(max(1, size // matrix.shape[1])):
@@ -163,5 +166,5 @@ def in_row_chunks(stock: Callable[..., None], *args: Any) -> None:
             detail = (
                 f"the matrix, {tuple(matrix.shape)}, ran out of memory; took it in small pieces"
             )
-            report_repair("nonzero", detail, error)
+            report_repair("nonzero", detail, error, boxes=len(matrix))
     in_pieces(_SMALL_PIECE)

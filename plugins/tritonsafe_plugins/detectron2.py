@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import math
 from functools import partial
 from typing import Any, Callable
@@ -13,7 +14,7 @@ from torch import Tensor
 import tritonsafe
 from tritonsafe import Fuse, Plugin, Replace
 from tritonsafe.plugin import Mismatch, count_boxes, expect, report_repair
-from tritonsafe_plugins import _matching
+from tritonsafe_plugins import _batches, _logs, _matching
 
 #: Every version from 2019 on.
 _KNOWN = {
@@ -106,6 +107,18 @@ def _fuse(target: str, iou: str, matcher: str) -> Fuse:
     )
 
 
+def _images(boxes: float) -> list[_batches.Image]:
+    for (inputs,) in _batches.variables("batched_inputs"):
+        names = (x.get("file_name") or _batches.by_id(x["image_id"]) for x in inputs)
+        return _batches.about(boxes, list(zip(names, (len(x["instances"]) for x in inputs))))
+    return []
+
+
+def _log(record: logging.LogRecord) -> bool:
+    _logs.write_to_files(_logs.handlers("detectron2"), record)
+    return False
+
+
 plugin = Plugin(
     "detectron2",
     [
@@ -148,4 +161,6 @@ plugin = Plugin(
             under_compile="break",
         ),
     ],
+    images=_images,
+    log=_log,
 )

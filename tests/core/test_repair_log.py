@@ -137,3 +137,20 @@ def test_labels_that_look_faulty(capsys):
         count_boxes(count)
     empty, crowd = capsys.readouterr().err.splitlines()
     assert "200 inputs in a row" in empty and "20,000 boxes" in crowd
+
+
+RELEASED_FIELDS = {"version", "rank", "pid", "op", "file", "line", "detail", "count"}
+
+
+def test_label_warnings_are_in_the_report_and_are_no_repairs(configure, tmp_path, capsys):
+    configure(report=tmp_path, on_repair="raise")
+    for count in [0] * 200 + [20_000]:
+        count_boxes(count, "a.jpg")
+    (path,) = tmp_path.iterdir()
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    assert all(line.keys() == {*RELEASED_FIELDS, "kind", "images"} for line in lines)
+    assert [(x["version"], x["kind"], x["op"], x["count"], x["images"]) for x in lines] == [
+        (1, "warning", "empty_labels", 1, []),
+        (1, "warning", "crowded_labels", 1, [{"name": "a.jpg", "boxes": 20_000}]),
+    ]
+    assert tritonsafe.repairs() == []

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import tritonsafe
-from support import pretend_gpu, processes
+from support import memory, pretend_gpu, processes
 from support.compare import assert_same, text_of
-from tritonsafe._dispatch import host_memory
+from tritonsafe._dispatch import headroom, host_memory
 from tritonsafe.plugin import Mismatch, Substitute
 
 SOURCE = '''
@@ -182,6 +182,48 @@ def test_on_a_cpu_the_estimate_decides(kind, framework, changes, ways, monkeypat
     monkeypatch.setattr(host_memory, "has_room", lambda size: size < 10_000)
     assert run(kind(framework(*changes))) == ways
     assert "which is more than is free" in tritonsafe.repairs()[0]["detail"]
+
+
+@pytest.fixture
+def afresh():
+    headroom._free_in_second.cache_clear()
+    yield
+    headroom._free_in_second.cache_clear()
+
+
+@pytest.mark.parametrize(("free", "repairs"), [(32_001, 0), (31_999, 1)])
+def test_a_small_call_that_would_not_have_fitted_is_a_rescue(
+    kind, framework, afresh, monkeypatch, free, repairs
+):
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: free)
+    assert run(kind(framework())) == ["ours"]
+    assert [repair["kind"] for repair in tritonsafe.repairs()] == ["rescue"] * repairs
+
+
+@pytest.mark.parametrize(
+    ("free", "cached", "share", "repairs"),
+    [(20_000, 13_000, 1, 0), (20_000, 11_000, 1, 1), (500_000, 0, 0.13, 1), (500_000, 0, 0.14, 0)],
+)
+def test_on_a_gpu_too(kind, framework, afresh, monkeypatch, free, cached, share, repairs):
+    """The call needs 32,000 bytes, and 100,000 of the GPU's million are in use."""
+    for name, value in {
+        "mem_get_info": (free, 10**6),
+        "memory_reserved": 100_000 + cached,
+        "memory_allocated": 100_000,
+        "get_per_process_memory_fraction": share,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value, raising=False)
+    with pretend_gpu.pretending():
+        assert run(kind(framework())) == ["ours"]
+    assert len(tritonsafe.repairs()) == repairs
+
+
+@pytest.mark.needs("linux")
+def test_a_limit_on_address_space_counts():
+    cpu = torch.device("cpu")
+    with memory.address_space_limit(10**8):
+        assert headroom.has_room(5e7, cpu) and not headroom.has_room(2e8, cpu)
+    assert headroom.has_room(2e8, cpu)
 
 
 def test_what_has_no_right_answer_keeps_its_error(kind, framework, configure):

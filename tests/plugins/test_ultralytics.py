@@ -30,7 +30,8 @@ def test_yolo_train_gets_through_15000_boxes_under_a_cap_that_stops_stock(runs):
     stock, patched = (run["command_under_a_cap"] for run in runs)
     assert "can't allocate memory" in stock.error and "tal.py" in stock.trace
     assert patched.value is True, patched.trace
-    assert "one image has 15,000 boxes" in runs[1].log
+    assert runs[1].output.count("faulty.png (15,000 boxes)") == 1
+    assert "calm.png (" not in runs[1].log
 
 
 @pytest.fixture(scope="module")

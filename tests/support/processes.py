@@ -75,7 +75,9 @@ class Run(NamedTuple):
     """The outcomes of a scenario's cases, by name. See `support.scenario`."""
 
     outcomes: dict
+    #: Both streams, and stdout alone.
     log: str
+    output: str
 
     def __getitem__(self, name):
         return self.outcomes[name]
@@ -85,7 +87,7 @@ def run_scenario(module, *cases, **variables):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "outcomes.pickle")
         done = python("-m", "support.scenario", module, path, *cases, cwd=folder, **variables)
-        return Run(pickle.loads(path.read_bytes()), done.stdout + done.stderr)
+        return Run(pickle.loads(path.read_bytes()), done.stdout + done.stderr, done.stdout)
 
 
 def stock_and_patched(module, *cases, **variables):

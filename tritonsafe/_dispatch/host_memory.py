@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import re
+import sys
 import time
 from pathlib import Path
 from typing import Iterator
@@ -38,6 +39,21 @@ def free_bytes() -> float:
         return min([machine or math.inf, *_free_in_control_groups()])
     except OSError:
         return math.inf
+
+
+def free_address_space() -> float:
+    """What `ulimit -v` and `ulimit -d` leave. Past it an allocation raises, so trying is safe."""
+    if sys.platform != "linux":
+        return math.inf
+    import resource
+
+    free = math.inf
+    for kind, field in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            with contextlib.suppress(OSError):
+                used = _total(_PROC / "self" / "status", rf"^{field}:\s*(\d+)") * 1024
+                free = min(free, most - used)
+    return free
 
 
 def _total(file: Path, pattern: str) -> int:

@@ -121,7 +121,8 @@ def _run_compiled(
 ) -> Any:
     if len(boxes) * len(anchors) >= 2**31 - 1:  # a plugin cannot log this from inside a graph
         sizes = f"{len(boxes):,} boxes x {len(anchors):,} anchors"
-        report_repair("match_boxes", f"{sizes} in compiled code; matched them without the matrix")
+        detail = f"{sizes} in compiled code; matched them without the matrix"
+        report_repair("match_boxes", detail, boxes=len(boxes))
     return tuple(_dispatch(boxes, anchors, _options_from_arguments(rules, *rest), backend))
 
 

@@ -10,9 +10,10 @@ from tritonsafe._code import changes, discovery
 from tritonsafe._errors import summary
 from tritonsafe._guard import last_words, switch
 from tritonsafe._guard.empty_step import hooks as empty_step_hooks
-from tritonsafe._patches.lifecycle import LivePlugin
+from tritonsafe._patches.announcement import announce
+from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
 from tritonsafe._patches.types import Plugin
-from tritonsafe._reporting import log
+from tritonsafe._reporting import images, log
 
 #: None while inactive.
 plugins: list[LivePlugin] | None = None
@@ -60,7 +61,25 @@ def _load(entry: discovery.Entry, live: LivePlugin, among: list[LivePlugin]) -> 
         if entry.name.lower() not in disabled:
             live.fail(f"loading {entry.module} raised {summary(error)}")
     else:
-        live.start(plugin, disabled)
+        if plugin.name.lower() not in disabled:
+            images.finders += filter(None, [plugin.images])
+            log.framework_logs += filter(None, [plugin.log])
+        live.start(plugin, disabled, _announce)
+
+
+def _announce(running: LivePatch) -> None:
+    """torch's own plugin runs in every program that has a DataLoader, and protects nothing."""
+    protected = {
+        plugin.name: [
+            patch.module if patch.qualname == "*" else patch.qualname.partition(".")[0]
+            for patch in sorted(plugin.patches, key=lambda patch: patch is not running)
+            if patch.state == "applied"
+        ]
+        for plugin in plugins or ()
+        if plugin.name != "torch"
+    }
+    if running.plugin.name in protected:
+        announce(running.plugin.name, protected)
 
 
 def deactivate() -> None:
@@ -71,6 +90,8 @@ def deactivate() -> None:
         stopping, plugins = plugins or [], None
     for plugin in stopping:
         plugin.stop("disabled", "by deactivate()")
+    images.finders.clear()
+    log.framework_logs.clear()
     switch.stop()
     last_words.stop()
     empty_step_hooks.forget()

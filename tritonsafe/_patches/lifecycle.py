@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+from functools import partial
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, Callable
 
 from tritonsafe import _boot
 from tritonsafe._code import changes
@@ -65,6 +66,8 @@ class LivePatch:
             else:
                 self._apply(self._find(module))
             self.state, self.detail = "applied", ""
+            if self.qualname == "*":  # the guard counts no calls, and the package is now running
+                self.usage.begin()
         except Mismatch as mismatch:
             self.state, self.detail = "skipped", str(mismatch)
         except Exception as error:
@@ -135,13 +138,16 @@ class LivePlugin:
         self.patches: list[LivePatch] = []
         self.fault: str | None = None
 
-    def start(self, plugin: Plugin, disabled: tuple[str, ...]) -> None:
+    def start(
+        self, plugin: Plugin, disabled: tuple[str, ...], on_first_call: Callable[[LivePatch], None]
+    ) -> None:
         self.name, self.plugin = plugin.name, plugin
         self.patches = [LivePatch(patch, self) for patch in plugin.patches]
         for patch in self.patches:
             if patch.names & set(disabled):
                 patch.stop("disabled", "by TRITONSAFE_DISABLE")
             elif self.fault is None:
+                patch.usage.on_first_call = partial(on_first_call, patch)
                 patch.start()
 
     def stop(self, state: str, detail: str) -> None:

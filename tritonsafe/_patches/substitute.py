@@ -15,12 +15,12 @@ from torch import Tensor
 
 from tritonsafe import _settings
 from tritonsafe._code.fingerprint import unknown_code
-from tritonsafe._dispatch import host_memory, random_state, verification
+from tritonsafe._dispatch import headroom, host_memory, random_state, verification
 from tritonsafe._dispatch.modes import has_plain_arithmetic
 from tritonsafe._errors import Mismatch, RequestedError, add_note, summary
 from tritonsafe._patches.usage import PatchCall, Usage, current_call
-from tritonsafe._reporting import log
-from tritonsafe._reporting.repairs import report_repair
+from tritonsafe._reporting import images, log
+from tritonsafe._reporting.repairs import call_site, record_repair
 from tritonsafe_kernels.memory import is_out_of_memory
 
 Function = Callable[..., Any]
@@ -94,6 +94,13 @@ class Substitute(abc.ABC):
     def describe(self, *args: Any, **_: Any) -> str:
         """The size of the call, for the log."""
         return " and ".join(str(tuple(x.shape)) for x in args if isinstance(x, Tensor))
+
+    def box_count(self, *args: Any, **_: Any) -> float:
+        """The labelled boxes in the call's fullest image, by which a rescue finds its name.
+
+        It is `math.inf` for the fullest image of the batch, and 0 if labels play no part.
+        """
+        return 0
 
     @property
     def scratch(self) -> int:
@@ -243,9 +250,10 @@ class _Call:
     def _run_large(self, needs: float) -> Any:
         fits = self._fits(needs)
         if self.is_fast and (not fits or self._is_better()):
+            is_saved = not (fits and headroom.has_room(needs, self._tensor.device))
             result = self._run_fast(needs)
             if "ours" not in self.refusals:
-                return result if fits else self._reported(result, "ours", needs, None)
+                return self._reported(result, "ours", needs, None) if is_saved else result
         if not fits:
             return self._rescue(needs, None)
         try:
@@ -283,6 +291,8 @@ class _Call:
                 return self._reported(result, way, needs, error)
         reasons = "; ".join(dict.fromkeys(self.refusals.values()))
         message = f"{substitute.describe(*self.args)} cannot be rescued: {reasons}"
+        if boxes := substitute.box_count(*self.args):
+            message += images.listed(images.find(boxes))
         if error is not None:
             add_note(error, message)
             raise error
@@ -336,11 +346,12 @@ class _Call:
         elif needs == math.inf:
             cause = "are past the stock code's limit"
         else:
-            cause = f"need about {needs / 1e9:,.1f} GB, which is more than is free"
+            size = f"{needs / 1e9:,.1f} GB" if needs >= 1e9 else f"{math.ceil(needs / 1e6)} MB"
+            cause = f"need about {size}, which is more than is free"
         done = "used tritonsafe's own code" if way == "ours" else "ran the stock code in pieces"
-        report_repair(
-            self.substitute.op, f"{self.substitute.describe(*self.args)} {cause}; {done}", error
-        )
+        detail = f"{self.substitute.describe(*self.args)} {cause}; {done}"
+        boxes = self.substitute.box_count(*self.args)
+        record_repair(self.substitute.op, detail, call_site(), error, boxes=boxes, is_rescue=True)
         self.patch.was_left_to_stock = False
         return result
 

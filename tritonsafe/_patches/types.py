@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import logging
 import re
 from dataclasses import dataclass
-from typing import Any, Callable, Literal, Mapping, Optional, Sequence, get_args
+from typing import Any, Callable, Iterable, Literal, Mapping, Optional, Sequence, get_args
 
 #: Given the stock function or class: why it is not the code that the patch expects, or None.
 Check = Callable[[Any], Optional[str]]
@@ -107,6 +108,11 @@ class Plugin:
     patches: Sequence[Patch]
     #: For `status`: what is wrong with the installed codebase and how to mend it, or None.
     diagnose: Callable[[], str | None] | None = None
+    #: For a rescue or a label warning: given a number of boxes, the name and the count of each
+    #: image in the running batch that has about that many.
+    images: Callable[[float], Iterable[tuple[str, int]]] | None = None
+    #: Writes a message to the codebase's own log, and says whether that shows on the terminal.
+    log: Callable[[logging.LogRecord], bool] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w.-]+", self.name):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import Any, Callable
 
 from tritonsafe._dispatch.modes import called_by_framework, how_to_run, is_capturing
 from tritonsafe._errors import summary
@@ -22,11 +22,17 @@ class Usage:
         self.mismatch: str | None = None
         #: "fast" or "rescue", if it has a `Substitute` and that has had a large call or a survey.
         self.tier: str | None = None
+        self.on_first_call: Callable[[], None] | None = None
 
     def how_to_run(self) -> str:
         if self.under_compile == "stock":
             return "stock" if is_capturing() else "eager"
         return how_to_run(self.name, self.under_compile == "trace")
+
+    def begin(self) -> None:
+        first, self.on_first_call = self.on_first_call, None
+        if first:
+            first()
 
     def left_to_stock(self, reason: object) -> None:
         self.mismatch = f"some calls ran the stock code: {reason}"
@@ -54,6 +60,8 @@ class PatchCall:
         self.stock_calls: list[Any] = []
 
     def __enter__(self) -> PatchCall:
+        if self.usage.on_first_call:
+            self.usage.begin()
         self._outer, _current.call = _current.call, self
         called_by_framework.__enter__()
         return self

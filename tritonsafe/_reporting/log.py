@@ -10,13 +10,16 @@ import contextlib
 import logging
 import os
 import sys
-from typing import Iterator
+from typing import Callable, Iterator
 
 from tritonsafe import _boot, _settings
 
 _logger = logging.getLogger("tritonsafe")
 _already_warned: set[object] = set()
 _rank: int | None = None
+
+#: Each plugin's `Plugin.log`.
+framework_logs: list[Callable[[logging.LogRecord], bool]] = []
 
 
 class _CurrentStderr:
@@ -26,11 +29,23 @@ class _CurrentStderr:
         _boot.write_to_stderr(text)
 
 
+class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    """To each framework's log, and to stderr unless one of them has shown it on the terminal."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_shown = False
+        for write in framework_logs:
+            with contextlib.suppress(Exception):  # the message must still get out
+                is_shown |= bool(write(record))
+        if not is_shown:
+            super().emit(record)
+
+
 if not _logger.handlers:
-    _logger.addHandler(logging.StreamHandler(_CurrentStderr()))
+    _logger.addHandler(_Handler(_CurrentStderr()))
     _logger.propagate = False
 if _logger.level == logging.NOTSET:
-    _logger.setLevel(logging.WARNING)
+    _logger.setLevel(logging.INFO)
 
 
 def rank() -> int | None:
@@ -46,16 +61,31 @@ def rank() -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def warn(message: str) -> None:
+def _write(level: int, message: str) -> None:
     _logger.disabled = False  # logging.config switches off every logger that it is not told about
     number = rank()
+    where = "" if number is None else f" [rank {number}]"
     with contextlib.suppress(OSError, ValueError):  # another's handler, on a closed stream
-        _logger.warning("tritonsafe%s: %s", "" if number is None else f" [rank {number}]", message)
+        _logger.log(level, "tritonsafe%s: %s", where, message, extra={"tritonsafe_rank": number})
+
+
+def inform(message: str) -> None:
+    _write(logging.INFO, message)
+
+
+def warn(message: str) -> None:
+    _write(logging.WARNING, message)
+
+
+def is_new(key: object) -> bool:
+    """True the first time that it is given `key`."""
+    was_seen = key in _already_warned
+    _already_warned.add(key)
+    return not was_seen
 
 
 def warn_once(key: object, message: str) -> None:
-    if key not in _already_warned:
-        _already_warned.add(key)
+    if is_new(key):
         warn(message)
 
 

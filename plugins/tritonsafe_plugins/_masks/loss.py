@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import math
 from typing import Any, Callable, Iterable, NoReturn
 
 import torch
@@ -81,6 +82,9 @@ class MaskLoss(Substitute):
     def describe(self, features: Tensor, weights: Tensor, targets: Any) -> str:
         height, width = features.shape[-2:]
         return f"{sum(targets.counts):,} positives on {height} x {width} mask features"
+
+    def box_count(self, *_: Any) -> float:
+        return math.inf
 
     def in_pieces(self, stock: Callable[..., Tensor], scratch: int, *args: Any) -> Tensor:
         """Less than the scratch bound may be left, so pieces that fail are made smaller."""

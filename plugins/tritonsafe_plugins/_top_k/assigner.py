@@ -36,6 +36,9 @@ class Assigner(Substitute):
         batch = "".join(f"{count:,} image{'s' * (count != 1)} x " for count in images)
         return f"{batch}{boxes:,} boxes x {anchors:,} anchors"
 
+    def box_count(self, *args: Any) -> int:
+        return self.shape(*args)[-2]
+
     def is_quicker(self, *args: Any) -> bool:
         device = next(x.device for x in args if isinstance(x, Tensor))
         if device.type != "cuda":

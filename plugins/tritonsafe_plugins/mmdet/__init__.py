@@ -6,7 +6,7 @@ from tritonsafe import Guard, Intercept, Plugin, Replace
 from tritonsafe.plugin import expect
 from tritonsafe_plugins._masks.loss import TOO_LARGE
 from tritonsafe_plugins._top_k.assigner import CROWDED
-from tritonsafe_plugins.mmdet import dynamic_k, empty, fcos, fixed_k, masks, max_iou
+from tritonsafe_plugins.mmdet import dynamic_k, empty, fcos, fixed_k, masks, max_iou, run
 from tritonsafe_plugins.mmdet.assigning import Assigning
 from tritonsafe_plugins.mmdet.environment import diagnose
 
@@ -123,4 +123,4 @@ _BOTH = [
     ),
 ]
 
-plugin = Plugin("mmdet", [*_V3, *_V2, *_BOTH], diagnose)
+plugin = Plugin("mmdet", [*_V3, *_V2, *_BOTH], diagnose, images=run.images, log=run.log)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tritonsafe import Fuse, Plugin, Replace
 from tritonsafe.plugin import count_boxes, expect
-from tritonsafe_plugins import _matching
+from tritonsafe_plugins import _batches, _matching
 from tritonsafe_plugins._top_k.assigner import CROWDED
 from tritonsafe_plugins.torchvision import fcos, nms
 
@@ -85,6 +85,16 @@ def _count(stock: Callable[..., Any], transform: Any, images: Any, targets: Any)
     return stock(transform, images, targets)
 
 
+def _images(boxes: float) -> list[_batches.Image]:
+    for (targets,) in _batches.variables("targets"):
+        if isinstance(targets, (list, tuple)) and all(
+            isinstance(x, dict) and "image_id" in x for x in targets
+        ):
+            batch = [(_batches.by_id(x["image_id"]), x["boxes"].numel() // 4) for x in targets]
+            return _batches.about(boxes, batch)
+    return []
+
+
 def _example(stock: Any) -> _Matching:
     matchers, boxes = stock.__globals__["det_utils"], stock.__globals__["box_ops"]
     is_ssd = stock.__qualname__.startswith("SSD")
@@ -140,4 +150,5 @@ plugin = Plugin(
             expect(params="boxes scores idxs iou_threshold"),
         ),
     ],
+    images=_images,
 )

@@ -8,7 +8,7 @@ from tritonsafe import Plugin, Replace
 from tritonsafe.plugin import expect
 from tritonsafe_plugins._masks.loss import TOO_LARGE
 from tritonsafe_plugins._top_k.assigner import CROWDED, class_of, names_in, parameters_of
-from tritonsafe_plugins.ultralytics import assigner, masks, nms
+from tritonsafe_plugins.ultralytics import assigner, masks, nms, run
 
 _MATRIX = "its boxes x boxes matrix overflows memory, and is slow"
 
@@ -77,4 +77,6 @@ plugin = Plugin(
         *_masks_by_image("ultralytics.yolo.utils.loss:v8SegmentationLoss"),  # before 8.0.136
         *_masks_by_image("ultralytics.yolo.v8.segment.train:SegLoss"),  # before 8.0.111
     ],
+    images=run.images,
+    log=run.log,
 )

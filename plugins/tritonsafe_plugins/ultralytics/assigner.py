@@ -14,7 +14,7 @@ from tritonsafe.plugin import count_boxes, report_repair
 from tritonsafe_plugins._top_k import lists, probes, task_aligned
 from tritonsafe_plugins._top_k.assigner import Assigner, class_of, names_in, require_float32
 from tritonsafe_plugins._top_k.task_aligned import Pairs
-from tritonsafe_plugins.ultralytics import candidates, releases
+from tritonsafe_plugins.ultralytics import candidates, releases, run
 
 _STEPS = (
     "get_pos_mask",
@@ -36,6 +36,7 @@ def assign(stock: Any, assigner: Any, *args: Any, **extra: Any) -> Any:
     as_called = partial(stock, assigner, *args, **extra)
     if len(args) != 6 or not all(isinstance(x, Tensor) for x in args) or args[4].dim() != 3:
         return as_called()
+    run.check_data_set(assigner)
     count_boxes(args[4].shape[1])
     substitute = _TaskAligned(stock, assigner)
     return substitute(assigner, _Batch(*args, extra), args[0], as_called=as_called)
@@ -234,7 +235,8 @@ class _TaskAligned(Assigner):
             except RuntimeError as error:
                 if "memory" not in str(error):
                     raise
-        report_repair(self.op, f"the overlaps of {len(pairs.row):,} pairs were computed in pieces")
+        detail = f"the overlaps of {len(pairs.row):,} pairs were computed in pieces"
+        report_repair(self.op, detail, boxes=batch.shape[1])
         found, (images, count, anchors) = [], batch.shape
         step = max(1, self.scratch // (anchors * _IOU_BYTES))
         starts = [(image, start) for image in range(images) for start in range(0, count, step)]

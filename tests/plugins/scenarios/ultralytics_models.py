@@ -7,12 +7,11 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import torch
-from PIL import Image, ImageDraw
 from ultralytics import YOLO
 from ultralytics.cfg import get_cfg
 
+from plugins.scenarios import data_sets
 from plugins.scenarios.common import boxes_of, digest, train
 from support import crowds, memory
 
@@ -64,31 +63,9 @@ def case_segment():
     return _steps("yolo11n-seg.yaml")
 
 
-def _data_set(name, side, counts, sizes):
-    """Bright boxes of two colours. The last image is also the validation set."""
-    root = Path(name).resolve()
-    for folder in ("images", "labels"):
-        (root / folder).mkdir(parents=True)
-    for number, count in enumerate(counts):
-        chance = np.random.default_rng(number)
-        image, lines = Image.new("RGB", (side, side)), []
-        for label in chance.integers(2, size=count):
-            size = chance.uniform(*sizes, 2)
-            low = chance.uniform(0, side - size)
-            ImageDraw.Draw(image).rectangle([*low, *(low + size)], ("red", "cyan")[label], "white")
-            lines.append(" ".join(map(str, [label, *((low + size / 2) / side), *(size / side)])))
-        image.save(root / "images" / f"{number}.png")
-        (root / "labels" / f"{number}.txt").write_text("\n".join(lines))
-    (root / "val.txt").write_text(f"./images/{number}.png")
-    (root / "data.yaml").write_text(
-        f"path: {root}\ntrain: images\nval: val.txt\nnames: [red, cyan]"
-    )
-    return root / "data.yaml"
-
-
 def case_epochs():
     """With mosaics, and steps large enough that the model learns."""
-    data = _data_set("few", 160, [300, 0, 250, 280, 310, 40, 260, 9], (8, 30))
+    data = data_sets.yolo("few", 160, dict(enumerate([300, 0, 250, 280, 310, 40, 260, 9])), (8, 30))
     model, weights = YOLO("yolo11n.yaml"), []
     model.add_callback(
         "on_train_epoch_end", lambda run: weights.append(digest(run.model.parameters()))
@@ -100,7 +77,7 @@ def case_epochs():
 
 
 def case_command_under_a_cap():
-    data = _data_set("crowded", 640, [15_000, 3], (5, 12))
+    data = data_sets.yolo("crowded", 640, {"faulty": 15_000, "calm": 3}, (5, 12))
     settings = {"data": data, "model": "yolo11n.yaml", "epochs": 1, "batch": 2, **OFFLINE}
     settings.update(mosaic=0, scale=0, translate=0, project=Path("capped").resolve())
     argv = ["yolo", "train", *(f"{name}={value}" for name, value in settings.items())]

@@ -1,0 +1,47 @@
+"""Naming the images behind a rescue or a label warning. Nothing here runs on an ordinary step."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Callable, Iterable, NamedTuple, Sequence
+
+#: A process names this many in its log, and each line of its report holds as many.
+LIMIT = 20
+
+#: Each plugin's `Plugin.images`.
+finders: list[Callable[[float], Iterable[tuple[str, int]]]] = []
+
+_named: set[str] = set()
+
+
+class Image(NamedTuple):
+    name: str
+    boxes: int
+
+    def __str__(self) -> str:
+        name = self.name if self.name.isprintable() else repr(self.name)
+        return f"{name} ({self.boxes:,} box{'es' * (self.boxes != 1)})"
+
+
+def find(boxes: float) -> list[Image]:
+    """Those of the running batch that have about that many boxes, the fullest first."""
+    for finder in finders:
+        with contextlib.suppress(Exception):  # a name is not worth a run
+            if found := {str(name): int(count) for name, count in finder(boxes)}:
+                return sorted(map(Image._make, found.items()), key=lambda image: -image.boxes)
+    return []
+
+
+def listed(images: Sequence[Image]) -> str:
+    """A sentence to put after a message, or nothing."""
+    names = ", ".join(map(str, images[:LIMIT]))
+    return names and f". Image{'s' * (len(images) > 1)}: {names}"
+
+
+def listed_once(images: Sequence[Image]) -> str:
+    """The same, without those that the log has had, and none once it has had `LIMIT`."""
+    new = [image for image in images if image.name not in _named][: LIMIT - len(_named)]
+    _named.update(image.name for image in new)
+    if new and len(_named) == LIMIT:
+        return f"{listed(new)}. That makes {LIMIT}, so no more are named: see `tritonsafe scan`"
+    return listed(new)
