@@ -85,7 +85,8 @@ def run(tmp_path):
         for name, patches in plugins.items():
             source = patches if "plugin =" in patches else f"plugin = Plugin('{name}', [{patches}])"
             processes.install_plugin(tmp_path, name, HEADER + source)
-        done = processes.script(tmp_path, PRELUDE + textwrap.dedent(code), **options)
+        program = PRELUDE + textwrap.dedent(code)
+        done = processes.script(tmp_path, program, TRITONSAFE_QUIET=1, **options)
         return (*json.loads(done.stdout), done.stderr)
 
     return run
