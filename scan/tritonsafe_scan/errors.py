@@ -1,0 +1,24 @@
+"""Why a path could not be scanned."""
+
+from __future__ import annotations
+
+import reprlib
+
+
+class Unreadable(Exception):
+    """The arguments go from the file, through the place in it, to the cause."""
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
+
+
+class NotLabels(Unreadable):
+    """A well-formed file that holds something else."""
+
+
+class Missing(Unreadable):
+    """A data set names images that are not on this machine."""
+
+
+def expected(wanted: str, value: object) -> str:
+    return f"expected {wanted}, got {reprlib.repr(value)}"
