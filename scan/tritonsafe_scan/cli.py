@@ -36,6 +36,7 @@ def _faults(words: str) -> list[str]:
 def _arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("path", metavar="PATH", help="a COCO file, a YOLO yaml, or a data set's folder")
+    add("--format", choices=discovery.FORMATS, help="for a folder that holds several")
     add("--batch", type=_whole(1), default=16, metavar="N", help="images a batch (default: 16)")
     add(
         "--imgsz",
@@ -88,7 +89,7 @@ def _scan(arguments: argparse.Namespace) -> list[str]:
         _check_plot(arguments.plot)
     options = report.Options(*(getattr(arguments, name) for name in report.Options._fields))
     with np.errstate(all="ignore"):  # NaN and overflow in labels are findings
-        data = discovery.read(arguments.path)
+        data = discovery.read(arguments.path, arguments.format)
         findings = report.make(data, options)
     if arguments.json:
         print(json.dumps(findings, allow_nan=False))

@@ -60,7 +60,7 @@ def draw(data: DataSet) -> Figure:
     axes.set_xscale("symlog", linthresh=1, linscale=0.3)
     axes.set(yscale="log", xlim=(0, max(10, 1.5 * most)), ylim=(0.7, max(10, 1.5 * tallest)))
     axes.set(xlabel="boxes in an image", ylabel="images with at least that many")
-    axes.set_title(f"{data.format} labels")
+    axes.set_title(f"{data.format.upper()} labels")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,.0f}")
         axis.set_minor_locator(NullLocator())

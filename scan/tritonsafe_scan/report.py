@@ -52,9 +52,11 @@ def _as_shares(labels: Labels, image: int, boxes: np.ndarray, has_size: bool) ->
 
 
 def _worst_batch(labels: Labels, images: np.ndarray, size: int) -> dict[str, Any]:
-    chosen = np.isin(labels.image, images)
-    boxes, owner, has_size = labels.boxes[chosen], labels.image[chosen], labels.has_size()
-    batch = [_as_shares(labels, i, boxes[owner == i], has_size[i]) for i in images]
+    chosen = np.flatnonzero(np.isin(labels.image, images))
+    boxes = labels.boxes[chosen[np.argsort(labels.image[chosen], kind="stable")]]
+    images, has_size = np.sort(images), labels.has_size()
+    parts = np.split(boxes, np.cumsum(labels.counts()[images])[:-1])
+    batch = [_as_shares(labels, i, part, has_size[i]) for i, part in zip(images, parts)]
     found = estimates.for_batch(batch, size, labels.classes, labels.shapes == "rotated boxes")
     return {
         "images": len(images),

@@ -80,7 +80,8 @@ def _split(split: dict[str, Any], top: int) -> Iterator[str]:
 
 def lines(report: dict[str, Any], top: int) -> Iterator[str]:
     splits = report["splits"]
-    yield f"{report['format']} labels: {_totals(report)}, in {_count(len(splits), 'split')}"
+    name = report["format"].upper()
+    yield f"{name} labels: {_totals(report)}, in {_count(len(splits), 'split')}"
     yield from _notes(report["notes"], top)
     for split in splits:
         yield ""

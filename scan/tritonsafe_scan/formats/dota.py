@@ -29,11 +29,8 @@ def _images(folder: str) -> dict[str, str]:
     """By stem: those beside the labels, or else those in the nearest folder called `images`."""
     found = files.ending(files.listing(folder)[1], *files.IMAGES)
     for parent in list(Path(folder).parents)[:2]:
-        place = parent / "images"
-        split = place / os.path.basename(folder)
-        found = found or files.ending(
-            files.under(str(split if split.is_dir() else place)), *files.IMAGES
-        )
+        for place in (parent / "images" / os.path.basename(folder), parent / "images"):
+            found = found or files.ending(files.under(str(place)), *files.IMAGES)
     return {files.stem(os.path.basename(path)): path for path in found}
 
 
