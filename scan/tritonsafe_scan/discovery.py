@@ -129,7 +129,7 @@ def _read_folder(root: str, wanted: Sequence[str]) -> DataSet:
     if not found:
         if (labels := yolo_layout.labels_for(root)) != root and os.path.isdir(labels):
             return _read_folder(labels, wanted)
-        raise Unreadable(root, f"found no {' or '.join(wanted).upper()} labels")
+        raise Unreadable(root, f"found no {' or '.join(map(str.upper, wanted))} labels")
     if survey.yamls:
         return _read_file(survey.yamls[0])
 

@@ -41,14 +41,14 @@ def _spread(counts: np.ndarray) -> dict[str, float]:
 
 def _as_shares(labels: Labels, image: int, boxes: np.ndarray, has_size: bool) -> np.ndarray:
     """An image's finite boxes, as shares of its longer side."""
-    boxes = boxes[np.isfinite(boxes).all(axis=1)]
+    shares: np.ndarray = boxes[np.isfinite(boxes).all(axis=1)]
     if labels.is_normalised:
         width, height = files.image_size(os.path.join(labels.source, labels.names[image]))
         if min(width, height) > 0:
-            boxes = boxes * (np.array([width, height] * 2) / max(width, height))
+            shares *= np.array([width, height] * 2) / max(width, height)
     else:
-        boxes = boxes / max(1, labels.sizes[image].max() if has_size else boxes.max(initial=0))
-    return boxes
+        shares /= max(1, labels.sizes[image].max() if has_size else shares.max(initial=0))
+    return shares
 
 
 def _worst_batch(labels: Labels, images: np.ndarray, size: int) -> dict[str, Any]:

@@ -1,0 +1,187 @@
+"""What is found in each format."""
+
+import json
+import math
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from scan import samples
+from tritonsafe_plugins import estimates
+
+every_format = pytest.mark.parametrize("writer", samples.WRITERS)
+
+
+@pytest.mark.parametrize(
+    ("writer", "name", "shapes"),
+    [
+        (samples.coco, "coco", "boxes"),
+        (samples.yolo, "yolo", "boxes"),
+        (samples.yolo_polygons, "yolo", "polygons"),
+        (samples.yolo_rotated, "yolo", "rotated boxes"),
+        (samples.dota, "dota", "rotated boxes"),
+        (samples.voc, "voc", "boxes"),
+    ],
+)
+def test_one_scene_gives_the_same_findings_in_every_format(writer, name, shapes, write, scan):
+    write(writer())
+    report = scan(".")
+    (split,) = report["splits"]
+    assert (report["version"], report["format"], split["shapes"]) == (1, name, shapes)
+    assert (report["images"], report["boxes"], split["classes"]) == (6, 16, 2)
+    assert samples.faults(split) == samples.FAULTS
+    crowded = [("crowd", 6), ("outside", 4), ("twice", 3), ("flat", 2), ("nan", 1)]
+    assert list(samples.by_stem(split["most_crowded"]).items()) == crowded
+    spread = {"min": 0, "median": 2, "p90": 6, "p99": 6, "max": 6, "mean": 16 / 6}
+    assert split["boxes_per_image"] == spread
+    assert split["notes"] == report["notes"] == []
+
+
+@every_format
+def test_random_scenes_agree_with_a_plain_count(writer, write, scan):
+    rng = random.Random(0)
+
+    def box():
+        x, y = rng.choice([-10, 0, 150]), rng.choice([0, 60, 60, 60, math.inf])
+        return rng.randrange(2), x, y, x + rng.choice([0, 50, 60]), y + rng.choice([40, 50])
+
+    scene = {f"{n}": [box() for _ in range(n % 15)] for n in range(40)}
+    wanted = {kind: Counter() for kind in samples.FAULTS}
+    for name, boxes in scene.items():
+        if not boxes:
+            wanted["empty"][name] = 0
+        for n, (_, x1, y1, x2, y2) in enumerate(boxes):
+            kinds = ["duplicate"] * (boxes[n] in boxes[:n]) + ["degenerate"] * (x1 == x2)
+            kinds += ["out-of-frame"] * (x1 < 0 or x2 > 200 or y2 > 100)
+            for kind in kinds if math.isfinite(y1) else ["non-finite"]:
+                wanted[kind][name] += 1
+    write(writer(scene))
+    assert all(wanted.values())
+    assert samples.faults(scan(".")["splits"][0]) == {k: dict(v) for k, v in wanted.items()}
+
+
+@every_format
+def test_files_as_people_save_them(writer, write, scan):
+    def saved(content):
+        if isinstance(content, dict):
+            content = json.dumps(content, indent=1, ensure_ascii=False)
+        if isinstance(content, str):
+            return "\ufeff" + content.replace(" ", " \t").replace("\n", " \r\n\r\n")
+        return content
+
+    contents = writer({f"é-東京.{name}": boxes for name, boxes in samples.SCENE.items()})
+    write({f"clean/{name}": content for name, content in contents.items()})
+    for name, content in contents.items():
+        stem, _, suffix = f"saved/{name}".rpartition(".")
+        folder, _, base = stem.rpartition("/")
+        write(
+            {f"{stem}.{suffix.upper()}": saved(content), f"{folder}/._{base}.{suffix}": b"\0\xff"}
+        )
+        write({f"{folder}/classes.txt": "cat\ndog\n", f"{folder}/.cache/{base}.{suffix}": "{"})
+
+    def findings(path):
+        (split,) = scan(path)["splits"]
+        return samples.faults(split), split["boxes"], split["classes"], split["notes"]
+
+    assert findings("saved") == findings("clean")
+    assert findings("saved")[0]["duplicate"] == {"é-東京.twice": 1}
+
+
+@every_format
+def test_no_boxes_at_all(writer, write, scan, run):
+    write(writer({"a": [], "b": []}))
+    (split,) = scan(".")["splits"]
+    assert (split["images"], split["boxes"], split["worst_batch"]) == (2, 0, None)
+    assert "Empty images: 2" in run(".").out
+
+
+@pytest.mark.parametrize("writer", [samples.coco, samples.yolo, samples.voc])
+def test_a_box_that_is_inside_out_is_degenerate(writer, write, scan):
+    write(writer({"a": [(0, 50, 50, 10, 10), (0, 10, 50, 50, 10), (0, 10, 10, 50, 50)]}))
+    assert samples.faults(scan(".")["splits"][0])["degenerate"] == {"a": 2}
+
+
+@pytest.mark.parametrize(("writer", "slack"), [(samples.coco, 1), (samples.yolo, 0.2)])
+def test_rounding_is_not_out_of_frame(writer, slack, write, scan):
+    near, far = 0.9 * slack, 1.1 * slack
+    write(writer({"a": [(0, -near, 0, 200 + near, 100)], "b": [(0, 0, 0, 200 + far, 100)]}))
+    assert samples.faults(scan(".")["splits"][0])["out-of-frame"] == {"b": 1}
+
+
+def test_outlines_are_compared_and_not_their_bounds(write, scan):
+    rising, falling = "0 .1 .1 0 1 .9 .9 1", "0 .9 .9 0 1 .1 .1 1"
+    write(
+        {
+            "labels/crossed.txt": f"0 {rising}\n0 {falling}\n",
+            "labels/turned.txt": f"0 {rising}\n0 .1 -0 1 .9 .9 1 0 .1\n",
+            "labels/line.txt": "0 .1 .1 .2 .2 .7 .7\n0 .5 .5 .2 .2\n",
+        }
+    )
+    found = samples.faults(scan(".")["splits"][0])
+    assert (found["duplicate"], found["degenerate"]) == ({"turned": 1}, {"line": 1})
+
+
+def test_coco_ids_and_numbers_may_be_strings(write, scan):
+    document = samples.coco_document()
+    for n, record in enumerate(document["annotations"]):
+        spell = [str, float, int][n % 3]
+        record.update({k: spell(record[k]) for k in ("image_id", "category_id", "iscrowd")})
+        record["bbox"] = [None if math.isnan(v) else str(v) for v in record["bbox"]]
+    write({"a.json": document})
+    assert samples.faults(scan("a.json")["splits"][0]) == samples.FAULTS
+
+
+def test_coco_says_what_it_leaves_out(write, scan, run):
+    box = {"bbox": [1, 1, 500, 5]}
+    images = [{"id": 1, "file_name": "first.jpg"}, {"id": "1", "file_name": "last.jpg"}, {"id": 2}]
+    annotations = [{"image_id": n, **box} for n in (1, 9, 9)]
+    annotations.append({"image_id": 2, "iscrowd": 1, **box})
+    write({"a.json": {"images": images, "annotations": annotations}})
+    (split,) = scan("a.json")["splits"]
+    assert samples.notes(split) == {
+        "repeated_id": ["first.jpg"],
+        "no_image": ["id 9"],
+        "iscrowd": [],
+        "no_size": ["last.jpg"],
+    }
+    assert split["most_crowded"] == [{"name": "last.jpg", "boxes": 1}]
+    assert split["faults"]["empty"] == [{"name": "id 2", "boxes": 0}]
+    assert "no image has their image_id: 2\n" in run("a.json").out
+
+
+def test_dota_says_which_frames_it_could_not_check(write, scan):
+    contents = samples.dota()
+    del contents["images/outside.png"]
+    write({**contents, "images/flat.png": samples.PNG[:9]})
+    (split,) = scan(".")["splits"]
+    assert samples.notes(split) == {"no_size": ["flat.txt", "outside.txt"]}
+    assert samples.faults(split)["out-of-frame"] == {"outside": 1}  # the one past the left edge
+
+
+@every_format
+def test_the_worst_batch_is_the_most_crowded_images(writer, write, scan, monkeypatch):
+    calls = []
+
+    def for_batch(*arguments):
+        calls.append(arguments)
+        return [estimates.Estimate("some", 2e9, 1e6)]
+
+    monkeypatch.setattr(estimates, "for_batch", for_batch)
+    box, nan = (0, 20, 10, 100, 50), (1, math.nan, 0, 1, 1)
+    write(writer({"a": [box], "b": [box, nan, box, box], "c": [box, box]}))
+    (split,) = scan(".", "--batch", 2, "--imgsz", 320)["splits"]
+    ((images, *others),) = calls
+    assert others == [320, 2, writer in (samples.dota, samples.yolo_rotated)]
+    assert [len(image) for image in images] == [3, 2]
+    np.testing.assert_allclose(np.concatenate(images), [[0.1, 0.05, 0.5, 0.25]] * 5)
+    memory = [{"family": "some", "stock_bytes": 2 * 10**9, "tritonsafe_bytes": 10**6}]
+    assert split["worst_batch"] == {"images": 2, "boxes": 6, "imgsz": 320, "memory": memory}
+
+
+@every_format
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_huge_numbers_are_findings(writer, write, scan):
+    write(writer({"a": [(0, -1e308, -1e308, 1.7e308, 1e308), (0, 0, 0, 1e300, 1e300)]}))
+    assert "a" in samples.faults(scan(".")["splits"][0])["out-of-frame"]
