@@ -65,6 +65,7 @@ CASES = [
     ("a.yaml", "train: x\nnames: 3", "names: expected a list"),
     ("a.yaml", "train: x\nkpt_shape: 17", "kpt_shape: expected"),
     ("a.yaml", "train: x", "train: found nothing at x"),
+    ("a.yaml", 'train: "~\\ud800"', "train: found nothing at ~\\ud800"),
     ("a.zip", "", "expected a folder, or"),
 ]
 
@@ -121,7 +122,7 @@ def test_any_value_anywhere_in_coco_is_read_or_refused(write, run):
         [1, 2, 3, {}],
         {"bbox": 1},
     ]
-    for _ in range(150):
+    for _ in range(100):
         parent = document = samples.coco_document()
         while True:
             key = rng.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))

@@ -63,7 +63,7 @@ def _keypoint_values(path: str, data: dict[Any, Any]) -> int:
 def _path(path: str, key: str, value: Any) -> str:
     if not isinstance(value, str) or "\0" in value:
         raise Unreadable(path, key, expected("a path", value))
-    return os.path.expanduser(value.replace("\\", "/"))
+    return value.replace("\\", "/")
 
 
 def _roots(path: str, data: dict[Any, Any]) -> list[str]:
