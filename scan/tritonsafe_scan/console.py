@@ -22,5 +22,12 @@ def write(lines: Iterable[str], stream: TextIO) -> None:
 
 def progress(path: str, total: int, unit: str) -> tqdm[Any]:
     """A bar on stderr, if that is a terminal. It is erased when closed."""
-    name = printable(os.path.basename(path))
-    return tqdm(desc=name, total=total, unit=f" {unit}", file=sys.stderr, disable=None, leave=False)
+    return tqdm(
+        desc=printable(os.path.basename(path)),
+        total=total,
+        unit=unit,
+        bar_format="{l_bar}{bar}| {n:,}/{total:,} {unit}, {remaining} left",
+        file=sys.stderr,
+        disable=None,
+        leave=False,
+    )

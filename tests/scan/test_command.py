@@ -74,12 +74,12 @@ def test_names_are_never_escapes(write, run, scan):
 
 
 def test_the_bar_is_drawn_on_a_terminal(write, run, monkeypatch):
-    write({f"{NASTY}/a.txt": "0 .5 .5 .2 .2"})
+    write({f"{NASTY}.json": samples.coco_document({"a": [BOX] * 1200}), "other.json": []})
     terminal = io.StringIO()
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stderr", terminal)
-    assert "files" not in run(".").out
-    assert "0/1" in terminal.getvalue() and "\x1b" not in terminal.getvalue()
+    assert "0/1,200" not in run(".").out
+    assert "0/1,200 boxes" in terminal.getvalue() and "\x1b" not in terminal.getvalue()
 
 
 def test_a_fresh_process_needs_no_torch_nor_utf8_and_changes_no_file(write, tmp_path):
