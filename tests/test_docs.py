@@ -60,5 +60,5 @@ def test_the_example_plugin_is_installed_discovered_and_repairs(tmp_path):
     assert done.stdout == "0.0 0.0\n" and done.stderr.count("tritonsafe: repaired") == 2
     assert (
         "applied  tinydet:box_loss"
-        in processes.python("-m", "tritonsafe", "status", PYTHONPATH=path).stdout
+        in processes.python("-m", "tritonsafe", "status", "-v", PYTHONPATH=path).stdout
     )

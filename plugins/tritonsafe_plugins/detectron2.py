@@ -163,4 +163,14 @@ plugin = Plugin(
     ],
     images=_images,
     log=_log,
+    needs=[
+        "RPN.label_and_sample_anchors",
+        "RRPN.label_and_sample_anchors",
+        "RetinaNet.label_anchors",
+        "ROIHeads.label_and_sample_proposals",
+        "RROIHeads.label_and_sample_proposals",
+        "CascadeROIHeads._match_and_label_boxes",
+        "Matcher.set_low_quality_matches_",
+        ("nonzero_tuple", None),
+    ],
 )

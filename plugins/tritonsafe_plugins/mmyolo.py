@@ -23,4 +23,5 @@ plugin = Plugin(
             _has_the_fault,
         ),
     ],
+    needs=[],
 )

@@ -152,4 +152,5 @@ plugin = Plugin(
         ),
         _with_hex_colours("utils.general:plot_images", "prop_cycle.by_key()['color']"),
     ],
+    needs=["utils:*"],  # the rest are for faults that only some of them have
 )

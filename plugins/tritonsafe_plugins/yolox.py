@@ -214,4 +214,5 @@ plugin = Plugin(
         )
         for head in ("YOLOXHead", "YoloxHead")  # the second is pixeltable-yolox's
     ],
+    needs=[("YOLOXHead.get_assignments", "YoloxHead.get_assignments")],
 )

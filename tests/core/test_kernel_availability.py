@@ -81,7 +81,7 @@ def test_status_says_for_each_op_why_it_has_no_kernel(
 def test_the_command_names_each_ops_reason_even_with_no_gpu(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr("tritonsafe._status.default_device", lambda: torch.device("cpu"))
-    shown, ops = "\n".join(status._lines(tritonsafe.status())), tritonsafe.status()["ops"]
+    shown, ops = "\n".join(status._details(tritonsafe.status())), tritonsafe.status()["ops"]
     assert shown.count(" no kernel [") == len(OPS)
     assert all(f"] {candidates[0]['problem']}\n" in shown for candidates in ops.values())
     assert ("older than 3.1" in ops["nonzero"][0]["problem"]) != features.has("every_kernel")
@@ -109,7 +109,7 @@ def test_status_says_whether_triton_is_worth_installing(build, capability, advic
         monkeypatch.setattr(availability, "importable_version", lambda: "3.6.0")
         assert tritonsafe.status()["advice"] is None
         monkeypatch.setattr(availability, "importable_version", lambda: None)
-        assert advice in "\n".join(status._lines(tritonsafe.status()))
+        assert advice in "\n".join(status._details(tritonsafe.status()))
 
 
 def test_a_triton_under_another_name_counts_as_installed(monkeypatch, tmp_path):

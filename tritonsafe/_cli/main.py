@@ -15,7 +15,7 @@ from tritonsafe._code import discovery
 _KILLED_BY_SIGPIPE = 141
 
 _COMMANDS = {
-    "status": "show versions, each op's backend, and each patch with why it is applied or not",
+    "status": "say whether each installed framework is protected, and if not, what to do",
     "scan": "read a data set's labels, and say what training will meet",
     "demo": "run stock torch beside tritonsafe on batches that end training runs",
     "run": "run a script, a module or a command with its own code under the guard",

@@ -4,42 +4,147 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 from typing import Any, Iterator
 
 from tritonsafe import _startup
-from tritonsafe._cli import survey
+from tritonsafe._cli.survey import survey
+from tritonsafe._cli.verdict import Obstacle, judge
+from tritonsafe._code import discovery
 from tritonsafe._patches import activation
+from tritonsafe._patches.types import needs_of
+from tritonsafe._reporting import log
 from tritonsafe._status import status
+
+_DISABLED = Obstacle("TRITONSAFE_DISABLE switches everything off", "Unset TRITONSAFE_DISABLE.")
+_NO_HOOK = Obstacle(
+    "tritonsafe did not start by itself, because Python has not read its tritonsafe.pth",
+    "Add `import tritonsafe` to the program.",
+)
+_RAISES = Obstacle(
+    "TRITONSAFE_ON_REPAIR=raise stops a run where a repair would be made",
+    "Unset TRITONSAFE_ON_REPAIR.",
+)
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    parser.add_argument("--json", action="store_true", help="print the same facts as JSON")
+    parser.add_argument(
+        "-v",
+        "--verbose",
+        action="store_true",
+        help="add versions, settings, each op and each patch",
+    )
+    parser.add_argument("--json", action="store_true", help="print all the facts as JSON")
     arguments = parser.parse_args(argv)
-    activation.activate()
-    found = status()
-    if found["active"] and not _startup.has_hook_run:
-        found["problems"].append(
-            "tritonsafe did not start by itself, because Python has not read its tritonsafe.pth. "
-            "Install it into this environment with pip, or add `import tritonsafe` to the program."
-        )
-    found["plugins"] = [survey.completed(plugin) for plugin in found["plugins"]]
-    print(json.dumps(found, indent=2) if arguments.json else "\n".join(_lines(found)))
+    found = _find()
+    if arguments.json:
+        print(json.dumps(found, indent=2))
+        return 0
+    rest = _details(found) if arguments.verbose else ["For the details, add --verbose or -v."]
+    print("\n".join(map(_as_text, [*_summary(found), *rest])))
     return 0
 
 
-def _lines(found: dict[str, Any]) -> Iterator[str]:
+def _find() -> dict[str, Any]:
+    activation.activate()
+    found, obstacle = status(), None
+    if not found["active"]:
+        obstacle = _DISABLED
+        _load_plugins_switched_off()
+    elif not _startup.has_hook_run:
+        obstacle = _NO_HOOK
+        found["problems"].append(
+            f"{_NO_HOOK.why}. "
+            "Install it into this environment with pip, or add `import tritonsafe` to the program."
+        )
+    elif found["settings"]["on_repair"] == "raise":
+        obstacle = _RAISES
+    surveys = [survey(plugin) for plugin in status()["plugins"]]
+    verdicts = (
+        judge(each, needs_of(live.plugin) if live.plugin else [], obstacle)
+        for each, live in zip(surveys, activation.plugins or ())
+    )
+    found["verdicts"] = [verdict._asdict() for verdict in verdicts if verdict]
+    if found["active"]:
+        found["plugins"] = [each.plugin for each in surveys]
+    return found
+
+
+def _load_plugins_switched_off() -> None:
+    """Only they can say which frameworks are installed."""
+    names = (entry.name for entry in discovery.entries("tritonsafe.plugins"))
+    os.environ["TRITONSAFE_DISABLE"] = ",".join(names)
+    with log.muted():
+        activation.activate()
+
+
+def _as_text(line: str) -> str:
+    """Errors and versions come from other people's code, and may hold terminal escapes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+
+
+def _summary(found: dict[str, Any]) -> Iterator[str]:
+    for verdict in found["verdicts"]:
+        yield f"{_title(verdict['framework'], verdict['packages'])}: {verdict['verdict']}"
+        yield from (f"  {reason}" for reason in verdict["reasons"])
+        if verdict["action"]:
+            yield f"  To do: {verdict['action']}"
+    if found["active"] and not found["plugins"]:
+        yield "No plugin was found, so no framework is protected."
+        yield "  To do: Install tritonsafe into this environment with pip."
+    elif not found["verdicts"]:
+        yield "No framework that has a plugin is installed."
+        yield "  A checkout such as YOLOv5 shows only on the path: in its folder, run"
+        yield "  `python -m tritonsafe status`."
+        yield "  To do: Guard any other code with `tritonsafe run train.py`."
+    yield ""
+    yield from (f"problem: {problem}" for problem in found["problems"])
+    judged = {verdict["framework"] for verdict in found["verdicts"]}
+    for plugin in found["plugins"]:
+        if plugin["name"] not in judged and (problem := plugin["problem"] or plugin["advice"]):
+            yield f"problem: plugin {plugin['name']}: {problem}"
+    yield f"device: {found['device']}; {_kernels(found)}"
+
+
+def _title(framework: str, packages: dict[str, str | None]) -> str:
+    versions = {name: version for name, version in packages.items() if version}
+    if own := versions.get(framework.replace("-", "_")):
+        return f"{framework} {own}"
+    others = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return f"{framework} ({others})" if others else framework
+
+
+def _kernels(found: dict[str, Any]) -> str:
+    if found["settings"]["backend"] == "torch":
+        return "no kernels, because TRITONSAFE_BACKEND is torch"
+    problems = [
+        candidate["problem"]
+        for candidates in found["ops"].values()
+        for candidate in candidates
+        if candidate["name"] == "triton"
+    ]
+    reasons = list(filter(None, problems))
+    if not reasons:
+        return "every op has a kernel"
+    if len(reasons) < len(problems):
+        count = f"{len(problems) - len(reasons)} of {len(problems)}"
+        return f"kernels for {count} ops, because {reasons[0]}"
+    if found["device"] == "cpu":
+        return "the torch paths run, since kernels need a GPU"
+    return f"no kernels, because {found['advice'] or reasons[0]}"
+
+
+def _details(found: dict[str, Any]) -> Iterator[str]:
     yield ", ".join(f"{name} {version or 'absent'}" for name, version in found["versions"].items())
-    yield f"device: {found['device']}"
     yield "settings: " + ", ".join(
         f"{name}={','.join(value) if isinstance(value, tuple) else value}"
         for name, value in found["settings"].items()
         if value not in (None, ())
     )
-    yield from (f"problem: {problem}" for problem in found["problems"])
     if found["advice"]:
         yield found["advice"]
 
-    yield "\nops, each with its implementations in order of preference"
+    yield from ("", "ops, each with its implementations in order of preference")
     backend = found["settings"]["backend"]
     reasons: dict[str, int] = {}
     for op, candidates in found["ops"].items():
@@ -58,7 +163,8 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         yield f"  {op:<14} {verdict:<14} {order}"
     yield from (f"  [{number}] {reason}" for reason, number in reasons.items())
 
-    yield "\nplugins" if found["active"] else "\nplugins: none, because TRITONSAFE_DISABLE is set"
+    yield ""
+    yield "plugins" if found["active"] else "plugins: none, because TRITONSAFE_DISABLE is set"
     for plugin in found["plugins"]:
         present = [patch for patch in plugin["patches"] if patch["state"] != "absent"]
         headline = plugin["problem"] or ("" if present else "not installed")

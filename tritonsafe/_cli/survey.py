@@ -7,12 +7,16 @@ crash handlers, or crash.
 from __future__ import annotations
 
 import importlib
+import importlib.machinery
+import importlib.metadata
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tritonsafe._errors import summary
@@ -22,69 +26,144 @@ from tritonsafe._status import status
 _TIMEOUT_SECONDS = 300
 
 
+@dataclass
+class Survey:
+    #: The plugin's entry in `status()`. No patch is waiting: those with no module are `"absent"`.
+    plugin: dict[str, Any]
+    #: The codebase's packages that are installed, with their versions where known.
+    packages: dict[str, str | None] = field(default_factory=dict)
+    #: The targets that this release does not have at all.
+    missing: list[str] = field(default_factory=list)
+    #: By target, where the installed code is not what the plugin knows.
+    why_not_fast: dict[str, str] = field(default_factory=dict)
+    why_not_rescued: dict[str, str] = field(default_factory=dict)
+
+
+def module_of(patch: dict[str, Any]) -> str:
+    return str(patch["target"].partition(":")[0])
+
+
+def package_of(patch: dict[str, Any]) -> str:
+    return module_of(patch).partition(".")[0]
+
+
+def _spec(package: str) -> importlib.machinery.ModuleSpec | None:
+    try:
+        return importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return None
+
+
 def _exists(module: str) -> bool:
     """`find_spec` would import the parents."""
     top, *rest = module.split(".")
-    try:
-        spec = importlib.util.find_spec(top)
-    except (ImportError, ValueError):
-        return False
+    spec = _spec(top)
     if spec is None or not rest:
         return spec is not None
     paths = [os.path.join(folder, *rest) for folder in spec.submodule_search_locations or ()]
     return any(os.path.isdir(path) or os.path.isfile(f"{path}.py") for path in paths)
 
 
-def _module(patch: dict[str, Any]) -> str:
-    return str(patch["target"].partition(":")[0])
+def _installed(plugin: dict[str, Any]) -> list[str]:
+    """A package with the plugin's name is the codebase, even if all its modules have moved.
+
+    Any other, such as `model`, must have a module that the plugin names.
+    """
+    named = plugin["name"].replace("-", "_")
+    there = {package_of(patch) for patch in plugin["patches"] if _exists(module_of(patch))}
+    if named not in map(package_of, plugin["patches"]):
+        whole = {package_of(patch) for patch in plugin["patches"] if patch["target"][-1] == "*"}
+        return sorted(there) if whole <= there else []
+    # A bare folder, such as the clone of a project, has a spec with no origin.
+    return [named] if named in there or getattr(_spec(named), "origin", None) else []
 
 
-def completed(plugin: dict[str, Any]) -> dict[str, Any]:
-    """A plugin's status, in which no patch is waiting: those with no module are `"absent"`."""
-    waiting = {_module(patch) for patch in plugin["patches"] if patch["state"] == "waiting"}
-    present = sorted(filter(_exists, waiting))
+def _recorded_version(package: str) -> str | None:
+    """Only a record beside the package counts, since a checkout may hide an installed copy."""
+    folders = getattr(_spec(package), "submodule_search_locations", None) or ()
+    path = [os.path.dirname(folder) for folder in folders]
+    return next(
+        (d.version for d in importlib.metadata.distributions(name=package, path=path)), None
+    )
+
+
+def survey(plugin: dict[str, Any]) -> Survey:
+    found = Survey(plugin, {name: _recorded_version(name) for name in _installed(plugin)})
+    # Only its check can tell whose a whole package is, even when that patch is disabled.
+    unknown = [p for p in plugin["patches"] if p["state"] == "waiting" or p["target"][-1] == "*"]
+    present = sorted(filter(_exists, set(map(module_of, unknown))))
     errors = {}
     if present:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "status.json")
-            request = json.dumps([sys.path, path, plugin["name"], present])
+            request = json.dumps([sys.path, path, plugin["name"], found.packages, present])
             try:
                 command = [sys.executable, "-m", __name__, request]
                 subprocess.run(command, capture_output=True, check=True, timeout=_TIMEOUT_SECONDS)
                 with open(path, encoding="utf-8") as file:
-                    plugin, errors = json.load(file)
+                    fields, errors = json.load(file)
+                found = Survey(**fields)
             except (subprocess.SubprocessError, OSError) as error:
                 errors = dict.fromkeys(present, f"the process ended with {type(error).__name__}")
-    for patch in plugin["patches"]:
-        module = _module(patch)
-        if module in errors:
+    for patch in found.plugin["patches"]:
+        module = module_of(patch)
+        if module in errors and patch["state"] != "disabled":
             patch.update(state="broken", detail=f"its module cannot be imported: {errors[module]}")
         elif patch["state"] == "waiting" and module in present:
             patch.update(state="skipped", detail="the project is not the one that the plugin knows")
         elif patch["state"] == "waiting":
             patch.update(state="absent", detail=f"there is no module {module}")
-    return plugin
+        if not _exists(module) and module not in sys.modules:
+            found.missing.append(patch["target"])
+    return found
 
 
-def _in_child(search_path: list[str], output: str, name: str, modules: list[str]) -> None:
+def _import(module: str, errors: dict[str, str]) -> None:
+    """From the top, because a package that failed leaves some of its modules in `sys.modules`."""
+    for name in itertools.accumulate(module.split("."), "{}.{}".format):
+        if name not in errors:
+            try:
+                importlib.import_module(name)
+                continue
+            except (Exception, SystemExit) as error:
+                errors[name] = summary(error)
+        errors[module] = errors[name]
+        return
+
+
+def _is_anothers(patch: Any, module: str) -> bool:
+    return module not in sys.modules or bool(patch.check and patch.check(sys.modules[module]))
+
+
+def _in_child(
+    search_path: list[str], output: str, name: str, packages: dict[str, Any], modules: list[str]
+) -> None:
     sys.path[:] = search_path
     activation.activate()
-    errors = {}
+    errors: dict[str, str] = {}
     patches = [p for live in activation.plugins or () if live.name == name for p in live.patches]
     # A whole package goes first. If it is another project's, no more of that project is run.
     whole = {patch.module: patch for patch in patches if patch.qualname == "*"}
     for module in sorted(modules, key=lambda module: module not in whole):
-        try:
-            importlib.import_module(module)
-        except (Exception, SystemExit) as error:
-            errors[module] = summary(error)
+        _import(module, errors)
         if module in whole and whole[module].state != "applied":
+            if module != name and whole[module].state != "failed":
+                packages = {} if _is_anothers(whole[module].patch, module) else packages
             break
     for patch in patches:
         patch.find_tier()
-    plugin = next(plugin for plugin in status()["plugins"] if plugin["name"] == name)
+    for package in packages:
+        if version := getattr(sys.modules.get(package), "__version__", None):
+            packages[package] = str(version)
+    found = Survey(
+        next(plugin for plugin in status()["plugins"] if plugin["name"] == name),
+        packages,
+        [live.patch.target for live in patches if live.is_missing],
+        {live.patch.target: live.why_not_fast for live in patches if live.why_not_fast},
+        {live.patch.target: live.why_not_rescued for live in patches if live.why_not_rescued},
+    )
     with open(output, "w", encoding="utf-8") as file:
-        json.dump([plugin, errors], file)
+        json.dump([asdict(found), errors], file)
 
 
 if __name__ == "__main__":

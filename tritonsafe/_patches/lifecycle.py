@@ -14,7 +14,7 @@ from tritonsafe._guard import modules
 from tritonsafe._guard.api import guard_each
 from tritonsafe._patches import hooks, selection
 from tritonsafe._patches.replacing import Replacing
-from tritonsafe._patches.substitute import why_not_fast
+from tritonsafe._patches.substitute import why_not_fast, why_not_rescued
 from tritonsafe._patches.types import Fuse, Intercept, Patch, Plugin, Replace
 from tritonsafe._patches.usage import Usage
 from tritonsafe._reporting import log
@@ -27,6 +27,11 @@ class LivePatch:
         #: waiting, applied, skipped, disabled or failed.
         self.state, self.detail = "waiting", f"{self.module} has not been imported"
         self.usage = Usage(patch.target, getattr(patch, "under_compile", "stock"))
+        #: Its module has no such function or class. A class without the method has been changed.
+        self.is_missing = False
+        #: From `find_tier`, for code that should have had the fast tier.
+        self.why_not_fast: str | None = None
+        self.why_not_rescued: str | None = None
         self._functions: list[FunctionType] = []
 
     @property
@@ -51,7 +56,10 @@ class LivePatch:
         if make is None or self.state != "applied":
             return
         try:
-            reason = why_not_fast(make(changes.stock_copy(self._functions[-1])))
+            example = make(changes.stock_copy(self._functions[-1]))
+            reason = why_not_fast(example)
+            if reason and not example.tolerance:
+                self.why_not_fast, self.why_not_rescued = reason, why_not_rescued(example)
         except Exception as error:
             self.detail = f"its tier shows only in a run: an example raised {summary(error)}"
             return
@@ -82,6 +90,7 @@ class LivePatch:
     def _find(self, module: ModuleType) -> Any:
         """An inherited method is not found: it belongs to other classes too."""
         found: Any = module
+        self.is_missing = self.qualname.partition(".")[0] not in getattr(module, "__dict__", {})
         for name in self.qualname.split("."):
             found = getattr(found, "__dict__", {}).get(name)
             if found is None:

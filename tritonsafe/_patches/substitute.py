@@ -157,6 +157,10 @@ def why_not_fast(substitute: Substitute) -> str | None:
     return _verdicts[key]
 
 
+def why_not_rescued(substitute: Substitute) -> str | None:
+    return _probe(substitute, "in_pieces") and _probe(substitute, "ours")
+
+
 def _probe(substitute: Substitute, way: str) -> str | None:
     """How `way` differs from the stock code on the probes, in its result or its random numbers."""
     start = random_state.now()

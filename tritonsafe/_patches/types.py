@@ -113,6 +113,10 @@ class Plugin:
     images: Callable[[float], Iterable[tuple[str, int]]] | None = None
     #: Writes a message to the codebase's own log, and says whether that shows on the terminal.
     log: Callable[[logging.LogRecord], bool] | None = None
+    #: For `status`: the patches without which the codebase is not protected, by default all. Each
+    #: entry is a target or its qualname, or a tuple of those of which one is enough. A None in the
+    #: tuple means that a release may have none of them.
+    needs: Sequence[str | tuple[str | None, ...]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w.-]+", self.name):
@@ -121,3 +125,17 @@ class Plugin:
         for patch in self.patches:
             if not isinstance(patch, (Guard, Replace, Intercept, Fuse)):
                 raise TypeError(f"patches must be Guard, Replace, Intercept or Fuse, got {patch!r}")
+        known = {None, *(name for patch in self.patches for name in names_of(patch.target))}
+        for need in needs_of(self):
+            if not (any(need) and known.issuperset(need)):
+                raise ValueError(f"needs must name the targets of patches, got {need!r}")
+
+
+def names_of(target: str) -> set[str]:
+    return {target, target.partition(":")[2]}
+
+
+def needs_of(plugin: Plugin) -> list[tuple[str | None, ...]]:
+    """Its `needs`, each as a tuple of alternatives."""
+    needs = [patch.target for patch in plugin.patches] if plugin.needs is None else plugin.needs
+    return [(need,) if isinstance(need, str) else tuple(need) for need in needs]

@@ -83,4 +83,15 @@ plugin = Plugin(
             visual_genome.has_the_fault,
         ),
     ],
+    needs=[
+        "RPNLossComputation.match_targets_to_anchors",
+        # Forks for scene graphs have moved it.
+        (
+            "FastRCNNLossComputation.match_targets_to_proposals",
+            "FastRCNNSampling.match_targets_to_proposals",
+        ),
+        ("FastRCNNSampling.assign_label_to_proposals", None),
+        ("MaskRCNNLossComputation.match_targets_to_proposals", None),
+        ("KeypointRCNNLossComputation.match_targets_to_proposals", None),
+    ],
 )

@@ -123,4 +123,26 @@ _BOTH = [
     ),
 ]
 
-plugin = Plugin("mmdet", [*_V3, *_V2, *_BOTH], diagnose, images=run.images, log=run.log)
+_NEEDS: list[str | tuple[str | None, ...]] = [
+    "MaxIoUAssigner.assign",
+    "ATSSAssigner.assign",
+    ("DynamicSoftLabelAssigner.assign", None),
+    ("SimOTAAssigner.assign", "SimOTAAssigner._assign", None),
+    ("TaskAlignedAssigner.assign", None),
+    ("FCOSHead._get_targets_single", "FCOSHead._get_target_single"),
+    ("RTMDetInsHead.loss_mask_by_feat", None),
+    "PointAssigner.assign",
+    "multiclass_nms",
+    "fast_nms",
+    "bbox2bucket",
+    "DoubleConvFCBBoxHead.forward",
+    "SABLHead.cls_forward",
+    "SABLHead.reg_pred",
+    "PointRendRoIHead._get_fine_grained_point_feats",
+    "SimpleRoIAlign.forward",
+    ("MaskPointHead.loss_and_target", "MaskPointHead.loss"),
+]
+
+plugin = Plugin(
+    "mmdet", [*_V3, *_V2, *_BOTH], diagnose, images=run.images, log=run.log, needs=_NEEDS
+)

@@ -31,33 +31,32 @@ def _encoding(package: str) -> Replace:
 
 # The decoders are guarded, and not replaced, because the guard also watches the rest of a training
 # step, in which a loss on no masks would be NaN.
-plugin = Plugin(
-    "sam",
-    [
-        _encoding("segment_anything"),
-        Guard(_SAM_DECODER, _NO_PROMPTS, expect(uses="view")),
-        Replace(
-            "segment_anything.predictor:SamPredictor.predict",
-            "it takes an array of no boxes for one box",
-            prompts.predict,
-            expect(
-                params="self point_coords point_labels box mask_input multimask_output "
-                "return_logits"
-            ),
+_PATCHES = [
+    _encoding("segment_anything"),
+    Guard(_SAM_DECODER, _NO_PROMPTS, expect(uses="view")),
+    Replace(
+        "segment_anything.predictor:SamPredictor.predict",
+        "it takes an array of no boxes for one box",
+        prompts.predict,
+        expect(
+            params="self point_coords point_labels box mask_input multimask_output return_logits"
         ),
-        _encoding("sam2"),
-        Guard(_SAM2_DECODER, _NO_PROMPTS, _is_sam2s_decoder),
-        Replace(
-            _SAM2_DECODER,
-            "it refuses one image with no prompts",
-            prompts.predict_masks,
-            _is_sam2s_decoder,
-        ),
-        Intercept(
-            _SAM2_DECODER,
-            "a GPU's flash attention may refuse a batch of no prompts",
-            {"self.transformer": prompts.accepting_no_prompts},
-            _is_sam2s_decoder,
-        ),
-    ],
-)
+    ),
+    _encoding("sam2"),
+    Guard(_SAM2_DECODER, _NO_PROMPTS, _is_sam2s_decoder),
+    Replace(
+        _SAM2_DECODER,
+        "it refuses one image with no prompts",
+        prompts.predict_masks,
+        _is_sam2s_decoder,
+    ),
+    Intercept(
+        _SAM2_DECODER,
+        "a GPU's flash attention may refuse a batch of no prompts",
+        {"self.transformer": prompts.accepting_no_prompts},
+        _is_sam2s_decoder,
+    ),
+]
+
+# Either project may be installed alone.
+plugin = Plugin("sam", _PATCHES, needs=[(patch.target, None) for patch in _PATCHES])

@@ -151,4 +151,13 @@ plugin = Plugin(
         ),
     ],
     images=_images,
+    needs=[
+        "RegionProposalNetwork.assign_targets_to_anchors",
+        "RoIHeads.assign_targets_to_proposals",
+        "RetinaNet.compute_loss",
+        "SSD.forward",
+        ("FCOS.compute_loss", None),
+        "Matcher.set_low_quality_matches_",
+        "_batched_nms_vanilla",
+    ],
 )

@@ -79,4 +79,13 @@ plugin = Plugin(
     ],
     images=run.images,
     log=run.log,
+    needs=[
+        ("TaskAlignedAssigner._forward", "TaskAlignedAssigner.forward"),
+        ("TorchNMS.fast_nms", "nms_rotated", None),
+        (
+            "v8SegmentationLoss.calculate_segmentation_loss",
+            "v8SegmentationLoss.single_mask_loss",
+            "SegLoss.single_mask_loss",
+        ),
+    ],
 )
