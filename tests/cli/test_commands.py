@@ -32,12 +32,9 @@ def test_status_as_json_leaves_no_patch_waiting():
     }
     assert (states["torch"], states["monoflex"]) == ({"applied"}, {"absent"})
     assert states["torchvision"] == {"applied" if features.has("torchvision") else "absent"}
-
-
-def test_status_when_disabled():
-    assert (
-        "plugins: none, because TRITONSAFE_DISABLE is set"
-        in tritonsafe("status", TRITONSAFE_DISABLE=1).stdout
+    verdicts = {x["framework"]: (x["verdict"], x["reasons"]) for x in found["verdicts"]}
+    assert verdicts.get("torchvision") == (
+        ("protected", []) if features.has("torchvision") else None
     )
 
 

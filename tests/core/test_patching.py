@@ -234,6 +234,7 @@ def test_broken_and_rival_plugins_leave_the_codebase_working(run, tmp_path):
     assert (states(plugins["e_first"]), states(plugins["f_second"])) == (["applied"], ["skipped"])
     assert plugins["f_second"]["patches"][0]["detail"] == "plugin e_first has already patched it"
     shown = processes.python("-m", "tritonsafe", "status", cwd=tmp_path).stdout
+    assert "d_halfway: not protected" in shown and "Uninstall one of the two plugins" in shown
     assert all(
         text in shown for text in ("ZeroDivisionError", "KeyError", "has already patched it")
     )

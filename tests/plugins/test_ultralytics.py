@@ -1,5 +1,6 @@
 """The newest ultralytics: whole models, training, the command, forks and `status`."""
 
+import importlib.metadata
 import importlib.util
 import json
 import shutil
@@ -60,19 +61,26 @@ def test_rescues(short_of_memory, case, logged):
 _ROUNDS = "the stock code runs while it fits, because a rescue rounds differently"
 
 
-def _tier(**variables):
+def _status(**variables):
     shown = processes.python("-m", "tritonsafe", "status", "--json", **variables).stdout
     (plugin,) = (x for x in json.loads(shown)["plugins"] if x["name"] == "ultralytics")
-    return [(x["tier"], x["detail"]) for x in plugin["patches"] if x["state"] == "applied"]
+    (verdict,) = (x for x in json.loads(shown)["verdicts"] if x["framework"] == "ultralytics")
+    return [(x["tier"], x["detail"]) for x in plugin["patches"] if x["state"] == "applied"], verdict
 
 
-def test_status_gives_the_tier(tmp_path):
-    quick = {"TRITONSAFE_DISABLE": "mmdet,torchvision"}
-    assert _tier(**quick) == [("fast", ""), ("fast", ""), ("rescue", _ROUNDS)]
+def test_status_gives_the_tier_and_the_verdict(tmp_path):
+    quick = "mmdet,torchvision,sam"
+    tiers, verdict = _status(TRITONSAFE_DISABLE=f"{quick},nms_rotated")  # another release's
+    assert tiers == [("fast", ""), ("fast", ""), ("rescue", _ROUNDS)]
+    assert (verdict["verdict"], verdict["reasons"]) == ("protected", [])
+    assert verdict["packages"] == {"ultralytics": importlib.metadata.version("ultralytics")}
     installed = Path(importlib.util.find_spec("ultralytics").origin).parent
     source = shutil.copytree(installed, tmp_path / "ultralytics") / "utils" / "tal.py"
     source.write_text(
         source.read_text(encoding="utf-8").replace("> eps", ">= eps"), encoding="utf-8"
     )
-    (tier, detail), *_ = _tier(PYTHONPATH=tmp_path, **quick)
-    assert tier == "rescue" and "TaskAlignedAssigner.select_candidates_in_gts" in detail
+    tiers, verdict = _status(PYTHONPATH=tmp_path, TRITONSAFE_DISABLE=f"{quick},TorchNMS.fast_nms")
+    assert tiers[0][0] == "rescue" and "TaskAlignedAssigner.select_candidates_in_gts" in tiers[0][1]
+    gap, note = verdict["reasons"]
+    assert verdict["verdict"] == "partly protected" and gap.startswith("Not TorchNMS.fast_nms")
+    assert note.startswith("TaskAlignedAssigner._forward is still rescued, but has no fast path")

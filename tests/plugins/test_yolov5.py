@@ -85,14 +85,16 @@ def test_status_runs_no_more_of_another_project_than_its_package(tmp_path):
             "-m", "tritonsafe", "status", "--json", cwd=folder, TRITONSAFE_DISABLE="torchvision"
         )
         (plugin,) = (x for x in json.loads(shown.stdout)["plugins"] if x["name"] == "yolov5")
-        return {patch["target"]: patch["state"] for patch in plugin["patches"]}
+        verdicts = {x["framework"]: x["verdict"] for x in json.loads(shown.stdout)["verdicts"]}
+        return {x["target"]: x["state"] for x in plugin["patches"]}, verdicts.get("yolov5")
 
     processes.write(tmp_path, {"utils/__init__.py": "", "utils/plots.py": "open('ran', 'w')"})
-    assert (
-        set(states(tmp_path).values()) == {"skipped", "absent"} and not (tmp_path / "ran").exists()
-    )
-    found = states(STAND_IN)
+    found, verdict = states(tmp_path)
+    assert set(found.values()) == {"skipped", "absent"} and verdict is None
+    assert not (tmp_path / "ran").exists()
+    found, verdict = states(STAND_IN)
     assert found["utils:*"] == found["utils.loss:ComputeLossOTA.build_targets"] == "applied"
+    assert verdict == "protected"
 
 
 def test_a_second_utils_in_the_same_process_is_untouched(tmp_path):

@@ -1,0 +1,191 @@
+"""The verdicts, for plugins by others. Those for real frameworks are with each plugin's tests."""
+
+import json
+import os
+import sys
+
+import pytest
+
+import tritonsafe
+from support import processes
+
+CODEBASE = """
+    import torch
+
+    __version__ = "1.2"
+
+    def nearest(points, centres):
+        return (points[:, None] - centres).abs().arg{}(1)
+
+    def loss(x):
+        return x.view(0, -1)
+
+    class Head:
+        def forward(self, x):
+            return x.view(0, -1)
+"""
+
+PLUGIN = """
+    import torch
+    from tritonsafe import *
+    from tritonsafe.plugin import *
+
+    class Nearest(Substitute):
+        op = "nearest"
+        def __init__(self, installed): self.installed = installed
+        def code(self): return {{"nearest": self.installed}}
+        def stock(self, *args): return self.installed(*args)
+        def ours(self, points, centres): return (points[:, None] - centres).abs().argmin(1)
+        def stock_bytes(self, *args): return 1000
+        def probes(self): yield torch.arange(9.0), torch.tensor([1.0, 3, 7])
+
+    def guard(name, check=None):
+        return Guard("{name}:" + name, "why", check)
+
+    def nearest(name):
+        return Replace("{name}:" + name, "why", lambda stock, *args: stock(*args), substitute=Nearest)
+
+    changed = expect(params="other")
+    plugin = Plugin("{name}", {arguments})
+"""
+
+KNOWN = "Use a release of mixed that its plugin knows, with that code unchanged."
+
+#: Each plugin that has a module to import costs a process, so these two have several cases.
+PLUGINS = {
+    "whole": """[
+        guard("Head.forward"), guard("Head._forward"), guard("loss", changed), guard("Later.forward"),
+        Guard("whole.later:f", "why"), nearest("nearest"),
+    ], needs=[("Head._forward", "Head.forward"), ("Later.forward", None), ("f", None), "nearest"]""",
+    "mixed": """[
+        guard("Head.forward"), guard("Head.renamed"), guard("loss", changed), guard("old"), guard("older"),
+        nearest("nearest"), guard("Off.forward"),
+    ], needs=["Head.forward", ("Head.renamed", None), ("loss", None), ("old", "older"), "nearest"]""",
+    "moved": "[Guard('moved.gone:loss', 'why')]",
+    "broken": "[guard('loss')], lambda: 'Build its ops.'",
+    "off": "[guard('loss')]",
+    "elsewhere": "[Guard('elsewhere.heads:loss', 'why'), Guard('simple:Head.forward', 'why')]",
+    "mended": "[guard('loss', lambda _: 'it has no such fault')], needs=[]",
+    "simple": "[guard('loss')]",
+    "unloadable": r"exit('no luck \x1b[2J')",
+}
+QUICK = "detectron2,mmdet,mmrotate,mmyolo,sam,super-gradients,torchvision,ultralytics,yolox"
+FRAMEWORKS = [*QUICK.replace("-", "_").split(","), "segment_anything", "sam2", "utils"]
+
+
+def install(folder, *names):
+    for name in names:
+        source = PLUGIN.format(name=name, arguments=PLUGINS[name])
+        processes.install_plugin(folder, f"{name}_plugin", source)
+    files = {
+        "whole.py": CODEBASE.format("min"),
+        "mixed.py": CODEBASE.format("max"),
+        "moved/__init__.py": "",
+        "broken.py": "raise ImportError('no ops')",
+        "off.py": "open('imported', 'w')",
+        "mended.py": CODEBASE.format("min"),
+        "simple.py": CODEBASE.format("min"),
+        "elsewhere/README.md": "A clone, and no package.",
+    }
+    return processes.write(folder, files)
+
+
+def status(folder, *options, first="pass", flags=(), **variables):
+    code = f"import sys; {first}; from tritonsafe._cli.main import main; main(sys.argv[1:])"
+    variables.setdefault("TRITONSAFE_DISABLE", QUICK)
+    return processes.python(*flags, "-c", code, "status", *options, cwd=folder, **variables).stdout
+
+
+def verdicts(shown):
+    return {verdict.pop("framework"): verdict for verdict in json.loads(shown)["verdicts"]}
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    folder = install(tmp_path_factory.mktemp("status"), *PLUGINS)
+    disabled = f"{QUICK},off,Off.forward"
+    shown = status(folder, "--json", first="import mended, simple", TRITONSAFE_DISABLE=disabled)
+    assert not (folder / "imported").exists()
+    return verdicts(shown)
+
+
+def test_patches_for_other_releases_are_no_gap_and_unknown_code_is_still_rescued(found):
+    (reason,) = found["whole"].pop("reasons")
+    assert reason.startswith("nearest is still rescued, but has no fast path, because the")
+    assert found["whole"] == {
+        "packages": {"whole": "1.2"},
+        "verdict": "protected",
+        "action": None,
+    }
+
+
+def test_each_gap_is_named_with_its_cause(found):
+    assert (found["mixed"]["verdict"], found["mixed"]["action"]) == ("partly protected", KNOWN)
+    assert found["mixed"]["reasons"] == [
+        "Not Head.renamed: the patch does not suit this code: mixed has no Head.renamed",
+        "Not loss: the patch does not suit this code: its parameters are (x), not (other)",
+        "Not old, older: it is not where the plugin expects it",
+        "Not nearest: it cannot be rescued, because the installed code follows rules of its own",
+        "Not Off.forward: TRITONSAFE_DISABLE switches it off",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "action"),
+    [
+        ("moved", "is not in this release", "Use a release of moved"),
+        ("broken", "It cannot be imported: ImportError: no ops", "Build its ops."),
+        ("off", "TRITONSAFE_DISABLE switches it off", "Take it out of TRITONSAFE_DISABLE"),
+        ("unloadable_plugin", "raised SystemExit: no luck", "Report that error"),
+    ],
+)
+def test_not_protected(found, name, reason, action):
+    (given,) = found[name]["reasons"]
+    assert found[name]["verdict"] == "not protected"
+    assert reason in given and found[name]["action"].startswith(action)
+
+
+def test_only_an_installed_framework_has_one(found):
+    """As with mmcv alone, a module that `elsewhere` patches is there without the framework."""
+    assert not {"elsewhere", "torch", "monoflex", "yolov5"} & set(found)
+
+
+def test_a_release_without_the_fault_needs_no_patch(found):
+    assert found["mended"]["verdict"] == found["simple"]["verdict"] == "protected"
+    assert found["mended"]["reasons"] == ["No patch is needed: it has no such fault"]
+
+
+def test_the_text_opens_with_the_verdicts_and_holds_no_escape(tmp_path):
+    folder = install(tmp_path, "simple", "unloadable")
+    shown = status(folder, first="import simple", TRITONSAFE_ON_REPAIR="raise")
+    assert shown.startswith(
+        "simple: not protected\n"
+        "  TRITONSAFE_ON_REPAIR=raise stops a run where a repair would be made\n"
+        "  To do: Unset TRITONSAFE_ON_REPAIR.\n"
+    )
+    assert r"no luck \x1b[2J" in shown and "\x1b" not in shown and "applied" not in shown
+    assert shown.splitlines()[-2].startswith("device: ") and "--verbose" in shown.splitlines()[-1]
+
+
+def test_a_hook_that_did_not_run(tmp_path):
+    folder, path = install(tmp_path, "simple"), os.pathsep.join(sys.path)
+    shown = status(folder, "--json", first="import simple", flags=["-S"], PYTHONPATH=path)
+    found = verdicts(shown)["simple"]
+    assert found["verdict"] == "not protected" and "`import tritonsafe`" in found["action"]
+
+
+def test_everything_disabled(tmp_path):
+    shown = status(install(tmp_path, "off"), "-v", TRITONSAFE_DISABLE=1)
+    assert "off: not protected\n  TRITONSAFE_DISABLE switches everything off\n" in shown
+    assert "plugins: none, because TRITONSAFE_DISABLE is set" in shown
+
+
+def test_no_framework(tmp_path):
+    shown = status(tmp_path, first=f"sys.modules.update(dict.fromkeys({FRAMEWORKS}))")
+    assert shown.startswith("No framework ") and "`tritonsafe run train.py`" in shown
+
+
+@pytest.mark.parametrize("needs", [["los"], [("loss", "other")], [(None,)], "loss"])
+def test_needs_must_name_patches(needs):
+    with pytest.raises(ValueError, match="needs must name the targets of patches"):
+        tritonsafe.Plugin("one", [tritonsafe.Guard("one:loss", "why")], needs=needs)
