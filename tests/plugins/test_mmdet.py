@@ -2,11 +2,13 @@ import collections
 import importlib.metadata
 import importlib.util
 import json
+import sys
 
 import pytest
 
 from support import processes
 from support.compare import assert_same, assert_unchanged
+from tritonsafe_plugins.mmdet.environment import diagnose
 
 pytestmark = pytest.mark.needs("mmdet")
 
@@ -96,13 +98,41 @@ def test_point_rend_on_an_empty_batch(runs):
 
 
 def test_status_says_how_to_get_mmcvs_ops(tmp_path):
-    assert "to mend" not in processes.python("-m", "tritonsafe", "status").stdout
+    shown = processes.python("-m", "tritonsafe", "status").stdout
+    assert f"mmdet {importlib.metadata.version('mmdet')}: protected\n" in shown
+    assert "\n  " not in shown  # nothing is said against any framework here
     processes.write(
         tmp_path, {"mmcv/__init__.py": "__version__ = '2.1.0'  # as mmcv-lite: no _ext"}
     )
-    shown = processes.python("-m", "tritonsafe", "status", PYTHONPATH=tmp_path).stdout
-    assert "mmdet needs mmcv's compiled ops, and this mmcv has none" in shown
-    assert "conda install -c conda-forge" in shown and "its module cannot be imported" in shown
+    quick = {"TRITONSAFE_DISABLE": "detectron2,torchvision"}
+    shown = processes.python("-m", "tritonsafe", "status", PYTHONPATH=tmp_path, **quick).stdout
+    assert ": not protected\n  It cannot be imported: " in shown
+    assert "To do: mmdet needs mmcv's compiled ops, and this mmcv has none" in shown
+    assert "-c conda-forge mmcv=2.1 " in shown
+
+
+@pytest.mark.parametrize(
+    ("hidden", "advice"),
+    [
+        ("mmcv", "mmcv is missing"),
+        ("cv2", 'pip install opencv-python-headless "numpy<2"'),
+        ("mmengine", "pip install mmengine-lite"),
+        ("pkg_resources", 'pip install "setuptools<80"'),
+    ],
+)
+def test_status_says_what_mmdet_lacks(hidden, advice, monkeypatch):
+    monkeypatch.setitem(sys.modules, hidden, None)
+    assert advice in diagnose()
+
+
+def test_status_says_which_versions_do_not_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr("numpy.__version__", "2.2.6")
+    assert diagnose() == 'This torch cannot use NumPy 2: `pip install "numpy<2"`.'
+    files = {"__init__.py": "", "_ext.so": "", "version.py": "__version__ = '2.2.0'"}
+    processes.write(tmp_path / "mmcv", files)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mmcv", raising=False)
+    assert "an mmcv from 2.0.0rc4 and under 2.2.0, not 2.2.0" in diagnose()
 
 
 def test_the_extra_changes_no_installed_package():
