@@ -23,8 +23,8 @@ import sys
 assert "tritonsafe._startup" in sys.modules and "torch" not in sys.modules
 import torch
 assert "__tritonsafe_hooks__" in torch.utils.data.dataloader.default_collate.__code__.co_names
-import pathlib, tritonsafe, tritonsafe_bench, tritonsafe_kernels, tritonsafe_plugins
-for package in (tritonsafe, tritonsafe_bench, tritonsafe_kernels, tritonsafe_plugins):
+import pathlib, tritonsafe, tritonsafe_bench, tritonsafe_kernels, tritonsafe_plugins, tritonsafe_scan
+for package in (tritonsafe, tritonsafe_bench, tritonsafe_kernels, tritonsafe_plugins, tritonsafe_scan):
     assert pathlib.Path(package.__file__).with_name("py.typed").exists()
     assert package.__file__.startswith(sys.argv[1]), package.__file__
 print(torch.zeros(0, 2).view(0, -1).shape[1])
@@ -114,7 +114,8 @@ def test_install_use_and_uninstall(kind, installer, sources, tmp_path):
     (tmp_path / "works.py").write_text(WORKS)
     assert run(command, "run", "works.py", home, cwd=tmp_path) == "2\n"
     if (kind, installer) == ("wheel", "pip"):
-        assert "applied" in run(command, "status", cwd=tmp_path)
+        shown = run(command, "status", "--verbose", cwd=tmp_path)
+        assert "applied" in shown and "not protected" not in shown and "problem" not in shown
         assert "safe" in run(command, "demo", cwd=tmp_path)
         shown = run(command, "selftest", cwd=tmp_path)
         assert "All passed" in shown
@@ -139,16 +140,31 @@ def test_dependencies_resolve_elsewhere(platform, python, tmp_path):
         "bench",
         "--extra",
         "ultralytics",
+        "--extra",
+        "mmdet",
     ]
     resolved = run(*UV, "pip", "compile", *options, processes.ROOT / "pyproject.toml", cwd=tmp_path)
     assert "\ntorch==" in resolved and "\ntriton==" not in resolved
+    assert "\nmmdet==3." in resolved
 
 
-def test_only_the_extras_ask_for_triton(sources):
+@pytest.fixture(scope="module")
+def requirements(sources):
     with zipfile.ZipFile(*sources["wheel"]) as wheel:
         (name,) = (name for name in wheel.namelist() if name.endswith("METADATA"))
-        lines = re.findall(r"^Requires-Dist: triton\b.*", wheel.read(name).decode(), re.M)
+        return re.findall(r"^Requires-Dist: (.*)", wheel.read(name).decode(), re.M)
+
+
+def test_only_the_extras_ask_for_triton(requirements):
+    lines = [line for line in requirements if re.match(r"triton\b", line)]
     assert sorted(re.findall(r"extra == .(\w+)", line) for line in lines) == [["test"], ["triton"]]
+
+
+def test_nothing_asks_for_what_would_break_an_installed_mmcv(requirements):
+    """Each of these would overwrite its other package, or replace NumPy or torch."""
+    lines = [line for line in requirements if re.search(r"^[^;]*$|extra == .mmdet", line)]
+    assert any(line.startswith("mmdet") for line in lines)
+    assert not [line for line in lines if re.match("mmcv|mmengine|opencv|torchvision|.*<", line)]
 
 
 def test_nothing_assumes_posix(tmp_path):

@@ -47,17 +47,32 @@ def imports(folder):
                 yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
 
 
+COMMANDS = ("tritonsafe_bench", "tritonsafe_scan")
+
+
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("kernels", ("tritonsafe.", "tritonsafe_plugins", "tritonsafe_bench", "os.")),
-        ("tritonsafe", ("tritonsafe_plugins", "tritonsafe_bench", "triton.")),
-        ("plugins", ("tritonsafe._", "tritonsafe_kernels", "tritonsafe_bench")),
-        ("bench", ("tritonsafe._", "tritonsafe_kernels", "tritonsafe_plugins")),
+        ("kernels", ("tritonsafe.", "tritonsafe_plugins", *COMMANDS, "os.")),
+        ("tritonsafe", ("tritonsafe_plugins", *COMMANDS, "triton.")),
+        ("plugins", ("tritonsafe._", "tritonsafe_kernels", *COMMANDS)),
+        ("bench", ("tritonsafe._", "tritonsafe_kernels", "tritonsafe_plugins", "tritonsafe_scan")),
+        (
+            "scan",
+            (
+                "tritonsafe._",
+                "tritonsafe_kernels",
+                "tritonsafe_plugins",
+                "tritonsafe_bench",
+                "torch.",
+            ),
+        ),
     ],
 )
 def test_imports_run_one_way(folder, forbidden):
-    assert [pair for pair in imports(folder) if f"{pair[1]}.".startswith(forbidden)] == []
+    found = [pair for pair in imports(folder) if f"{pair[1]}.".startswith(forbidden)]
+    allowed = ("tritonsafe_plugins.estimates.",) if folder == "scan" else ()
+    assert [pair for pair in found if not f"{pair[1]}.".startswith(allowed)] == []
 
 
 def test_one_module_uses_entrypoints():
