@@ -122,11 +122,11 @@ def test_patches_for_other_releases_are_no_gap_and_unknown_code_is_still_rescued
 def test_each_gap_is_named_with_its_cause(found):
     assert (found["mixed"]["verdict"], found["mixed"]["action"]) == ("partly protected", KNOWN)
     assert found["mixed"]["reasons"] == [
-        "Not Head.renamed: the patch does not suit this code: mixed has no Head.renamed",
-        "Not loss: the patch does not suit this code: its parameters are (x), not (other)",
-        "Not old, older: it is not where the plugin expects it",
-        "Not nearest: it cannot be rescued, because the installed code follows rules of its own",
-        "Not Off.forward: TRITONSAFE_DISABLE switches it off",
+        "No protection in Head.renamed: the patch does not suit this code: mixed has no Head.renamed",
+        "No protection in loss: the patch does not suit this code: its parameters are (x), not (other)",
+        "No protection in old, older: it is not where the plugin expects it",
+        "No protection in nearest: it cannot be rescued, because the installed code follows rules of its own",
+        "No protection in Off.forward: TRITONSAFE_DISABLE switches it off",
     ]
 
 

@@ -82,5 +82,7 @@ def test_status_gives_the_tier_and_the_verdict(tmp_path):
     tiers, verdict = _status(PYTHONPATH=tmp_path, TRITONSAFE_DISABLE=f"{quick},TorchNMS.fast_nms")
     assert tiers[0][0] == "rescue" and "TaskAlignedAssigner.select_candidates_in_gts" in tiers[0][1]
     gap, note = verdict["reasons"]
-    assert verdict["verdict"] == "partly protected" and gap.startswith("Not TorchNMS.fast_nms")
+    assert verdict["verdict"] == "partly protected" and gap.startswith(
+        "No protection in TorchNMS.fast_nms"
+    )
     assert note.startswith("TaskAlignedAssigner._forward is still rescued, but has no fast path")

@@ -126,7 +126,7 @@ def _grouped(found: Survey, gaps: list[dict[str, Any]]) -> Iterator[str]:
     for patch in gaps:
         labels.setdefault(_cause(found, patch).why, []).append(_label(patch["target"]))
     for why, names in labels.items():
-        yield f"Not {', '.join(dict.fromkeys(names))}: {why}"
+        yield f"No protection in {', '.join(dict.fromkeys(names))}: {why}"
 
 
 def _notes(found: Survey) -> Iterator[str]:
