@@ -107,7 +107,7 @@ def unknown_disabled_names() -> list[str]:
     known.update(name for plugin in plugins for patch in plugin.patches for name in patch.names)
     return [
         f"TRITONSAFE_DISABLE names {name!r}, which is not a plugin or a patch; expected 1, or a "
-        f"comma list of plugins ({choices}) or of patches as `tritonsafe status` lists them"
+        f"comma list of plugins ({choices}) or of patches as `tritonsafe status -v` lists them"
         for name in disabled
         if name not in known
     ]
