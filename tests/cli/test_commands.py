@@ -41,7 +41,10 @@ def test_status_as_json_leaves_no_patch_waiting():
 @pytest.mark.slow
 def test_the_demo_runs_stock_beside_safe():
     shown = tritonsafe("demo").stdout
-    assert shown.count("  stock ") == shown.count("  safe ") == 6
+    assert shown.count("  stock ") == shown.count("  safe ") == 7
+    top_k = next(scene for scene in shown.split("\n\n") if scene.startswith("A top-k assigner"))
+    stock, safe = (line.split()[0] for line in top_k.splitlines() if "anchors have a box" in line)
+    assert stock == safe != "0" and top_k.endswith("The results are identical.")
     assert "CRASH: RuntimeError: cannot reshape tensor of 0 elements" in shown
     assert "CRASH: RuntimeError: stack expects" in shown and "shape (0, 2048)" in shown
     assert features.has("cuda") or shown.count("This machine cannot show the crash") == 2

@@ -85,6 +85,48 @@ def _crowded(device: torch.device) -> None:
         _compare(stock, _show("safe", "tritonsafe.match_boxes(boxes, anchors)", run, _shape))
 
 
+def _aligned(boxes: Tensor, predicted: Tensor, scores: Tensor) -> Tensor:
+    """Score times IoU, for pairs that are listed or broadcast."""
+    low = torch.max(boxes[..., :2], predicted[..., :2])
+    inter = (torch.min(boxes[..., 2:], predicted[..., 2:]) - low).clamp_(min=0).prod(-1)
+    areas = [(x[..., 2:] - x[..., :2]).prod(-1) for x in (boxes, predicted)]
+    return scores * inter / (areas[0] + areas[1] - inter)
+
+
+def _stock_top_k(boxes: Tensor, points: Tensor, predicted: Tensor, scores: Tensor) -> Tensor:
+    """Each box claims its 10 best points inside it, and each point takes its best claim, or -1."""
+    is_inside = ((points > boxes[:, None, :2]) & (points < boxes[:, None, 2:])).all(2)
+    metric = _aligned(boxes[:, None], predicted, scores) * is_inside
+    top = metric.topk(10)
+    best = torch.zeros_like(metric).scatter_(1, top.indices, top.values).max(0)
+    return best.indices.masked_fill(best.values == 0, -1)
+
+
+def _safe_top_k(boxes: Tensor, points: Tensor, predicted: Tensor, scores: Tensor) -> Tensor:
+    box, point = tritonsafe.box_pairs(boxes, points)
+    metric = _aligned(boxes[box], predicted[point], scores[point])
+    claims = tritonsafe.top_pairs(box, metric, 10, len(boxes))
+    claims = claims[claims >= 0]
+    best = tritonsafe.best_pairs(point[claims], metric[claims], len(points))
+    return box[claims[best]].masked_fill(best < 0, -1)
+
+
+def _top_k(device: torch.device) -> None:
+    boxes, predicted = _scene(600, 1024, device)
+    points = (predicted[:, :2] + predicted[:, 2:]) / 2
+    scores = torch.rand(len(points), generator=torch.Generator().manual_seed(1)).to(device)
+    given = boxes, points, predicted, scores
+    print(f"\nA top-k assigner, like YOLO's: {len(boxes):,} boxes, {len(points):,} anchors")
+
+    def assigned(box: Tensor) -> str:
+        return f"{int((box >= 0).sum()):,} anchors have a box"
+
+    code = "metric_matrix(boxes, predictions).topk(10), then max(0)"
+    stock = _show("stock", code, lambda: _stock_top_k(*given), assigned)
+    code = "tritonsafe.box_pairs(boxes, points), then top_pairs and best_pairs"
+    _compare(stock, _show("safe", code, lambda: _safe_top_k(*given), assigned))
+
+
 def _large_mask(device: torch.device) -> None:
     roomy = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory > 2**33
     masks = torch.zeros(2100 if roomy else 64, 1024, 1024, dtype=torch.bool, device=device)
@@ -145,7 +187,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU (no GPU found)"
     )
     print(f"torch {torch.__version__} beside tritonsafe {tritonsafe.__version__}, on {where}")
-    for scene in (_crowded, _large_mask, _empty, _other_device, _ragged):
+    for scene in (_crowded, _top_k, _large_mask, _empty, _other_device, _ragged):
         scene(device)
     print("\nThe plugins and the guard make these calls for you. See `tritonsafe status`.")
     return 0
