@@ -10,7 +10,7 @@ from torch import Tensor
 
 import tritonsafe
 from tritonsafe.plugin import Substitute, has_kernel, report_repair
-from tritonsafe_plugins import _probes
+from tritonsafe_plugins import _probes, _stock_memory
 
 CROWDED = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
 
@@ -31,7 +31,7 @@ class Matching(Substitute):
 
     op = "match_boxes"
     #: The stock code's peak, as measured for float32.
-    bytes_per_pair = 36
+    bytes_per_pair = _stock_memory.MATCHING.per_pair
     #: What the framework adds to each side of a box, and the numbers in one: 5 if it is rotated.
     pad, columns = 0, 4
 

@@ -14,7 +14,7 @@ from torch import Tensor
 import tritonsafe
 from tritonsafe import Fuse, Plugin, Replace
 from tritonsafe.plugin import Mismatch, count_boxes, expect, report_repair
-from tritonsafe_plugins import _batches, _logs, _matching
+from tritonsafe_plugins import _batches, _logs, _matching, _stock_memory
 
 #: Every version from 2019 on.
 _KNOWN = {
@@ -30,7 +30,7 @@ _KNOWN = {
 
 
 class _Matching(_matching.Matching):
-    known, bytes_per_pair = _KNOWN, 24
+    known, bytes_per_pair = _KNOWN, _stock_memory.DETECTRON2_MATCHING.per_pair
 
     def __init__(self, iou: Any, matcher: Any, boxes: Any, anchors: Any) -> None:
         super().__init__(iou, matcher)

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from tritonsafe import Plugin, Replace
 from tritonsafe.plugin import Mismatch, count_boxes, expect
+from tritonsafe_plugins import _stock_memory
 from tritonsafe_plugins._top_k import dynamic_k, lists, probes
 from tritonsafe_plugins._top_k.assigner import (
     CROWDED,
@@ -131,12 +132,12 @@ class _SimOta(Assigner):
     """The arguments are those of `get_assignments` by name, and a tensor on their device."""
 
     known = _KNOWN
-    least_bytes = 8e6
+    least_bytes = _stock_memory.SIM_OTA.least_bytes
 
     def __init__(self, method: Any, head: Any) -> None:
         self.method, self.head = method, head
         self.rules = _UNTIL_2023 if _UNTIL_2023.helpers[0] in names_in(method) else _FROM_2023
-        self.bytes_per_pair = 90 + 12 * head.num_classes
+        self.bytes_per_pair = _stock_memory.SIM_OTA.with_classes(head.num_classes)
 
     def code(self) -> dict[str, Any]:
         helpers = {name: getattr(self.head, name) for name in self.rules.helpers}

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tritonsafe.plugin import Mismatch
+from tritonsafe_plugins import _stock_memory
 from tritonsafe_plugins._top_k import dynamic_k, lists, probes
 from tritonsafe_plugins._top_k.assigner import names_in
 from tritonsafe_plugins._top_k.dynamic_k import cross_entropy, floor_of, is_within, sum_of_classes
@@ -45,9 +46,7 @@ class _Costs(dynamic_k.Costs):
 
 
 class _DynamicK(Assigning):
-    #: What stock needs for each class, on top of `bytes_per_pair`.
-    bytes_per_class: float
-    least_bytes = 8e6
+    need: _stock_memory.Need
 
     @abc.abstractmethod
     def candidates(self, image: Image) -> Tensor: ...
@@ -57,7 +56,7 @@ class _DynamicK(Assigning):
         """Each candidate's box, or -1."""
 
     def stock_bytes(self, image: Image, like: Tensor) -> float:
-        each = self.bytes_per_pair + self.bytes_per_class * image.scores.shape[-1]
+        each = self.need.with_classes(image.scores.shape[-1])
         return float(len(image.boxes) * len(image.priors) * each)
 
     def is_quicker(self, image: Image, like: Tensor) -> bool:
@@ -134,7 +133,8 @@ def _focal(logits: Tensor, chances: Tensor, targets: Tensor) -> Tensor:
 class SoftLabel(_DynamicK):
     known = _SOFT_LABEL
     helpers = ("dynamic_k_matching",)
-    bytes_per_pair, bytes_per_class = 50, 24
+    need = _stock_memory.RTMDET
+    least_bytes = need.least_bytes
 
     def probe_images(self, scene: probes.Scene) -> Iterator[Image]:
         yield from super().probe_images(scene._replace(scores=scene.scores.logit()))
@@ -205,7 +205,8 @@ class _OtaCosts(_Costs):
 class SimOta(_DynamicK):
     known = _SIM_OTA
     helpers = ("get_in_gt_and_in_center_info", "dynamic_k_matching")
-    bytes_per_pair, bytes_per_class = 90, 12
+    need = _stock_memory.SIM_OTA
+    least_bytes = need.least_bytes
 
     @property
     def is_v2(self) -> bool:

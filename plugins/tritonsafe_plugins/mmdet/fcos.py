@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import Mismatch, count_boxes
+from tritonsafe_plugins import _stock_memory
 from tritonsafe_plugins._top_k import fcos, lists, probes
 from tritonsafe_plugins._top_k.assigner import Assigner, require_float32
 from tritonsafe_plugins._top_k.dynamic_k import is_within
@@ -41,8 +42,8 @@ class _Targets(Assigner):
     """The arguments are boxes, labels, points, each point's range of sizes, and the levels."""
 
     known = _KNOWN
-    bytes_per_pair = 50
-    least_bytes = 4e6
+    bytes_per_pair = _stock_memory.MMDET_FCOS.per_pair
+    least_bytes = _stock_memory.MMDET_FCOS.least_bytes
 
     def __init__(self, method: Any, head: Any) -> None:
         self.method, self.head = method, head

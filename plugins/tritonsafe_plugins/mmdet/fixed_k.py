@@ -12,6 +12,7 @@ from torch import Tensor
 
 import tritonsafe
 from tritonsafe.plugin import Mismatch
+from tritonsafe_plugins import _stock_memory
 from tritonsafe_plugins._top_k import lists, probes
 from tritonsafe_plugins._top_k.assigner import require_float32
 from tritonsafe_plugins._top_k.fcos import distances
@@ -35,8 +36,8 @@ def _centres(boxes: Tensor) -> Tensor:
 
 
 class _FixedK(Assigning):
-    bytes_per_pair = 36
-    least_bytes = 4e6
+    bytes_per_pair = _stock_memory.ATSS_AND_TOOD.per_pair
+    least_bytes = _stock_memory.ATSS_AND_TOOD.least_bytes
 
     def settle(self, image: Image, picks: Tensor, overlaps: Tensor) -> tuple[Any, Tensor]:
         """From `(boxes, k)` priors, or -1: the result, and each prior's place among the picks."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import Mismatch
+from tritonsafe_plugins import _stock_memory
 from tritonsafe_plugins._top_k import lists, probes, task_aligned
 from tritonsafe_plugins._top_k.assigner import Assigner, class_of, require_float32
 
@@ -46,8 +47,8 @@ class _TaskAligned(Assigner):
     """The arguments are scores, predictions, points, labels, boxes, mask, levels and background."""
 
     known = _KNOWN
-    bytes_per_pair = 130
-    least_bytes = 8e6
+    bytes_per_pair = _stock_memory.YOLO_NAS.per_pair
+    least_bytes = _stock_memory.YOLO_NAS.least_bytes
 
     def __init__(self, method: Any, assigner: Any) -> None:
         self.method, self.assigner = method, assigner

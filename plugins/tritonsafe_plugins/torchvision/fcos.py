@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import Mismatch
+from tritonsafe_plugins import _stock_memory
 from tritonsafe_plugins._top_k import fcos, probes
 from tritonsafe_plugins._top_k.assigner import Assigner, require_float32
 
@@ -51,8 +52,8 @@ class _Matching(Assigner):
     """The arguments are a `_Call`, and a tensor on its device."""
 
     known = _KNOWN
-    bytes_per_pair = 36
-    least_bytes = 4e6
+    bytes_per_pair = _stock_memory.TORCHVISION_FCOS.per_pair
+    least_bytes = _stock_memory.TORCHVISION_FCOS.least_bytes
 
     def __init__(self, method: Any, model: Any) -> None:
         self.method, self.model = method, model

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import count_boxes, report_repair
+from tritonsafe_plugins import _stock_memory
 from tritonsafe_plugins._top_k import lists, probes, task_aligned
 from tritonsafe_plugins._top_k.assigner import Assigner, class_of, names_in, require_float32
 from tritonsafe_plugins._top_k.task_aligned import Pairs
@@ -96,7 +97,7 @@ def _similarity(boxes: Tensor, predicted: Tensor) -> Tensor:
 class _TaskAligned(Assigner):
     """The arguments are an assigner, a batch, and a tensor on the batch's device."""
 
-    least_bytes = 8e6
+    least_bytes = _stock_memory.YOLO.least_bytes
 
     def __init__(self, method: Any, assigner: Any) -> None:
         self.method, self.assigner = method, assigner
@@ -113,11 +114,13 @@ class _TaskAligned(Assigner):
         self.uses_lists = "nonzero" in self.metric_names
         self.is_rotated = any("Rotated" in kind.__name__ for kind in type(assigner).__mro__)
         if self.compares_all:
-            self.bytes_per_pair = 110
+            self.bytes_per_pair = _stock_memory.YOLO_BEFORE_8_0_52.per_pair
         elif self.is_rotated:
-            self.bytes_per_pair = 25
+            self.bytes_per_pair = _stock_memory.YOLO_ROTATED.per_pair
+        elif self.uses_lists and len(metrics) == 1:
+            self.bytes_per_pair = _stock_memory.YOLO.per_pair
         else:  # the segment assigner has a metric of its own
-            self.bytes_per_pair = 19 if self.uses_lists and len(metrics) == 1 else 32
+            self.bytes_per_pair = _stock_memory.YOLO_BEFORE_8_4_134.per_pair
 
     @property
     def known(self) -> Any:  # type: ignore[override]
