@@ -1,0 +1,139 @@
+"""The estimates of memory, beside measured runs of the real frameworks."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import tritonsafe
+from plugins.scenarios.estimates import BATCHES, crowded
+from support import pairs, processes
+from tritonsafe import _settings
+from tritonsafe_plugins import _matching, estimates
+from tritonsafe_plugins._grids import Grid
+from tritonsafe_plugins._top_k import dynamic_k, lists
+from tritonsafe_plugins.super_gradients import assigner as yolo_nas
+from tritonsafe_plugins.ultralytics import assigner as yolo
+
+FAMILIES = {
+    ("ultralytics", "detect"): "ultralytics YOLO",
+    ("ultralytics", "rotated"): "ultralytics YOLO OBB",
+    ("super_gradients", "yolo_nas"): "YOLO-NAS",
+    ("yolox", "yolox"): "YOLOX, mmdet SimOTA",
+    ("mmdet", "sim_ota"): "YOLOX, mmdet SimOTA",
+    ("mmdet", "rtmdet"): "RTMDet",
+    ("mmdet", "atss"): "ATSS",
+    ("mmdet", "tood"): "TOOD",
+    ("mmdet", "fcos"): "mmdet FCOS",
+    ("mmdet", "rpn"): "torchvision, mmdet R-CNN",
+    ("mmdet", "retinanet"): "torchvision, mmdet RetinaNet",
+    ("torchvision", "fcos"): "torchvision FCOS",
+    ("torchvision", "rpn"): "torchvision, mmdet R-CNN",
+    ("torchvision", "retinanet"): "torchvision, mmdet RetinaNet",
+    ("detectron2", "rpn"): "detectron2 R-CNN",
+    ("detectron2", "retinanet"): "detectron2 RetinaNet",
+}
+
+
+def each(batches):
+    cases = [
+        pytest.param(framework, model, name, marks=pytest.mark.needs(framework, "linux"))
+        for framework, model in FAMILIES
+        for name in batches(model)
+    ]
+    return pytest.mark.parametrize(("framework", "model", "name"), cases)
+
+
+@functools.lru_cache(maxsize=None)
+def run(framework):
+    """With this threshold glibc gives back each tensor as it is freed, so only live ones count."""
+    return processes.run_scenario("estimates", framework, MALLOC_MMAP_THRESHOLD_=2**16)[framework]
+
+
+def estimated_and_measured(framework, model, name):
+    batch, outcome = BATCHES[name], run(framework)
+    assert outcome.error is None, outcome.trace
+    images = [batch.boxes(number).numpy() for number in range(len(batch.counts))]
+    rows = estimates.for_batch(images, batch.size, batch.classes, rotated=model == "rotated")
+    estimate = next(x for x in rows if x.family == FAMILIES[framework, model])
+    return (estimate, *outcome.value[model, name])
+
+
+@pytest.mark.slow
+@each(crowded)
+def test_each_estimate_is_within_30_percent_of_a_measured_run(framework, model, name):
+    estimate, (stock, ours_ran_as_stock), (ours, ours_ran) = estimated_and_measured(
+        framework, model, name
+    )
+    assert ours_ran and not ours_ran_as_stock
+    assert estimate.stock == pytest.approx(stock, rel=0.3)
+    assert estimate.ours == pytest.approx(ours, rel=0.3)
+
+
+@pytest.mark.slow
+@each(lambda model: ["two"])
+def test_what_a_plugin_leaves_to_stock_has_stocks_estimate(framework, model, name):
+    estimate, _, (_, ours_ran) = estimated_and_measured(framework, model, name)
+    assert not ours_ran and estimate.ours == estimate.stock > 0
+
+
+def test_every_row_is_measured():
+    rows = {x.family for rotated in (False, True) for x in estimates.for_batch([], 640, 1, rotated)}
+    assert rows == set(FAMILIES.values())
+
+
+def test_torch_is_not_imported():
+    code = (
+        "import sys, numpy; from tritonsafe_plugins.estimates import for_batch; "
+        "for_batch([numpy.ones((99, 4))], 640, 80); assert 'torch' not in sys.modules"
+    )
+    processes.python("-c", code)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "box", [None, (0.5, 0.5, 0.5, 0.5), (0.9, 0.9, 0.1, 0.1), (2, 2, 3, 3), (-1e300, 0, 1e300, 1)]
+)
+def test_empty_images_and_odd_boxes(box):
+    image = np.zeros((0, 4)) if box is None else np.tile(np.array(box, float), (500, 1))
+    for _, stock, ours in estimates.for_batch([image, image[:0]], 333, 80):
+        assert min(stock, ours) >= 0 and math.isfinite(stock + ours)
+        assert box or ours == stock
+
+
+def test_only_a_padded_batch_pays_for_an_empty_image():
+    image = BATCHES["many"].boxes(0).numpy()
+    alone, padded = (estimates.for_batch(x, 640, 80) for x in ([image], [image[:0], image]))
+    grown = {a.family: b.stock / a.stock for a, b in zip(alone, padded) if a != b}
+    assert grown == {"ultralytics YOLO": 2, "YOLO-NAS": 2}
+
+
+@pytest.mark.parametrize("reach", [0, 2.5])
+def test_a_grid_counts_the_pairs_that_box_pairs_lists(reach):
+    """Some boxes are out of frame, and some edges pass through points."""
+    boxes = (BATCHES["many"].boxes(0) * 400 - 40).round()
+    points, strides = pairs.grid(320)
+    half = reach * strides[:, None]
+    _, point = tritonsafe.box_pairs(boxes, torch.cat([points - half, points + half], 1))
+    grid, corners = Grid(320, (8, 16, 32)), boxes.numpy().T
+    assert grid.depths(corners, reach).tolist() == point.bincount(minlength=len(points)).tolist()
+    assert grid.pairs(corners, reach) == len(point)
+
+
+def test_the_sizes_from_modules_that_import_torch_are_the_same():
+    theirs = {
+        "_SCRATCH": _settings.Settings().scratch,
+        "_PIECE": lists._CACHE,
+        "_YOLO_FROM_BOXES": yolo._PAYS_FROM,
+        "_NAS_CLASSES_PER_BOX": yolo_nas._CLASSES_PER_BOX,
+        "_NAS_FROM_BOXES": yolo_nas._OURS_IN_BOXES,
+        "_NAS_FROM_PAIRS": yolo_nas._OURS_IN_PAIRS,
+        "_DYNAMIC_FROM_BOXES": dynamic_k._PAYS_FROM_BOXES,
+        "_DYNAMIC_FROM_PAIRS": dynamic_k._PAYS_FROM_PAIRS,
+        "_DYNAMIC_FROM_TERMS": dynamic_k._PAYS_FROM_TERMS,
+        "_MATCH_FROM_BOXES": _matching._FUSE_FROM_BOXES,
+        "_MATCH_FROM_PAIRS": _matching.FUSE_FROM_PAIRS,
+    }
+    assert {name: getattr(estimates, name) for name in theirs} == theirs
