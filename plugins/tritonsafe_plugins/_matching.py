@@ -10,7 +10,7 @@ from torch import Tensor
 
 import tritonsafe
 from tritonsafe.plugin import Substitute, has_kernel, report_repair
-from tritonsafe_plugins import _probes, _stock_memory
+from tritonsafe_plugins import _probes, _stock_memory, _thresholds
 
 CROWDED = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
 
@@ -21,9 +21,6 @@ LARGE = 2**30
 
 #: A box that overlaps nothing makes a whole row of hits, at 16 bytes each.
 _SMALL_PIECE = 2**24
-
-#: Below this many pairs, or boxes, the stock code is as quick.
-FUSE_FROM_PAIRS, _FUSE_FROM_BOXES = 200_000, 3
 
 
 class Matching(Substitute):
@@ -37,7 +34,7 @@ class Matching(Substitute):
 
     def __init__(self, iou: Any, matcher: Any) -> None:
         self.iou, self.matcher = iou, matcher
-        self.least_bytes = FUSE_FROM_PAIRS * self.bytes_per_pair
+        self.least_bytes = _thresholds.MATCH_FROM_PAIRS * self.bytes_per_pair
 
     def code(self) -> dict[str, Any]:
         return {
@@ -85,7 +82,9 @@ class Matching(Substitute):
         is_quick = device.type == "cpu" or (
             self.suits_kernel(boxes, anchors) and has_kernel(self.op, device)
         )
-        return (is_quick and len(boxes) >= _FUSE_FROM_BOXES) or len(boxes) * len(anchors) > LARGE
+        return (is_quick and len(boxes) >= _thresholds.MATCH_FROM_BOXES) or len(boxes) * len(
+            anchors
+        ) > LARGE
 
     def in_pieces(
         self, stock: Any, scratch: int, boxes: Tensor, anchors: Tensor, *rest: Any

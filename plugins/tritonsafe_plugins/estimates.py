@@ -11,6 +11,7 @@ from typing import Any, Callable, NamedTuple, Sequence, Tuple
 import numpy as np
 
 from tritonsafe_plugins import _stock_memory as needs
+from tritonsafe_plugins import _thresholds
 from tritonsafe_plugins._grids import Array, Grid
 
 #: An untrained model's boxes reach this many strides from their anchors.
@@ -22,11 +23,6 @@ _SCRATCH, _PIECE = 2**28, 2**24
 #: For each pair in a list from which `best_pairs` chooses: 58 bytes, or 77 before torch 2.2.
 _LISTED = 66
 
-#: Below these sizes the plugins leave a call to the stock code, which is as quick.
-_YOLO_FROM_BOXES = 2
-_NAS_CLASSES_PER_BOX, _NAS_FROM_BOXES, _NAS_FROM_PAIRS = 10, 6, 120_000
-_DYNAMIC_FROM_BOXES, _DYNAMIC_FROM_PAIRS, _DYNAMIC_FROM_TERMS = 3, 150_000, 500_000
-_MATCH_FROM_BOXES, _MATCH_FROM_PAIRS = 3, 200_000
 
 #: Stock's and ours.
 _Peaks = Tuple[float, float]
@@ -93,7 +89,7 @@ def _ultralytics(images: list[Array], grid: Grid, classes: int, rotated: bool) -
     padded = most * cells
     targets = 10 * padded + cells * (40 + 9 * classes)
     stock = max(need.per_pair * padded, 4 * padded + overlaps, targets)
-    if need.per_pair * padded < need.least_bytes or most < _YOLO_FROM_BOXES:
+    if need.per_pair * padded < need.least_bytes or most < _thresholds.YOLO_FROM_BOXES:
         return stock, stock
     # A thin box with fewer than k anchors has a CIoU of 0 with some. That tie needs its whole row.
     tied = 0 if rotated else np.count_nonzero((sides.min(0) < 7) & (grown.prod(0) < 500))
@@ -107,8 +103,8 @@ def _yolo_nas(images: list[Array], grid: Grid, classes: int) -> _Peaks:
     padded = most * cells
     # With few boxes, stock's peak is its one-hot targets, which are int64.
     stock = max(need.per_pair * padded, 40 * padded + cells * (40 + 16 * classes))
-    spared = (most + classes / _NAS_CLASSES_PER_BOX - _NAS_FROM_BOXES) * cells
-    if need.per_pair * padded < need.least_bytes or spared < _NAS_FROM_PAIRS:
+    spared = (most + classes / _thresholds.NAS_CLASSES_PER_BOX - _thresholds.NAS_FROM_BOXES) * cells
+    if need.per_pair * padded < need.least_bytes or spared < _thresholds.NAS_FROM_PAIRS:
         return stock, stock
     pairs = sum(grid.pairs(boxes, _UNTRAINED) for boxes in images)
     return stock, _task_aligned(116 * pairs, cells, classes)
@@ -128,8 +124,8 @@ def _dynamic_k(boxes: Array, grid: Grid, need: needs.Need, classes: int, radius:
     near, dense = int(is_near.sum()), count * grid.points
     stock = dense * need.with_classes(classes, near / grid.points)
     terms = count * min(grid.points, grid.pairs(boxes)) * classes
-    pays = count >= _DYNAMIC_FROM_BOXES and (
-        dense >= _DYNAMIC_FROM_PAIRS or terms >= _DYNAMIC_FROM_TERMS
+    pays = count >= _thresholds.DYNAMIC_FROM_BOXES and (
+        dense >= _thresholds.DYNAMIC_FROM_PAIRS or terms >= _thresholds.DYNAMIC_FROM_TERMS
     )
     if dense * need.with_classes(classes) < need.least_bytes or not (pays and near):
         return stock, stock
@@ -178,7 +174,7 @@ def _matching(boxes: Array, grid: Grid, need: needs.Need, shapes: int, reach: fl
     """Each point has anchors of `shapes` shapes, which reach up to `reach` strides from it."""
     count, anchors = boxes.shape[1], shapes * grid.points
     stock = count * anchors * need.per_pair
-    if count < _MATCH_FROM_BOXES or count * anchors < _MATCH_FROM_PAIRS:
+    if count < _thresholds.MATCH_FROM_BOXES or count * anchors < _thresholds.MATCH_FROM_PAIRS:
         return stock, stock
     # Ours has fixed buffers, the anchors in tiles, and a bounded list of the tiles that boxes
     # touch. A tile is a strip of 64 anchors, so it reaches further along a row.

@@ -89,3 +89,4 @@ def lines(report: dict[str, Any], top: int) -> Iterator[str]:
     if report["boxes"]:
         yield ""
         yield "Mosaic augmentation joins up to four images into one. The estimates leave that out."
+        yield "On a GPU, a top-k assigner that needs under 512 MiB runs the stock code."

@@ -11,11 +11,9 @@ import tritonsafe
 from plugins.scenarios.estimates import BATCHES, crowded
 from support import pairs, processes
 from tritonsafe import _settings
-from tritonsafe_plugins import _matching, estimates
+from tritonsafe_plugins import estimates
 from tritonsafe_plugins._grids import Grid
-from tritonsafe_plugins._top_k import dynamic_k, lists
-from tritonsafe_plugins.super_gradients import assigner as yolo_nas
-from tritonsafe_plugins.ultralytics import assigner as yolo
+from tritonsafe_plugins._top_k import lists
 
 FAMILIES = {
     ("ultralytics", "detect"): "ultralytics YOLO",
@@ -123,17 +121,4 @@ def test_a_grid_counts_the_pairs_that_box_pairs_lists(reach):
 
 
 def test_the_sizes_from_modules_that_import_torch_are_the_same():
-    theirs = {
-        "_SCRATCH": _settings.Settings().scratch,
-        "_PIECE": lists._CACHE,
-        "_YOLO_FROM_BOXES": yolo._PAYS_FROM,
-        "_NAS_CLASSES_PER_BOX": yolo_nas._CLASSES_PER_BOX,
-        "_NAS_FROM_BOXES": yolo_nas._OURS_IN_BOXES,
-        "_NAS_FROM_PAIRS": yolo_nas._OURS_IN_PAIRS,
-        "_DYNAMIC_FROM_BOXES": dynamic_k._PAYS_FROM_BOXES,
-        "_DYNAMIC_FROM_PAIRS": dynamic_k._PAYS_FROM_PAIRS,
-        "_DYNAMIC_FROM_TERMS": dynamic_k._PAYS_FROM_TERMS,
-        "_MATCH_FROM_BOXES": _matching._FUSE_FROM_BOXES,
-        "_MATCH_FROM_PAIRS": _matching.FUSE_FROM_PAIRS,
-    }
-    assert {name: getattr(estimates, name) for name in theirs} == theirs
+    assert (_settings.Settings().scratch, lists._CACHE) == (estimates._SCRATCH, estimates._PIECE)

@@ -18,14 +18,12 @@ from torch import Tensor
 from torch.nn import functional
 
 import tritonsafe
+from tritonsafe_plugins import _thresholds
 from tritonsafe_plugins._top_k import lists
 from tritonsafe_plugins._top_k.lists import at, numbered, only
 
 #: With fewer rows than this, torch may add up each one in another order.
 _LEAST_ROWS = 64
-
-#: On a CPU, ours is quicker from this many boxes, given this many pairs or terms of the class cost.
-_PAYS_FROM_BOXES, _PAYS_FROM_PAIRS, _PAYS_FROM_TERMS = 3, 150_000, 500_000
 
 #: With strides of 8, 16 and 32.
 _PIXELS_PER_ANCHOR = 49
@@ -76,10 +74,10 @@ def is_worthwhile(sizes: Tensor, scores: Tensor) -> bool:
     if scores.device.type != "cpu":
         # There, the order in which a long row is added up depends on how its address is aligned.
         return classes < 128 or classes % 8 == 0
-    if count * anchors >= _PAYS_FROM_PAIRS or count < _PAYS_FROM_BOXES:
-        return count >= _PAYS_FROM_BOXES
+    if count * anchors >= _thresholds.DYNAMIC_FROM_PAIRS or count < _thresholds.DYNAMIC_FROM_BOXES:
+        return count >= _thresholds.DYNAMIC_FROM_BOXES
     inside = min(anchors, float(sizes.float().prod(1).sum()) / _PIXELS_PER_ANCHOR)
-    return count * inside * classes >= _PAYS_FROM_TERMS
+    return count * inside * classes >= _thresholds.DYNAMIC_FROM_TERMS
 
 
 def cross_entropy(probabilities: Tensor, target: float | Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins import _stock_memory
+from tritonsafe_plugins import _stock_memory, _thresholds
 from tritonsafe_plugins._top_k import lists, probes, task_aligned
 from tritonsafe_plugins._top_k.assigner import Assigner, class_of, require_float32
 
@@ -20,10 +20,6 @@ _KNOWN = {  # 3.0.8 to 3.7.1
     "gather_topk_anchors": "bdfa2aebef",
     "compute_max_iou_anchor": "f6e5f149f7",
 }
-
-#: On a CPU, stock spends as long on this many classes as on a box. Ours takes as long as stock does
-#: for this many boxes in each image, and this many pairs besides.
-_CLASSES_PER_BOX, _OURS_IN_BOXES, _OURS_IN_PAIRS = 10, 6, 120_000
 
 PARAMETERS = (
     "self pred_scores pred_bboxes anchor_points num_anchors_list gt_labels gt_bboxes pad_gt_mask "
@@ -64,8 +60,12 @@ class _TaskAligned(Assigner):
 
     def is_quicker(self, scores: Tensor, *args: Any) -> bool:
         images, boxes, anchors = self.shape(scores, *args)
-        spared = boxes + scores.shape[2] / _CLASSES_PER_BOX - _OURS_IN_BOXES
-        return spared * images * anchors >= _OURS_IN_PAIRS and super().is_quicker(scores, *args)
+        spared = (
+            boxes + scores.shape[2] / _thresholds.NAS_CLASSES_PER_BOX - _thresholds.NAS_FROM_BOXES
+        )
+        return spared * images * anchors >= _thresholds.NAS_FROM_PAIRS and super().is_quicker(
+            scores, *args
+        )
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
         yield *probes.padded_batch(probes.CLASSES, self.probe_device), probes.LEVELS, probes.CLASSES

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import count_boxes, report_repair
-from tritonsafe_plugins import _stock_memory
+from tritonsafe_plugins import _stock_memory, _thresholds
 from tritonsafe_plugins._top_k import lists, probes, task_aligned
 from tritonsafe_plugins._top_k.assigner import Assigner, class_of, names_in, require_float32
 from tritonsafe_plugins._top_k.task_aligned import Pairs
@@ -28,9 +28,6 @@ _STEPS = (
 
 #: What the stock IoU functions need for each pair.
 _IOU_BYTES = 200
-
-#: Ours is quicker from this many boxes in one image. The second is for releases before 8.0.52.
-_PAYS_FROM, _ALL_PAY_FROM = 2, 12
 
 
 def assign(stock: Any, assigner: Any, *args: Any, **extra: Any) -> Any:
@@ -155,7 +152,9 @@ class _TaskAligned(Assigner):
         boxes = batch.shape[1]
         if 0 < getattr(assigner, "roll_out_thr", 0) < boxes:
             return False  # with `min_memory`, 8.0.31 to 8.0.51 round each image on its own
-        pays_from = _ALL_PAY_FROM if self.compares_all else _PAYS_FROM
+        pays_from = (
+            _thresholds.OLD_YOLO_FROM_BOXES if self.compares_all else _thresholds.YOLO_FROM_BOXES
+        )
         return boxes >= pays_from and super().is_quicker(assigner, batch, like)
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
