@@ -91,8 +91,8 @@ def test_a_cuda_graph_replays_on_new_values():
 
 def test_the_free_memory_counts_torchs_cache_and_not_its_tensors():
     device = torch.device("cuda", 0)
-    before = headroom._free_bytes(device)
+    before = headroom._free_on_gpu(0)
     ballast = torch.empty(2**30, dtype=torch.uint8, device=device)
-    assert before - headroom._free_bytes(device) == pytest.approx(2**30, rel=0.1)
+    assert before - headroom._free_on_gpu(0) == pytest.approx(2**30, rel=0.1)
     del ballast
-    assert abs(before - headroom._free_bytes(device)) < 2**27
+    assert abs(before - headroom._free_on_gpu(0)) < 2**27

@@ -186,9 +186,9 @@ def test_on_a_cpu_the_estimate_decides(kind, framework, changes, ways, monkeypat
 
 @pytest.fixture
 def afresh():
-    headroom._free_in_second.cache_clear()
+    host_memory._in_second.cache_clear()
     yield
-    headroom._free_in_second.cache_clear()
+    host_memory._in_second.cache_clear()
 
 
 @pytest.mark.parametrize(("free", "repairs"), [(32_001, 0), (31_999, 1)])

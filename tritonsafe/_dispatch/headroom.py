@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-import time
 
 import torch
 
@@ -13,27 +11,17 @@ from tritonsafe._dispatch import host_memory
 
 
 def has_room(size: float, device: torch.device) -> bool:
-    """Reading the figure takes time, so a recent one will do if it is ample."""
-    if device.type == "cpu" and size >= host_memory.free_address_space():
-        return False
-    return size < _free_in_second(device, int(time.monotonic())) / 2 or size < _free_bytes(device)
-
-
-@functools.lru_cache(maxsize=16)
-def _free_in_second(device: torch.device, _: int) -> float:
-    return _free_bytes(device)
-
-
-def _free_bytes(device: torch.device) -> float:
-    """Infinite where it is not known. On a GPU it includes torch's cache, and needs no sync."""
     if device.type == "cpu":
-        return host_memory.free_bytes()
-    if device.type == "cuda":
-        with contextlib.suppress(AssertionError, AttributeError, RuntimeError, ValueError):
-            free, total = torch.cuda.mem_get_info(device.index)
-            share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(
-                device.index
-            )
-            most = min(free + torch.cuda.memory_reserved(device.index), share * total)
-            return float(most - torch.cuda.memory_allocated(device.index))
+        is_addressable = size < host_memory.free_address_space()
+        return is_addressable and host_memory.is_under(size, host_memory.free_bytes)
+    return device.type != "cuda" or host_memory.is_under(size, _free_on_gpu, device.index)
+
+
+def _free_on_gpu(index: int) -> float:
+    """Infinite where it is not known. It includes torch's cache, and needs no sync."""
+    with contextlib.suppress(AssertionError, AttributeError, RuntimeError, ValueError):
+        free, total = torch.cuda.mem_get_info(index)
+        share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(index)
+        most = min(free + torch.cuda.memory_reserved(index), share * total)
+        return float(most - torch.cuda.memory_allocated(index))
     return math.inf

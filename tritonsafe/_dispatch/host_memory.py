@@ -9,7 +9,7 @@ import re
 import sys
 import time
 from pathlib import Path
-from typing import Iterator
+from typing import Callable, Hashable, Iterator
 
 #: Less than this is taken to be there, which spares ordinary calls the reading of files.
 _ALWAYS_THERE = 2**28
@@ -22,14 +22,17 @@ _VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?a
 
 
 def has_room(size: float) -> bool:
-    """Reading the figure takes a millisecond, so a recent one will do if it is ample."""
-    is_ample = size < _ALWAYS_THERE or size < _free_in_second(int(time.monotonic())) / 2
-    return is_ample or size < free_bytes()
+    return size < _ALWAYS_THERE or is_under(size, free_bytes)
 
 
-@functools.lru_cache(maxsize=1)
-def _free_in_second(_: int) -> float:
-    return free_bytes()
+def is_under(size: float, read: Callable[..., float], *args: Hashable) -> bool:
+    """`size < read(*args)`. A reading takes a millisecond, so a recent one will do if ample."""
+    return size < _in_second(int(time.monotonic()), read, *args) / 2 or size < read(*args)
+
+
+@functools.lru_cache(maxsize=16)
+def _in_second(_: int, read: Callable[..., float], *args: Hashable) -> float:
+    return read(*args)
 
 
 def free_bytes() -> float:
