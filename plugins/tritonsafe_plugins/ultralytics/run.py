@@ -16,6 +16,7 @@ from tritonsafe_plugins import _batches, _logs
 
 _TRAINERS = "ultralytics.engine.trainer", "ultralytics.yolo.engine.trainer"
 
+#: The assigners that have looked for data sets, and the data sets that they found.
 _checked: weakref.WeakSet[Any] = weakref.WeakSet()
 _counts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
@@ -32,7 +33,7 @@ def _labelled(data_set: Any) -> dict[str, int]:
 
 
 def check_data_set(assigner: Any) -> None:
-    """Once for each assigner. A mosaic crops a faulty image, and may never show all its boxes."""
+    """Each is checked once. A mosaic crops a faulty image, and may never show all its boxes."""
     if assigner in _checked:
         return
     _checked.add(assigner)
@@ -40,7 +41,10 @@ def check_data_set(assigner: Any) -> None:
     if distributed.is_available() and distributed.is_initialized() and distributed.get_rank():
         return
     with contextlib.suppress(AttributeError, LookupError, TypeError):  # a fork's own labels
-        for data_set in dict.fromkeys(_batches.data_sets(_trainers_frames())):
+        for data_set in _batches.data_sets(_trainers_frames()):
+            if data_set in _checked:
+                continue
+            _checked.add(data_set)
             for label in data_set.labels:
                 if count := len(label["cls"]):
                     count_boxes(count, label["im_file"])
