@@ -82,9 +82,8 @@ class Matching(Substitute):
         is_quick = device.type == "cpu" or (
             self.suits_kernel(boxes, anchors) and has_kernel(self.op, device)
         )
-        return (is_quick and len(boxes) >= _thresholds.MATCH_FROM_BOXES) or len(boxes) * len(
-            anchors
-        ) > LARGE
+        has_enough = len(boxes) >= _thresholds.MATCH_FROM_BOXES
+        return (is_quick and has_enough) or len(boxes) * len(anchors) > LARGE
 
     def in_pieces(
         self, stock: Any, scratch: int, boxes: Tensor, anchors: Tensor, *rest: Any

@@ -103,8 +103,8 @@ def _yolo_nas(images: list[Array], grid: Grid, classes: int) -> _Peaks:
     padded = most * cells
     # With few boxes, stock's peak is its one-hot targets, which are int64.
     stock = max(need.per_pair * padded, 40 * padded + cells * (40 + 16 * classes))
-    spared = (most + classes / _thresholds.NAS_CLASSES_PER_BOX - _thresholds.NAS_FROM_BOXES) * cells
-    if need.per_pair * padded < need.least_bytes or spared < _thresholds.NAS_FROM_PAIRS:
+    pays = _thresholds.pays_for_yolo_nas(most, classes, cells)
+    if need.per_pair * padded < need.least_bytes or not pays:
         return stock, stock
     pairs = sum(grid.pairs(boxes, _UNTRAINED) for boxes in images)
     return stock, _task_aligned(116 * pairs, cells, classes)

@@ -60,12 +60,8 @@ class _TaskAligned(Assigner):
 
     def is_quicker(self, scores: Tensor, *args: Any) -> bool:
         images, boxes, anchors = self.shape(scores, *args)
-        spared = (
-            boxes + scores.shape[2] / _thresholds.NAS_CLASSES_PER_BOX - _thresholds.NAS_FROM_BOXES
-        )
-        return spared * images * anchors >= _thresholds.NAS_FROM_PAIRS and super().is_quicker(
-            scores, *args
-        )
+        pays = _thresholds.pays_for_yolo_nas(boxes, scores.shape[2], images * anchors)
+        return pays and super().is_quicker(scores, *args)
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
         yield *probes.padded_batch(probes.CLASSES, self.probe_device), probes.LEVELS, probes.CLASSES
