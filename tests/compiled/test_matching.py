@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tritonsafe
-from support import matching, pretend_gpu, ptx
+from support import features, matching, pretend_gpu, ptx
 from support.compare import assert_same
 from tritonsafe._ops.match import MATCH
 from tritonsafe_bench.cases import inputs
@@ -115,7 +115,8 @@ def test_the_work_is_even(count, most, warps, gpu):
     expected = tritonsafe.match_boxes(boxes, anchors, **RPN, backend="torch")
     assert_same(on_kernel(gpu, boxes, anchors, RPN), expected)
     best, label = (launch.instructions for launch in gpu.launches[-2:])
-    assert best.max() + label.max() <= most and best.size >= warps
+    assert best.size >= warps
+    features.assert_figure(best.max() + label.max() <= most, (best.max(), label.max()))
 
 
 @pytest.mark.parametrize(("count", "fills"), [(7, 1), (100, 2)])

@@ -42,7 +42,8 @@ def test_every_kernel_is_compiled(launches):
 def test_no_spills(launches):
     """An older ptxas chooses to spill two words of some kernels."""
     most = 0 if features.triton_version() >= (3, 6) else 8
-    assert [name for name, k in each_kernel(launches).items() if k["spills"] > most] == []
+    spilling = [name for name, k in each_kernel(launches).items() if k["spills"] > most]
+    features.assert_figure(not spilling, spilling)
 
 
 def test_sixteen_byte_accesses_at_odd_lengths(launches):
@@ -50,8 +51,8 @@ def test_sixteen_byte_accesses_at_odd_lengths(launches):
     for name, launch in launches.items():
         first = launch["kernels"][0]
         if "strided" not in name and "_pairs" not in name:
-            assert first["wide_loads"], name
-            assert first["wide_stores"] or first["name"] in ("count_kernel", "best_kernel"), name
+            stores = first["wide_stores"] or first["name"] in ("count_kernel", "best_kernel")
+            features.assert_figure(first["wide_loads"] and stores, name)
 
 
 def test_a_new_box_count_or_image_size_compiles_nothing(launches):

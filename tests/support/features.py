@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 
+import pytest
 import torch
 
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
@@ -18,6 +19,17 @@ def _module(name):
 
 def triton_version():
     return tuple(map(int, re.findall(r"\d+", importlib.import_module("triton").__version__)[:3]))
+
+
+#: The newest Triton for which the tests' figures of compiled code were set.
+FIGURES_SET_FOR = (3, 9)
+
+
+def assert_figure(holds, found):
+    """For spills, access widths and instruction counts, which a later compiler is free to move."""
+    if not holds and triton_version()[:2] > FIGURES_SET_FOR:
+        pytest.xfail(f"Triton {triton_version()} has moved this figure: {found}")
+    assert holds, found
 
 
 def _triton_from(*oldest):

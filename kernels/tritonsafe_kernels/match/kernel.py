@@ -138,21 +138,9 @@ def label_kernel(  # type: ignore[no-untyped-def]
     """Replaces each anchor's key with its box. `LABELS` has a byte for each band, offset by 128."""
     tile = tl.program_id(0)
     anchor, live, free = _tile(tile, ignore, anchor_count, TILE)
-    key = tl.load(anchor_keys + anchor)
-    best = (key >> 32).to(tl.int32)
-    winner = tl.where(best > 0, ~key.to(tl.int32), 0)
-    iou = tl.where(free, best.to(tl.float32, bitcast=True), -1.0)
-    band = (
-        (iou >= threshold0).to(tl.int32)
-        + (iou >= threshold1).to(tl.int32)
-        + (iou >= threshold2).to(tl.int32)
-    )
-    label = ((tl.full((TILE,), LABELS, tl.int64) >> (band << 3)) & 255).to(tl.int32) - 128
-    label = tl.where(iou != iou, NAN_LABEL, label)
-
     if box_keys is not None:
         x1, y1, x2, y2 = load_corners(anchors, anchor)
-        ceiling = tl.max(best, 0)
+        ceiling = tl.max((tl.load(anchor_keys + anchor) >> 32).to(tl.int32), 0)
         claim = tl.full((TILE,), -1, tl.int32)  # the last box whose best anchor this is
         lonely = tl.full((GROUP,), -1, tl.int32)  # the last boxes that overlap nothing
         group = 0
@@ -190,6 +178,20 @@ def label_kernel(  # type: ignore[no-untyped-def]
         else:
             tied = anchor == tl.load(first_free)
         claim = tl.where(tied, tl.maximum(claim, tl.max(lonely, 0)), claim)
+
+    # The keys are read again, since holding them through the loop makes ptxas spill registers.
+    key = tl.load(anchor_keys + anchor, live, 0)
+    best = (key >> 32).to(tl.int32)
+    winner = tl.where(best > 0, ~key.to(tl.int32), 0)
+    iou = tl.where(free, best.to(tl.float32, bitcast=True), -1.0)
+    band = (
+        (iou >= threshold0).to(tl.int32)
+        + (iou >= threshold1).to(tl.int32)
+        + (iou >= threshold2).to(tl.int32)
+    )
+    label = ((tl.full((TILE,), LABELS, tl.int64) >> (band << 3)) & 255).to(tl.int32) - 128
+    label = tl.where(iou != iou, NAN_LABEL, label)
+    if box_keys is not None:
         claimed = free & (claim >= 0)
         label = tl.where(claimed, 1, label)
         if REASSIGN:
