@@ -39,6 +39,9 @@ activates_with_torch = False
 #: The modules that define ops. The package fills it in, since it holds the table of public names.
 op_modules: "list[str]" = []
 
+#: The modules that the guard has imported while Python was starting.
+loaded_for_the_guard: "set[str]" = set()
+
 _callbacks: "dict[str, list[Callback]]" = {}
 _adjusters: "list[Callable[[ModuleSpec], None]]" = []
 _searching: "set[str]" = set()  # Python holds its global import lock around each search
@@ -119,6 +122,7 @@ def _call_without_raising(callback: "Callable[..., None]", *args: object) -> Non
     try:
         callback(*args)
     except Exception as error:
+        _reraise_interruption(error)
         write_to_stderr(f"tritonsafe: carrying on after an internal error: {error!r}\n")
 
 
@@ -133,8 +137,14 @@ def write_to_stderr(text: str) -> None:
         else:
             stream.write(text)
             stream.flush()
-    except (AttributeError, OSError, ValueError):
-        pass
+    except (AttributeError, OSError, ValueError) as error:
+        _reraise_interruption(error)
+
+
+def _reraise_interruption(error: Exception) -> None:
+    from tritonsafe_kernels.errors import reraise_interruption
+
+    reraise_interruption(error)
 
 
 class _Watcher:

@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     #: A folder, or whether to use the usual one.
     cache: bool | str = True
     quiet: bool = False
+    fast: str = "auto"
 
     @property
     def scratch(self) -> int:
@@ -96,6 +97,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "rank": _rank,
     "cache": _cache,
     "quiet": _flag,
+    "fast": _choice("auto", "always", "never"),
 }
 
 

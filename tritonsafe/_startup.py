@@ -5,6 +5,7 @@ and `start`, so neither may move.
 """
 
 import os
+import sys
 
 from tritonsafe import _boot
 from tritonsafe._boot import OUR_PACKAGES, RUN_ROOT, TRUE
@@ -27,9 +28,17 @@ def begin() -> None:
     started = _boot.activates_with_torch = True
     _boot.watch("torch", _on_torch)
     if os.environ.get("TRITONSAFE_GUARD") or os.environ.get(RUN_ROOT):
-        from tritonsafe._guard import switch
+        _start_the_guard()
 
-        switch.start()
+
+def _start_the_guard() -> None:
+    before = set(sys.modules)
+    from tritonsafe._guard import scripts, switch
+
+    switch.start()
+    _boot.loaded_for_the_guard = set(sys.modules) - before
+    if has_hook_run:
+        scripts.give_way_to_the_program()
 
 
 def _on_torch(_: object) -> None:

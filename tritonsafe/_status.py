@@ -18,6 +18,8 @@ from tritonsafe._guard import modules
 from tritonsafe._ops.table import OPS
 from tritonsafe._patches import activation
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
+from tritonsafe._patches.tiers import trials
+from tritonsafe_kernels.errors import reraise_interruption
 
 VERSION = 1
 
@@ -39,7 +41,7 @@ def versions() -> dict[str, str | None]:
 
 
 def status() -> dict[str, Any]:
-    """Versions, settings, each op's implementations and each plugin's patches, as plain data.
+    """Versions, settings, each op's implementations, each patch and each trial, as plain data.
 
     It imports no framework: a patch whose module has not been imported is `"waiting"`.
     """
@@ -54,6 +56,7 @@ def status() -> dict[str, Any]:
         "advice": availability.advice(device),
         "ops": {name: _op(op, device) for name, op in OPS.items()},
         "plugins": [_plugin(plugin) for plugin in activation.plugins or ()],
+        "trials": trials.rows(),
         "guarded_modules": sorted(modules.guarded),
     }
 
@@ -84,6 +87,7 @@ def _plugin(live: LivePlugin) -> dict[str, Any]:
     try:
         advice = live.plugin.diagnose() if live.plugin and live.plugin.diagnose else None
     except Exception as error:
+        reraise_interruption(error)
         advice = f"its diagnosis raised {summary(error)}"
     patches = [_patch(patch) for patch in live.patches]
     return {"name": live.name, "problem": live.fault, "advice": advice, "patches": patches}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tritonsafe_bench import machine
 from tritonsafe_bench.contest import OURS, TORCH_PATH, Case, Contender, Contest
+from tritonsafe_kernels.errors import is_out_of_memory
 
 #: Quick calls are repeated until one sample takes this long.
 _SAMPLE_SECONDS = 0.005
@@ -20,8 +21,6 @@ _MOST_ROUNDS = 200
 
 #: A call this slow is timed while its memory is measured, and a contender stops at this total.
 _SLOW_SECONDS, _MOST_SECONDS = 5, 25
-
-_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "cannot allocate")
 
 
 class _DeviceLost(Exception):
@@ -41,9 +40,8 @@ def _equal(a: Any, b: Any) -> bool:
 
 def _failure(name: str, error: BaseException, device: torch.device) -> dict[str, Any]:
     line = next(iter(str(error).strip().splitlines()), "")
-    is_memory = isinstance(error, MemoryError) or any(phrase in line for phrase in _NO_MEMORY)
     detail = f"{type(error).__name__}: {line:.200}"
-    row = {"outcome": "out of memory" if is_memory else "crashed", "detail": detail}
+    row = {"outcome": "out of memory" if is_out_of_memory(error) else "crashed", "detail": detail}
     try:
         machine.wait(device)
     except RuntimeError:

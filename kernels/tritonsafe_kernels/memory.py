@@ -1,4 +1,4 @@
-"""Allocating results, and recognising when that fails."""
+"""Allocating results."""
 
 from __future__ import annotations
 
@@ -10,16 +10,10 @@ from typing import Any, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from tritonsafe_kernels.errors import is_out_of_memory
+
 #: From this many elements the byte count can overflow, and torch 1.10 then allocates too little.
 _TOO_MANY = 2**59
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Old torch has no exception type for this, and the CPU allocator still has none."""
-    phrases = ("out of memory", "can't allocate memory", "not enough memory", "cannot allocate")
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
-    )
 
 
 class _State(threading.local):

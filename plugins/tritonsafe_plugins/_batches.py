@@ -1,12 +1,16 @@
 """Finding the images of the running batch, for `Plugin.images`.
 
-They are read from the callers' variables when a name is needed, so no step pays for keeping them.
+They are read from the callers' variables when a name is needed, and no sample carries them.
 """
 
 from __future__ import annotations
 
+import contextlib
+import heapq
 import inspect
 import sys
+import threading
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Iterable, Iterator, Mapping, Sequence, Tuple
 
@@ -17,10 +21,40 @@ Image = Tuple[str, int]
 
 _IN_A_MOSAIC = 4
 
+#: No sample has the boxes of more images than this, repeats included: two mosaics of nine, mixed
+#: up, with their objects pasted in again.
+_MOST_TILES = 36
+
+
+class Recalled:
+    """Some of the callers' variables, kept for a backward pass. Within this, they count as there.
+
+    By then those callers have returned, and on a GPU the pass has a thread of its own.
+    """
+
+    def __init__(self, *names: str) -> None:
+        self.thread = threading.get_ident()
+        self.values: dict[tuple[str, ...], list[Any]] = {
+            (name,): list(variables(name)) for name in names
+        }
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        token = _recalled.set(self)
+        try:
+            yield
+        finally:
+            _recalled.reset(token)
+
+
+_recalled: ContextVar[Recalled | None] = ContextVar("recalled", default=None)
+
 
 def callers() -> Iterator[FrameType]:
     """The nearest first."""
     frame = sys._getframe(1).f_back
+    if (recalled := _recalled.get()) and recalled.thread != threading.get_ident():
+        frame = sys._current_frames().get(recalled.thread)
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -45,6 +79,8 @@ def _names_in(frame: FrameType) -> set[str]:
 
 def variables(*names: str) -> Iterator[list[Any]]:
     """Their values, in each calling function that has them all."""
+    if recalled := _recalled.get():
+        yield from recalled.values.get(names, ())
     for frame in callers():
         if _names_in(frame).issuperset(names):
             found = _variables_of(frame)
@@ -73,14 +109,14 @@ def about(boxes: float, batch: Sequence[Image]) -> list[Image]:
 
 
 def unmixed(sample: Image, labelled: Mapping[str, int]) -> list[Image]:
-    """The images of a data set that a crowded sample has its boxes from.
+    """The image of a data set that a crowded sample has its boxes from, if that is certain.
 
     A mosaic has the name of its first tile, which may be a calm one, and the other names are lost.
-    Its fullest tile has a quarter of its boxes or more. If few images have that many, it is those.
+    The data set's fullest image must be in it if no others could have that many boxes together.
     """
     name, count = sample
-    least = count / _IN_A_MOSAIC
-    if labelled[name] >= least:
+    if labelled[name] >= count / _IN_A_MOSAIC:
         return [(name, labelled[name])]
-    crowded = [image for image in labelled.items() if image[1] >= least]
-    return crowded if len(crowded) <= _IN_A_MOSAIC else []
+    fullest, *others = heapq.nlargest(2, labelled.items(), key=lambda image: image[1])
+    is_certain = all(count > boxes * _MOST_TILES for _, boxes in others)
+    return [fullest] if is_certain else []

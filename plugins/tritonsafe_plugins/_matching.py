@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 import tritonsafe
-from tritonsafe.plugin import Substitute, has_kernel, report_repair
-from tritonsafe_plugins import _probes, _stock_memory, _thresholds
+from tritonsafe.plugin import report_repair
+from tritonsafe_kernels.errors import is_out_of_memory
+from tritonsafe_plugins import _probes, _stock_memory
+from tritonsafe_plugins._fast import GPU_SEARCH_HAS_LIMIT, INT_MAX, FastPath
 
 CROWDED = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
-
-INT_MAX = 2**31 - 1
 
 #: Past this many elements, masks are searched in pieces. Old CUDA builds fail just under INT_MAX.
 LARGE = 2**30
@@ -23,7 +23,7 @@ LARGE = 2**30
 _SMALL_PIECE = 2**24
 
 
-class Matching(Substitute):
+class Matching(FastPath):
     """An IoU function and a matcher. The arguments are tensors: boxes, anchors, and any others."""
 
     op = "match_boxes"
@@ -34,7 +34,6 @@ class Matching(Substitute):
 
     def __init__(self, iou: Any, matcher: Any) -> None:
         self.iou, self.matcher = iou, matcher
-        self.least_bytes = _thresholds.MATCH_FROM_PAIRS * self.bytes_per_pair
 
     def code(self) -> dict[str, Any]:
         return {
@@ -62,7 +61,8 @@ class Matching(Substitute):
         if not are_lists or boxes.device != anchors.device:
             return 0
         pairs = len(boxes) * len(anchors)
-        return math.inf if pairs >= INT_MAX else pairs * self.bytes_per_pair
+        is_unsafe = pairs > LARGE and GPU_SEARCH_HAS_LIMIT and anchors.device.type != "cpu"
+        return math.inf if pairs >= INT_MAX or is_unsafe else pairs * self.bytes_per_pair
 
     def describe(self, boxes: Tensor, anchors: Tensor, *_: Any) -> str:
         return f"{len(boxes):,} boxes x {len(anchors):,} anchors"
@@ -72,18 +72,6 @@ class Matching(Substitute):
 
     def probes(self) -> Iterable[Sequence[Any]]:
         return _probes.matching(self.settings(), self.pad, self.columns)
-
-    def suits_kernel(self, boxes: Tensor, anchors: Tensor) -> bool:
-        return self.columns == 4 and boxes.dtype == anchors.dtype == torch.float32
-
-    def is_quicker(self, boxes: Tensor, anchors: Tensor, *_: Any) -> bool:
-        """On a CPU ours is, and on a GPU only with the kernel."""
-        device = anchors.device
-        is_quick = device.type == "cpu" or (
-            self.suits_kernel(boxes, anchors) and has_kernel(self.op, device)
-        )
-        has_enough = len(boxes) >= _thresholds.MATCH_FROM_BOXES
-        return (is_quick and has_enough) or len(boxes) * len(anchors) > LARGE
 
     def in_pieces(
         self, stock: Any, scratch: int, boxes: Tensor, anchors: Tensor, *rest: Any
@@ -159,7 +147,7 @@ def in_row_chunks(stock: Callable[..., None], *args: Any) -> None:
         try:
             return in_pieces(LARGE)
         except RuntimeError as error:
-            if "out of memory" not in str(error):
+            if not is_out_of_memory(error):
                 raise
             detail = (
                 f"the matrix, {tuple(matrix.shape)}, ran out of memory; took it in small pieces"

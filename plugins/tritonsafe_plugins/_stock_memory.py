@@ -11,8 +11,6 @@ from typing import NamedTuple
 class Need(NamedTuple):
     #: Peak bytes for each box and anchor.
     per_pair: float
-    #: A call that needs less than this goes straight to the stock code.
-    least_bytes: float = 0
     #: The class costs are a later peak: `per_class` for each box, candidate and class, on top of
     #: what is still `held` for each box and anchor.
     per_class: float = 0
@@ -23,20 +21,20 @@ class Need(NamedTuple):
         return max(self.per_pair, self.held + self.per_class * classes * candidates)
 
 
-YOLO = Need(19, 8e6)
+YOLO = Need(19)
 YOLO_ROTATED = YOLO._replace(per_pair=25)
 YOLO_BEFORE_8_4_134 = YOLO._replace(per_pair=32)
 YOLO_BEFORE_8_0_52 = YOLO._replace(per_pair=110)
-YOLO_NAS = Need(130, 8e6)
+YOLO_NAS = Need(130)
 
 #: YOLOX's and mmdet's.
-SIM_OTA = Need(105, 8e6, per_class=12, held=14)
+SIM_OTA = Need(105, per_class=12, held=14)
 #: A class takes 36 bytes with torch 2.1, and 28 with 2.10.
-RTMDET = Need(44, 8e6, per_class=32, held=44)
+RTMDET = Need(44, per_class=32, held=44)
 
-ATSS_AND_TOOD = Need(36, 4e6)
-MMDET_FCOS = Need(50, 4e6)
-TORCHVISION_FCOS = Need(36, 4e6)
+ATSS_AND_TOOD = Need(36)
+MMDET_FCOS = Need(50)
+TORCHVISION_FCOS = Need(36)
 
 MATCHING = Need(36)
 DETECTRON2_MATCHING = Need(24)

@@ -15,6 +15,7 @@ import tritonsafe
 from tritonsafe import Fuse, Plugin, Replace
 from tritonsafe.plugin import Mismatch, count_boxes, expect, report_repair
 from tritonsafe_plugins import _batches, _logs, _matching, _stock_memory
+from tritonsafe_plugins._fast import INT_MAX
 
 #: Every version from 2019 on.
 _KNOWN = {
@@ -39,9 +40,6 @@ class _Matching(_matching.Matching):
     def code(self) -> dict[str, Any]:
         areas = {f"{name}.area": x.area for name, x in self.given.items() if self.columns == 4}
         return {**super().code(), **areas}
-
-    def suits_kernel(self, boxes: Tensor, anchors: Tensor) -> bool:
-        return self.columns == 4 and len(self.matcher.labels) <= 4
 
     def overlaps(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
         first, second = map(copy.copy, self.given.values())
@@ -80,7 +78,7 @@ def _match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors:
 def _nonzero_tuple(stock: Callable[[Tensor], Any], x: Tensor) -> Any:
     if x.numel() <= _matching.LARGE:
         return stock(x)
-    if x.numel() >= _matching.INT_MAX:
+    if x.numel() >= INT_MAX:
         report_repair("nonzero", f"{tuple(x.shape)} has over INT_MAX elements; used 64-bit offsets")
     return tritonsafe.nonzero(x, as_tuple=True)
 

@@ -11,7 +11,6 @@ from typing import Any, Callable, NamedTuple, Sequence, Tuple
 import numpy as np
 
 from tritonsafe_plugins import _stock_memory as needs
-from tritonsafe_plugins import _thresholds
 from tritonsafe_plugins._grids import Array, Grid
 
 #: An untrained model's boxes reach this many strides from their anchors.
@@ -30,7 +29,7 @@ _Peaks = Tuple[float, float]
 
 class Estimate(NamedTuple):
     family: str
-    #: Peak bytes, with the framework's own code and with the plugin.
+    #: Peak bytes, with the framework's own code and with the plugin's.
     stock: float
     ours: float
 
@@ -89,7 +88,7 @@ def _ultralytics(images: list[Array], grid: Grid, classes: int, rotated: bool) -
     padded = most * cells
     targets = 10 * padded + cells * (40 + 9 * classes)
     stock = max(need.per_pair * padded, 4 * padded + overlaps, targets)
-    if need.per_pair * padded < need.least_bytes or most < _thresholds.YOLO_FROM_BOXES:
+    if not most:
         return stock, stock
     # A thin box with fewer than k anchors has a CIoU of 0 with some. That tie needs its whole row.
     tied = 0 if rotated else np.count_nonzero((sides.min(0) < 7) & (grown.prod(0) < 500))
@@ -103,8 +102,7 @@ def _yolo_nas(images: list[Array], grid: Grid, classes: int) -> _Peaks:
     padded = most * cells
     # With few boxes, stock's peak is its one-hot targets, which are int64.
     stock = max(need.per_pair * padded, 40 * padded + cells * (40 + 16 * classes))
-    pays = _thresholds.pays_for_yolo_nas(most, classes, cells)
-    if need.per_pair * padded < need.least_bytes or not pays:
+    if not most:
         return stock, stock
     pairs = sum(grid.pairs(boxes, _UNTRAINED) for boxes in images)
     return stock, _task_aligned(116 * pairs, cells, classes)
@@ -123,11 +121,7 @@ def _dynamic_k(boxes: Array, grid: Grid, need: needs.Need, classes: int, radius:
         is_near |= grid.depths(np.tile((boxes[:2] + boxes[2:]) / 2, (2, 1)), radius) > 0
     near, dense = int(is_near.sum()), count * grid.points
     stock = dense * need.with_classes(classes, near / grid.points)
-    terms = count * min(grid.points, grid.pairs(boxes)) * classes
-    pays = count >= _thresholds.DYNAMIC_FROM_BOXES and (
-        dense >= _thresholds.DYNAMIC_FROM_PAIRS or terms >= _thresholds.DYNAMIC_FROM_TERMS
-    )
-    if dense * need.with_classes(classes) < need.least_bytes or not (pays and near):
+    if not near:
         return stock, stock
     pairs = _in_one_turn(grid.depths(boxes, _UNTRAINED)[is_near].sum(), count, near)
     # Each candidate has a score, a chance and a cost for each class. The result is dense.
@@ -157,7 +151,7 @@ def _fcos(boxes: Array, grid: Grid, need: needs.Need) -> _Peaks:
 
 def _one_image(need: needs.Need, grid: Grid, count: int, ours: float) -> _Peaks:
     stock = count * grid.points * need.per_pair
-    return stock, stock if stock < need.least_bytes else ours
+    return stock, ours if count else stock
 
 
 def _in_one_turn(pairs: float, boxes: int, anchors: int) -> float:
@@ -174,7 +168,7 @@ def _matching(boxes: Array, grid: Grid, need: needs.Need, shapes: int, reach: fl
     """Each point has anchors of `shapes` shapes, which reach up to `reach` strides from it."""
     count, anchors = boxes.shape[1], shapes * grid.points
     stock = count * anchors * need.per_pair
-    if count < _thresholds.MATCH_FROM_BOXES or count * anchors < _thresholds.MATCH_FROM_PAIRS:
+    if not count:
         return stock, stock
     # Ours has fixed buffers, the anchors in tiles, and a bounded list of the tiles that boxes
     # touch. A tile is a strip of 64 anchors, so it reaches further along a row.

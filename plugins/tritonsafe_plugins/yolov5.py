@@ -17,6 +17,7 @@ import torch
 
 from tritonsafe import Guard, Intercept, Plugin, Replace
 from tritonsafe.plugin import expect, report_repair
+from tritonsafe_kernels.errors import reraise_interruption
 
 #: Where each generation keeps `build_targets`, the newest first.
 _LOSS_FILES = ("loss.py", "general.py", "utils.py")
@@ -37,7 +38,8 @@ def _has_yolos_loss(folders: tuple[str, ...]) -> bool:
             text = path.read_bytes()
             if b"anchor_t" in text and _matches_anchors_by_ratio(ast.parse(text)):
                 return True
-        except (OSError, SyntaxError, ValueError):
+        except (OSError, SyntaxError, ValueError) as error:
+            reraise_interruption(error)
             continue
     return False
 

@@ -9,16 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tritonsafe import Plugin, Replace
+from tritonsafe import Intercept, Plugin, Replace
 from tritonsafe.plugin import Mismatch, count_boxes, expect
 from tritonsafe_plugins import _stock_memory
 from tritonsafe_plugins._top_k import dynamic_k, lists, probes
 from tritonsafe_plugins._top_k.assigner import (
     CROWDED,
+    ONLY_COUNTS,
     Assigner,
     class_of,
     names_in,
     parameters_of,
+    refuse_float64,
     require_float32,
 )
 from tritonsafe_plugins._top_k.dynamic_k import cross_entropy, floor_of, is_within
@@ -132,7 +134,6 @@ class _SimOta(Assigner):
     """The arguments are those of `get_assignments` by name, and a tensor on their device."""
 
     known = _KNOWN
-    least_bytes = _stock_memory.SIM_OTA.least_bytes
 
     def __init__(self, method: Any, head: Any) -> None:
         self.method, self.head = method, head
@@ -149,9 +150,8 @@ class _SimOta(Assigner):
     def shape(self, given: dict[str, Any], _: Tensor) -> tuple[int, ...]:
         return given["num_gt"], len(given["bboxes_preds_per_image"])
 
-    def is_quicker(self, given: dict[str, Any], like: Tensor) -> bool:
-        sizes, scores = given["gt_bboxes_per_image"][:, 2:], given["cls_preds"]
-        return super().is_quicker(given, like) and dynamic_k.is_worthwhile(sizes, scores)
+    def is_exact(self, given: dict[str, Any], _: Tensor) -> bool:
+        return dynamic_k.adds_as_stock_does(given["cls_preds"])
 
     def probes(self) -> Iterator[tuple[dict[str, Any], Tensor]]:
         columns = [column % probes.CLASSES for column in range(self.head.num_classes)]
@@ -180,6 +180,7 @@ class _SimOta(Assigner):
         return self.method(self.head, *(given[name] for name in parameters_of(self.method)))
 
     def ours(self, given: dict[str, Any], _: Tensor) -> Any:
+        refuse_float64(*given.values())
         costs = _Costs(self.rules, given, self.scratch)
         owners = dynamic_k.match(costs, 10, self.scratch)
         kept = (owners >= 0).nonzero()[:, 0]
@@ -196,24 +197,36 @@ def _assign(stock: Any, head: Any, *args: Any) -> Any:
     return _SimOta(stock, head)(given, given["gt_bboxes_per_image"])
 
 
+def _count_if_empty(count: int) -> int:
+    """An image with no boxes never reaches the assigner."""
+    if not count:
+        count_boxes(0)
+    return count
+
+
 def _example(stock: Any) -> Assigner:
     head = object.__new__(class_of(stock))
     vars(head)["num_classes"] = 80
     return _SimOta(stock, head)
 
 
-plugin = Plugin(
-    "yolox",
-    [
+def _patches(head: str) -> list[Replace | Intercept]:
+    kind = f"yolox.models.yolo_head:{head}"
+    return [
         Replace(
-            f"yolox.models.yolo_head:{head}.get_assignments",
+            f"{kind}.get_assignments",
             CROWDED,
             _assign,
             expect(uses="num_classes"),
             under_compile="break",
             substitute=_example,
-        )
-        for head in ("YOLOXHead", "YoloxHead")  # the second is pixeltable-yolox's
-    ],
+        ),
+        Intercept(f"{kind}.get_losses", ONLY_COUNTS, {"int(nlabel[batch_idx])": _count_if_empty}),
+    ]
+
+
+plugin = Plugin(
+    "yolox",
+    [*_patches("YOLOXHead"), *_patches("YoloxHead")],  # the second is pixeltable-yolox's
     needs=[("YOLOXHead.get_assignments", "YoloxHead.get_assignments")],
 )

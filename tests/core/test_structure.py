@@ -55,7 +55,7 @@ COMMANDS = ("tritonsafe_bench", "tritonsafe_scan")
     [
         ("kernels", ("tritonsafe.", "tritonsafe_plugins", *COMMANDS, "os.")),
         ("tritonsafe", ("tritonsafe_plugins", *COMMANDS, "triton.")),
-        ("plugins", ("tritonsafe._", "tritonsafe_kernels", *COMMANDS)),
+        ("plugins", ("tritonsafe._cli", "tritonsafe._guard", "tritonsafe._ops", *COMMANDS)),
         ("bench", ("tritonsafe._", "tritonsafe_kernels", "tritonsafe_plugins", "tritonsafe_scan")),
         (
             "scan",
@@ -71,7 +71,10 @@ COMMANDS = ("tritonsafe_bench", "tritonsafe_scan")
 )
 def test_imports_run_one_way(folder, forbidden):
     found = [pair for pair in imports(folder) if f"{pair[1]}.".startswith(forbidden)]
-    allowed = ("tritonsafe_plugins.estimates.",) if folder == "scan" else ()
+    allowed = {
+        "scan": "tritonsafe_plugins.estimates.",
+        "bench": "tritonsafe_kernels.errors.",
+    }.get(folder, ())
     assert [pair for pair in found if not f"{pair[1]}.".startswith(allowed)] == []
 
 

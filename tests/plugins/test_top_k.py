@@ -161,9 +161,7 @@ def test_rtmdet_takes_a_step_with_15000_boxes(framework, name):
 def test_on_a_gpu_the_kernels_give_stocks_bits_in_few_launches_and_syncs(framework):
     names = [name for name in ON_A_GPU[framework] if name in ASSIGNERS[framework]]
     cases = [f"{name}_{kind}" for name in names for kind in ("scenes", "costs")]
-    run = processes.run_scenario(
-        f"{framework}_assigners", *cases, TEST_GPU="kernels", TEST_ANY_SIZE=1
-    )
+    run = processes.run_scenario(f"{framework}_assigners", *cases, TEST_GPU="kernels")
     for name in names:
         outcome, costs = run[f"{name}_scenes"], run[f"{name}_costs"]
         assert_unchanged(runs(framework)[0][f"{name}_scenes"], outcome)
@@ -197,7 +195,7 @@ def test_a_gpu_keeps_stock_for_an_ordinary_batch_and_has_ours_without_kernels():
     cases = "ultralytics_assigners", "detect_costs"
     stock = processes.run_scenario(*cases, TRITONSAFE_DISABLE=1)["detect_costs"]
     assert_unchanged(stock, processes.run_scenario(*cases, TEST_GPU="no kernels")["detect_costs"])
-    ours = processes.run_scenario(*cases, TEST_GPU="no kernels", TEST_ANY_SIZE=1)["detect_costs"]
+    ours = processes.run_scenario(*cases, TEST_GPU="no kernels")["detect_costs"]
     assert_same(ours.value[1], stock.value[1])
     assert ours.ran["box_pairs/torch"] and [syncs for _, syncs in ours.value[0].values()] == [2, 2]
 

@@ -84,6 +84,8 @@ class Run(NamedTuple):
 
 
 def run_scenario(module, *cases, **variables):
+    """Our code runs wherever it is exact, unless a test asks for trials, which go by the clock."""
+    variables.setdefault("TRITONSAFE_FAST", "always")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "outcomes.pickle")
         done = python("-m", "support.scenario", module, path, *cases, cwd=folder, **variables)

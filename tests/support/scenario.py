@@ -2,8 +2,7 @@
 
 Each starts from the same seeds, and the random state that it leaves is part of its outcome. With
 `TEST_GPU=kernels` tritonsafe takes its GPU branches and runs compiled PTX, and with
-`TEST_GPU="no kernels"` it takes those of a GPU that has no Triton. `TEST_ANY_SIZE=1` gives a GPU's
-top-k assigners input that is too small to be worth it.
+`TEST_GPU="no kernels"` it takes those of a GPU that has no Triton.
 """
 
 import collections
@@ -15,7 +14,6 @@ import random
 import sys
 import traceback
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import torch
@@ -65,16 +63,12 @@ def main(module, path, *wanted):
     with contextlib.ExitStack() as stack:
         if kind := os.environ.get("TEST_GPU"):
             stack.enter_context(pretend_gpu.pretending(kernels=kind == "kernels"))
-        if os.environ.get("TEST_ANY_SIZE"):
-            stack.enter_context(mock.patch("tritonsafe_plugins._top_k.assigner._GPU_FROM_BYTES", 0))
-            stack.enter_context(
-                mock.patch("tritonsafe_plugins._top_k.assigner._WITHOUT_KERNELS_FROM_BYTES", 0)
-            )
         if kind == "kernels":
             stack.enter_context(ptx.simulating("sm_80")).launches = _gpu.launches
         outcomes = {name: _outcome(cases[f"case_{name}"]) for name in names}
     if "tritonsafe._patches.activation" in sys.modules:
         plugins = sys.modules["tritonsafe"].status()["plugins"]
+        outcomes["trials"] = sys.modules["tritonsafe"].status()["trials"]
         outcomes["patches"] = [patch for plugin in plugins for patch in plugin["patches"]]
     with open(path, "wb") as file:
         pickle.dump(outcomes, file)

@@ -19,7 +19,7 @@ from tritonsafe._errors import summary
 from tritonsafe._ops.table import OPS
 from tritonsafe._reporting import log
 from tritonsafe._status import default_device, versions
-from tritonsafe_kernels.memory import is_out_of_memory
+from tritonsafe_kernels.errors import is_out_of_memory
 
 
 def _device(parser: argparse.ArgumentParser, text: str | None) -> torch.device:

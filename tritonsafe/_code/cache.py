@@ -8,7 +8,6 @@ not know would outlive its package.
 
 from __future__ import annotations
 
-import contextlib
 import marshal
 import os
 import sys
@@ -17,6 +16,7 @@ from pathlib import Path
 from types import CodeType
 
 from tritonsafe import _settings
+from tritonsafe_kernels.errors import ignoring, reraise_interruption
 
 _VERSION = b"tritonsafe guarded code 1\n"
 _HASH_BYTES = 8
@@ -29,7 +29,8 @@ def _hash_of_the_rewrite() -> bytes | None:
         return b"".join(
             source_hash(Path(__file__).with_name(f"{n}.py").read_bytes()) for n in names
         )
-    except OSError:  # it is installed without its source
+    except OSError as error:  # it is installed without its source
+        reraise_interruption(error)
         return None
 
 
@@ -60,7 +61,8 @@ class Entry:
                 if file.read(len(self._key)) != self._key:
                     return None
                 check, payload = file.read(_HASH_BYTES), file.read()
-        except OSError:
+        except OSError as error:
+            reraise_interruption(error)
             return None
         return marshal.loads(payload) if source_hash(payload) == check else None
 
@@ -75,6 +77,7 @@ class Entry:
             with open(temporary, "xb") as file:
                 file.write(self._key + source_hash(payload) + payload)
             os.replace(temporary, self._path)
-        except OSError:
-            with contextlib.suppress(OSError):
+        except OSError as error:
+            reraise_interruption(error)
+            with ignoring(OSError):
                 os.remove(temporary)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-import warnings
 from typing import Any, Callable, Iterator, NamedTuple
 
 import entrypoints
+
+from tritonsafe._code.quiet import no_warnings_from
+from tritonsafe_kernels.errors import ignoring, reraise_interruption
 
 
 class Entry(NamedTuple):
@@ -18,11 +19,13 @@ class Entry(NamedTuple):
 
 def entries(group: str) -> list[Entry]:
     """The entry points of `group`, in order of name."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about other packages' metadata, and fatal under -W error
+    with no_warnings_from(
+        "entrypoints"
+    ):  # about other packages' metadata, and fatal under -W error
         try:
             points = entrypoints.get_group_all(group, [p for p in sys.path if isinstance(p, str)])
-        except Exception:  # one malformed file anywhere on the path fails that whole scan
+        except Exception as error:  # one malformed file anywhere on the path fails that whole scan
+            reraise_interruption(error)
             points = list(_one_package_at_a_time(group))
     unique = {(p.name, p.module_name, p.object_name or ""): p.load for p in points}
     return [Entry(key[0], key[1], unique[key]) for key in sorted(unique)]
@@ -32,7 +35,7 @@ def _one_package_at_a_time(group: str) -> Iterator[Any]:
     import importlib.metadata  # slow to import, and seldom needed
 
     for distribution in importlib.metadata.distributions():
-        with contextlib.suppress(Exception):
+        with ignoring(Exception):
             for point in distribution.entry_points:
                 if point.group == group:
                     yield entrypoints.EntryPoint.from_string(point.value, point.name)

@@ -10,8 +10,9 @@ from __future__ import annotations
 import ast
 import dis
 import hashlib
+import operator
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, Iterable, Mapping, Optional
+from typing import Any, Hashable, Iterable, Mapping, Optional
 
 from tritonsafe._code import changes, source
 from tritonsafe._errors import Mismatch
@@ -77,18 +78,51 @@ def _globals_read(code: CodeType) -> tuple[str, ...]:
 
 def _of_function(function: FunctionType) -> str:
     try:
-        return of_definition(source.definition(changes.stock_code(function), function.__globals__))
+        definition = source.definition(changes.stock_code(function), function.__globals__)
     except Mismatch as mismatch:
         return f"none: {mismatch}"
+    if not _has_written_defaults(function, definition.args):
+        return "none: its defaults are not those of its source"
+    return of_definition(definition)
 
 
-class _Survey:
+def _has_written_defaults(function: FunctionType, written: ast.arguments) -> bool:
+    """Only literals and globals can be compared. The probes answer for any other default."""
+    nodes = [*written.defaults, *filter(None, written.kw_defaults)]
+    values = _defaults(function)
+
+    def is_same(node: ast.expr, value: Any) -> bool:
+        if isinstance(node, ast.Name):
+            return function.__globals__.get(node.id, value) is value
+        try:
+            return repr(ast.literal_eval(node)) == repr(value)
+        except ValueError:
+            return True
+
+    return len(nodes) == len(values) and all(map(is_same, nodes, values))
+
+
+def _defaults(function: FunctionType) -> list[Any]:
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+
+def _parts(function: FunctionType) -> list[Any]:
+    """What can be assigned to a function to change its result."""
+    return [function.__code__, *_defaults(function)]
+
+
+def _are_same(now: list[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+class Survey:
     """What was found of some functions, and all that it rests on."""
 
     def __init__(self, roots: Iterable[tuple[str, Any]], known: Known) -> None:
+        #: A description of each root that `known` does not list, and of each such global.
         self.unknown: list[str] = []
         self._known = dict(known)
-        self._code: dict[tuple[str, FunctionType], CodeType] = {}
+        self._parts: dict[tuple[str, FunctionType], list[Any]] = {}
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
         for name, root in roots:
             self._visit(name, root)
@@ -96,7 +130,7 @@ class _Survey:
     def still_holds(self, known: Known) -> bool:
         return (
             known == self._known
-            and all(function.__code__ is code for (_, function), code in self._code.items())
+            and all(_are_same(_parts(f), parts) for (_, f), parts in self._parts.items())
             and all(scope.get(name) is value for scope, name, value in self._globals)
         )
 
@@ -105,9 +139,9 @@ class _Survey:
         if accepted is None:
             return
         if type(thing) is FunctionType:
-            if (name, thing) in self._code:
+            if (name, thing) in self._parts:
                 return
-            self._code[name, thing] = thing.__code__
+            self._parts[name, thing] = _parts(thing)
             found, name = _of_function(thing), thing.__qualname__
         elif isinstance(thing, (bool, int, float, str, type(None))):
             found = _hashed(repr(thing))
@@ -128,19 +162,19 @@ class _Survey:
                 self._visit(name, value)
 
 
-_surveys: dict[object, _Survey] = {}
+_surveys: dict[object, Survey] = {}
 
 
-def unknown_code(roots: Mapping[str, Any], known: Known) -> list[str]:
-    """A description of each root that `known` does not list, and of each such global that it reads.
+def survey(roots: Mapping[str, Any], known: Known, asker: Hashable) -> Survey:
+    """Of the roots and the globals that they read. Modules and classes are not looked into.
 
-    Modules and classes are not looked into.
+    Each `asker` gets the same object for as long as none of that changes.
     """
     functions = [(name, getattr(root, "__func__", root)) for name, root in roots.items()]
-    key = tuple((name, f if type(f) is FunctionType else repr(type(f))) for name, f in functions)
-    survey = _surveys.get(key)
-    if survey is None or not survey.still_holds(known):
+    key = asker, *((name, f if type(f) is FunctionType else repr(type(f))) for name, f in functions)
+    found = _surveys.get(key)
+    if found is None or not found.still_holds(known):
         if len(_surveys) >= _MOST_SURVEYS:
             _surveys.clear()
-        survey = _surveys[key] = _Survey(functions, known)
-    return survey.unknown
+        found = _surveys[key] = Survey(functions, known)
+    return found

@@ -9,16 +9,15 @@ import __future__
 
 import ast
 import collections
-import contextlib
 import functools
 import linecache
 import marshal
 import sys
-import warnings
 from types import CodeType
 from typing import Any, Callable, Dict, Iterator
 
 from tritonsafe._code import cache, risky_sites
+from tritonsafe._code.quiet import no_warnings_from
 from tritonsafe._errors import Mismatch
 
 #: Changes a function's definition in place, or raises `Mismatch`.
@@ -62,16 +61,8 @@ def _pair(stock: CodeType, changed: CodeType) -> Pairs:
     return {a: b for old, new in groups.values() if len(old) == len(new) for a, b in zip(old, new)}
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """For compiling again: the first compilation has shown the warnings."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
-
-
 def _compile(source: Any, filename: str, flags: int = 0) -> Any:
-    with quietly():
+    with no_warnings_from(filename):  # the first compilation has shown them
         return compile(source, filename, "exec", flags, dont_inherit=True)
 
 

@@ -18,6 +18,7 @@ import torch
 
 from tritonsafe._boot import TRUE
 from tritonsafe._errors import summary
+from tritonsafe_kernels.errors import reraise_interruption
 
 Version = Tuple[int, int]
 
@@ -89,6 +90,7 @@ def import_problem(oldest: Version = OLDEST) -> str | None:
     try:
         version = importlib.import_module("triton").__version__
     except Exception as error:
+        reraise_interruption(error)
         missing = isinstance(error, ModuleNotFoundError) and error.name == "triton"
         return "Triton is not installed" if missing else f"Triton is broken ({summary(error)})"
     return version_problem(version, oldest)
@@ -117,6 +119,8 @@ def _gpu_problem(device: torch.device) -> str | None:
 @functools.lru_cache(maxsize=None)
 def _toolchain_problem() -> str | None:
     """Triton builds a Python extension to reach the driver, and looks for its tools like this."""
+    if sys.platform == "win32":  # triton-windows brings a compiler, and finds the headers itself
+        return None
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         wanted = " or ".join(map(repr, compilers))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import re
@@ -10,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 from typing import Callable, Hashable, Iterator
+
+from tritonsafe_kernels.errors import ignoring, reraise_interruption
 
 #: Less than this is taken to be there, which spares ordinary calls the reading of files.
 _ALWAYS_THERE = 2**28
@@ -40,7 +41,8 @@ def free_bytes() -> float:
     try:
         machine = _total(_PROC / "meminfo", r"^(?:MemAvailable|SwapFree): *(\d+)") * 1024
         return min([machine or math.inf, *_free_in_control_groups()])
-    except OSError:
+    except OSError as error:
+        reraise_interruption(error)
         return math.inf
 
 
@@ -53,7 +55,7 @@ def free_address_space() -> float:
     free = math.inf
     for kind, field in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 used = _total(_PROC / "self" / "status", rf"^{field}:\s*(\d+)") * 1024
                 free = min(free, most - used)
     return free
@@ -71,6 +73,6 @@ def _free_in_control_groups() -> Iterator[int]:
         limit, use, cache = _VERSION_1 if controller else _VERSION_2
         for group in (Path(path), *Path(path).parents):
             folder = _CGROUPS / controller / group
-            with contextlib.suppress(OSError, ValueError):  # it is not mounted, or says "max"
+            with ignoring(OSError, ValueError):  # it is not mounted, or says "max"
                 most, used = (int((folder / name).read_text()) for name in (limit, use))
                 yield most - used + _total(folder / "memory.stat", cache)

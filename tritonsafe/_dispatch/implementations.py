@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import random
-from typing import Any, Callable, Iterable, Iterator, Sequence
+import sys
+import threading
+from typing import Any, Callable, ClassVar, Iterable, Sequence
 
 import torch
 
@@ -54,6 +56,8 @@ class Kernel(Implementation):
     #: With none, the call's own arguments are the test.
     check_inputs: Callable[..., Iterable[Arguments]] = lambda *args: ()
     checked: dict[torch.device, set[Variant]] = dataclasses.field(default_factory=dict)
+    #: How often any kernel has been compiled and checked. A call that does so cannot be timed.
+    first_uses: ClassVar[int] = 0
 
     def run(self, device: torch.device, args: Arguments, check: Check) -> Any:
         checked = self.checked.setdefault(device, set())
@@ -65,8 +69,9 @@ class Kernel(Implementation):
         for tests in (self.check_inputs(*args), [args]):
             with contextlib.suppress(_Unchecked), watched_by(require_checked):
                 return self.function(*args)
+            Kernel.first_uses += 1
             used: set[Variant] = set()
-            with watched_by(used.add), _keeping_random_state():
+            with watched_by(used.add), _own_random_numbers:
                 for test in tests:
                     check(test)
             checked |= used
@@ -77,14 +82,25 @@ def kernel(function: Callable[..., Any], **fields: Any) -> Kernel:
     return Kernel("triton", "triton", 20, function, **fields)
 
 
-@contextlib.contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    """Triton 2 names its cache files with Python's `random`, which data augmentation draws from."""
-    state = random.getstate()
-    try:
-        yield
-    finally:
-        random.setstate(state)
+class _TritonsRandom(threading.local):
+    """Triton 2 names its cache files with Python's `random`, which data augmentation draws from.
+
+    This stands in for that module there. Setting the generator back would disturb other threads.
+    """
+
+    randint = staticmethod(random.randint)
+
+    def __enter__(self) -> None:
+        cache: Any = sys.modules.get("triton.runtime.cache")
+        if getattr(cache, "random", None) is random:
+            cache.random = self
+        vars(self)["randint"] = random.SystemRandom().randint
+
+    def __exit__(self, *_: object) -> None:
+        vars(self).clear()
+
+
+_own_random_numbers = _TritonsRandom()
 
 
 class _Unchecked(Exception):

@@ -142,6 +142,11 @@ def is_plain(x: Tensor) -> bool:
     )
 
 
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, such as a counter of operations, sees each op."""
+    return bool(_dispatch_modes())
+
+
 def has_plain_arithmetic(x: Tensor) -> bool:
     """Whether `x` computes as a plain tensor does. torchvision's classes only label results."""
     if type(x) in _PLAIN_TYPES:

@@ -1,43 +1,139 @@
-"""Running code a second time without disturbing the run's random numbers."""
+"""Running code a second time without disturbing the run's random numbers.
+
+All threads share the generators, so setting one back would repeat another thread's draws. A
+generator is therefore touched only if this thread has drawn from it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import pickle
 import random
-from typing import Any, Iterator, NamedTuple
+import re
+import sys
+import threading
+from types import BuiltinMethodType, CodeType, FrameType, MethodType
+from typing import Any, Callable, Dict, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
+
+#: The states of some of the generators, by name, as plain data.
+State = Dict[str, Any]
+
+_TORCH_DRAWS = re.compile(
+    "rand|uniform|normal_?$|bernoulli|nomial|poisson|exponential|geometric|cauchy|dropout|rrelu"
+    "|standard_gamma|dirichlet"
+)
 
 
-class State(NamedTuple):
-    python: Any
-    numpy: Any
-    cpu: Tensor
-    #: Of the current GPU, if one has been used.
-    gpu: Tensor | None
+def _of_torch(owner: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    return (
+        lambda: owner.get_rng_state().tolist(),
+        lambda state: owner.set_rng_state(torch.tensor(state, dtype=torch.uint8, device="cpu")),
+    )
 
 
-def now() -> State:
-    gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return State(random.getstate(), np.random.get_state(), torch.get_rng_state(), gpu)
+#: How to read each, and how to set it. The last is the current GPU's.
+_GENERATORS = {
+    "python": (random.getstate, random.setstate),
+    "numpy": (
+        lambda: pickle.dumps(np.random.get_state(legacy=False)),
+        lambda state: np.random.set_state(pickle.loads(state)),
+    ),
+    "torch": _of_torch(torch),
+    "cuda": _of_torch(torch.cuda),
+}
 
 
-def _restore(state: State) -> None:
-    random.setstate(state.python)
-    np.random.set_state(state.numpy)
-    torch.set_rng_state(state.cpu)
-    if state.gpu is not None:
-        torch.cuda.set_rng_state(state.gpu)
+def _now() -> State:
+    names = (name for name in _GENERATORS if name != "cuda" or torch.cuda.is_initialized())
+    return {name: _GENERATORS[name][0]() for name in names}
+
+
+def _swap(state: State) -> State:
+    """Set those generators, and return what they held."""
+    held = {name: _GENERATORS[name][0]() for name in state}
+    for name, value in state.items():
+        _GENERATORS[name][1](value)
+    return held
 
 
 @contextlib.contextmanager
-def replayed(state: State) -> Iterator[None]:
-    """Within this, random numbers start from `state`. Afterwards they go on where they were."""
-    outer = now()
-    _restore(state)
+def watched() -> Iterator[State]:
+    """Afterwards, its value has the earlier state of each generator that this thread drew from."""
+    before = _now()
+    drawn: State = {}
+    with _generators_called() as called:
+        try:
+            yield drawn
+        finally:
+            after = _now()
+            drawn.update({x: before[x] for x in before if x in called and before[x] != after[x]})
+
+
+@contextlib.contextmanager
+def undone() -> Iterator[State]:
+    """This thread's draws are taken back. Afterwards, its value has the states that they left."""
+    left: State = {}
+    drawn: State = {}
     try:
-        yield
+        with watched() as drawn:
+            yield left
     finally:
-        _restore(outer)
+        left.update(_swap(drawn))
+
+
+@contextlib.contextmanager
+def replayed(drawn: State) -> Iterator[None]:
+    """Within this, the draws that were `watched` come again."""
+    held = _swap(drawn)
+    try:
+        with undone():
+            yield
+    finally:
+        _swap(held)
+
+
+@contextlib.contextmanager
+def _generators_called() -> Iterator[set[str]]:
+    """Those that this thread may use. Python's profiling hook sees one thread's calls alone."""
+    if threading.active_count() == 1 or sys.getprofile():  # no need of it, or it is taken
+        yield set(_GENERATORS)
+        return
+    called: set[str] = set()
+    seen: set[CodeType] = set()
+
+    def note(frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            owner = getattr(function, "__self__", None)
+            if owner is random.seed.__self__:  # type: ignore[attr-defined]
+                called.add("python")
+            elif _TORCH_DRAWS.search(function.__name__) and _is_torchs(owner):
+                called.update(("torch", "cuda"))
+        elif event == "call" and frame.f_code not in seen:
+            seen.add(frame.f_code)
+            if _names_numpys_generator(frame):
+                called.add("numpy")
+
+    sys.setprofile(note)
+    try:
+        yield called
+    finally:
+        sys.setprofile(None)
+
+
+def _is_torchs(owner: Any) -> bool:
+    """torch's functions are static methods, and have no owner."""
+    return owner is None or issubclass(type(owner), torch.Tensor)
+
+
+def _names_numpys_generator(frame: FrameType) -> bool:
+    """The hook is not told of calls to NumPy's compiled code, so this reads their caller."""
+    names, shared = frame.f_code.co_names, np.random.rand.__self__  # type: ignore[attr-defined]
+    return frame.f_globals is not globals() and any(
+        x is np.random
+        or (x is np and "random" in names)
+        or (type(x) in (MethodType, BuiltinMethodType) and x.__self__ is shared)  # type: ignore[union-attr]
+        for x in map(frame.f_globals.get, names)
+    )

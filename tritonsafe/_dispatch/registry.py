@@ -19,8 +19,8 @@ from tritonsafe._dispatch.modes import (
 from tritonsafe._dispatch.verification import difference, verify
 from tritonsafe._errors import RequestedError, add_note, summary
 from tritonsafe._reporting import log
+from tritonsafe_kernels.errors import is_out_of_memory, reraise_interruption
 from tritonsafe_kernels.layout import empty_with_same_layout
-from tritonsafe_kernels.memory import is_out_of_memory
 
 #: After one of these, every later op on the GPU raises it too.
 _GPU_FAULTS = (
@@ -118,6 +118,7 @@ class Op:
             except _Faulty as fault:
                 reason = self._disable(candidate, device, str(fault))
             except Exception as error:
+                reraise_interruption(error)
                 reason = summary(error)
                 if not is_out_of_memory(error):
                     self._raise_if_reference_fails(candidate, device, args)
@@ -209,6 +210,7 @@ class Op:
             try:
                 found = difference(candidate.function(*self._with_own_output(args)), expected)
             except Exception as error:
+                reraise_interruption(error)
                 if is_out_of_memory(error):
                     raise
                 raise _Faulty(f"it failed with {summary(error)}") from error

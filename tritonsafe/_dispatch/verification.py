@@ -12,8 +12,8 @@ from tritonsafe import _settings
 from tritonsafe._dispatch import host_memory
 from tritonsafe._errors import RequestedError
 from tritonsafe._reporting import log
+from tritonsafe_kernels.errors import is_out_of_memory
 from tritonsafe_kernels.layout import as_words
-from tritonsafe_kernels.memory import is_out_of_memory
 
 
 def difference(actual: Any, expected: Any) -> str | None:

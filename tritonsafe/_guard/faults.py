@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tritonsafe._dispatch.modes import called_by_framework, is_capturing
 from tritonsafe._reporting.repairs import report_repair
-from tritonsafe_kernels.memory import is_out_of_memory
+from tritonsafe_kernels.errors import is_out_of_memory
 
 #: Old CUDA builds refuse a mask of 2^31 elements, and fail in other ways somewhat below that.
 LARGE_MASK, INT_MAX = 2**30, 2**31 - 1

@@ -19,7 +19,8 @@ from tritonsafe._code import changes
 from tritonsafe._code.risky_sites import RUNTIME
 from tritonsafe._errors import has_note
 from tritonsafe._guard import modules, notebooks, notes, programs
-from tritonsafe._reporting import log, repairs
+from tritonsafe._reporting import closing, log
+from tritonsafe_kernels.errors import ignoring
 
 #: The program's arguments and folder, before it has had much chance to change them.
 _argv: list[str] = []
@@ -32,7 +33,7 @@ def start() -> None:
     if _argv:
         return
     _argv[:] = getattr(sys, "argv", None) or [""]
-    with contextlib.suppress(OSError):  # it has been deleted
+    with ignoring(OSError):  # it has been deleted
         _folder = os.getcwd()
     atexit.register(_at_exit)
     if shell := notebooks.current_shell():
@@ -53,7 +54,7 @@ def _at_exit() -> None:
     # pytest and the interactive prompt leave errors there too, and outlive them.
     is_fatal = frames and frames.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
     if error is not None and is_fatal and not hasattr(sys, "ps1"):
-        repairs.close()  # its summary would come after
+        closing.close()  # the summaries would come after
         _speak(error, in_notebook=False)
 
 

@@ -8,6 +8,7 @@ import sys
 from typing import Any, Callable
 
 from tritonsafe._code import risky_sites, source
+from tritonsafe._code.quiet import no_warnings_from
 from tritonsafe._errors import Mismatch
 from tritonsafe._guard import modules, numba_support
 from tritonsafe._guard.wrapping import Wrapping
@@ -32,7 +33,7 @@ def _compile(
     try:
         tree = copy.deepcopy(tree)
         risky_sites.rewrite_sites(tree, filename)
-        with source.quietly():
+        with no_warnings_from(filename):
             guarded = compile_(compiler, tree, filename, *args, **kwargs)
     except (Mismatch, RecursionError) as error:
         log.warn(f"a cell is not guarded: {error}")

@@ -11,22 +11,36 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from tritonsafe import _boot, _settings
-from tritonsafe._guard import modules
+from tritonsafe._guard import modules, shadowing
 
 #: Whether `tritonsafe run` is running the program in this very process.
 is_run_by_command = False
+
+#: Whether Python puts the program's folder first on the path. It does not under -I and -P.
+_ADDS_A_FOLDER = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
 
 _replaced_mains: list[ModuleType] = []  # their frames are still running
 
 
 def _new_main(first_on_path: str) -> Any:
     main: Any = ModuleType("__main__")
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     main.__builtins__ = builtins
     _replaced_mains.append(sys.modules["__main__"])
     sys.modules["__main__"] = main
-    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):  # -I, -P
+    if _ADDS_A_FOLDER:
         sys.path[0] = first_on_path
+        shadowing.give_way_to(first_on_path)
     return main
+
+
+def give_way_to_the_program() -> None:
+    """At start-up, before Python has put the program's folder on the path."""
+    program = getattr(sys, "argv", [""])[0]
+    if _ADDS_A_FOLDER:
+        is_here = program in ("", "-", "-c", "-m")
+        shadowing.give_way_to("" if is_here else os.path.dirname(os.path.realpath(program)))
 
 
 def _die_as_python_does(error: Exception) -> None:

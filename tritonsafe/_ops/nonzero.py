@@ -15,6 +15,7 @@ from tritonsafe._dispatch.registry import Case, Op
 from tritonsafe._ops import samples, scriptable, thresholds
 from tritonsafe._ops.arguments import require_tensor
 from tritonsafe._ops.custom import custom_op
+from tritonsafe_kernels.errors import reraise_interruption
 from tritonsafe_kernels.nonzero import fallback, large, sparse
 
 #: Below this many elements torch is called directly, because no other path repays its set-up.
@@ -213,7 +214,8 @@ def masked_select(x: Tensor, mask: Tensor, *, backend: str | None = None) -> Ten
     if mask.shape != x.shape:
         try:
             x, mask = torch.broadcast_tensors(x, mask)
-        except RuntimeError:
+        except RuntimeError as error:
+            reraise_interruption(error)
             raise ValueError(
                 f"mask must broadcast with x, got shapes {tuple(mask.shape)} and {tuple(x.shape)}"
             ) from None

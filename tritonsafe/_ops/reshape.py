@@ -14,6 +14,7 @@ from tritonsafe._dispatch.modes import is_capturing, is_tracing
 from tritonsafe._dispatch.registry import Op, resolve_backend
 from tritonsafe._ops import empty_shapes, samples, scriptable, thresholds
 from tritonsafe._ops.arguments import as_integer, require_tensor
+from tritonsafe_kernels.errors import reraise_interruption
 from tritonsafe_kernels.reshape import fallback
 
 
@@ -81,7 +82,8 @@ def reshape(
         return x.reshape(shape)
     try:
         viewed = x.view(shape)
-    except RuntimeError:
+    except RuntimeError as error:
+        reraise_interruption(error)
         sizes = x.new_empty(()).expand(x.shape).reshape(shape).shape  # torch checks, without a copy
         copied: Tensor = RESHAPE(backend, x.device, x, tuple(sizes))
         return copied

@@ -14,6 +14,7 @@ from tritonsafe._patches.announcement import announce
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
 from tritonsafe._patches.types import Plugin
 from tritonsafe._reporting import images, log
+from tritonsafe_kernels.errors import reraise_interruption
 
 #: None while inactive.
 plugins: list[LivePlugin] | None = None
@@ -58,6 +59,7 @@ def _load(entry: discovery.Entry, live: LivePlugin, among: list[LivePlugin]) -> 
         if not isinstance(plugin, Plugin):
             raise TypeError(f"expected a tritonsafe.Plugin, got {type(plugin).__name__}")
     except (Exception, SystemExit) as error:
+        reraise_interruption(error)
         if entry.name.lower() not in disabled:
             live.fail(f"loading {entry.module} raised {summary(error)}")
     else:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import multiprocessing
 from typing import Mapping, Sequence
 
-from tritonsafe import _boot, _settings
+from tritonsafe import _boot
 from tritonsafe._reporting import log
 
 _LISTED = 5
@@ -13,11 +12,7 @@ _LISTED = 5
 
 def announce(running: str, protected: Mapping[str, Sequence[str]]) -> None:
     """`protected` has the names of what each plugin has patched, the `running` plugin's too."""
-    settings, process = _settings.current, multiprocessing.current_process()
-    is_worker = process.daemon or getattr(process, "_inheriting", False)  # or is about to be
-    if settings.quiet or settings.on_repair == "silent" or is_worker or log.rank():
-        return
-    if log.is_new("announcement"):
+    if log.may_inform() and log.is_new("announcement"):
         names = list(dict.fromkeys(protected[running]))
         more = f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
         others = ", ".join(name for name in protected if name != running and protected[name])

@@ -10,10 +10,9 @@ import functools
 from typing import Any, Callable
 
 from tritonsafe._dispatch.modes import call_outside_graph, is_capturing, is_dynamo_tracing
-from tritonsafe._errors import Mismatch, RequestedError
-from tritonsafe._patches.replacing import is_intended, write_counts
-from tritonsafe._patches.usage import PatchCall, Usage
-from tritonsafe_kernels.memory import is_out_of_memory
+from tritonsafe._errors import Mismatch
+from tritonsafe._patches.ladder import PatchLadder
+from tritonsafe._patches.usage import Usage
 
 
 class _ExpressionHook:
@@ -30,17 +29,8 @@ class Intercepting(_ExpressionHook):
         if is_capturing() or self.usage.fault:
             return value
         self.usage.calls += 1
-        writes = list(write_counts([value]))
-        try:
-            with PatchCall(self.usage):
-                return self.handler(value)
-        except Mismatch as mismatch:
-            self.usage.left_to_stock(mismatch)
-        except Exception as error:
-            if is_intended(error, self.handler) or writes != list(write_counts([value])):
-                raise
-            self.usage.switch_off("a handler", error)
-        return value
+        ladder = PatchLadder(self.usage, [value], self.handler)
+        return ladder.run("a handler", lambda: self.handler(value), lambda: value)
 
 
 class _Deferred:
@@ -97,27 +87,18 @@ class Fusing(_ExpressionHook):
         return consumer(call.make()) if result is NotImplemented else result
 
     def attempt(self, consumer: Callable[[Any], Any], call: _Deferred) -> Any:
-        usage, patch, result = self.usage, PatchCall(self.usage), NotImplemented
-        try:
-            if usage.fault is None:
-                with patch:
-                    result = self.fused(call.producer, consumer, *call.args)
-        except Mismatch as mismatch:
-            usage.left_to_stock(mismatch)
-        except Exception as error:
-            if (
-                patch.was_left_to_stock
-                or isinstance(error, RequestedError)
-                or is_out_of_memory(error)
-            ):
-                raise
-            # If the stock code raises too, the input is at fault and that is the error.
-            result = consumer(call.make())
-            usage.switch_off("the fused code", error)
-            return result
-        if result is NotImplemented:
+        def stock() -> Any:
             return consumer(call.make())
-        usage.calls += not patch.was_left_to_stock
+
+        if self.usage.fault:
+            return stock()
+        ladder = PatchLadder(self.usage, call.args)
+        result = ladder.run(
+            "the fused code", lambda: self.fused(call.producer, consumer, *call.args), stock
+        )
+        if result is NotImplemented:
+            return stock()
+        self.usage.calls += not ladder.call.was_left_to_stock
         return result
 
 

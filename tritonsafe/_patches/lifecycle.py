@@ -14,10 +14,11 @@ from tritonsafe._guard import modules
 from tritonsafe._guard.api import guard_each
 from tritonsafe._patches import hooks, selection
 from tritonsafe._patches.replacing import Replacing
-from tritonsafe._patches.substitute import why_not_fast, why_not_rescued
+from tritonsafe._patches.tiers.recognition import why_not_fast, why_not_rescued
 from tritonsafe._patches.types import Fuse, Intercept, Patch, Plugin, Replace
 from tritonsafe._patches.usage import Usage
 from tritonsafe._reporting import log
+from tritonsafe_kernels.errors import reraise_interruption
 
 
 class LivePatch:
@@ -26,7 +27,8 @@ class LivePatch:
         self.module, _, self.qualname = patch.target.partition(":")
         #: waiting, applied, skipped, disabled or failed.
         self.state, self.detail = "waiting", f"{self.module} has not been imported"
-        self.usage = Usage(patch.target, getattr(patch, "under_compile", "stock"))
+        has_tiers = getattr(patch, "substitute", None) is not None
+        self.usage = Usage(patch.target, getattr(patch, "under_compile", "stock"), has_tiers)
         #: Its module has no such function or class. A class without the method has been changed.
         self.is_missing = False
         #: From `find_tier`, for code that should have had the fast tier.
@@ -51,7 +53,7 @@ class LivePatch:
         self.state, self.detail = state, detail
 
     def find_tier(self) -> None:
-        """Without waiting for a large call. It runs the probes, so only the command does this."""
+        """Without waiting for a call. It runs the probes, so only the command does this."""
         make = getattr(self.patch, "substitute", None)
         if make is None or self.state != "applied":
             return
@@ -61,6 +63,7 @@ class LivePatch:
             if reason and not example.tolerance:
                 self.why_not_fast, self.why_not_rescued = reason, why_not_rescued(example)
         except Exception as error:
+            reraise_interruption(error)
             self.detail = f"its tier shows only in a run: an example raised {summary(error)}"
             return
         self.usage.tier = "rescue" if reason else "fast"
@@ -79,6 +82,7 @@ class LivePatch:
         except Mismatch as mismatch:
             self.state, self.detail = "skipped", str(mismatch)
         except Exception as error:
+            reraise_interruption(error)
             self.plugin.fail(f"patching {self.patch.target} raised {summary(error)}")
 
     def _guard_whole(self, module: ModuleType) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Any, Callable
 
+from tritonsafe import _settings
 from tritonsafe._dispatch.modes import called_by_framework, how_to_run, is_capturing
 from tritonsafe._errors import summary
 from tritonsafe._reporting import log
@@ -13,21 +14,23 @@ from tritonsafe._reporting import log
 class Usage:
     """What has become of one patch since it was applied."""
 
-    def __init__(self, name: str, under_compile: str = "stock") -> None:
-        self.name, self.under_compile = name, under_compile
+    def __init__(self, name: str, under_compile: str = "stock", has_tiers: bool = False) -> None:
+        self.name, self.under_compile, self.has_tiers = name, under_compile, has_tiers
         self.calls = 0
         #: Why the patch has switched itself off.
         self.fault: str | None = None
         #: Why it last left a call to the stock code.
         self.mismatch: str | None = None
-        #: "fast" or "rescue", if it has a `Substitute` and that has had a large call or a survey.
+        #: "fast" or "rescue", if it has a `Substitute` and that has been recognised.
         self.tier: str | None = None
         self.on_first_call: Callable[[], None] | None = None
 
     def how_to_run(self) -> str:
         if self.under_compile == "stock":
             return "stock" if is_capturing() else "eager"
-        return how_to_run(self.name, self.under_compile == "trace")
+        # A graph can hold only the fast tier, so a patch that is left with rescues breaks it.
+        only_rescues = self.has_tiers and _settings.current.fast == "never"
+        return how_to_run(self.name, self.under_compile == "trace" and not only_rescues)
 
     def begin(self) -> None:
         first, self.on_first_call = self.on_first_call, None
@@ -54,10 +57,12 @@ class PatchCall:
 
     def __init__(self, usage: Usage) -> None:
         self.usage = usage
-        #: A `Substitute` sets this where it has done nothing but run the stock code.
+        #: Whether the result is the stock code's alone.
         self.was_left_to_stock = False
         #: The calls that a replacement has made of the stock function.
         self.stock_calls: list[Any] = []
+        #: The `id` of the stock code's last error. Holding the error would keep its tensors alive.
+        self.stock_error: int | None = None
 
     def __enter__(self) -> PatchCall:
         if self.usage.on_first_call:

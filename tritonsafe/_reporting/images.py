@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Callable, Iterable, NamedTuple, Sequence
+
+from tritonsafe_kernels.errors import ignoring
 
 #: A process names this many in its log, and each line of its report holds as many.
 LIMIT = 20
@@ -26,7 +27,7 @@ class Image(NamedTuple):
 def find(boxes: float) -> list[Image]:
     """Those of the running batch that have about that many boxes, the fullest first."""
     for finder in finders:
-        with contextlib.suppress(Exception):  # a name is not worth a run
+        with ignoring(Exception):  # a name is not worth a run
             if found := {str(name): int(count) for name, count in finder(boxes)}:
                 return sorted(map(Image._make, found.items()), key=lambda image: -image.boxes)
     return []

@@ -13,9 +13,10 @@ import sys
 from typing import Callable, Iterator
 
 from tritonsafe import _boot, _settings
+from tritonsafe_kernels.errors import ignoring, reraise_interruption
 
 _logger = logging.getLogger("tritonsafe")
-_already_warned: set[object] = set()
+_already_warned: dict[object, object] = {}
 _rank: int | None = None
 
 #: Each plugin's `Plugin.log`.
@@ -35,10 +36,14 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
     def emit(self, record: logging.LogRecord) -> None:
         is_shown = False
         for write in framework_logs:
-            with contextlib.suppress(Exception):  # the message must still get out
+            with ignoring(Exception):  # the message must still get out
                 is_shown |= bool(write(record))
         if not is_shown:
             super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        reraise_interruption(sys.exc_info()[1] or Exception())
+        super().handleError(record)
 
 
 if not _logger.handlers:
@@ -65,12 +70,21 @@ def _write(level: int, message: str) -> None:
     _logger.disabled = False  # logging.config switches off every logger that it is not told about
     number = rank()
     where = "" if number is None else f" [rank {number}]"
-    with contextlib.suppress(OSError, ValueError):  # another's handler, on a closed stream
+    with ignoring(OSError, ValueError):  # another's handler, on a closed stream
         _logger.log(level, "tritonsafe%s: %s", where, message, extra={"tritonsafe_rank": number})
 
 
 def inform(message: str) -> None:
     _write(logging.INFO, message)
+
+
+def may_inform() -> bool:
+    """Whether this process gives the lines that say what is protected, and what that gained."""
+    import multiprocessing  # the guard loads this module at start-up
+
+    settings, process = _settings.current, multiprocessing.current_process()
+    is_worker = process.daemon or getattr(process, "_inheriting", False)  # or is about to be
+    return not (settings.quiet or settings.on_repair == "silent" or is_worker or rank())
 
 
 def warn(message: str) -> None:
@@ -79,9 +93,8 @@ def warn(message: str) -> None:
 
 def is_new(key: object) -> bool:
     """True the first time that it is given `key`."""
-    was_seen = key in _already_warned
-    _already_warned.add(key)
-    return not was_seen
+    mark = object()
+    return _already_warned.setdefault(key, mark) is mark  # in one step, since threads may race
 
 
 def warn_once(key: object, message: str) -> None:

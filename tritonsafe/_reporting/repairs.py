@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
 import copy
-import multiprocessing.util
 import os
 import sys
 import threading
@@ -13,7 +11,7 @@ from typing import Any, Sequence
 
 from tritonsafe import _settings
 from tritonsafe._errors import RequestedError, add_note
-from tritonsafe._reporting import images, log
+from tritonsafe._reporting import closing, images, log
 from tritonsafe._reporting.images import Image
 from tritonsafe._reporting.report_file import Report
 
@@ -24,17 +22,7 @@ class _Ledger:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.sites: dict[tuple[str, str, int], dict[str, Any]] = {}
-        self.report = Report()
-        self.is_open = False
-
-    def open(self) -> None:
-        if not self.is_open:
-            self.is_open = True
-            # Forked children of multiprocessing leave without running atexit.
-            multiprocessing.util.Finalize(None, close, exitpriority=0)
-            # The last to be registered runs first, while a framework's log file is still open.
-            atexit.unregister(close)
-            atexit.register(close)
+        self.report = Report("repairs")
 
     def add(
         self, kind: str, op: str, detail: str, place: tuple[str, int], found: Sequence[Image]
@@ -42,7 +30,7 @@ class _Ledger:
         """Returns how often that has now happened there."""
         file, line = place
         with self.lock:
-            self.open()
+            closing.at_exit(_close)
             first = {"op": op, "file": file, "line": line, "detail": detail, "count": 0}
             site = self.sites.setdefault((op, file, line), {**first, "kind": kind, "images": []})
             site["count"] = count = int(site["count"] + 1)
@@ -66,12 +54,9 @@ def _forget() -> None:
     _ledger = _Ledger()
 
 
-def close() -> None:
-    """At exit: write the report, and sum up the repairs."""
+def _close() -> None:
+    """Write the report, and sum up the repairs."""
     with _ledger.lock:
-        if not _ledger.is_open:
-            return
-        _ledger.is_open = False
         _ledger.save()
     rows = ["  {count:,} x {op} at {file}:{line}".format(**site) for site in repairs()]
     if rows and _settings.current.on_repair == "warn":

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tritonsafe_kernels.errors import reraise_interruption
 from tritonsafe_kernels.layout import span
 
 
@@ -98,7 +99,8 @@ def may_overlap(a: Tensor, b: Tensor) -> bool:
 
     try:
         return a.data_ptr() < end(b) and b.data_ptr() < end(a)
-    except RuntimeError:  # a tensor with no storage of its own
+    except RuntimeError as error:  # a tensor with no storage of its own
+        reraise_interruption(error)
         return True
 
 
@@ -143,7 +145,8 @@ def split(x: Tensor, key: Any, nonzero: Any) -> Parts:
 
     try:
         torch.broadcast_tensors(*indices or [x])
-    except RuntimeError:
+    except RuntimeError as error:
+        reraise_interruption(error)
         shapes = ", ".join(str(list(index.shape)) for index in indices)
         raise IndexError(f"indexing tensors cannot be broadcast together: {shapes}") from None
     return Parts(tuple(basic), axes, indices)

@@ -1,4 +1,4 @@
-"""Small questions about autograd's graphs and errors."""
+"""Searching autograd's graphs."""
 
 from __future__ import annotations
 
@@ -20,9 +20,3 @@ def other_leaves(loss: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
             if hasattr(node, "variable") and not any(node.variable is x for x in inputs):
                 found.append(node.variable)
     return found
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """The phrases are the core's, which a plugin cannot import."""
-    phrases = ("out of memory", "can't allocate memory", "not enough memory", "cannot allocate")
-    return any(phrase in str(error) for phrase in phrases)

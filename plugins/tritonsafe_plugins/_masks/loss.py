@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import Mismatch, Substitute
+from tritonsafe_kernels.errors import is_out_of_memory
+from tritonsafe_plugins import _batches, _probes
 from tritonsafe_plugins._masks import backward, pieces
-from tritonsafe_plugins._masks.graphs import is_out_of_memory
 
 TOO_LARGE = "it holds a mask for each positive, several times over, until the backward pass"
 
@@ -28,6 +29,8 @@ class MaskLoss(Substitute):
     op = "mask_loss"
     tolerance = 1e-4
     least_bytes = 2**25
+    #: The callers' variable from which the plugin's `images` reads the batch.
+    batch_variable = "batch"
 
     @abc.abstractmethod
     def bytes_per_pixel(self, has_gradients: bool) -> tuple[float, float]:
@@ -45,18 +48,21 @@ class MaskLoss(Substitute):
     def run(self, features: Tensor, weights: Tensor, targets: Any) -> Any:
         if self.stock_bytes(features, weights, targets) < self.least_bytes:
             return self(features, weights, targets)
-        return self(
-            features,
-            weights,
-            targets,
-            as_called=lambda: backward.watched(
-                lambda *inputs: self.stock(*inputs, targets),
-                lambda error, *inputs: self.rescue(error, *inputs, targets),
-                (features, weights),
-            ),
-        )
+        batch = _batches.Recalled(self.batch_variable)
 
-    def rescue(self, error: RuntimeError, *args: Any) -> Any:
+        def rescue_backward(error: Exception, *inputs: Tensor) -> Any:
+            with batch.again():
+                return self.rescue(error, *inputs, targets)
+
+        def stock() -> Any:
+            inputs = features, weights
+            return backward.watched(
+                lambda *given: self.stock(*given, targets), rescue_backward, inputs
+            )
+
+        return self(features, weights, targets, as_called=stock)
+
+    def rescue(self, error: Exception, *args: Any) -> Any:
         """The result, for a call whose stock code has already run out of memory."""
 
         def fail() -> NoReturn:
@@ -96,7 +102,7 @@ class MaskLoss(Substitute):
         while True:
             try:
                 return pieces.total(self.pieces(stock, most, features, targets), args[:2])
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if most == 1 or not is_out_of_memory(error):
                     raise
             most = max(1, most // 4)
@@ -104,5 +110,4 @@ class MaskLoss(Substitute):
 
 def scattered(*shape: int, seed: int) -> Tensor:
     """For probes: the same numbers from -1 to 1 each time."""
-    generator = torch.Generator().manual_seed(seed)
-    return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
+    return _probes.scrambled(*shape, seed=1000 * (seed + 1)) * 2 - 1

@@ -9,16 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonsafe.plugin import Mismatch, Substitute, has_kernel
+from tritonsafe.plugin import Mismatch
+from tritonsafe_plugins._fast import FastPath
 
 CROWDED = "its boxes x anchors tensors overflow memory on a crowded image, and slow each step"
-
-#: On a GPU ours has more launches and syncs than most stock code, and is used from this much of
-#: stock's memory: with the kernels, and without. Not tuned on a GPU.
-_GPU_FROM_BYTES, _WITHOUT_KERNELS_FROM_BYTES = 2**29, 2**31
+ONLY_COUNTS = "labels that failed to load go unnoticed; this only counts boxes"
 
 
-class Assigner(Substitute):
+class Assigner(FastPath):
     op = "assign"
     #: The stock code's peak for each box and anchor, as measured for float32.
     bytes_per_pair: float
@@ -39,19 +37,17 @@ class Assigner(Substitute):
     def box_count(self, *args: Any) -> int:
         return self.shape(*args)[-2]
 
-    def is_quicker(self, *args: Any) -> bool:
-        device = next(x.device for x in args if isinstance(x, Tensor))
-        if device.type != "cuda":
-            return device.type == "cpu"
-        has_kernels = has_kernel("box_pairs", device)
-        least = _GPU_FROM_BYTES if has_kernels else _WITHOUT_KERNELS_FROM_BYTES
-        return self.stock_bytes(*args) >= least
-
 
 def require_float32(**tensors: Any) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor) or x.dtype != torch.float32:
             raise Mismatch(f"the {name} are {getattr(x, 'dtype', type(x).__name__)}, not float32")
+
+
+def refuse_float64(*values: Any) -> None:
+    """The ops on pairs rank float32, to which only narrower types can be widened."""
+    if any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in values):
+        raise Mismatch("some of the input is float64")
 
 
 def names_in(function: Any) -> tuple[str, ...]:

@@ -18,15 +18,11 @@ from torch import Tensor
 from torch.nn import functional
 
 import tritonsafe
-from tritonsafe_plugins import _thresholds
 from tritonsafe_plugins._top_k import lists
 from tritonsafe_plugins._top_k.lists import at, numbered, only
 
 #: With fewer rows than this, torch may add up each one in another order.
 _LEAST_ROWS = 64
-
-#: With strides of 8, 16 and 32.
-_PIXELS_PER_ANCHOR = 49
 
 #: For each pair that is being measured, besides its classes.
 _BYTES_PER_PAIR = 200
@@ -68,16 +64,10 @@ def sum_of_classes(terms: Tensor) -> Tensor:
     return functional.pad(terms, (0, 0, 0, _LEAST_ROWS - len(terms))).sum(-1)[: len(terms)]
 
 
-def is_worthwhile(sizes: Tensor, scores: Tensor) -> bool:
-    """For boxes with these widths and heights. Stock's time goes with the anchors inside them."""
-    count, (anchors, classes) = len(sizes), scores.shape[-2:]
-    if scores.device.type != "cpu":
-        # There, the order in which a long row is added up depends on how its address is aligned.
-        return classes < 128 or classes % 8 == 0
-    if count * anchors >= _thresholds.DYNAMIC_FROM_PAIRS or count < _thresholds.DYNAMIC_FROM_BOXES:
-        return count >= _thresholds.DYNAMIC_FROM_BOXES
-    inside = min(anchors, float(sizes.float().prod(1).sum()) / _PIXELS_PER_ANCHOR)
-    return count * inside * classes >= _thresholds.DYNAMIC_FROM_TERMS
+def adds_as_stock_does(scores: Tensor) -> bool:
+    """On a GPU, the order in which a long row is added up depends on how its address is aligned."""
+    classes = scores.shape[-1]
+    return scores.device.type == "cpu" or classes < 128 or classes % 8 == 0
 
 
 def cross_entropy(probabilities: Tensor, target: float | Tensor) -> Tensor:

@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 import tritonsafe
+from tritonsafe._dispatch import headroom
 from tritonsafe.plugin import Mismatch
 
 #: On a CPU, temporary tensors of more bytes than this fall out of cache.
 _CACHE = 2**24
+
+#: The most that a listed pair takes, with all that is computed for it.
+_BYTES_LISTED = 128
 
 #: Coordinates up to this size have areas, and sums of those, that are finite in float32.
 _LARGEST = 1e15
@@ -72,7 +76,10 @@ def pairs_in_turns(
     boxes: Tensor, anchors: Tensor, scratch: int, margin: float = 0.0
 ) -> Iterator[tuple[range, Tensor, Tensor]]:
     """`box_pairs` for a range of boxes at a time. All go in one turn, up to a large crowd."""
-    step = max(1, scratch // 4 // max(1, len(anchors)))
+    step = max(1, min(len(boxes), scratch // 4 // max(1, len(anchors))))
+    # Large boxes meet most anchors, and a pair takes more memory in a list than in stock's matrix.
+    while step > 1 and not headroom.has_room(step * len(anchors) * _BYTES_LISTED, boxes.device):
+        step //= 2
     for start in range(0, len(boxes), step):
         box, anchor = tritonsafe.box_pairs(boxes[start : start + step], anchors, margin=margin)
         yield range(start, min(start + step, len(boxes))), box + start if start else box, anchor

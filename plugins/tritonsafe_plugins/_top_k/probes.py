@@ -7,6 +7,8 @@ from typing import Iterator, NamedTuple, Union
 import torch
 from torch import Tensor
 
+from tritonsafe_plugins._probes import scrambled
+
 Device = Union[torch.device, str]
 
 SIDE, STRIDES, CLASSES = 256, (8, 16, 32), 3
@@ -30,17 +32,11 @@ class Scene(NamedTuple):
         return torch.cat([self.points - half, self.points + half], 1)
 
 
-def _scrambled(*shape: int, seed: int) -> Tensor:
-    """In [0, 1), without torch's random state."""
-    count = torch.arange(seed, seed + torch.Size(shape).numel(), device="cpu")
-    return ((count * count % 65521 * 40503 % 65537).float() / 65537).view(shape)
-
-
 def _boxes(seed: int) -> Tensor:
-    low, size = _scrambled(2, 40, 2, seed=seed)
+    low, size = scrambled(2, 40, 2, seed=seed)
     boxes = torch.cat([low * 180, low * 180 + 2 * 50**size], 1)
     sides = torch.tensor([4, 7, 8, 12, 16, 24, 32, 64, 96, 192], device="cpu")[:, None]
-    corner = _scrambled(len(sides), 2, seed=seed).mul(6).floor() * 8 + sides % 8
+    corner = scrambled(len(sides), 2, seed=seed).mul(6).floor() * 8 + sides % 8
     on_edges = torch.cat([corner + 4, corner + 4 + sides], 1)
     return torch.cat([on_edges.roll(3, 0), boxes, boxes[:3], boxes[3:9] + 2])
 
@@ -57,11 +53,11 @@ def scenes(device: Device) -> Iterator[Scene]:
     for seed, kind in ((1000, "crowd"), (2000, "ties"), (3000, "poor")):
         boxes = _boxes(seed)[:: 3 if kind == "poor" else 1]
         offsets = (boxes[:, :2] + boxes[:, 2:]) / 2 - points[:, None]
-        noise = _scrambled(len(points), 4, seed=seed + 1) - 0.5
+        noise = scrambled(len(points), 4, seed=seed + 1) - 0.5
         predicted = boxes[offsets.abs().sum(2).argmin(1)]
         predicted = predicted + noise * (predicted[:, 2:] - predicted[:, :2]).repeat(1, 2) * 0.6
-        scores = _scrambled(len(points), CLASSES, seed=seed + 2) * 0.98 + 0.01
-        labels = _scrambled(len(boxes), seed=seed + 3).mul(CLASSES).long()
+        scores = scrambled(len(points), CLASSES, seed=seed + 2) * 0.98 + 0.01
+        labels = scrambled(len(boxes), seed=seed + 3).mul(CLASSES).long()
         scene = Scene(boxes, labels, points, strides, predicted, scores)
         if kind == "ties":
             whole = {"boxes": (boxes / 2).round() * 2, "predicted": scene.squares(4)}

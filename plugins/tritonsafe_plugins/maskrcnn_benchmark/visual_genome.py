@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tritonsafe.plugin import expect, report_repair
+from tritonsafe_kernels.errors import reraise_interruption
 
 _is_relaugs = expect(
     params="self must_overlap",
@@ -24,7 +25,8 @@ def has_the_fault(function: Any) -> str | None:
         return reason
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError, UnicodeDecodeError):
+    except (OSError, SyntaxError, UnicodeDecodeError) as error:
+        reraise_interruption(error)
         return "it has no source"
     for node in ast.walk(tree):
         if isinstance(node, ast.Assign) and isinstance(node.value, ast.Subscript):

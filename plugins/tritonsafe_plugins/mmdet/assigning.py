@@ -12,7 +12,13 @@ from torch import Tensor
 
 from tritonsafe.plugin import Mismatch, count_boxes
 from tritonsafe_plugins._top_k import lists
-from tritonsafe_plugins._top_k.assigner import Assigner, class_of, parameters_of, require_float32
+from tritonsafe_plugins._top_k.assigner import (
+    Assigner,
+    class_of,
+    parameters_of,
+    refuse_float64,
+    require_float32,
+)
 from tritonsafe_plugins._top_k.probes import Scene, scenes
 
 #: `BboxOverlaps2D` and its helpers, in mmdet 2.11 to 3.3 and onedl-mmdetection 3.5.
@@ -23,6 +29,12 @@ UPRIGHT_IOU = {
     "fp16_clamp": "8ea77ada3b",
     "get_box_tensor": "e2b39c315c",
 }
+
+#: All that the known code reads of its assigner. A subclass's own counters play no part.
+_SETTINGS = (
+    *("topk", "candidate_topk", "center_radius", "soft_center_radius"),
+    *("iou_weight", "cls_weight", "alpha", "ignore_iof_thr"),
+)
 
 
 class Image(NamedTuple):
@@ -125,10 +137,8 @@ class Assigning(Assigner):
         return {"assign": self.method, **code}
 
     def settings(self) -> tuple[Any, ...]:
-        numbers = (
-            x for x in vars(self.assigner).values() if isinstance(x, (int, float, type(None)))
-        )
-        return (*numbers, getattr(self.calculator, "dtype", None))
+        values = (getattr(self.assigner, name, None) for name in _SETTINGS)
+        return (*values, getattr(self.calculator, "dtype", None))
 
     @property
     def calculator(self) -> Any:
@@ -161,8 +171,7 @@ class Assigning(Assigner):
             raise Mismatch("the boxes are not upright, or their overlaps are computed in fp16")
         if image.labels is not None and image.labels.dtype != torch.int64:
             raise Mismatch("the labels are not int64")
-        if any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in image):
-            raise Mismatch("the priors or predictions are float64")
+        refuse_float64(*image)
 
     def iou(self, anchors: Tensor, boxes: Tensor, anchor: Tensor, box: Tensor) -> Tensor:
         pairs = anchors.index_select(0, anchor), boxes.index_select(0, box)

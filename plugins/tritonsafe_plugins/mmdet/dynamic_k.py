@@ -59,10 +59,8 @@ class _DynamicK(Assigning):
         each = self.need.with_classes(image.scores.shape[-1])
         return float(len(image.boxes) * len(image.priors) * each)
 
-    def is_quicker(self, image: Image, like: Tensor) -> bool:
-        boxes = getattr(image.boxes, "tensor", image.boxes)
-        sizes = boxes[:, 2:4] - boxes[:, :2]
-        return dynamic_k.is_worthwhile(sizes, image.scores) and super().is_quicker(image, like)
+    def is_exact(self, image: Image, _: Tensor) -> bool:
+        return dynamic_k.adds_as_stock_does(image.scores)
 
     def constant(self, name: str) -> float:
         return float(self.method.__globals__[name])
@@ -134,7 +132,6 @@ class SoftLabel(_DynamicK):
     known = _SOFT_LABEL
     helpers = ("dynamic_k_matching",)
     need = _stock_memory.RTMDET
-    least_bytes = need.least_bytes
 
     def probe_images(self, scene: probes.Scene) -> Iterator[Image]:
         yield from super().probe_images(scene._replace(scores=scene.scores.logit()))
@@ -206,7 +203,6 @@ class SimOta(_DynamicK):
     known = _SIM_OTA
     helpers = ("get_in_gt_and_in_center_info", "dynamic_k_matching")
     need = _stock_memory.SIM_OTA
-    least_bytes = need.least_bytes
 
     @property
     def is_v2(self) -> bool:

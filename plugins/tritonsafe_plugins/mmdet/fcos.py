@@ -43,7 +43,6 @@ class _Targets(Assigner):
 
     known = _KNOWN
     bytes_per_pair = _stock_memory.MMDET_FCOS.per_pair
-    least_bytes = _stock_memory.MMDET_FCOS.least_bytes
 
     def __init__(self, method: Any, head: Any) -> None:
         self.method, self.head = method, head

@@ -37,7 +37,6 @@ def _centres(boxes: Tensor) -> Tensor:
 
 class _FixedK(Assigning):
     bytes_per_pair = _stock_memory.ATSS_AND_TOOD.per_pair
-    least_bytes = _stock_memory.ATSS_AND_TOOD.least_bytes
 
     def settle(self, image: Image, picks: Tensor, overlaps: Tensor) -> tuple[Any, Tensor]:
         """From `(boxes, k)` priors, or -1: the result, and each prior's place among the picks."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import add_note, expect
+from tritonsafe_kernels.errors import reraise_interruption
 from tritonsafe_plugins._masks.loss import MaskLoss, scattered
 from tritonsafe_plugins._masks.pieces import Piece, runs
 from tritonsafe_plugins._top_k.assigner import names_in
@@ -40,6 +41,7 @@ def loss(
     try:
         return substitute.run(features, kernels, batch)
     except Exception as error:
+        reraise_interruption(error)
         if average.first is not None:  # with a note, the error is not met by another stock call
             add_note(error, "this mask loss had already been averaged over the ranks")
         raise
@@ -80,6 +82,8 @@ class _Batch(NamedTuple):
 
 
 class _RtmdetIns(MaskLoss):
+    batch_variable = "batch_data_samples"
+
     def __init__(self, method: Function, head: Any) -> None:
         self.method, self.head = method, head
 

@@ -130,20 +130,15 @@ class _Assigning(_matching.Matching):
         like.gt_inds, like.max_overlaps, like.labels = tensors
         return like
 
-    def suits_kernel(self, boxes: Tensor, anchors: Tensor) -> bool:
-        return self.is_plain and super().suits_kernel(boxes, anchors)
-
-    def _goes_to_the_cpu(self, boxes: Tensor) -> bool:
-        return bool(0 < self.matcher.gpu_assign_thr < len(boxes))
-
-    def is_quicker(self, boxes: Tensor, anchors: Tensor, *_: Any) -> bool:
-        return self._goes_to_the_cpu(boxes) or super().is_quicker(boxes, anchors)
+    def is_repeatable(self) -> bool:
+        return self.perturbation is None  # which draws random numbers
 
     def ours(self, boxes: Tensor, anchors: Tensor, labels: Any, regions: Any) -> Any:
         self._require_supported(boxes, anchors, labels, regions)
         device, perturbs = anchors.device, self.perturbation is not None
         # gpu_assign_thr only saves memory, and plain float32 has the same bits on either device.
-        if self._goes_to_the_cpu(boxes) and (perturbs or not self.suits_kernel(boxes, anchors)):
+        is_portable = self.is_plain and boxes.dtype == anchors.dtype == torch.float32
+        if 0 < self.matcher.gpu_assign_thr < len(boxes) and (perturbs or not is_portable):
             boxes, anchors = boxes.cpu(), anchors.cpu()
         labels, regions = (x if x is None else x.to(anchors.device) for x in (labels, regions))
         if perturbs:

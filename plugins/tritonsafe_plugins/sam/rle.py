@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe.plugin import Mismatch, Substitute
+from tritonsafe.plugin import Mismatch
+from tritonsafe_plugins._fast import GPU_SEARCH_HAS_LIMIT, INT_MAX, FastPath
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -20,9 +21,6 @@ Encoded = List[Dict[str, Any]]
 _KNOWN = {"mask_to_rle_pytorch": "5d4c5cf50a"}
 
 _DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-
-_INT_MAX = 2**31 - 1
-_CUDA_HAS_NO_LIMIT = torch.__version__ >= (2, 6)  # type: ignore[operator]
 
 #: At worst: a pixel's flag, the flag's transposed copy, and its position.
 _BYTES_PER_PIXEL = 10
@@ -43,10 +41,9 @@ def encode(stock: Callable[[Tensor], Encoded], masks: Any) -> Any:
     return Encoding(stock)(masks)
 
 
-class Encoding(Substitute):
+class Encoding(FastPath):
     op = "mask_to_rle"
     known = _KNOWN
-    least_bytes = 2**18
 
     def __init__(self, installed: Callable[[Tensor], Encoded]) -> None:
         self.installed = installed
@@ -59,8 +56,8 @@ class Encoding(Substitute):
 
     def stock_bytes(self, masks: Tensor) -> float:
         """A transposed copy and its differences. Their search is what has a limit."""
-        has_limit = masks.device.type != "cpu" and not _CUDA_HAS_NO_LIMIT
-        if has_limit and masks.numel() - len(masks) >= _INT_MAX:
+        has_limit = masks.device.type != "cpu" and GPU_SEARCH_HAS_LIMIT
+        if has_limit and masks.numel() - len(masks) >= INT_MAX:
             return math.inf
         return 2 * masks.numel() * masks.element_size()
 
@@ -83,7 +80,7 @@ class Encoding(Substitute):
         return [rle for some in _pieces(masks, pixels) for rle in _encode(some)]
 
     def in_pieces(self, stock: Any, scratch: int, masks: Tensor) -> Encoded:
-        pixels = min(scratch // (2 * masks.element_size()), _INT_MAX // 2)
+        pixels = min(scratch // (2 * masks.element_size()), INT_MAX // 2)
         return [rle for some in _pieces(masks, pixels) for rle in stock(some)]
 
 

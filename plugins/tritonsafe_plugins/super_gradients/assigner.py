@@ -8,8 +8,8 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor
 
-from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins import _stock_memory, _thresholds
+from tritonsafe.plugin import Mismatch, count_boxes
+from tritonsafe_plugins import _stock_memory
 from tritonsafe_plugins._top_k import lists, probes, task_aligned
 from tritonsafe_plugins._top_k.assigner import Assigner, class_of, require_float32
 
@@ -31,6 +31,7 @@ def assign(stock: Any, assigner: Any, *args: Any) -> Any:
     scores, predicted, points, levels, labels, boxes, mask, background, box_scores = args
     if box_scores is not None or boxes.dim() != 3:
         return stock(assigner, *args)
+    count_boxes(boxes.shape[1])
     arguments = scores, predicted, points, labels, boxes, mask, levels, background
     return _TaskAligned(stock, assigner)(*arguments, as_called=partial(stock, assigner, *args))
 
@@ -44,7 +45,6 @@ class _TaskAligned(Assigner):
 
     known = _KNOWN
     bytes_per_pair = _stock_memory.YOLO_NAS.per_pair
-    least_bytes = _stock_memory.YOLO_NAS.least_bytes
 
     def __init__(self, method: Any, assigner: Any) -> None:
         self.method, self.assigner = method, assigner
@@ -57,11 +57,6 @@ class _TaskAligned(Assigner):
 
     def shape(self, *args: Any) -> tuple[int, ...]:
         return (*args[4].shape[:2], len(args[2]))
-
-    def is_quicker(self, scores: Tensor, *args: Any) -> bool:
-        images, boxes, anchors = self.shape(scores, *args)
-        pays = _thresholds.pays_for_yolo_nas(boxes, scores.shape[2], images * anchors)
-        return pays and super().is_quicker(scores, *args)
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
         yield *probes.padded_batch(probes.CLASSES, self.probe_device), probes.LEVELS, probes.CLASSES

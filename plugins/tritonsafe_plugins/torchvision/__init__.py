@@ -9,8 +9,9 @@ from torch import Tensor
 
 from tritonsafe import Fuse, Plugin, Replace
 from tritonsafe.plugin import count_boxes, expect
+from tritonsafe_kernels.errors import reraise_interruption
 from tritonsafe_plugins import _batches, _matching
-from tritonsafe_plugins._top_k.assigner import CROWDED
+from tritonsafe_plugins._top_k.assigner import CROWDED, ONLY_COUNTS
 from tritonsafe_plugins.torchvision import fcos, nms
 
 _DETECTION = "torchvision.models.detection"
@@ -27,9 +28,6 @@ _KNOWN = {
     **dict.fromkeys(["_log_api_usage_once", "_assert_has_ops", "box_convert"]),
 }
 
-#: Under autocast the anchors are in half precision.
-_WIDENED_TO_FLOAT32 = (torch.float32, torch.float16, torch.bfloat16)
-
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
 
 
@@ -43,9 +41,6 @@ class _Matching(_matching.IndexMatching):
             code["Matcher.__call__"] = type(self.matcher).__mro__[1].__call__
         return code
 
-    def suits_kernel(self, boxes: Tensor, anchors: Tensor) -> bool:
-        return boxes.dtype == torch.float32 and anchors.dtype in _WIDENED_TO_FLOAT32
-
 
 def _has_fast_tier(iou: Any, kind: Any, allows_low_quality: bool) -> bool:
     """`torch.compile` runs this once, while it traces, and can give it classes but no instances."""
@@ -54,7 +49,8 @@ def _has_fast_tier(iou: Any, kind: Any, allows_low_quality: bool) -> bool:
         matcher.low_threshold, matcher.high_threshold = 0.3, 0.7
         matcher.allow_low_quality_matches = allows_low_quality
         return _Matching(iou, matcher).has_fast_tier()
-    except Exception:
+    except Exception as error:
+        reraise_interruption(error)
         return False
 
 
@@ -139,7 +135,7 @@ plugin = Plugin(
         ),
         Replace(
             f"{_DETECTION}.transform:GeneralizedRCNNTransform.forward",
-            "labels that failed to load go unnoticed; this only counts boxes",
+            ONLY_COUNTS,
             _count,
             expect(params="self images targets"),
         ),

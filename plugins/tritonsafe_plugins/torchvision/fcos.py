@@ -22,7 +22,12 @@ def compute_loss(
     stock: Any, model: Any, targets: Any, outputs: Any, anchors: Any, levels: Any
 ) -> Any:
     call = _Call(model, targets, outputs, anchors, levels)
-    return _Matching(stock, model)(call, *anchors[:1])
+    matching = _Matching(stock.__func__, model)
+    if not matching.is_known():
+        return _Matching(stock, model)(call, *anchors[:1])
+    # Known code ends with the head's loss. That is kept out of a trial, which would run it twice.
+    bare = _Call(_without_loss(model), targets, outputs, anchors, levels)
+    return call.loss(matching(bare, *anchors[:1]))
 
 
 def example(stock: Any) -> Assigner:
@@ -53,7 +58,6 @@ class _Matching(Assigner):
 
     known = _KNOWN
     bytes_per_pair = _stock_memory.TORCHVISION_FCOS.per_pair
-    least_bytes = _stock_memory.TORCHVISION_FCOS.least_bytes
 
     def __init__(self, method: Any, model: Any) -> None:
         self.method, self.model = method, model

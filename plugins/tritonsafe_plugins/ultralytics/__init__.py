@@ -7,8 +7,14 @@ from typing import Any
 from tritonsafe import Plugin, Replace
 from tritonsafe.plugin import expect
 from tritonsafe_plugins._masks.loss import TOO_LARGE
-from tritonsafe_plugins._top_k.assigner import CROWDED, class_of, names_in, parameters_of
-from tritonsafe_plugins.ultralytics import assigner, masks, nms, run
+from tritonsafe_plugins._top_k.assigner import (
+    CROWDED,
+    ONLY_COUNTS,
+    class_of,
+    names_in,
+    parameters_of,
+)
+from tritonsafe_plugins.ultralytics import assigner, autobatch, masks, nms, run
 
 _MATRIX = "its boxes x boxes matrix overflows memory, and is slow"
 
@@ -63,6 +69,19 @@ plugin = Plugin(
         _assigner("ultralytics.utils.tal", "_forward"),
         _assigner("ultralytics.utils.tal", "forward"),
         _assigner("ultralytics.yolo.utils.tal", "forward"),  # before 8.0.136
+        # Under another name for `forward`, so that `status` does not take it for the assigner's.
+        Replace(
+            "ultralytics.utils.tal:TaskAlignedAssigner.forward.__wrapped__",
+            ONLY_COUNTS,
+            assigner.count_if_empty,
+            expect(uses="_forward"),
+        ),
+        Replace(
+            "ultralytics.utils.autobatch:autobatch",
+            autobatch.RESERVES,
+            autobatch.choose,
+            autobatch.check,
+        ),
         _nms("ultralytics.utils.nms:TorchNMS.fast_nms"),
         _nms("ultralytics.utils.ops:nms_rotated"),  # before 8.3.190
         Replace(

@@ -10,8 +10,10 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor
 
+from tritonsafe._code import fingerprint
 from tritonsafe.plugin import count_boxes, report_repair
-from tritonsafe_plugins import _stock_memory, _thresholds
+from tritonsafe_kernels.errors import is_out_of_memory
+from tritonsafe_plugins import _stock_memory
 from tritonsafe_plugins._top_k import lists, probes, task_aligned
 from tritonsafe_plugins._top_k.assigner import Assigner, class_of, names_in, require_float32
 from tritonsafe_plugins._top_k.task_aligned import Pairs
@@ -38,6 +40,13 @@ def assign(stock: Any, assigner: Any, *args: Any, **extra: Any) -> Any:
     count_boxes(args[4].shape[1])
     substitute = _TaskAligned(stock, assigner)
     return substitute(assigner, _Batch(*args, extra), args[0], as_called=as_called)
+
+
+def count_if_empty(stock: Any, assigner: Any, *args: Any, **extra: Any) -> Any:
+    """A batch with no boxes never reaches `_forward`."""
+    if len(args) == 6 and getattr(args[4], "shape", ())[1:2] == (0,):
+        count_boxes(0)
+    return stock(assigner, *args, **extra)
 
 
 def example(stock: Any) -> Assigner:
@@ -94,8 +103,6 @@ def _similarity(boxes: Tensor, predicted: Tensor) -> Tensor:
 class _TaskAligned(Assigner):
     """The arguments are an assigner, a batch, and a tensor on the batch's device."""
 
-    least_bytes = _stock_memory.YOLO.least_bytes
-
     def __init__(self, method: Any, assigner: Any) -> None:
         self.method, self.assigner = method, assigner
         #: Each step's definitions, the subclass's first.
@@ -148,14 +155,18 @@ class _TaskAligned(Assigner):
     def shape(self, assigner: Any, batch: _Batch, _: Tensor) -> tuple[int, ...]:
         return batch.shape
 
-    def is_quicker(self, assigner: Any, batch: _Batch, like: Tensor) -> bool:
-        boxes = batch.shape[1]
-        if 0 < getattr(assigner, "roll_out_thr", 0) < boxes:
-            return False  # with `min_memory`, 8.0.31 to 8.0.51 round each image on its own
-        pays_from = (
-            _thresholds.OLD_YOLO_FROM_BOXES if self.compares_all else _thresholds.YOLO_FROM_BOXES
-        )
-        return boxes >= pays_from and super().is_quicker(assigner, batch, like)
+    def is_exact(self, assigner: Any, batch: _Batch, _: Tensor) -> bool:
+        """With `min_memory`, 8.0.31 to 8.0.51 round each image on its own."""
+        return not 0 < getattr(assigner, "roll_out_thr", 0) < batch.shape[1]
+
+    def is_repeatable(self) -> bool:
+        """A fork's IoU may keep a running mean, so only a release's own is run twice."""
+        code, known = self.code(), {**self.known, **releases.IOU_FUNCTIONS}
+        for depth, owner in enumerate((self.assigner, *type(self.assigner).__mro__[1:])):
+            for name, fingerprints in releases.IOU_METHODS.items():
+                if method := getattr(owner, name, None):
+                    code[f"{name} {depth}"], known[f"{name} {depth}"] = method, fingerprints
+        return not fingerprint.survey(code, known, asker="is_repeatable").unknown
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
         assigner = copy.copy(self.assigner)
@@ -234,8 +245,8 @@ class _TaskAligned(Assigner):
         if self.fits(needs, batch.boxes):
             try:
                 return overlaps(batch, pairs.image, pairs.box, pairs.anchor)
-            except RuntimeError as error:
-                if "memory" not in str(error):
+            except Exception as error:
+                if not is_out_of_memory(error):
                     raise
         detail = f"the overlaps of {len(pairs.row):,} pairs were computed in pieces"
         report_repair(self.op, detail, boxes=batch.shape[1])

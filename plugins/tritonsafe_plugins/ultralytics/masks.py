@@ -13,7 +13,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 import torch
 from torch import Tensor
 
-from tritonsafe_plugins._masks.graphs import is_out_of_memory
+from tritonsafe_kernels.errors import is_out_of_memory
 from tritonsafe_plugins._masks.loss import MaskLoss, scattered
 from tritonsafe_plugins._masks.pieces import Piece, runs
 from tritonsafe_plugins._top_k.assigner import names_in
@@ -21,7 +21,7 @@ from tritonsafe_plugins._top_k.assigner import names_in
 Function = Callable[..., Any]
 
 #: Within `retry`: the errors for lack of memory so far, of which there is at most one.
-_errors: ContextVar[list[RuntimeError] | None] = ContextVar("errors", default=None)
+_errors: ContextVar[list[Exception] | None] = ContextVar("errors", default=None)
 
 
 def of_batch(
@@ -59,12 +59,12 @@ def of_image(
 
 def retry(stock: Function, loss: Any, *args: Any) -> Any:
     """If one image does not fit, all go in pieces, because those before it have filled memory."""
-    errors: list[RuntimeError] = []
+    errors: list[Exception] = []
     token = _errors.set(errors)
     try:
         try:
             return stock(loss, *args)
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             traceback.clear_frames(error.__traceback__)
@@ -199,7 +199,7 @@ class _OfImage(MaskLoss):
     def in_pieces(self, stock: Function, scratch: int, *args: Any) -> Tensor:
         is_probe = args[2].loss is not self.loss
         if _errors.get() == [] and not is_probe:  # `retry` starts again from the first image
-            raise RuntimeError(f"{self.describe(*args)} ran out of memory")
+            raise RuntimeError(f"tritonsafe: {self.describe(*args)} ran out of memory")
         return super().in_pieces(stock, scratch, *args)
 
     def pieces(self, stock: Function, most: int, _: Tensor, image: _Image) -> Iterator[Piece]:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import Substitute
+from tritonsafe_plugins._fast import FastPath
 from tritonsafe_plugins._top_k.assigner import parameters_of
 from tritonsafe_plugins.ultralytics import neighbours, releases
 
@@ -26,10 +27,9 @@ Function = Callable[..., Any]
 _MATRICES = 6
 
 #: A tile's boxes, and a block's pairs. On a CPU a block stays in one thread's cache. On a GPU it is
-#: large enough to cover its launches, and ours is used from this much of stock's memory. The last
-#: three are not tuned on a GPU.
+#: large enough to cover its launches. The last two are not tuned on a GPU.
 _CPU_TILE, _CPU_BLOCK = 128, 2**16
-_GPU_TILE, _GPU_BLOCK, _GPU_FROM_BYTES = 2048, 2**23, 1.4e9
+_GPU_TILE, _GPU_BLOCK = 2048, 2**23
 
 
 def nms(stock: Function, boxes: Any, scores: Any, threshold: Any, *rest: Any, **extra: Any) -> Any:
@@ -81,12 +81,11 @@ def _rule_of(stock: Function, iou: Function, columns: int, **options: Any) -> _R
     return _Rule(drops_equal=1 not in kept, drops_nan=2 not in kept)
 
 
-class _Nms(Substitute):
+class _Nms(FastPath):
     """The arguments are boxes, scores and the threshold."""
 
     op = "nms"
     known = releases.NMS
-    least_bytes = 6e6  # 500 boxes
 
     def __init__(
         self, function: Function, options: dict[str, Any], threshold: float, columns: int
@@ -109,11 +108,6 @@ class _Nms(Substitute):
 
     def describe(self, boxes: Tensor, *_: Any) -> str:
         return f"{len(boxes):,} boxes"
-
-    def is_quicker(self, boxes: Tensor, *_: Any) -> bool:
-        if boxes.device.type == "cuda":
-            return self.stock_bytes(boxes) >= _GPU_FROM_BYTES
-        return boxes.device.type == "cpu"
 
     def probes(self) -> Iterator[tuple[Tensor, Tensor, float]]:
         """Three tiles of boxes in chains, with twins and tied scores. Then with odd boxes too.

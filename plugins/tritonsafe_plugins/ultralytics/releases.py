@@ -33,9 +33,21 @@ KNOWN: dict[str, str | None] = {
 #: There, ours relies on the IoU being 0 for boxes that do not overlap.
 BEFORE_8_0_52 = {**KNOWN, "bbox_iou": "64af506157"}
 
+#: The releases' own overlaps, which keep no state, and so may run twice in a trial.
+IOU_METHODS = {
+    "iou_calculation": "1e21071bbc 8aa6062694",
+    "pair_overlaps": "b377dd90c0 7d1afbb6d8 c7b922f5c7 eb60992e24",
+}
+IOU_FUNCTIONS = {
+    "bbox_iou": "64af506157 44b4f043c8 d7ed9f2a61 84a4acc8a1",
+    "probiou": "4369792923 3d523e5a3d a96239634f",
+    "_get_covariance_matrix": "e52bef80aa 659eb039ff c5c06e45cd",
+    **dict.fromkeys(["autocast", "crop_mask"]),
+}
+
 #: `nms_rotated` from 8.0.235, and `TorchNMS.fast_nms` from 8.3.190.
 NMS = {
     "nms": "ae23366741 8e0766a9bb 54d31f8f5b 7b27e910ab 9bcf808fd4 cc871a58ec",
     "batch_probiou": "b155e0c142 58d9de131b c3ab00147e",
-    "_get_covariance_matrix": "e52bef80aa 659eb039ff c5c06e45cd",
+    "_get_covariance_matrix": IOU_FUNCTIONS["_get_covariance_matrix"],
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import sys
 import weakref
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from tritonsafe.plugin import count_boxes
+from tritonsafe_kernels.errors import ignoring
 from tritonsafe_plugins import _batches, _logs
 
 _TRAINERS = "ultralytics.engine.trainer", "ultralytics.yolo.engine.trainer"
@@ -40,7 +40,7 @@ def check_data_set(assigner: Any) -> None:
     distributed = torch.distributed
     if distributed.is_available() and distributed.is_initialized() and distributed.get_rank():
         return
-    with contextlib.suppress(AttributeError, LookupError, TypeError):  # a fork's own labels
+    with ignoring(AttributeError, LookupError, TypeError):  # a fork's own labels
         for data_set in _batches.data_sets(_trainers_frames()):
             if data_set in _checked:
                 continue

@@ -16,7 +16,7 @@ from support.compare import assert_same
 from tritonsafe._dispatch import host_memory
 from tritonsafe._reporting import log
 
-#: Small enough to be quick, with the size gate lowered to suit.
+#: Small enough to be quick.
 SIDE = 64
 
 
@@ -43,7 +43,7 @@ def survey(places, call, needs_patching=None):
     """Counts each fork's tier, having checked that it got its own bits there and in a rescue."""
     from tritonsafe._ops.match import MATCH
     from tritonsafe._patches.usage import Usage
-    from tritonsafe_plugins import _matching, _thresholds
+    from tritonsafe_plugins import _matching
 
     def ours_ran():
         return sum(way.calls for way in (*MATCH.others, MATCH.reference))
@@ -51,8 +51,7 @@ def survey(places, call, needs_patching=None):
     counts, boxes, anchors = collections.Counter(), *scene()
     room = len(boxes) * len(anchors) * 18  # less than any framework's stock code needs
     folder = tempfile.mkdtemp(dir=".")
-    gate = mock.patch.object(_thresholds, "MATCH_FROM_PAIRS", 1)
-    with gate, mock.patch.object(_matching.Matching, "scratch", room // 3), log.muted():
+    with mock.patch.object(_matching.Matching, "scratch", room // 3), log.muted():
         for owner, name in places:
             for number, source in enumerate(mutation.forks(vars(owner)[name])):
                 with mutation.installed(owner, name, source, folder):

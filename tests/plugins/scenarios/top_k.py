@@ -54,15 +54,14 @@ def costs(prepare, counts):
 
 
 def elsewhere(prepare, count):
-    """On a device that refuses a CPU's tensors, and for which ours is taken to be quicker."""
+    """On a device that refuses a CPU's tensors."""
     from support.second_device import move
 
     def moved(*args, image=crowds.image, **options):
         return SimpleNamespace(**tree_map(move, vars(image(*args, **options))))
 
-    is_quicker = mock.patch("tritonsafe_plugins._top_k.assigner.Assigner.is_quicker")
-    is_plain = mock.patch("tritonsafe._patches.substitute.has_plain_arithmetic")
-    with mock.patch.object(crowds, "image", moved), is_quicker, is_plain, threads(1):
+    is_plain = mock.patch("tritonsafe._dispatch.modes.has_plain_arithmetic")
+    with mock.patch.object(crowds, "image", moved), is_plain, threads(1):
         found = prepare("trained", count, 0, False)()
     return tree_map(lambda x: x.cpu() if isinstance(x, torch.Tensor) else x, found)
 

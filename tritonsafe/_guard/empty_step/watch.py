@@ -10,7 +10,7 @@ from torch import Tensor
 from tritonsafe._dispatch.modes import has_plain_arithmetic
 from tritonsafe._errors import add_note
 from tritonsafe._reporting.repairs import call_site
-from tritonsafe_kernels.memory import is_out_of_memory
+from tritonsafe_kernels.errors import is_out_of_memory, reraise_interruption
 
 #: A step that has this many backward passes is taken to be over.
 _MOST_BACKWARD_PASSES = 8
@@ -23,6 +23,7 @@ def any_element(x: Any, test: Callable[[Tensor], Tensor]) -> bool:
     try:
         return bool(test(x.detach()).any())
     except RuntimeError as error:  # under vmap, or for a sparse or meta tensor
+        reraise_interruption(error)
         if is_out_of_memory(error):
             raise
         return False

@@ -1,0 +1,1 @@
+"""How a `Substitute` chooses between our code and the framework's."""

@@ -1,0 +1,219 @@
+"""One call of a substitute: which way goes first, and the rescue if none before it has worked."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from tritonsafe import _settings
+from tritonsafe._dispatch import headroom, modes, random_state, verification
+from tritonsafe._errors import Mismatch, add_note, summary
+from tritonsafe._patches.ladder import FAILED, Ladder, Way
+from tritonsafe._patches.tiers import contest, recognition, trials
+from tritonsafe._patches.tiers.description import Description
+from tritonsafe._patches.tiers.probing import NO_ROOM, probe
+from tritonsafe._patches.usage import current_call
+from tritonsafe._reporting import images, log
+from tritonsafe._reporting.repairs import call_site, record_repair
+from tritonsafe_kernels.errors import is_out_of_memory
+
+#: On a CPU, a call for which stock needs this much goes to ours with no trial. Ours is quicker
+#: there in every bench case, and one call of stock's would take much of the time for trials.
+CPU_TRIALS_BELOW = 2**27
+
+#: A CPU may kill a process that takes too much, so a trial needs this many times stock's memory.
+_CPU_TRIAL_ROOM = 4
+
+
+class Call:
+    def __init__(self, substitute: Description, args: Sequence[Any], as_called: Way) -> None:
+        self.substitute, self.args, self.as_called = substitute, args, as_called
+        self.ladder = Ladder(current_call(substitute.op), args)
+        self.usage = self.ladder.call.usage
+        self.needs = substitute.stock_bytes(*args)
+        self.is_fast = False
+
+    def run(self) -> Any:
+        if self.needs < self.substitute.least_bytes:
+            return self.ladder.attempt_stock(self.as_called, may_fail=False)
+        self.tensor = next(x for x in self.args if isinstance(x, Tensor))
+        self.device = self.tensor.device
+        self.record = trials.record_of(type(self.substitute), str(self.device))
+        #: Whether the stock code may be tried, and whether it is expected to run out of memory.
+        self.fits = self.substitute.fits(self.needs, self.tensor)
+        self.is_short = not (self.fits and headroom.has_room(self.needs, self.device))
+        with self.ladder:
+            result = self._climb()
+            if self.is_fast and self.ladder.fault("ours"):
+                reason = _reason(self.ladder.failures["ours"])
+                recognition.end_fast_tier(self.substitute, self.device, reason)
+                self._set_tier(reason)
+            return result
+
+    def _climb(self) -> Any:
+        choice, result = self._choose(), FAILED
+        if isinstance(choice, contest.Contest):
+            result = choice.run(self.as_called)
+        elif choice == "ours" and (result := self._run_fast()) is not FAILED:
+            return self._reported(result, "ours") if self.is_short else result
+        elif self.fits:
+            result = self.ladder.attempt_stock(self.as_called)
+        return self._rescue() if result is FAILED else result
+
+    def _choose(self) -> str | contest.Contest:
+        """What goes first: "ours", "stock", or a trial's call of both."""
+        substitute, settings = self.substitute, _settings.current
+        if settings.fast == "never" and not self.is_short:
+            return "stock"
+        is_large = self.device.type == "cpu" and self.needs >= CPU_TRIALS_BELOW
+        is_decided = self.is_short or is_large or settings.fast == "always" or settings.verify
+        if is_decided or not substitute.has_trials:
+            return "ours" if self._may_be_fast() else "stock"
+
+        key = self.usage.name, trials.size_class(self.needs, substitute.box_count(*self.args))
+        trial = self.record.trials.get(key)
+        if trial and trial.outcome == "stock":  # which needs no look at the code
+            trial.calls += 1
+            return "stock"
+        if not self._may_be_fast():
+            return "stock"
+        if trial and trial.outcome == "ours":
+            trial.calls += 1
+            return "ours"
+        if not ((wait := contest.waiter(self.device)) and self._may_have_trial()):
+            return "stock"
+        size = substitute.describe(*self.args)
+        trial = self.record.start(key, substitute.op, self.usage.name, size)
+        if trial.outcome != "running":
+            return trial.outcome
+        return contest.Contest(trial, substitute, self.ladder, wait)
+
+    def _may_be_fast(self) -> bool:
+        """Whether ours has stock's bits for this call. No trial and no setting overrides that."""
+        substitute = self.substitute
+        if self.record.difference:
+            self.usage.tier = "rescue"
+            self.usage.left_to_stock(self.record.difference)
+            return False
+        may_wait = _settings.current.fast == "auto" and not self.is_short
+        reason = self._why_tensors_are_odd()
+        self._set_tier(reason or recognition.why_not_fast(substitute, self.device, may_wait))
+        if not (self.is_fast and substitute.is_exact(*self.args)):
+            return False
+        # Without trials, `is_quicker` may be what guards the bits.
+        return substitute.has_trials or not self.fits or substitute.is_quicker(*self.args)
+
+    def _may_have_trial(self) -> bool:
+        if not self.substitute.is_repeatable():
+            reason = "a trial may not run this code twice, since it may keep state or be random"
+            self.usage.left_to_stock(reason)
+            message = f"{self.usage.name}: {reason}. TRITONSAFE_FAST=always takes ours without one."
+            log.warn_once((self.usage.name, "no trial"), message)
+            return False
+        is_cramped = self.device.type == "cpu" and not headroom.has_room(
+            self.needs * _CPU_TRIAL_ROOM, self.device
+        )
+        return not (is_cramped or modes.is_capturing() or modes.is_intercepted())
+
+    def _run_fast(self) -> Any:
+        substitute = self.substitute
+        ours = partial(self.ladder.attempt, "ours", partial(substitute.ours, *self.args))
+        if not _settings.current.verify:
+            return ours()
+        with random_state.watched() as drawn:
+            result = ours()
+
+        def stock() -> Any:
+            with torch.no_grad(), random_state.replayed(drawn):
+                return substitute.comparable(self.as_called())
+
+        if result is not FAILED:
+            on_host = self.needs if self.device.type == "cpu" or self.needs == math.inf else 0
+            verification.verify(self.usage.name, substitute.comparable(result), stock, on_host)
+        return result
+
+    def _rescue(self) -> Any:
+        substitute, ladder = self.substitute, self.ladder
+        in_pieces = partial(substitute.in_pieces, self._stock_if_it_fits, substitute.scratch)
+        reasons = []
+        for way, function in (("ours", substitute.ours), ("in_pieces", in_pieces)):
+            if way not in ladder.failures:
+                if refusal := self._why_it_cannot_rescue(way):
+                    reasons.append(refusal)
+                    continue
+                if (result := ladder.attempt(way, partial(function, *self.args))) is not FAILED:
+                    return self._reported(result, way)
+            reasons.append(_reason(ladder.failures[way]))
+        message = f"{substitute.describe(*self.args)} cannot be rescued: "
+        message += "; ".join(dict.fromkeys(reasons))
+        if boxes := substitute.box_count(*self.args):
+            message += images.listed(images.find(boxes))
+        if error := ladder.shortage():
+            add_note(error, message)
+            try:
+                raise error
+            finally:
+                del error  # or it would hold this frame in a cycle
+        name = self.usage.name
+        log.warn_once((name, "no rescue"), f"{name} may run out of memory, and {message}")
+        return ladder.attempt_stock(self.as_called, may_fail=False)
+
+    def _why_it_cannot_rescue(self, way: str) -> str | None:
+        """Unknown code is probed each time, since it may have settings that the plugin lacks."""
+        if way == "in_pieces":
+            return probe(self.substitute, way)
+        if self.record.is_wrong:
+            return self.record.difference
+        return self._why_tensors_are_odd() or (
+            recognition.why_not_fast(self.substitute) and probe(self.substitute, way)
+        )
+
+    def _reported(self, result: Any, way: str) -> Any:
+        needs, error = self.needs, self.ladder.failures.get("stock")
+        if error is not None:
+            cause = "ran out of memory" if is_out_of_memory(error) else "overflowed INT_MAX"
+        elif needs == math.inf:
+            cause = "are past the stock code's limit"
+        else:
+            size = f"{needs / 1e9:,.1f} GB" if needs >= 1e9 else f"{math.ceil(needs / 1e6)} MB"
+            cause = f"need about {size}, which is more than is free"
+        done = "used tritonsafe's own code" if way == "ours" else "ran the stock code in pieces"
+        detail = f"{self.substitute.describe(*self.args)} {cause}; {done}"
+        boxes = self.substitute.box_count(*self.args)
+        record_repair(self.substitute.op, detail, call_site(), error, boxes=boxes, is_rescue=True)
+        self.ladder.call.was_left_to_stock = False
+        return result
+
+    def _set_tier(self, reason: str | None) -> None:
+        usage, self.is_fast = self.usage, not reason
+        if reason in (recognition.UNSETTLED, NO_ROOM):  # which hold for this call alone
+            usage.left_to_stock(reason)
+            return
+        usage.tier = "rescue" if reason else "fast"
+        if reason and reason != recognition.ROUNDS_DIFFERENTLY:  # which loses no fast path
+            usage.left_to_stock(reason)
+            message = f"{usage.name}: the stock code runs while it fits, because {reason}"
+            log.warn_once((usage.name, reason), message)
+
+    def _stock_if_it_fits(self, *args: Any) -> Any:
+        if not self.substitute.fits(self.substitute.stock_bytes(*args), self.tensor):
+            raise Mismatch("even one piece would not fit")
+        return self.substitute.stock(*args)
+
+    def _why_tensors_are_odd(self) -> str | None:
+        for x in self.args:
+            if isinstance(x, Tensor) and not modes.has_plain_arithmetic(x):
+                return f"a {type(x).__name__} may have arithmetic of its own"
+        return None
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Mismatch):
+        return str(error)
+    if is_out_of_memory(error):
+        return "tritonsafe's attempt ran out of memory too"
+    return f"the plugin's code raised {summary(error)}"

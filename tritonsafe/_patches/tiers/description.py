@@ -1,0 +1,105 @@
+"""What a plugin says about its code and the framework's. docs/plugins.md is the guide."""
+
+from __future__ import annotations
+
+import abc
+import math
+from typing import Any, ClassVar, Hashable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tritonsafe import _settings
+from tritonsafe._dispatch import host_memory
+from tritonsafe._errors import Mismatch
+
+
+class Description(abc.ABC):
+    """The part of `Substitute` that its subclasses supply, and that the tiers read."""
+
+    #: What the log calls a rescue.
+    op: ClassVar[str]
+    #: For each name in `code`, and each global that those functions read: its fingerprints between
+    #: spaces, or None if it plays no part in the result.
+    known: ClassVar[Mapping[str, str | None]] = {}
+    #: A call for which `stock_bytes` is less goes straight to the stock code.
+    least_bytes: float = 0
+    #: Set it to "cpu" if `probes` makes its tensors here. They are then run on each GPU too, which
+    #: rounds and breaks ties in its own way. Where they disagree, `ours` is only a rescue.
+    probe_device: torch.device | str | None = None
+    #: Set it if the result is one tensor that equals stock's only up to rounding. There is then no
+    #: fast tier. The probes compare gradients too, and allow this share of the largest value.
+    tolerance: float = 0
+    #: Set it to let trials on the user's device choose the quicker way, in place of `is_quicker`.
+    has_trials = False
+
+    @abc.abstractmethod
+    def stock(self, *args: Any, **_: Any) -> Any:
+        """The result from the installed code."""
+
+    @abc.abstractmethod
+    def ours(self, *args: Any, **_: Any) -> Any:
+        """The same result. It may raise `Mismatch` for arguments that it does not take."""
+
+    @abc.abstractmethod
+    def stock_bytes(self, *args: Any, **_: Any) -> float:
+        """About the stock code's peak memory, or `math.inf` if it would fail with any amount."""
+
+    @abc.abstractmethod
+    def code(self) -> Mapping[str, Any]:
+        """The installed functions and methods that `ours` stands for, by their names in `known`."""
+
+    @abc.abstractmethod
+    def probes(self) -> Iterable[Sequence[Any]]:
+        """Small arguments on the CPU that have ties, and that land exactly on each threshold."""
+
+    def settings(self) -> Hashable:
+        """Whatever besides the code decides the result. The probes run again when it changes."""
+        return ()
+
+    def is_exact(self, *args: Any, **_: Any) -> bool:
+        """Whether `ours` has stock's bits for this call. If not, it is only a rescue."""
+        return True
+
+    def is_repeatable(self) -> bool:
+        """Whether a trial may run both ways for one call: neither keeps state, nor is random."""
+        return True
+
+    def is_quicker(self, *args: Any, **_: Any) -> bool:
+        """Without trials: whether `ours` is the better choice though the stock code would fit."""
+        return True
+
+    def in_pieces(self, *args: Any, **_: Any) -> Any:
+        """The result from the stock code alone, given a part of the input at a time.
+
+        It is called as `in_pieces(stock, scratch, *arguments)`. Each part should take about
+        `scratch` bytes, and that `stock` refuses one which would not fit.
+        """
+        raise Mismatch("it cannot be run in pieces")
+
+    def comparable(self, result: Any) -> Any:
+        """A result as tensors, which may be in tuples, lists and dicts."""
+        return result
+
+    def describe(self, *args: Any, **_: Any) -> str:
+        """The size of the call, for the log."""
+        return " and ".join(str(tuple(x.shape)) for x in args if isinstance(x, Tensor))
+
+    def box_count(self, *args: Any, **_: Any) -> float:
+        """The labelled boxes in the call's fullest image, by which a rescue finds its name.
+
+        It is `math.inf` for the fullest image of the batch, and 0 if labels play no part.
+        """
+        return 0
+
+    @property
+    def scratch(self) -> int:
+        """The bytes of temporary memory that `TRITONSAFE_SCRATCH_MB` allows."""
+        return _settings.current.scratch
+
+    def fits(self, size: float, like: Tensor) -> bool:
+        """Whether to try for `size` bytes on `like`'s device.
+
+        A GPU raises an error when it is full. On a CPU the system would kill the process.
+        """
+        return size < math.inf and (like.device.type != "cpu" or host_memory.has_room(size))

@@ -1,0 +1,103 @@
+"""Whether the installed code may have the fast tier: it is known, and the probes agree."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import weakref
+from typing import Hashable
+
+import torch
+
+from tritonsafe._code import fingerprint
+from tritonsafe._patches.tiers.description import Description
+from tritonsafe._patches.tiers.probing import NO_ROOM, probe
+
+ROUNDS_DIFFERENTLY = "a rescue rounds differently"
+UNSETTLED = "its settings keep changing, and each needs probes of its own"
+
+#: The probes take as long as about ten calls. A few sets of settings, such as a cascade's, are
+#: probed at once. Any further set must first last for enough calls to pay for that.
+_FREE_SETTINGS, _CALLS_TO_PAY = 4, 256
+
+#: No more sets of settings than this are remembered.
+_MOST_SETTINGS = 256
+
+_CPU = torch.device("cpu")
+
+
+class _Verdicts:
+    """For one kind of substitute and one version of its code."""
+
+    def __init__(self) -> None:
+        #: For each set of settings, and then each device: why `ours` may not be used, or None.
+        self.reasons: dict[Hashable, dict[str, str | None]] = {}
+        self.waits: collections.Counter[Hashable] = collections.Counter()
+
+    def must_wait(self, settings: Hashable) -> bool:
+        if settings in self.reasons or len(self.reasons) < _FREE_SETTINGS:
+            return False
+        if len(self.waits) > _MOST_SETTINGS:
+            self.waits.clear()
+        self.waits[settings] += 1
+        return self.waits[settings] < _CALLS_TO_PAY
+
+    def of(self, settings: Hashable) -> dict[str, str | None]:
+        if len(self.reasons) > _MOST_SETTINGS:
+            self.reasons.clear()
+        return self.reasons.setdefault(settings, {})
+
+
+_verdicts: weakref.WeakKeyDictionary[fingerprint.Survey, _Verdicts] = weakref.WeakKeyDictionary()
+
+
+def survey(substitute: Description) -> fingerprint.Survey:
+    return fingerprint.survey(substitute.code(), substitute.known, type(substitute))
+
+
+def why_not_fast(
+    substitute: Description, device: torch.device = _CPU, may_wait: bool = False
+) -> str | None:
+    """If it `may_wait`, the stock code can take this call, and the probes need not run yet."""
+    if substitute.tolerance:
+        return ROUNDS_DIFFERENTLY
+    try:
+        found = survey(substitute)
+        if found.unknown:
+            return f"the plugin does not know this version of {', '.join(found.unknown)}"
+        settings = substitute.settings()
+    except AttributeError as error:  # a fork has put a class of its own there
+        return f"the plugin does not know this code: {error}"
+    verdicts = _verdicts.get(found) or _verdicts.setdefault(found, _Verdicts())
+    if may_wait and verdicts.must_wait(settings):
+        return UNSETTLED
+    reasons = verdicts.of(settings)
+    for place in (_CPU, device):
+        if str(place) not in reasons:
+            if (reason := _probe_on(place, substitute)) == NO_ROOM:
+                return reason
+            reasons[str(place)] = reason
+        if reason := reasons[str(place)]:
+            return reason
+    return None
+
+
+def _probe_on(device: torch.device, substitute: Description) -> str | None:
+    if device.type == "cpu":
+        return probe(substitute, "ours")
+    if substitute.probe_device is None:
+        return None
+    there = copy.copy(substitute)
+    there.probe_device = device
+    reason = probe(there, "ours")
+    return reason if reason in (None, NO_ROOM) else f"the probes fail on {device}: {reason}"
+
+
+def end_fast_tier(substitute: Description, device: torch.device, reason: str) -> None:
+    """For this code and these settings."""
+    verdicts = _verdicts.setdefault(survey(substitute), _Verdicts())
+    verdicts.of(substitute.settings())[str(device)] = reason
+
+
+def why_not_rescued(substitute: Description) -> str | None:
+    return probe(substitute, "in_pieces") and probe(substitute, "ours")

@@ -1,0 +1,186 @@
+"""Trials: what the first calls of each size have shown on a device, and telling the user.
+
+Nothing here is shared between processes, so ranks may choose differently. Their results are the
+same either way.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import statistics
+from typing import Any, Hashable
+
+from tritonsafe._reporting import closing, log
+from tritonsafe._reporting.repairs import call_site
+from tritonsafe._reporting.report_file import Report
+
+#: A trial times this many calls, or fewer once they have taken this long, both ways together.
+_TIMED_CALLS, _ENOUGH_SECONDS = 3, 0.1
+
+#: It gives up after this many calls, if `ours` keeps declining them or compiling.
+_MOST_CALLS = 12
+
+#: Ours is kept from this speed-up. A smaller one may be noise.
+_CLEARLY_QUICKER = 1.1
+
+#: What the trials of one substitute may add to a run on one device.
+_BUDGET_SECONDS = 1.0
+
+#: Calls that need less than this are of one size.
+_SMALLEST = 2**18
+
+
+class Trial:
+    """For one patch, device and class of size."""
+
+    def __init__(self, record: Record, op: str, patch: str, size: str) -> None:
+        self.record, self.op, self.patch, self.size = record, op, patch, size
+        self.file, self.line = call_site()
+        #: "running", the way that is kept ("ours" or "stock"), or "different".
+        self.outcome, self.detail = "running", ""
+        #: Stock's seconds and ours, for each call that was timed.
+        self.times: list[tuple[float, float]] = []
+        #: The calls that were part of it, and those that have followed its outcome.
+        self.tried = self.calls = 0
+        self.is_warm = False
+
+    @property
+    def speed_up(self) -> float | None:
+        ratios = [stock / ours for stock, ours in self.times]
+        return statistics.median(ratios) if ratios else None
+
+    def seconds(self, way: int) -> float | None:
+        return statistics.median(pair[way] for pair in self.times) if self.times else None
+
+    def add(self, stock: float, ours: float, cost: float, has_compiled: bool) -> None:
+        """A call in which the two ways agreed. The first fills caches, so it is not timed."""
+        if self.is_warm and not has_compiled:
+            self.times.append((stock, max(ours, 1e-9)))
+        # In the very first call, a GPU also loads each of torch's kernels that ours uses.
+        is_free = has_compiled or not self.record.is_warm
+        self.is_warm = self.record.is_warm = True
+        self.count(0 if is_free else cost, "its kernels kept being compiled")
+
+    def count(self, cost: float, why_untimed: str) -> None:
+        self.tried += 1
+        self.record.spent += cost
+        has_enough = len(self.times) >= _TIMED_CALLS or sum(map(sum, self.times)) >= _ENOUGH_SECONDS
+        if has_enough or self.tried >= _MOST_CALLS:
+            self.decide(why_untimed)
+
+    def decide(self, why_untimed: str) -> None:
+        if (speed_up := self.speed_up) is None:
+            return self.end("stock", why_untimed)
+        way = "ours" if speed_up >= _CLEARLY_QUICKER else "stock"
+        return self.end(way, f"ours is {speed_up:.2f}x as fast as the stock code")
+
+    def end(self, outcome: str, detail: str) -> None:
+        self.outcome, self.detail = outcome, detail
+        _report.write(rows())  # a process that is killed leaves its outcomes too
+
+    def row(self) -> dict[str, Any]:
+        return {
+            "op": self.op,
+            "file": self.file,
+            "line": self.line,
+            "kind": "trial",
+            "patch": self.patch,
+            "device": self.record.device,
+            "size": self.size,
+            "outcome": self.outcome,
+            "detail": self.detail,
+            "stock_seconds": self.seconds(0),
+            "ours_seconds": self.seconds(1),
+            "speed_up": self.speed_up,
+            "calls": self.calls,
+        }
+
+
+class Record:
+    """The trials of one kind of substitute on one device."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.trials: dict[Hashable, Trial] = {}
+        self.spent, self.is_warm = 0.0, False
+        #: Why ours has no fast tier here, if a trial's results differed. If it `is_wrong`, and
+        #: stock did not also differ from itself, it is no rescue either.
+        self.difference: str | None = None
+        self.is_wrong = False
+
+    def start(self, key: Hashable, op: str, patch: str, size: str) -> Trial:
+        """The trial of that size, which is over at once if the time for trials is."""
+        trial = self.trials.get(key) or self.trials.setdefault(key, Trial(self, op, patch, size))
+        closing.at_exit(_close)
+        if self.spent >= _BUDGET_SECONDS:
+            trial.decide("the time for trials had run out")
+        return trial
+
+    def end_all(self, difference: str, is_wrong: bool) -> None:
+        self.difference, self.is_wrong = difference, is_wrong
+        for trial in list(self.trials.values()):
+            trial.end("different" if is_wrong else "stock", difference)
+
+
+_records: dict[tuple[type, str], Record] = {}
+_report = Report("trials")
+
+
+def record_of(kind: type, device: str) -> Record:
+    return _records.get((kind, device)) or _records.setdefault((kind, device), Record(device))
+
+
+def size_class(needs: float, boxes: float) -> Hashable:
+    """Sizes within a factor of two. Many boxes on few anchors are kept apart from the reverse."""
+    per_box = needs / boxes if 0 < boxes < math.inf else 0
+    return int(max(needs, _SMALLEST)).bit_length(), int(per_box).bit_length() // 3
+
+
+def any_difference(kind: type) -> str | None:
+    wrong = (x for (own, _), x in list(_records.items()) if own is kind and x.is_wrong)
+    return next((record.difference for record in wrong), None)
+
+
+def _trials() -> list[Trial]:
+    return [trial for record in list(_records.values()) for trial in list(record.trials.values())]
+
+
+def rows() -> list[dict[str, Any]]:
+    return [trial.row() for trial in _trials()]
+
+
+def _close() -> None:
+    """Write the report, and give the speed-ups in one line."""
+    _report.write(rows())
+    groups: dict[str, list[Trial]] = {}
+    for trial in _trials():
+        if trial.outcome != "running":
+            name = f"{trial.patch.rpartition(':')[2]} on {trial.record.device}"
+            groups.setdefault(name, []).append(trial)
+    if groups and log.may_inform():
+        verdicts = "; ".join(f"{name} {_verdict(group)}" for name, group in groups.items())
+        log.inform(f"trials: {verdicts}. TRITONSAFE_QUIET=1 hides this line.")
+
+
+def _verdict(group: list[Trial]) -> str:
+    won = [trial for trial in group if trial.outcome == "ours"]
+    if not won:
+        best = max(group, key=lambda trial: trial.speed_up or 0)
+        return f"kept the stock code, because {best.detail}"
+    # Each size weighs as much as it was used.
+    stock, ours = (sum((x.seconds(way) or 0) * max(1, x.calls) for x in won) for way in (0, 1))
+    sizes = f"{len(won)} of {len(group)} size{'s' * (len(group) > 1)} tried"
+    calls = sum(trial.calls for trial in won)
+    gain = f", which saved about {stock - ours:,.1f} s in {calls:,} calls" * (stock - ours >= 1)
+    return f"is {stock / ours:.1f}x as fast as the stock code at {sizes}{gain}"
+
+
+def _in_a_forked_child() -> None:
+    """It keeps the outcomes, and writes a file of its own."""
+    global _report
+    _report = Report("trials")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_a_forked_child)
