@@ -18,6 +18,10 @@ def start() -> None:
     global has_hook_run
     has_hook_run = True
     begin()
+    if _boot.loaded_for_the_guard:
+        from tritonsafe._guard import scripts
+
+        scripts.give_way_to_the_program()
 
 
 def begin() -> None:
@@ -28,17 +32,11 @@ def begin() -> None:
     started = _boot.activates_with_torch = True
     _boot.watch("torch", _on_torch)
     if os.environ.get("TRITONSAFE_GUARD") or os.environ.get(RUN_ROOT):
-        _start_the_guard()
+        before = set(sys.modules)
+        from tritonsafe._guard import switch
 
-
-def _start_the_guard() -> None:
-    before = set(sys.modules)
-    from tritonsafe._guard import scripts, switch
-
-    switch.start()
-    _boot.loaded_for_the_guard = set(sys.modules) - before
-    if has_hook_run:
-        scripts.give_way_to_the_program()
+        switch.start()
+        _boot.loaded_for_the_guard = set(sys.modules) - before
 
 
 def _on_torch(_: object) -> None:

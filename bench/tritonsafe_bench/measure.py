@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import tritonsafe
 from tritonsafe_bench import machine
 from tritonsafe_bench.contest import OURS, TORCH_PATH, Case, Contender, Contest
 from tritonsafe_kernels.errors import is_out_of_memory
@@ -18,6 +19,7 @@ from tritonsafe_kernels.errors import is_out_of_memory
 #: Quick calls are repeated until one sample takes this long.
 _SAMPLE_SECONDS = 0.005
 _MOST_ROUNDS = 200
+_MOST_TRIAL_CALLS = 13
 
 #: A call this slow is timed while its memory is measured, and a contender stops at this total.
 _SLOW_SECONDS, _MOST_SECONDS = 5, 25
@@ -61,8 +63,22 @@ def _release(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
+def _running_trials() -> int:
+    return sum(trial["outcome"] == "running" for trial in tritonsafe.status()["trials"])
+
+
+def _settled_result(contender: Contender) -> Any:
+    """A plugin's first calls are a trial of both ways. The bench times the way that is kept."""
+    of_other_cases = _running_trials()
+    for _ in range(_MOST_TRIAL_CALLS):
+        found = contender.result(contender.run())
+        if _running_trials() <= of_other_cases:
+            break
+    return found
+
+
 def _check(contest: Contest, device: torch.device) -> dict[str, dict[str, Any]]:
-    """Run each contender once, which also warms it up, and compare the results."""
+    """Run each contender, which also warms it up, and compare the results."""
     rows: dict[str, dict[str, Any]] = {}
     expected = None
     for contender in (*contest.contenders[1:], contest.contenders[0]):
@@ -70,7 +86,7 @@ def _check(contest: Contest, device: torch.device) -> dict[str, dict[str, Any]]:
             row = _too_large(contender.needs_bytes, device)
             if row is None:
                 contender.prepare()
-                found = contender.result(contender.run())
+                found = _settled_result(contender)
                 machine.wait(device)  # or a fault would be blamed on the next contender
                 is_ours = contender.name in (OURS, TORCH_PATH)
                 row = {"outcome": "unchecked" if is_ours and expected is None else "ok"}

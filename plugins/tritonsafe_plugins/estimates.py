@@ -29,7 +29,7 @@ _Peaks = Tuple[float, float]
 
 class Estimate(NamedTuple):
     family: str
-    #: Peak bytes, with the framework's own code and with the plugin's.
+    #: Peak bytes, with the framework's own code, and with the plugin, which takes a way that fits.
     stock: float
     ours: float
 
@@ -71,7 +71,7 @@ def for_batch(
     for name, need in matchers.items():
         rows[f"{name} R-CNN"] = costliest(_matching, rpn, need, 3, 5.6)
         rows[f"{name} RetinaNet"] = costliest(_matching, five, need, 9, 4.5)
-    return [Estimate(family, float(stock), float(ours)) for family, (stock, ours) in rows.items()]
+    return [Estimate(family, float(peaks[0]), float(min(peaks))) for family, peaks in rows.items()]
 
 
 def _ultralytics(images: list[Array], grid: Grid, classes: int, rotated: bool) -> _Peaks:

@@ -290,3 +290,11 @@ def test_a_cuda_graph_records_no_kernel_no_check_and_no_sync(op, monkeypatch, co
         found = RECORDED[op](backend="triton")
     assert_same(found, expected)
     assert counts.syncs == 0
+
+
+@pytest.mark.parametrize(("platform", "is_refused"), [("linux", True), ("win32", False)])
+def test_triton_for_windows_needs_no_gcc(platform, is_refused, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(availability, "sys", SimpleNamespace(platform=platform))
+    assert bool(availability._toolchain_problem.__wrapped__()) == is_refused

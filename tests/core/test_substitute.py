@@ -2,8 +2,6 @@
 
 import gc
 import math
-import re
-import weakref
 
 import pytest
 import torch
@@ -11,92 +9,10 @@ import torch
 import tritonsafe
 from support import memory, pretend_gpu, processes
 from support.compare import assert_same, text_of
+from support.near import A, B, run
 from tritonsafe._dispatch import headroom, host_memory
+from tritonsafe._reporting import images
 from tritonsafe.plugin import Mismatch, Substitute
-
-SOURCE = '''
-LIMIT = 3
-
-def distances(a, b):
-    return (a[:, None] - b).abs()
-
-def near(a, b):
-    """How many of b are near each of a."""
-    found = distances(a, b) < LIMIT
-    return found.sum(1)
-'''
-A, B = torch.arange(40), torch.arange(100)
-
-
-class Near(Substitute):
-    op, least_bytes = "near", 1000
-
-    def __init__(self, function, room=math.inf):
-        self.function, self.room, self.ran = function, room, []
-
-    def code(self):
-        return {"near": self.function}
-
-    def stock(self, a, b):
-        self.ran.append(("stock", len(a)))
-        if len(a) > self.room:
-            self.partial = weakref.ref(partial := torch.ones(1))  # noqa: F841
-            raise RuntimeError("CUDA out of memory")
-        return self.function(a, b)
-
-    def ours(self, a, b):
-        self.ran.append(("ours", len(a)))
-        ordered = b.sort().values
-        return torch.searchsorted(ordered, a + 3) - torch.searchsorted(ordered, a - 2)
-
-    def in_pieces(self, stock, scratch, a, b):
-        return torch.cat(
-            [stock(some, b) for some in a.split(min(10, max(1, scratch // 8 // len(b))))]
-        )
-
-    def stock_bytes(self, a, b):
-        return 8 * len(a) * len(b)
-
-    def probes(self):
-        yield torch.arange(4), torch.arange(6)
-
-    def real_calls(self):
-        return [way for way, size in self.ran if size == len(A)]
-
-
-@pytest.fixture
-def framework(tmp_path):
-    def load(*changes):
-        text, path, scope = SOURCE, tmp_path / f"{len(list(tmp_path.iterdir()))}.py", {}
-        for old, new in changes:
-            assert old in text
-            text = text.replace(old, new)
-        path.write_text(text)
-        exec(compile(text, str(path), "exec"), scope)
-        return scope["near"]
-
-    return load
-
-
-@pytest.fixture
-def kind(framework, capsys):
-    """A subclass that knows the framework, from the fingerprints that the log gives an author."""
-
-    class Known(Near):
-        known = {}  # noqa: RUF012
-
-    while True:
-        Known(framework())(A, B)
-        unknown = re.findall(r"(\w+) \(fingerprint (\w+)\)", capsys.readouterr().err)
-        if not unknown:
-            assert sorted(Known.known) == ["LIMIT", "distances", "near"]
-            return Known
-        Known.known.update(unknown)
-
-
-def run(substitute, expected=None):
-    assert_same(substitute(A, B), substitute.function(A, B) if expected is None else expected)
-    return substitute.real_calls()
 
 
 def test_known_code_gets_ours_and_small_input_gets_stock(kind, framework, capsys):
@@ -184,13 +100,6 @@ def test_on_a_cpu_the_estimate_decides(kind, framework, changes, ways, monkeypat
     assert "which is more than is free" in tritonsafe.repairs()[0]["detail"]
 
 
-@pytest.fixture
-def afresh():
-    host_memory._in_second.cache_clear()
-    yield
-    host_memory._in_second.cache_clear()
-
-
 @pytest.mark.parametrize(("free", "repairs"), [(32_001, 0), (31_999, 1)])
 def test_a_small_call_that_would_not_have_fitted_is_a_rescue(
     kind, framework, afresh, monkeypatch, free, repairs
@@ -247,6 +156,95 @@ def test_ours_raising_gives_way_to_stock_with_one_warning(kind, framework, capsy
     function = framework()
     assert [run(Faulty(function)) for _ in range(2)] == [["stock"]] * 2
     assert capsys.readouterr().err.count("AttributeError") == 1
+
+
+def test_ours_running_out_of_memory_tries_the_next_way(kind, framework, monkeypatch, capsys):
+    class Greedy(kind):
+        def ours(self, a, b):
+            if len(a) > 9:
+                raise MemoryError
+            return super().ours(a, b)
+
+        def box_count(self, a, b):
+            return len(a)
+
+    assert run(Greedy(framework())) == ["stock"]
+    assert capsys.readouterr().err == "" and tritonsafe.repairs() == []
+    assert run(Greedy(framework(), room=10)) == ["stock"]
+    assert tritonsafe.repairs()[0]["detail"].endswith("ran the stock code in pieces")
+
+    monkeypatch.setattr(images, "finders", [lambda boxes: [("crowd.jpg", boxes)]])
+    with pytest.raises(RuntimeError, match="out of memory") as caught:
+        Greedy(framework(), room=4)(A, B)
+    assert "cannot be rescued" in text_of(caught.value) and "crowd.jpg" in text_of(caught.value)
+
+
+def test_probes_that_run_out_of_memory_cost_the_call_nothing(kind, framework, capsys):
+    class Cramped(kind):
+        is_full = True
+
+        def probes(self):
+            if self.is_full:
+                raise RuntimeError("CUDA out of memory")
+            return super().probes()
+
+    function = framework()
+    assert run(Cramped(function)) == ["stock"]
+    Cramped.is_full = False
+    assert run(Cramped(function)) == ["ours"] and capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830',
+        "Invalid buffer size: 14.70 GB",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)",
+        "std::bad_alloc",
+    ],
+)
+def test_each_wording_of_out_of_memory_is_rescued(kind, framework, message):
+    class Worded(kind):
+        def stock(self, a, b):
+            if len(a) > 9:
+                raise RuntimeError(message)
+            return super().stock(a, b)
+
+    assert run(Worded(framework(SAME))) == ["ours"]
+    assert "ran out of memory" in tritonsafe.repairs()[0]["detail"]
+
+
+def test_settings_that_keep_changing_are_not_probed_each_time(kind, framework):
+    class Annealed(kind):
+        alpha = probed = 0
+
+        def settings(self):
+            return self.alpha
+
+        def probes(self):
+            Annealed.probed += 1
+            return super().probes()
+
+    function, ways = framework(), []
+    for Annealed.alpha in range(600):
+        ways += run(Annealed(function))
+    assert Annealed.probed == 4 and ways == ["ours"] * 4 + ["stock"] * 596
+    assert run(Annealed(function, room=10))[-1] == "ours"  # a rescue does not wait
+    Annealed.alpha = -1
+    assert [run(Annealed(function)) for _ in range(300)][-1] == ["ours"]
+
+
+@pytest.mark.parametrize("is_after_a_call", [False, True])
+@pytest.mark.parametrize("change", [{"__defaults__": (1,)}, {"__kwdefaults__": {"most": 50}}])
+def test_a_helpers_defaults_are_part_of_its_code(kind, framework, change, is_after_a_call):
+    """The probes are too small to show either change."""
+    function = framework()
+    if is_after_a_call:
+        assert run(kind(function)) == ["ours"]
+    for name, value in change.items():
+        setattr(function.__globals__["distances"], name, value)
+    assert run(kind(function)) == ["stock"]
 
 
 def test_a_mismatch_leaves_only_that_call_to_stock(kind, framework):

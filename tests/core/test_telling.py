@@ -85,7 +85,10 @@ def test_a_plugins_faults_lose_no_message(monkeypatch, capsys):
     ("sample", "others", "expected"),
     [
         (("first", 40), {}, ["first"]),
-        (("first", 3000), {"crowd": 9000, "busy": 700}, ["crowd"]),
+        (("first", 3000), {"crowd": 9000, "busy": 80}, ["crowd"]),
+        # With mixup, eight busy tiles have as many, and the crowd may not be among them.
+        (("first", 3000), {"crowd": 9000, "busy": 400}, []),
+        (("first", 3000), {"crowd": 9000, "another": 9000}, []),
         (("first", 3000), dict.fromkeys("abcde", 800), []),
     ],
 )

@@ -172,3 +172,31 @@ def test_a_python_that_has_no_hook_is_reported(installed, tmp_path):
         done = run(tmp_path, *python, "train.py", **installed)
         assert done.stdout == "ran\n" and "nothing will be guarded" in done.stderr
     assert run(tmp_path, "python", "-uI", "train.py", "-S", **installed).stderr == ""
+
+
+OWN_MODULES = """
+    import glob, signal, string
+    print([getattr(module, "OWN", False) for module in (glob, signal, string)])
+"""
+GLOBALS = """
+    names = [x for x in list(globals()) if x not in ("__tritonsafe__", "__build_class__")]
+    print(names, globals().get("__annotations__"))
+"""
+
+
+@pytest.mark.parametrize("source", [OWN_MODULES, GLOBALS], ids=["own modules", "globals"])
+@pytest.mark.parametrize("words", [["train.py"], ["-m", "train"]], ids=["script", "module"])
+@pytest.mark.parametrize("through", [[], [sys.executable]], ids=["directly", "through python"])
+def test_the_program_sees_what_plain_python_shows_it(tmp_path, source, words, through):
+    own = dict.fromkeys(["glob.py", "signal.py", "string/__init__.py"], "OWN = True")
+    processes.write(tmp_path, {"train.py": source, **(own if source is OWN_MODULES else {})})
+    plain, guarded = processes.python(*words, cwd=tmp_path), run(tmp_path, *through, *words)
+    assert (guarded.stdout, guarded.stderr) == (plain.stdout, "")
+
+
+def test_an_environment_inside_the_project_is_not_the_projects_code(tmp_path):
+    command = tmp_path / ".venv" / "bin" / "tritonsafe"
+    launcher = "import sys\nfrom tritonsafe._cli.main import main\nsys.exit(main())"
+    processes.write(tmp_path, {"train.py": f"print({WIDTH})", ".git/HEAD": "", command: launcher})
+    done = processes.python(command, "run", "train.py", cwd=tmp_path)
+    assert done.stdout == "6\n" and "not guarded" not in done.stderr

@@ -72,9 +72,10 @@ def test_each_estimate_is_within_30_percent_of_a_measured_run(framework, model, 
 
 @pytest.mark.slow
 @each(lambda model: ["two"])
-def test_what_a_plugin_leaves_to_stock_has_stocks_estimate(framework, model, name):
-    estimate, _, (_, ours_ran) = estimated_and_measured(framework, model, name)
-    assert not ours_ran and estimate.ours == estimate.stock > 0
+def test_a_few_boxes_need_no_more_than_in_stock(framework, model, name):
+    estimate, (stock, _), (ours, _) = estimated_and_measured(framework, model, name)
+    assert estimate.ours <= estimate.stock
+    assert estimate.ours == pytest.approx(min(stock, ours), rel=0.3, abs=5e6)
 
 
 def test_every_row_is_measured():

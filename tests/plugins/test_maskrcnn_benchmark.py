@@ -63,12 +63,14 @@ def test_a_mended_version_is_untouched(runs):
     assert (patch["state"], patch["detail"]) == ("skipped", "it has been mended")
 
 
-def test_a_gpu_with_no_kernel_runs_the_stock_matching(runs, tmp_path):
+def test_a_gpu_with_no_kernel_has_trials_too(runs, tmp_path):
     variables = {"PYTHONPATH": stand_in(tmp_path, BROKEN), "TEST_GPU": "no kernels"}
-    patched = processes.run_scenario("relaug_statistics", "matching_as_known", **variables)
+    patched = processes.run_scenario(
+        "relaug_statistics", "matching_as_known", TRITONSAFE_FAST="auto", **variables
+    )
     assert_unchanged(runs[BROKEN][0]["matching"], patched["matching_as_known"])
-    # Ours runs only on the three probes on which each of two matchers is compared.
-    assert patched["matching_as_known"].ran["match_boxes/torch"] == 6
+    assert {(x["op"], x["device"]) for x in patched["trials"]} == {("match_boxes", "cuda:0")}
+    assert "different" not in [trial["outcome"] for trial in patched["trials"]]
 
 
 def test_matching_is_fused_where_the_code_is_known(runs, request):

@@ -37,7 +37,9 @@ def trained(scenario, *cases, **variables):
 
 def assert_told(found, framework, op):
     """The terminal and the log file each name both images once, and no calm one."""
-    for outcome in (x for name, x in found.run.outcomes.items() if name != "patches"):
+    for outcome in (
+        x for name, x in found.run.outcomes.items() if name not in ("patches", "trials")
+    ):
         assert outcome.error is None, outcome.trace
     for text in (found.run.log, "".join(found.logs.values())):
         assert text.count(f"is protecting {framework} (") == 1

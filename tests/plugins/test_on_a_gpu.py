@@ -46,7 +46,9 @@ def with_kernel(framework, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def without_kernel(framework):
-    return run(framework, "costs", "short_of_memory", TEST_GPU="no kernels")
+    return run(
+        framework, "costs", "short_of_memory", TEST_GPU="no kernels", TRITONSAFE_FAST="never"
+    )
 
 
 @pytest.mark.needs("match_kernel", "gcc")
@@ -68,9 +70,9 @@ def test_the_kernel_needs_fewer_launches_and_syncs_than_stock(framework, stock, 
         assert ops + 2 < stock_ops and syncs < stock_syncs
 
 
-def test_with_no_kernel_the_ops_and_syncs_are_stocks(stock, without_kernel):
+def test_with_only_rescues_the_ops_and_syncs_are_stocks(stock, without_kernel):
     assert_unchanged(stock["costs"], without_kernel["costs"])
-    assert "fast" in [patch["tier"] for patch in without_kernel["patches"]]
+    assert not without_kernel["trials"]
 
 
 def test_with_no_kernel_and_no_memory_it_matches_in_pieces(framework, stock, without_kernel):
@@ -82,6 +84,13 @@ def test_with_no_kernel_and_no_memory_it_matches_in_pieces(framework, stock, wit
     assert syncs <= WITH_KERNEL[framework][1]
     assert outcome.ran["match_boxes/torch"] == outcome.ran["repaired match_boxes"] == 1
     assert "100 boxes x 268,569 anchors ran out of memory" in without_kernel.log
+
+
+@pytest.mark.needs("torchvision")
+def test_with_only_rescues_a_compiled_caller_runs_the_stock_code():
+    outcome = run("torchvision", "compiled", TRITONSAFE_FAST="never")["compiled"]
+    assert outcome.error is None, outcome.trace
+    assert not outcome.ran["match_boxes/tiled"]
 
 
 def test_a_compiled_caller_does_not_get_the_matrix_back(framework, stock):

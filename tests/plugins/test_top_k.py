@@ -92,7 +92,7 @@ def runs(framework):
     """What is declined comes last, since a patch's reason for that counts only when it is new."""
     cases = [f"{name}_{kind}" for kind in ("scenes", "autocast") for name in ASSIGNERS[framework]]
     cases += [*MODELS[framework], *(f"{name}_capped" for name in CAPPED[framework])]
-    cases += [f"{name}_nan" for name in ASSIGNERS[framework]]
+    cases += [f"{name}_{kind}" for kind in ("few", "nan") for name in ASSIGNERS[framework]]
     cases += ["rtmdet_under_a_cap"] * ("rtmdet_model" in cases)
     return processes.stock_and_patched(f"{framework}_assigners", *cases)
 
@@ -109,6 +109,13 @@ def test_every_kind_of_scene_gives_stocks_bits(framework, name):
     assert_unchanged(stock, patched)
     assert_ours_ran(patched, len(stock.value))
     assert not stock.ran
+
+
+@each(ASSIGNERS)
+def test_one_box_or_a_few(framework, name):
+    stock, patched = (run[f"{name}_few"] for run in runs(framework))
+    assert_unchanged(stock, patched)
+    assert_ours_ran(patched, len(stock.value))
 
 
 @each(ASSIGNERS)
@@ -191,10 +198,11 @@ def test_no_tensor_is_left_on_the_cpu(framework):
 
 @pytest.mark.slow
 @pytest.mark.needs("ultralytics", "dispatch_modes")
-def test_a_gpu_keeps_stock_for_an_ordinary_batch_and_has_ours_without_kernels():
+def test_a_gpu_has_stocks_ops_with_only_rescues_and_has_ours_without_kernels():
     cases = "ultralytics_assigners", "detect_costs"
     stock = processes.run_scenario(*cases, TRITONSAFE_DISABLE=1)["detect_costs"]
-    assert_unchanged(stock, processes.run_scenario(*cases, TEST_GPU="no kernels")["detect_costs"])
+    never = processes.run_scenario(*cases, TEST_GPU="no kernels", TRITONSAFE_FAST="never")
+    assert_unchanged(stock, never["detect_costs"])
     ours = processes.run_scenario(*cases, TEST_GPU="no kernels")["detect_costs"]
     assert_same(ours.value[1], stock.value[1])
     assert ours.ran["box_pairs/torch"] and [syncs for _, syncs in ours.value[0].values()] == [2, 2]

@@ -18,8 +18,8 @@ FUSED = {
     "dtypes": [RPN],
     "labelled_tensors": [RPN],
 }
-LEFT_TO_STOCK = ["copy_with_another_comparison", "subclassed_matcher", "ready_matrix"]
-LEFT_TO_STOCK += ["failing_matcher"]
+LEFT_TO_STOCK = ["failing_matcher", "copy_with_another_comparison", "subclassed_matcher"]
+LEFT_TO_STOCK += ["ready_matrix"]
 LEFT_TO_STOCK += ["script", "trace"] * features.has("torchscript")
 
 
@@ -54,7 +54,7 @@ def test_what_must_run_the_stock_code(runs, case):
 def test_status_says_why_a_subclass_was_left_alone(runs):
     (patch,) = (patch for patch in runs[1]["patches"] if patch["target"].endswith(RPN))
     assert "Strict.set_low_quality_matches_ (fingerprint" in patch["detail"]
-    assert runs[1].log.count("the stock code runs while it fits") == 2
+    assert runs[1].log.count("the stock code runs while it fits") == 3
 
 
 @pytest.mark.slow

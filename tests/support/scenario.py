@@ -68,7 +68,7 @@ def main(module, path, *wanted):
         outcomes = {name: _outcome(cases[f"case_{name}"]) for name in names}
     if "tritonsafe._patches.activation" in sys.modules:
         plugins = sys.modules["tritonsafe"].status()["plugins"]
-        outcomes["trials"] = sys.modules["tritonsafe"].status()["trials"]
+        outcomes["trials"] = sys.modules["tritonsafe"].status().get("trials")
         outcomes["patches"] = [patch for plugin in plugins for patch in plugin["patches"]]
     with open(path, "wb") as file:
         pickle.dump(outcomes, file)

@@ -64,12 +64,13 @@ def watched() -> Iterator[State]:
     """Afterwards, its value has the earlier state of each generator that this thread drew from."""
     before = _now()
     drawn: State = {}
-    with _generators_called() as called:
-        try:
+    called: set[str] = set()
+    try:
+        with _generators_called() as called:
             yield drawn
-        finally:
-            after = _now()
-            drawn.update({x: before[x] for x in before if x in called and before[x] != after[x]})
+    finally:
+        after = _now()
+        drawn.update({x: before[x] for x in before if x in called and before[x] != after[x]})
 
 
 @contextlib.contextmanager
@@ -131,7 +132,7 @@ def _is_torchs(owner: Any) -> bool:
 def _names_numpys_generator(frame: FrameType) -> bool:
     """The hook is not told of calls to NumPy's compiled code, so this reads their caller."""
     names, shared = frame.f_code.co_names, np.random.rand.__self__  # type: ignore[attr-defined]
-    return frame.f_globals is not globals() and any(
+    return any(
         x is np.random
         or (x is np and "random" in names)
         or (type(x) in (MethodType, BuiltinMethodType) and x.__self__ is shared)  # type: ignore[union-attr]

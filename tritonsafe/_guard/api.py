@@ -42,7 +42,9 @@ def guard_or_warn(name: object, functions: list[FunctionType], owner: str) -> No
 
 def loaded_functions(wanted: Callable[[FunctionType], bool]) -> list[FunctionType]:
     """Those behind any decorator too. They are grouped by file, which is compiled once."""
-    return sorted(filter(wanted, changes.all_functions()), key=lambda f: f.__code__.co_filename)
+    # From Python 3.11, the body of a module is a function too while it runs.
+    found = (f for f in changes.all_functions() if wanted(f) and f.__code__.co_name != "<module>")
+    return sorted(found, key=lambda f: f.__code__.co_filename)
 
 
 def guard_each(functions: Iterable[FunctionType], owner: str) -> list[str]:

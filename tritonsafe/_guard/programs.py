@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from pathlib import Path
 from typing import Sequence
 
@@ -18,9 +17,6 @@ def folder_key(path: str) -> str:
 
 
 _STANDARD_LIBRARY = folder_key(os.path.dirname(os.__file__))
-
-#: The environment's console scripts, `tritonsafe` among them.
-_COMMANDS = folder_key(os.path.dirname(sys.executable or os.__file__))
 
 
 #: Every import asks, and resolving a path costs a system call for each of its parts.
@@ -36,7 +32,6 @@ def is_in_tree(path: str, root: str) -> bool:
         path.startswith(root)
         and not inside & {"site-packages", "dist-packages"}
         and not path.startswith(_STANDARD_LIBRARY)
-        and (path != _COMMANDS or path == root)
     )
 
 

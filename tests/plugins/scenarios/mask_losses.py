@@ -50,6 +50,9 @@ def every_use(function, inputs):
     found["frozen"] = step(lambda x: function(inputs[0].detach(), x), inputs[1:])
     (first,) = torch.autograd.grad(function(*inputs), inputs[1], create_graph=True)
     found["second derivative"] = torch.autograd.grad(first.square().sum(), inputs[0])
+    loss = function(*inputs)
+    (first,) = torch.autograd.grad(loss, inputs[0], create_graph=True)
+    found["gradient penalty"] = torch.autograd.grad(loss + first.square().sum(), inputs)
     # With torch 2.1, stock RTMDet-Ins cannot be transformed either.
     found["torch.func"] = attempt(torch.func.grad(function), *(x.detach() for x in inputs))
     with torch.inference_mode():

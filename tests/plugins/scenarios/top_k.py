@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import itertools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -32,6 +33,12 @@ def scenes(prepare, count):
             with threads(1 + (seed + number) % 3):
                 found[kind, seed] = prepare(kind, count + seed % 50 + number, seed, False)()
     return found
+
+
+def few_boxes(prepare):
+    """No size is too small for ours, since a trial may find it quicker."""
+    scenes = itertools.product(crowds.KINDS, (1, 2, 3, 5), crowds.SEEDS)
+    return [attempt(prepare(kind, count, seed + count, False)) for kind, count, seed in scenes]
 
 
 def autocast(prepare, count):
@@ -78,6 +85,7 @@ def cases(assigners, count=100):
     found = {}
     for name, prepare in assigners.items():
         found[f"case_{name}_scenes"] = lambda p=prepare: scenes(p, count)
+        found[f"case_{name}_few"] = lambda p=prepare: few_boxes(p)
         found[f"case_{name}_autocast"] = lambda p=prepare: autocast(p, count)
         found[f"case_{name}_nan"] = lambda p=prepare: attempt(p("NaN", count, 0, False))
         found[f"case_{name}_elsewhere"] = lambda p=prepare: elsewhere(p, count)

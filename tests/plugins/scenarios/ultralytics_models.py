@@ -76,13 +76,17 @@ def case_epochs():
     return weights
 
 
+def yolo_train(settings):
+    argv = ["yolo", "train", *(f"{name}={value}" for name, value in settings.items())]
+    command = shutil.which("yolo", path=Path(sys.executable).parent)
+    with mock.patch("ultralytics.cfg.ARGV", argv), contextlib.suppress(SystemExit):
+        runpy.run_path(command, run_name="__main__")
+
+
 def case_command_under_a_cap():
     data = data_sets.yolo("crowded", 640, {"faulty": 15_000, "calm": 3}, (5, 12))
     settings = {"data": data, "model": "yolo11n.yaml", "epochs": 1, "batch": 2, **OFFLINE}
     settings.update(mosaic=0, scale=0, translate=0, project=Path("capped").resolve())
-    argv = ["yolo", "train", *(f"{name}={value}" for name, value in settings.items())]
-    command = shutil.which("yolo", path=Path(sys.executable).parent)
-    cap = memory.address_space_limit(2 * 10**9)
-    with mock.patch("ultralytics.cfg.ARGV", argv), cap, contextlib.suppress(SystemExit):
-        runpy.run_path(command, run_name="__main__")
+    with memory.address_space_limit(2 * 10**9):
+        yolo_train(settings)
     return Path("capped/train/weights/last.pt").exists()

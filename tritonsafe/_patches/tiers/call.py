@@ -74,17 +74,18 @@ class Call:
         if is_decided or not substitute.has_trials:
             return "ours" if self._may_be_fast() else "stock"
 
-        key = self.usage.name, trials.size_class(self.needs, substitute.box_count(*self.args))
+        size_class = trials.size_class(self.needs, substitute.box_count(*self.args))
+        key = self.usage.name, size_class, recognition.identity(substitute)
         trial = self.record.trials.get(key)
-        if trial and trial.outcome == "stock":  # which needs no look at the code
+        if trial and trial.outcome == "stock":  # which needs no closer look at the code
             trial.calls += 1
             return "stock"
-        if not self._may_be_fast():
+        if not (self._may_be_fast() and self._is_repeatable()):
             return "stock"
         if trial and trial.outcome == "ours":
             trial.calls += 1
             return "ours"
-        if not ((wait := contest.waiter(self.device)) and self._may_have_trial()):
+        if not ((wait := contest.waiter(self.device)) and self._is_time_for_a_trial()):
             return "stock"
         size = substitute.describe(*self.args)
         trial = self.record.start(key, substitute.op, self.usage.name, size)
@@ -107,13 +108,16 @@ class Call:
         # Without trials, `is_quicker` may be what guards the bits.
         return substitute.has_trials or not self.fits or substitute.is_quicker(*self.args)
 
-    def _may_have_trial(self) -> bool:
-        if not self.substitute.is_repeatable():
-            reason = "a trial may not run this code twice, since it may keep state or be random"
-            self.usage.left_to_stock(reason)
-            message = f"{self.usage.name}: {reason}. TRITONSAFE_FAST=always takes ours without one."
-            log.warn_once((self.usage.name, "no trial"), message)
-            return False
+    def _is_repeatable(self) -> bool:
+        if self.substitute.is_repeatable():
+            return True
+        reason = "a trial may not run this code twice, since it may keep state or be random"
+        self.usage.left_to_stock(reason)
+        message = f"{self.usage.name}: {reason}. TRITONSAFE_FAST=always takes ours without one."
+        log.warn_once((self.usage.name, "no trial"), message)
+        return False
+
+    def _is_time_for_a_trial(self) -> bool:
         is_cramped = self.device.type == "cpu" and not headroom.has_room(
             self.needs * _CPU_TRIAL_ROOM, self.device
         )

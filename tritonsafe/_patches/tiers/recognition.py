@@ -55,6 +55,14 @@ def survey(substitute: Description) -> fingerprint.Survey:
     return fingerprint.survey(substitute.code(), substitute.known, type(substitute))
 
 
+def identity(substitute: Description) -> Hashable:
+    """A quick way to tell apart the versions of the code that one process runs."""
+    try:
+        return tuple(getattr(x, "__code__", None) for x in substitute.code().values())
+    except AttributeError:  # `why_not_fast` reports it
+        return None
+
+
 def why_not_fast(
     substitute: Description, device: torch.device = _CPU, may_wait: bool = False
 ) -> str | None:

@@ -77,7 +77,7 @@ class Trial:
 
     def end(self, outcome: str, detail: str) -> None:
         self.outcome, self.detail = outcome, detail
-        _report.write(rows())  # a process that is killed leaves its outcomes too
+        _save()  # a process that is killed leaves its outcomes too
 
     def row(self) -> dict[str, Any]:
         return {
@@ -150,9 +150,14 @@ def rows() -> list[dict[str, Any]]:
     return [trial.row() for trial in _trials()]
 
 
+def _save() -> None:
+    """To a program that adds up all the files in the folder, a trial is a line of no repairs."""
+    _report.write([{**row, "count": 0, "images": []} for row in rows()])
+
+
 def _close() -> None:
     """Write the report, and give the speed-ups in one line."""
-    _report.write(rows())
+    _save()
     groups: dict[str, list[Trial]] = {}
     for trial in _trials():
         if trial.outcome != "running":
