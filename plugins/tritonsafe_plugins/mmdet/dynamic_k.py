@@ -56,8 +56,12 @@ class _DynamicK(Assigning):
         """Each candidate's box, or -1."""
 
     def stock_bytes(self, image: Image, like: Tensor) -> float:
-        each = self.need.with_classes(image.scores.shape[-1])
+        each = self.need.with_classes(image.scores.shape[-1], self.share_of_candidates(image))
         return float(len(image.boxes) * len(image.priors) * each)
+
+    def share_of_candidates(self, image: Image) -> float:
+        """At most."""
+        return 1
 
     def is_exact(self, image: Image, _: Tensor) -> bool:
         return dynamic_k.adds_as_stock_does(image.scores)
@@ -135,6 +139,15 @@ class SoftLabel(_DynamicK):
 
     def probe_images(self, scene: probes.Scene) -> Iterator[Image]:
         yield from super().probe_images(scene._replace(scores=scene.scores.logit()))
+
+    def share_of_candidates(self, image: Image) -> float:
+        """A box holds no more than its share of a grid, if it is grown by the largest stride."""
+        boxes = getattr(image.boxes, "tensor", image.boxes)
+        if boxes.device.type != "cpu" or boxes.shape[1:] != (4,) or not image.priors.numel():
+            return 1  # on a GPU, looking would be a host sync
+        width, height, stride = image.priors[:, :3].amax(0).tolist()
+        grown = (boxes[:, 2:] - boxes[:, :2]).float().abs() + stride
+        return min(1, grown.prod(1).sum().item() / max(1, width * height))
 
     def candidates(self, image: Image) -> Tensor:
         points, boxes = image.priors[:, :2], getattr(image.boxes, "tensor", image.boxes)

@@ -58,7 +58,7 @@ def survey(substitute: Description) -> fingerprint.Survey:
 def identity(substitute: Description) -> Hashable:
     """A quick way to tell apart the versions of the code that one process runs."""
     try:
-        return tuple(getattr(x, "__code__", None) for x in substitute.code().values())
+        return tuple(id(getattr(x, "__code__", None)) for x in substitute.code().values())
     except AttributeError:  # `why_not_fast` reports it
         return None
 
