@@ -28,6 +28,8 @@ def difference(actual: Any, expected: Any) -> str | None:
     elif isinstance(actual, (tuple, list)) and isinstance(expected, (tuple, list)):
         if len(actual) != len(expected):
             return f"{len(actual)} items where {len(expected)} were expected"
+        if {*map(type, actual), *map(type, expected)} == {int} and list(actual) == list(expected):
+            return None  # a mask's runs may be millions
         pairs = list(zip(range(len(actual)), actual, expected))
     elif type(actual) is not type(expected) or isinstance(actual, dict) or actual != expected:
         return f"{actual!r} where {expected!r} was expected"
