@@ -13,7 +13,7 @@ from support.compare import assert_unchanged
 pytestmark = [pytest.mark.slow, pytest.mark.needs("linux")]
 
 #: These are about trials. The rest run our code whenever it is exact.
-WITH_TRIALS = ("annealed", "own_iou", "loss_runs_once")
+WITH_TRIALS = ("annealed", "own_iou", "loss_runs_once", "ssd_ties")
 
 
 def frameworks(*names):
@@ -76,6 +76,14 @@ def test_an_iou_that_keeps_state_has_no_trial(framework):
 def test_a_trial_does_not_run_the_heads_loss_twice(framework):
     unchanged(framework, "loss_runs_once")
     assert run(framework, "auto")["trials"][0]["speed_up"] > 0
+
+
+@frameworks("torchvision")
+def test_ssds_ties_on_a_gpu_keep_stock_quietly(framework):
+    unchanged(framework, "ssd_ties")
+    trial = run(framework, "auto")["trials"][-1]
+    assert trial["outcome"] == "stock" and "can vary" in trial["detail"]
+    assert "differed" not in run(framework, "auto").log
 
 
 @frameworks("ultralytics")

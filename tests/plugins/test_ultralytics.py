@@ -65,7 +65,7 @@ def _status(**variables):
     shown = processes.python("-m", "tritonsafe", "status", "--json", **variables).stdout
     (plugin,) = (x for x in json.loads(shown)["plugins"] if x["name"] == "ultralytics")
     (verdict,) = (x for x in json.loads(shown)["verdicts"] if x["framework"] == "ultralytics")
-    return [(x["tier"], x["detail"]) for x in plugin["patches"] if x["state"] == "applied"], verdict
+    return [(x["tier"], x["detail"]) for x in plugin["patches"] if x["tier"]], verdict
 
 
 def test_status_gives_the_tier_and_the_verdict(tmp_path):

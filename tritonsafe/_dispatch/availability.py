@@ -80,8 +80,8 @@ def advice(device: torch.device) -> str | None:
     if device.type == "cuda" and (reason := _gpu_problem(device)):
         return f"{missing}, and is not worth installing: {reason}."
     return (
-        f"{missing}. It is worth installing for training on a GPU, where without it the stock code "
-        'runs while it fits: `pip install ".[triton]"` in a clone of tritonsafe.'
+        f"{missing}. It is worth installing for training on a GPU, where the torch paths launch "
+        'more kernels: `pip install ".[triton]"` in a clone of tritonsafe.'
     )
 
 

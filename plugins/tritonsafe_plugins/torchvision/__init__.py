@@ -34,6 +34,11 @@ _is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling",
 class _Matching(_matching.IndexMatching):
     known, rules = _KNOWN, "torchvision"
 
+    def __init__(self, iou: Any, matcher: Any) -> None:
+        super().__init__(iou, matcher)
+        # SSD writes each box to its best anchor, and two boxes may have the same one.
+        self._has_arbitrary_ties = _matching.low_quality(matcher) == "first"
+
     def code(self) -> dict[str, Any]:
         code = super().code()
         if _matching.low_quality(self.matcher) == "first":

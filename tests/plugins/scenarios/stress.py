@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from plugins.scenarios.common import attempt
-from support import crowds, memory
+from support import crowds, memory, pretend_gpu
 
 SCENE = "trained", 60, 0, False
 
@@ -120,6 +120,26 @@ def case_torchvision_loss_runs_once():
     for _ in range(5):
         FCOS.compute_loss(model, [{"boxes": scene.boxes}], {}, anchors, [1600, 400, 100])
     return losses
+
+
+def case_torchvision_ssd_ties():
+    """As a GPU may, this gives an anchor that two boxes share to the first of them, every time."""
+    from torchvision.models.detection import _utils
+    from torchvision.models.detection.rpn import RegionProposalNetwork
+
+    network = RegionProposalNetwork(None, None, 0.7, 0.3, 256, 0.5, {}, {}, 0.7)
+    network.proposal_matcher, write = _utils.SSDMatcher(0.5), torch.Tensor.__setitem__
+    anchors = crowds.squares(crowds.image("tiny", 1), 4)
+    boxes = torch.stack([anchors[900], anchors[900] + 1])
+
+    def first_wins(x, key, value):
+        is_tie = x.shape == anchors.shape[:1] and getattr(value, "shape", None) == (2,)
+        write(x, *((key.flip(0), value.flip(0)) if is_tie else (key, value)))
+
+    with pretend_gpu.pretending(kernels=False), mock.patch.object(
+        torch.Tensor, "__setitem__", first_wins
+    ):
+        return network.assign_targets_to_anchors([anchors], [{"boxes": boxes}])
 
 
 def case_yolox_float64():

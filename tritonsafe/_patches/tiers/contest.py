@@ -76,8 +76,9 @@ class Contest:
             return any(self._difference(stock(), expected) for _ in range(_REPEATS))
 
         trial = self.trial
-        if self.ladder.attempt("stock again", varies) is True:
-            trial.record.end_all("its own results vary from call to call", is_wrong=False)
+        is_arbitrary = self.substitute._has_arbitrary_ties and trial.record.device != "cpu"
+        if is_arbitrary or self.ladder.attempt("stock again", varies) is True:
+            trial.record.end_all("stock's own results can vary from call to call", is_wrong=False)
             return
         trial.record.end_all(f"a trial gave another result: {found}", is_wrong=True)
         log.warn_once(

@@ -32,6 +32,8 @@ class Description(abc.ABC):
     tolerance: float = 0
     #: Set it to let trials on the user's device choose the quicker way, in place of `is_quicker`.
     has_trials = False
+    #: Whether the stock code is known to break ties arbitrarily on a GPU, if seldom visibly so.
+    _has_arbitrary_ties = False
 
     @abc.abstractmethod
     def stock(self, *args: Any, **_: Any) -> Any:

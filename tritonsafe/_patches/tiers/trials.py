@@ -66,7 +66,7 @@ class Trial:
         self.tried += 1
         self.record.spent += cost
         has_enough = len(self.times) >= _TIMED_CALLS or sum(map(sum, self.times)) >= _ENOUGH_SECONDS
-        if has_enough or self.tried >= _MOST_CALLS:
+        if self.outcome == "running" and (has_enough or self.tried >= _MOST_CALLS):
             self.decide(why_untimed)
 
     def decide(self, why_untimed: str) -> None:
