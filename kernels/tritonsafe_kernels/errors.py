@@ -91,7 +91,12 @@ def _has_signal_handler(frames: list[FrameType]) -> bool:
 
 def _is_given_a_signal(frame: FrameType, caller: FrameType) -> bool:
     """Python passes a handler the signal's number, and the frame that it interrupts."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # it is no function
+        return False
     names, rest, _, values = inspect.getargvalues(frame)
     more = values.get(rest or "")
     given = [*map(values.get, names), *(more if type(more) is tuple else ())]
+    # Before Python 3.13 this is a copy, which would keep a failed call's tensors from being freed.
+    if type(values) is dict:
+        values.clear()
     return any(type(x) is int and y is caller for x, y in zip(given, given[1:]))

@@ -179,6 +179,16 @@ def test_ours_running_out_of_memory_tries_the_next_way(kind, framework, monkeypa
     assert "cannot be rescued" in text_of(caught.value) and "crowd.jpg" in text_of(caught.value)
 
 
+def test_what_a_failed_way_held_is_freed_before_the_next_runs(kind, framework):
+    class Needy(kind):
+        def ours(self, a, b):
+            self.was_freed = self.partial() is None
+            return super().ours(a, b)
+
+    substitute = Needy(framework(SAME), room=10)
+    assert run(substitute) == ["stock", "ours"] and substitute.was_freed
+
+
 def test_probes_that_run_out_of_memory_cost_the_call_nothing(kind, framework, capsys):
     class Cramped(kind):
         is_full = True

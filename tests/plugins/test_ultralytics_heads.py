@@ -37,8 +37,9 @@ def newest():
 
 @pytest.fixture(scope="module")
 def on_a_gpu():
+    variables = {"TRITONSAFE_SCRATCH_MB": 64, "TRITONSAFE_FAST": "never"}
     return processes.run_scenario(
-        "ultralytics_heads", *ON_A_GPU, TEST_GPU="no kernels", TRITONSAFE_SCRATCH_MB=64
+        "ultralytics_heads", *ON_A_GPU, TEST_GPU="no kernels", **variables
     )
 
 
@@ -123,7 +124,7 @@ def test_yolo_segment_train_gets_through_a_cap_that_stops_stock(newest):
 
 
 @pytest.mark.slow
-def test_a_gpu_runs_stock_nms_while_it_is_small_and_fits(newest, on_a_gpu):
+def test_with_only_rescues_a_gpu_runs_stock_nms_while_it_fits(newest, on_a_gpu):
     assert_unchanged(newest[0]["nms_costs"], on_a_gpu["nms_costs"])
     assert "CUDA out of memory" in newest[0]["nms_short_of_memory"].error
     outcome = on_a_gpu["nms_short_of_memory"]

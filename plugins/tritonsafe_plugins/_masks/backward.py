@@ -34,7 +34,6 @@ def watched(stock: Callable[..., Any], rescue: Callable[..., Any], inputs: Seque
     loss = stock(*aliases)
     if not (isinstance(loss, Tensor) and loss.requires_grad) or other_leaves(loss, aliases):
         return loss
-    graph = _Graph(loss, aliases, rescue)
     with ignoring(RuntimeError):  # torch.func allows neither such hooks nor such nodes
         graph = _Graph(loss, aliases, rescue)
         # As a saved value, `graph` is let go just when autograd would let go of stock's.

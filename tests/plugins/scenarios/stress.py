@@ -168,6 +168,13 @@ def case_ultralytics_beside_a_loader():
     return _beside_a_loader(ultralytics_assigners.detect(*SCENE))
 
 
+def case_ultralytics_own_iou():
+    from plugins.scenarios import ultralytics_assigners
+
+    call = ultralytics_assigners.own_iou(*SCENE)
+    return [call() for _ in range(3)]
+
+
 def case_ultralytics_annealed():
     from plugins.scenarios.ultralytics_assigners import _batch, tal
 
@@ -175,13 +182,6 @@ def case_ultralytics_annealed():
     for assigner.alpha in np.linspace(0.4, 1, 30).tolist():
         found.append(assigner(*batch)[2].sum())
     return found
-
-
-def case_ultralytics_own_iou():
-    from plugins.scenarios import ultralytics_assigners
-
-    call = ultralytics_assigners.own_iou(*SCENE)
-    return [call() for _ in range(3)]
 
 
 def case_ultralytics_empty():
