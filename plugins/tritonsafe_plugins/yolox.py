@@ -151,7 +151,9 @@ class _SimOta(Assigner):
         return given["num_gt"], len(given["bboxes_preds_per_image"])
 
     def is_exact(self, given: dict[str, Any], _: Tensor) -> bool:
-        return dynamic_k.adds_as_stock_does(given["cls_preds"])
+        return (
+            dynamic_k.adds_as_stock_does(given["cls_preds"]) and dynamic_k.has_float32_penalties()
+        )
 
     def probes(self) -> Iterator[tuple[dict[str, Any], Tensor]]:
         columns = [column % probes.CLASSES for column in range(self.head.num_classes)]

@@ -47,7 +47,7 @@ def require_float32(**tensors: Any) -> None:
 def refuse_float64(*values: Any) -> None:
     """The ops on pairs rank float32, to which only narrower types can be widened."""
     if any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in values):
-        raise Mismatch("some of the input is float64")
+        raise Mismatch("some of the input or of the costs is float64")
 
 
 def names_in(function: Any) -> tuple[str, ...]:

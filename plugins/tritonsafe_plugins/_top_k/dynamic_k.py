@@ -19,6 +19,7 @@ from torch.nn import functional
 
 import tritonsafe
 from tritonsafe_plugins._top_k import lists
+from tritonsafe_plugins._top_k.assigner import refuse_float64
 from tritonsafe_plugins._top_k.lists import at, numbered, only
 
 #: With fewer rows than this, torch may add up each one in another order.
@@ -70,6 +71,11 @@ def adds_as_stock_does(scores: Tensor) -> bool:
     return scores.device.type == "cpu" or classes < 128 or classes % 8 == 0
 
 
+def has_float32_penalties() -> bool:
+    """SimOTA's are a mask times a number, which has the default dtype. Ours ranks only float32."""
+    return torch.get_default_dtype() != torch.float64
+
+
 def cross_entropy(probabilities: Tensor, target: float | Tensor) -> Tensor:
     with torch.autocast("cuda", enabled=False):  # which refuses this function
         targets = torch.zeros_like(probabilities) + target
@@ -116,6 +122,7 @@ class _Matching:
         cheapest = lists.BestBoxes(len(self.anchors), costs.boxes)
         for turn, box, anchor in lists.pairs_in_turns(costs.boxes, costs.reach, self.scratch):
             iou, cost = lists.in_pieces(costs.measure, self.piece, box, anchor)
+            refuse_float64(cost)
             cheapest.add(box, anchor, -cost)
             for some, claims in self._claims(turn, box - turn.start, anchor, iou, cost):
                 claimants.append(some[:, None].expand_as(claims).flatten())

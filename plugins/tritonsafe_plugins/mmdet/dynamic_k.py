@@ -217,6 +217,9 @@ class SimOta(_DynamicK):
     helpers = ("get_in_gt_and_in_center_info", "dynamic_k_matching")
     need = _stock_memory.SIM_OTA
 
+    def is_exact(self, image: Image, like: Tensor) -> bool:
+        return super().is_exact(image, like) and dynamic_k.has_float32_penalties()
+
     @property
     def is_v2(self) -> bool:
         return "INF" not in names_in(self.method)

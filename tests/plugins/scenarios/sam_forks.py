@@ -57,8 +57,8 @@ def case_gpu_limit():
     expected = amg.mask_to_rle_pytorch(masks)
     tritonsafe.activate()
     searched = masks.numel() - len(masks)
-    for limit, has_no_limit in ((searched + 1, False), (searched, True), (searched, False)):
-        scaled = mock.patch.multiple(rle, _INT_MAX=limit, _CUDA_HAS_NO_LIMIT=has_no_limit)
+    for limit, has_limit in ((searched + 1, True), (searched, False), (searched, True)):
+        scaled = mock.patch.multiple(rle, INT_MAX=limit, GPU_SEARCH_HAS_LIMIT=has_limit)
         with scaled, pretend_gpu.pretending(kernels=False):
             assert amg.mask_to_rle_pytorch(masks) == expected
         found.append([x["detail"] for x in tritonsafe.repairs() if "limit" in x["detail"]])

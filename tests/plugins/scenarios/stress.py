@@ -12,7 +12,7 @@ import torch
 from plugins.scenarios.common import attempt
 from support import crowds, memory, pretend_gpu
 
-SCENE = "trained", 60, 0, False
+SCENE = "trained", 100, 0, False
 
 
 def _huge_boxes(count, least, side=640):
@@ -53,6 +53,14 @@ def _with_float64(module, prepare, names):
         return attempt(getattr(module, prepare)(*SCENE))
 
 
+def _with_default_float64(call):
+    torch.set_default_dtype(torch.float64)
+    try:
+        return call()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def case_mmdet_beside_a_loader():
     from plugins.scenarios import mmdet_assigners
 
@@ -79,7 +87,7 @@ def case_mmdet_float64():
     from plugins.scenarios import mmdet_assigners
 
     every = "boxes", "points", "strides", "predicted", "logits"
-    return [
+    return _with_default_float64(mmdet_assigners.sim_ota(*SCENE)), [
         _with_float64(mmdet_assigners, prepare, names)
         for prepare in ("sim_ota", "soft_label", "tood", "atss", "fcos")
         for names in (every, *([name] for name in every))
@@ -93,6 +101,7 @@ def case_mmdet_huge_boxes():
 
     scene = crowds.image("untrained", 1500, side=640)
     scene.boxes, scores = _huge_boxes(1500, 320), scene.logits.sigmoid()
+    scene.predicted = _huge_boxes(len(scores), 320)
     priors = crowds.squares(scene, 8)
     call = mmdet_assigners._call(api.assigners.TaskAlignedAssigner(13), scene, priors, scores, None)
     with memory.address_space_limit(6 * 10**8):
@@ -147,7 +156,7 @@ def case_yolox_float64():
 
     call = yolox_assigners.sim_ota(*SCENE)
     (given,) = (x.cell_contents for x in call.__closure__ if isinstance(x.cell_contents, dict))
-    narrow, found = dict(given), []
+    narrow, found = dict(given), [_with_default_float64(call)]
     for name in (name for name, x in narrow.items() if isinstance(x, torch.Tensor)):
         given.update(narrow, **{name: narrow[name].double()})
         found.append(attempt(call))

@@ -100,10 +100,12 @@ class Call:
             self.usage.tier = "rescue"
             self.usage.left_to_stock(self.record.difference)
             return False
+        if not substitute.is_exact(*self.args):
+            return False
         may_wait = _settings.current.fast == "auto" and not self.is_short
         reason = self._why_tensors_are_odd()
         self._set_tier(reason or recognition.why_not_fast(substitute, self.device, may_wait))
-        if not (self.is_fast and substitute.is_exact(*self.args)):
+        if not self.is_fast:
             return False
         # Without trials, `is_quicker` may be what guards the bits.
         return substitute.has_trials or not self.fits or substitute.is_quicker(*self.args)

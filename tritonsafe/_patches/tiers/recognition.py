@@ -73,7 +73,7 @@ def why_not_fast(
         found = survey(substitute)
         if found.unknown:
             return f"the plugin does not know this version of {', '.join(found.unknown)}"
-        settings = substitute.settings()
+        settings = _settings_of(substitute)
     except AttributeError as error:  # a fork has put a class of its own there
         return f"the plugin does not know this code: {error}"
     verdicts = _verdicts.get(found) or _verdicts.setdefault(found, _Verdicts())
@@ -90,6 +90,10 @@ def why_not_fast(
     return None
 
 
+def _settings_of(substitute: Description) -> Hashable:
+    return substitute.settings(), torch.get_default_dtype()
+
+
 def _probe_on(device: torch.device, substitute: Description) -> str | None:
     if device.type == "cpu":
         return probe(substitute, "ours")
@@ -104,7 +108,7 @@ def _probe_on(device: torch.device, substitute: Description) -> str | None:
 def end_fast_tier(substitute: Description, device: torch.device, reason: str) -> None:
     """For this code and these settings."""
     verdicts = _verdicts.setdefault(survey(substitute), _Verdicts())
-    verdicts.of(substitute.settings())[str(device)] = reason
+    verdicts.of(_settings_of(substitute))[str(device)] = reason
 
 
 def why_not_rescued(substitute: Description) -> str | None:
