@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Callable
 
 from tritonsafe._patches.tiers import recognition, trials
-from tritonsafe._patches.tiers.call import Call
 from tritonsafe._patches.tiers.description import Description
 from tritonsafe._reporting import log
 
@@ -24,6 +23,8 @@ class Substitute(Description):
 
     def __call__(self, *args: Any, as_called: Callable[[], Any] | None = None) -> Any:
         """The result. `as_called` makes the caller's own call, if `stock` only imitates it."""
+        from tritonsafe._patches.tiers.call import Call  # most processes never make one
+
         return Call(self, args, as_called or partial(self.stock, *args)).run()
 
     def is_known(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from functools import partial
 from typing import Any, Sequence
 
@@ -80,8 +81,10 @@ class Call:
         if trial and trial.outcome == "stock":  # which needs no closer look at the code
             trial.calls += 1
             return "stock"
+        start = time.perf_counter()
         if not (self._may_be_fast() and self._is_repeatable()):
             return "stock"
+        checks = time.perf_counter() - start
         if trial and trial.outcome == "ours":
             trial.calls += 1
             return "ours"
@@ -91,7 +94,7 @@ class Call:
         trial = self.record.start(key, substitute.op, self.usage.name, size)
         if trial.outcome != "running":
             return trial.outcome
-        return contest.Contest(trial, substitute, self.ladder, wait)
+        return contest.Contest(trial, substitute, self.ladder, wait, checks)
 
     def _may_be_fast(self) -> bool:
         """Whether ours has stock's bits for this call. No trial and no setting overrides that."""

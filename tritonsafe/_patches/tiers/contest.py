@@ -36,8 +36,15 @@ def waiter(device: torch.device) -> Callable[[], Any] | None:
 
 class Contest:
     def __init__(
-        self, trial: Trial, substitute: Description, ladder: Ladder, wait: Callable[[], Any]
+        self,
+        trial: Trial,
+        substitute: Description,
+        ladder: Ladder,
+        wait: Callable[[], Any],
+        checks: float,
     ) -> None:
+        """`checks` is the time spent on recognising the code, which only ours must go on paying."""
+        self.checks = checks
         self.trial, self.substitute, self.ladder, self.wait = trial, substitute, ladder, wait
         self.args: Sequence[Any] = ladder.arguments
         self.seconds: dict[str, float] = {}
@@ -63,7 +70,8 @@ class Contest:
         found = self.ladder.attempt("ours", lambda: self._difference(ours(), expected))
         cost, has_compiled = time.perf_counter() - start, Kernel.first_uses != first_uses
         if found is None:
-            self.trial.add(self.seconds["stock"], self.seconds["ours"], cost, has_compiled)
+            ours_seconds = self.seconds["ours"] + self.checks
+            self.trial.add(self.seconds["stock"], ours_seconds, cost, has_compiled)
         elif found is not FAILED:
             self._end_ours(found, expected, stock)
         elif isinstance(error := self.ladder.failures["ours"], Mismatch):

@@ -56,11 +56,12 @@ def survey(substitute: Description) -> fingerprint.Survey:
 
 
 def identity(substitute: Description) -> Hashable:
-    """A quick way to tell apart the versions of the code that one process runs."""
+    """Where the code is written, which quickly tells apart the versions that one process runs."""
     try:
-        return tuple(id(getattr(x, "__code__", None)) for x in substitute.code().values())
+        codes = [getattr(x, "__code__", None) for x in substitute.code().values()]
     except AttributeError:  # `why_not_fast` reports it
         return None
+    return tuple((code.co_filename, code.co_firstlineno) for code in codes if code)
 
 
 def why_not_fast(

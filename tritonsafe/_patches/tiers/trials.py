@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 import os
-import statistics
 from typing import Any, Hashable
+
+import numpy as np
 
 from tritonsafe._reporting import closing, log
 from tritonsafe._reporting.repairs import call_site
@@ -48,10 +49,10 @@ class Trial:
     @property
     def speed_up(self) -> float | None:
         ratios = [stock / ours for stock, ours in self.times]
-        return statistics.median(ratios) if ratios else None
+        return float(np.median(ratios)) if ratios else None
 
     def seconds(self, way: int) -> float | None:
-        return statistics.median(pair[way] for pair in self.times) if self.times else None
+        return float(np.median([pair[way] for pair in self.times])) if self.times else None
 
     def add(self, stock: float, ours: float, cost: float, has_compiled: bool) -> None:
         """A call in which the two ways agreed. The first fills caches, so it is not timed."""
