@@ -32,7 +32,8 @@ def is_guarded(function):
 @pytest.mark.parametrize("python", PYTHONS)
 def test_the_specimen_behaves_as_before(python):
     def observe(code, **variables):
-        path = os.pathsep.join([str(Path(__file__).parent), str(processes.ROOT)])
+        folders = Path(__file__).parent, processes.ROOT, processes.ROOT / "kernels"
+        path = os.pathsep.join(map(str, folders))
         variables = processes.environment(PYTHONPATH=path, **variables)
         command = [python, "-W", "error", "-c", code]
         return (

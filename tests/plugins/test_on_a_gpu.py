@@ -44,6 +44,12 @@ def with_kernel(framework, tmp_path_factory):
     return run(framework, *TRAINED[framework], "costs", TEST_GPU="kernels", TRITON_CACHE_DIR=cache)
 
 
+@pytest.fixture(scope="module")
+def without_kernel(framework):
+    cases = "costs", "short_of_memory"
+    return run(framework, *cases, TEST_GPU="no kernels", TRITONSAFE_FAST="never")
+
+
 @pytest.mark.needs("match_kernel", "gcc")
 def test_training_on_compiled_ptx_gives_stocks_losses_and_gradients(framework, stock, with_kernel):
     for case in TRAINED[framework]:
@@ -63,23 +69,19 @@ def test_the_kernel_needs_fewer_launches_and_syncs_than_stock(framework, stock, 
         assert ops + 2 < stock_ops and syncs < stock_syncs
 
 
-def test_with_only_rescues_the_ops_and_syncs_are_stocks(framework, stock):
-    never = run(framework, "costs", TEST_GPU="no kernels", TRITONSAFE_FAST="never")
-    assert_unchanged(stock["costs"], never["costs"])
-    assert not never["trials"] and not never["costs"].ran["match_boxes/torch"]
+def test_with_only_rescues_the_ops_and_syncs_are_stocks(stock, without_kernel):
+    assert_unchanged(stock["costs"], without_kernel["costs"])
+    assert not without_kernel["trials"] and not without_kernel["costs"].ran["match_boxes/torch"]
 
 
-def test_with_no_kernel_and_no_memory_it_matches_in_pieces(framework, stock):
-    without_kernel = run(
-        framework, "short_of_memory", TEST_GPU="no kernels", TRITONSAFE_FAST="auto"
-    )
+def test_with_no_kernel_and_no_memory_it_matches_in_pieces(framework, stock, without_kernel):
     outcome = without_kernel["short_of_memory"]
     assert "CUDA out of memory" in stock["short_of_memory"].error
     assert outcome.error is None, outcome.trace
     result, syncs = outcome.value
     assert_same(result, stock["costs"].value[100][2])
     assert syncs <= WITH_KERNEL[framework][1]
-    assert outcome.ran["match_boxes/torch"] >= outcome.ran["repaired match_boxes"] == 1
+    assert outcome.ran["match_boxes/torch"] >= outcome.ran["repaired match_boxes"] == 2
     assert "100 boxes x 268,569 anchors ran out of memory" in without_kernel.log
 
 

@@ -26,10 +26,11 @@ def costs(assign):
 
 def short_of_memory(assign):
     """The matrix of 100 boxes takes 107 MB, on a GPU that has no room for one of 64 MB."""
-    assign(*_scene(3))
     scene = _scene(100)
-    with pretend_gpu.counting(largest=64 * 10**6) as counts:
-        return assign(*scene), counts.syncs
+    for _ in range(2):  # the first call has the probes
+        with pretend_gpu.counting(largest=64 * 10**6) as counts:
+            result = assign(*scene)
+    return result, counts.syncs
 
 
 def compiled(assign, **options):
