@@ -27,16 +27,14 @@ _MOST_TILES = 36
 
 
 class Recalled:
-    """Some of the callers' variables, kept for a backward pass. Within this, they count as there.
+    """A variable of the callers, kept for a backward pass. Within `again`, it counts as there.
 
     By then those callers have returned, and on a GPU the pass has a thread of its own.
     """
 
-    def __init__(self, *names: str) -> None:
-        self.thread = threading.get_ident()
-        self.values: dict[tuple[str, ...], list[Any]] = {
-            (name,): list(variables(name)) for name in names
-        }
+    def __init__(self, name: str) -> None:
+        self.thread, self.name = threading.get_ident(), name
+        self.values = list(variables(name))
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
@@ -79,8 +77,8 @@ def _names_in(frame: FrameType) -> set[str]:
 
 def variables(*names: str) -> Iterator[list[Any]]:
     """Their values, in each calling function that has them all."""
-    if recalled := _recalled.get():
-        yield from recalled.values.get(names, ())
+    if (recalled := _recalled.get()) and names == (recalled.name,):
+        yield from recalled.values
     for frame in callers():
         if _names_in(frame).issuperset(names):
             found = _variables_of(frame)

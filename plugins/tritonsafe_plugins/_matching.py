@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 import tritonsafe
+from tritonsafe._dispatch.limits import GPU_SEARCH_HAS_LIMIT, INT_MAX, LARGE_MASK
 from tritonsafe.plugin import report_repair
 from tritonsafe_kernels.errors import is_out_of_memory
 from tritonsafe_plugins import _probes, _stock_memory
-from tritonsafe_plugins._fast import GPU_SEARCH_HAS_LIMIT, INT_MAX, FastPath
+from tritonsafe_plugins._fast import FastPath
 
 CROWDED = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
-
-#: Past this many elements, masks are searched in pieces. Old CUDA builds fail just under INT_MAX.
-LARGE = 2**30
 
 #: A box that overlaps nothing makes a whole row of hits, at 16 bytes each.
 _SMALL_PIECE = 2**24
@@ -61,7 +59,7 @@ class Matching(FastPath):
         if not are_lists or boxes.device != anchors.device:
             return 0
         pairs = len(boxes) * len(anchors)
-        is_unsafe = pairs > LARGE and GPU_SEARCH_HAS_LIMIT and anchors.device.type != "cpu"
+        is_unsafe = pairs > LARGE_MASK and GPU_SEARCH_HAS_LIMIT and anchors.device.type != "cpu"
         return math.inf if pairs >= INT_MAX or is_unsafe else pairs * self.bytes_per_pair
 
     def describe(self, boxes: Tensor, anchors: Tensor, *_: Any) -> str:
@@ -132,7 +130,7 @@ def match_indices(matcher: Any, rules: str, boxes: Tensor, anchors: Tensor) -> T
 def in_row_chunks(stock: Callable[..., None], *args: Any) -> None:
     """For `set_low_quality_matches_(..., matrix)`, which treats each box on its own."""
     *others, matrix = args
-    if matrix.numel() <= LARGE:
+    if matrix.numel() <= LARGE_MASK:
         return stock(*args)
     if matrix.numel() >= INT_MAX:
         detail = f"the matrix, {tuple(matrix.shape)}, has over INT_MAX elements; took it in pieces"
@@ -145,7 +143,7 @@ def in_row_chunks(stock: Callable[..., None], *args: Any) -> None:
     # On a GPU each piece costs a host sync, so they are as large as will fit.
     if matrix.device.type != "cpu":
         try:
-            return in_pieces(LARGE)
+            return in_pieces(LARGE_MASK)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

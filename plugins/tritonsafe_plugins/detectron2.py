@@ -13,9 +13,9 @@ from torch import Tensor
 
 import tritonsafe
 from tritonsafe import Fuse, Plugin, Replace
+from tritonsafe._dispatch.limits import INT_MAX, LARGE_MASK
 from tritonsafe.plugin import Mismatch, count_boxes, expect, report_repair
 from tritonsafe_plugins import _batches, _logs, _matching, _stock_memory
-from tritonsafe_plugins._fast import INT_MAX
 
 #: Every version from 2019 on.
 _KNOWN = {
@@ -76,7 +76,7 @@ def _match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors:
 
 
 def _nonzero_tuple(stock: Callable[[Tensor], Any], x: Tensor) -> Any:
-    if x.numel() <= _matching.LARGE:
+    if x.numel() <= LARGE_MASK:
         return stock(x)
     if x.numel() >= INT_MAX:
         report_repair("nonzero", f"{tuple(x.shape)} has over INT_MAX elements; used 64-bit offsets")

@@ -150,8 +150,7 @@ def _fcos(boxes: Array, grid: Grid, need: needs.Need) -> _Peaks:
 
 
 def _one_image(need: needs.Need, grid: Grid, count: int, ours: float) -> _Peaks:
-    stock = count * grid.points * need.per_pair
-    return stock, ours if count else stock
+    return count * grid.points * need.per_pair, ours
 
 
 def _in_one_turn(pairs: float, boxes: int, anchors: int) -> float:
@@ -168,8 +167,6 @@ def _matching(boxes: Array, grid: Grid, need: needs.Need, shapes: int, reach: fl
     """Each point has anchors of `shapes` shapes, which reach up to `reach` strides from it."""
     count, anchors = boxes.shape[1], shapes * grid.points
     stock = count * anchors * need.per_pair
-    if not count:
-        return stock, stock
     # Ours has fixed buffers, the anchors in tiles, and a bounded list of the tiles that boxes
     # touch. A tile is a strip of 64 anchors, so it reaches further along a row.
     strip = 64 / shapes

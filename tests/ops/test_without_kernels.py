@@ -46,7 +46,7 @@ def test_past_torchs_limit_a_search_waits_once_for_each_large_piece(
 ):
     """The limit is scaled down from 2^30 elements to 2^20."""
     monkeypatch.setattr(large, "PIECE", 2**20)
-    monkeypatch.setattr(nonzero, "_CUDA_HAS_NO_LIMIT", has_no_limit)
+    monkeypatch.setattr(nonzero, "GPU_SEARCH_HAS_LIMIT", not has_no_limit)
     masks = strategies.filled([41, 256, 256], torch.bool, 0, 0.01)
     ours, stock = (cost(search, masks) for search in SEARCHES[op])
     assert_same(ours[0], stock[0])

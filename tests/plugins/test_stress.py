@@ -94,7 +94,8 @@ def test_defaults_that_change_after_the_first_call(framework):
 
 @frameworks("mmdet", "yolox")
 def test_float64_is_left_to_stock_quietly(framework):
-    unchanged(framework, "float64")
+    ran = unchanged(framework, "float64")
+    assert ran["SimOTAAssigner.assign"] or ran["YOLOXHead.get_assignments"]
     assert "the stock code runs" not in run(framework, "always").log
 
 

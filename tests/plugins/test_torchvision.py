@@ -87,7 +87,7 @@ def test_on_a_gpu_a_ready_matrix_goes_in_the_largest_pieces_that_fit(monkeypatch
     anchors = matching.grid_anchors(64, 64)
     matrix = matching.matrix(matching.random_boxes(30, 64), anchors, "torchvision")
     expected = Matcher(0.7, 0.3, True)(matrix)
-    monkeypatch.setattr(_matching, "LARGE", 10 * len(anchors))
+    monkeypatch.setattr(_matching, "LARGE_MASK", 10 * len(anchors))
     monkeypatch.setattr(_matching, "_SMALL_PIECE", 2 * len(anchors))
     everything = matrix.argmax(0)
     for room, pieces in ((None, 3), (9 * len(anchors), 15)):

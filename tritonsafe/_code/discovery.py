@@ -19,9 +19,8 @@ class Entry(NamedTuple):
 
 def entries(group: str) -> list[Entry]:
     """The entry points of `group`, in order of name."""
-    with no_warnings_from(
-        "entrypoints"
-    ):  # about other packages' metadata, and fatal under -W error
+    # Its warnings are about other packages' metadata, and fatal under -W error.
+    with no_warnings_from("entrypoints"):
         try:
             points = entrypoints.get_group_all(group, [p for p in sys.path if isinstance(p, str)])
         except Exception as error:  # one malformed file anywhere on the path fails that whole scan

@@ -7,12 +7,11 @@ from typing import Any, Callable, Iterable
 import torch
 from torch import Tensor
 
+from tritonsafe._dispatch.limits import INT_MAX
+from tritonsafe._dispatch.limits import LARGE_MASK as LARGE_MASK
 from tritonsafe._dispatch.modes import called_by_framework, is_capturing
 from tritonsafe._reporting.repairs import report_repair
 from tritonsafe_kernels.errors import is_out_of_memory
-
-#: Old CUDA builds refuse a mask of 2^31 elements, and fail in other ways somewhat below that.
-LARGE_MASK, INT_MAX = 2**30, 2**31 - 1
 
 
 def describe(x: Tensor) -> str:

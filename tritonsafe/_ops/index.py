@@ -16,7 +16,7 @@ from tritonsafe._ops import samples, scriptable, thresholds
 from tritonsafe._ops.arguments import as_integer, require_tensor
 from tritonsafe._ops.nonzero import nonzero
 from tritonsafe._ops.reshape import is_wide
-from tritonsafe_kernels.errors import ignoring
+from tritonsafe_kernels.errors import reraise_interruption
 from tritonsafe_kernels.index import fallback, keys
 from tritonsafe_kernels.layout import empty_with_same_layout
 
@@ -236,8 +236,10 @@ def _try_torch(op: Op, x: Tensor, dim: int, index: Tensor, device: Any, backend:
         return result if device is None else result.to(device)
     stays = device is None or device in (_CPU, "cpu")
     if op.allows_shortcut(backend) and stays and x.device == index.device == _CPU:
-        with ignoring(RuntimeError, IndexError, TypeError):  # explained by the caller
+        try:
             return stock(x, dim, index)
+        except (RuntimeError, IndexError, TypeError) as error:  # explained by the caller
+            reraise_interruption(error)
     return None
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tritonsafe._dispatch.availability import launcher
 from tritonsafe._dispatch.implementations import Arguments, Implementation, kernel, with_scratch
+from tritonsafe._dispatch.limits import GPU_SEARCH_HAS_LIMIT
 from tritonsafe._dispatch.modes import how_to_run, is_plain
 from tritonsafe._dispatch.registry import Case, Op
 from tritonsafe._ops import samples, scriptable, thresholds
@@ -20,8 +21,6 @@ from tritonsafe_kernels.nonzero import fallback, large, sparse
 
 #: Below this many elements torch is called directly, because no other path repays its set-up.
 _SMALL = 2**18
-
-_CUDA_HAS_NO_LIMIT = torch.__version__ >= (2, 6)  # type: ignore[operator]
 
 
 def _nonzero_samples(device: torch.device) -> Iterator[Arguments]:
@@ -77,7 +76,7 @@ def _is_for_torch(x: Tensor) -> bool:
 
 
 def _is_within_torchs_limit(x: Tensor) -> bool:
-    has_no_limit = x.device.type == "cuda" and _CUDA_HAS_NO_LIMIT and _is_for_torch(x)
+    has_no_limit = x.device.type == "cuda" and not GPU_SEARCH_HAS_LIMIT and _is_for_torch(x)
     return has_no_limit or x.numel() <= large.PIECE
 
 

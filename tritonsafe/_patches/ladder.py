@@ -87,9 +87,9 @@ class Ladder:
     def fault(self, name: str) -> Exception | None:
         """Ask once a later way has worked. Had that raised too, the input would be at fault."""
         error = self.failures.get(name)
-        return (
-            None if error is None or isinstance(error, Mismatch) or _is_too_large(error) else error
-        )
+        if error is None or isinstance(error, Mismatch) or _is_too_large(error):
+            return None
+        return error
 
     def shortage(self) -> Exception | None:
         """The last error that says that the call is too large."""

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tritonsafe._dispatch.limits import GPU_SEARCH_HAS_LIMIT, INT_MAX
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins._fast import GPU_SEARCH_HAS_LIMIT, INT_MAX, FastPath
+from tritonsafe_plugins._fast import FastPath
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

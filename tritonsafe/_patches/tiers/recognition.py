@@ -16,7 +16,7 @@ from tritonsafe._patches.tiers.probing import NO_ROOM, probe
 ROUNDS_DIFFERENTLY = "a rescue rounds differently"
 UNSETTLED = "its settings keep changing, and each needs probes of its own"
 
-#: The probes take as long as about ten calls. A few sets of settings, such as a cascade's, are
+#: The probes take far longer than a small call. A few sets of settings, such as a cascade's, are
 #: probed at once. Any further set must first last for enough calls to pay for that.
 _FREE_SETTINGS, _CALLS_TO_PAY = 4, 256
 

@@ -1,0 +1,8 @@
+"""How large a mask torch can search on a GPU."""
+
+import torch
+
+#: Old CUDA builds refuse a mask of 2^31 elements, and fail in other ways somewhat below that.
+LARGE_MASK, INT_MAX = 2**30, 2**31 - 1
+
+GPU_SEARCH_HAS_LIMIT = torch.__version__ < (2, 6)  # type: ignore[operator]
