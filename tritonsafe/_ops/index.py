@@ -236,7 +236,7 @@ def _try_torch(op: Op, x: Tensor, dim: int, index: Tensor, device: Any, backend:
         return result if device is None else result.to(device)
     stays = device is None or device in (_CPU, "cpu")
     if op.allows_shortcut(backend) and stays and x.device == index.device == _CPU:
-        try:
+        try:  # `ignoring` would slow every small call
             return stock(x, dim, index)
         except (RuntimeError, IndexError, TypeError) as error:  # explained by the caller
             reraise_interruption(error)

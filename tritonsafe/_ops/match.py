@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tritonsafe._dispatch.availability import launcher
 from tritonsafe._dispatch.implementations import Arguments, Implementation, kernel, with_scratch
+from tritonsafe._dispatch.limits import INT_MAX
 from tritonsafe._dispatch.modes import how_to_run, is_recording_cuda_graph, without_subclass
 from tritonsafe._dispatch.registry import Case, Op
 from tritonsafe._ops import samples
@@ -119,7 +120,7 @@ def _dispatch(boxes: Tensor, anchors: Tensor, options: Options, backend: str | N
 def _run_compiled(
     boxes: Tensor, anchors: Tensor, backend: str | None, rules: str, *rest: Any
 ) -> Any:
-    if len(boxes) * len(anchors) >= 2**31 - 1:  # a plugin cannot log this from inside a graph
+    if len(boxes) * len(anchors) >= INT_MAX:  # a plugin cannot log this from inside a graph
         sizes = f"{len(boxes):,} boxes x {len(anchors):,} anchors"
         detail = f"{sizes} in compiled code; matched them without the matrix"
         report_repair("match_boxes", detail, boxes=len(boxes))
