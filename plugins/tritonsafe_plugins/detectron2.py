@@ -15,7 +15,10 @@ import tritonsafe
 from tritonsafe import Fuse, Plugin, Replace
 from tritonsafe._dispatch.limits import INT_MAX, LARGE_MASK
 from tritonsafe.plugin import Mismatch, count_boxes, expect, report_repair
-from tritonsafe_plugins import _batches, _logs, _matching, _stock_memory
+from tritonsafe_plugins._adapters import batches as _batches
+from tritonsafe_plugins._adapters import logs as _logs
+from tritonsafe_plugins._families import stock_memory as _stock_memory
+from tritonsafe_plugins._families.matching import algorithm as _matching
 
 #: Every version from 2019 on.
 _KNOWN = {

@@ -10,8 +10,8 @@ from typing import Any, Callable, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from tritonsafe_plugins import _stock_memory as needs
-from tritonsafe_plugins._grids import Array, Grid
+from tritonsafe_plugins._families import stock_memory as needs
+from tritonsafe_plugins._families.grids import Array, Grid
 
 #: An untrained model's boxes reach this many strides from their anchors.
 _UNTRAINED = 7.5

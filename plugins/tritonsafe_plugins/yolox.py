@@ -11,9 +11,10 @@ from torch.nn import functional
 
 from tritonsafe import Intercept, Plugin, Replace
 from tritonsafe.plugin import Mismatch, count_boxes, expect
-from tritonsafe_plugins import _stock_memory
-from tritonsafe_plugins._top_k import dynamic_k, lists, probes
-from tritonsafe_plugins._top_k.assigner import (
+from tritonsafe_plugins._families import lists
+from tritonsafe_plugins._families import scenes as probes
+from tritonsafe_plugins._families import stock_memory as _stock_memory
+from tritonsafe_plugins._families.assigner import (
     CROWDED,
     ONLY_COUNTS,
     Assigner,
@@ -23,8 +24,9 @@ from tritonsafe_plugins._top_k.assigner import (
     refuse_float64,
     require_float32,
 )
-from tritonsafe_plugins._top_k.dynamic_k import cross_entropy, floor_of, is_within
-from tritonsafe_plugins._top_k.rounding import Matrix, vectorised
+from tritonsafe_plugins._families.dynamic_k import algorithm as dynamic_k
+from tritonsafe_plugins._families.dynamic_k.algorithm import cross_entropy, floor_of, is_within
+from tritonsafe_plugins._families.rounding import Matrix, vectorised
 
 #: From September 2021, which includes 0.2.0 and 0.3.0, and pixeltable-yolox 0.4.
 _KNOWN = {

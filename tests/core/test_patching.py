@@ -139,7 +139,9 @@ def test_patched_in_place_reloaded_and_undone(run):
     assert (states(plugins["one"]), log) == (["applied"], "")
 
 
-@pytest.mark.parametrize("first", ["one", "tritonsafe_plugins._matching", "tritonsafe._ops.match"])
+@pytest.mark.parametrize(
+    "first", ["one", "tritonsafe_plugins._families.matching.algorithm", "tritonsafe._ops.match"]
+)
 def test_a_plugin_or_our_own_module_is_the_first_to_import_torch(run, first):
     source = f"import torch\nplugin = Plugin('one', [{PLUS_ONE}])"
     values, _, log = run(f"import {first}, codebase; report(codebase.scale(1))", {"one": source})

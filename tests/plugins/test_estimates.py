@@ -12,8 +12,8 @@ from plugins.scenarios.estimates import BATCHES, crowded
 from support import pairs, processes
 from tritonsafe import _settings
 from tritonsafe_plugins import estimates
-from tritonsafe_plugins._grids import Grid
-from tritonsafe_plugins._top_k import lists
+from tritonsafe_plugins._families import lists
+from tritonsafe_plugins._families.grids import Grid
 
 FAMILIES = {
     ("ultralytics", "detect"): "ultralytics YOLO",

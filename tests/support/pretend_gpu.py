@@ -73,7 +73,7 @@ def counting(largest=None):
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from tritonsafe._dispatch import modes
-    from tritonsafe_plugins._top_k import rounding
+    from tritonsafe_plugins._families import rounding
 
     counts = SimpleNamespace(ops=0, syncs=0)
 

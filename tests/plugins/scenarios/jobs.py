@@ -44,7 +44,9 @@ def case_ultralytics():
     settings = {"data": data_sets.yolo("data", SIDE, COUNTS, (8, 40)), "model": "yolo11n.yaml"}
     settings.update(OFFLINE, epochs=3, imgsz=SIDE, batch=2, nbs=2, mosaic=0, scale=0, translate=0)
     settings.update(device=0 if torch.cuda.is_available() else "cpu", project=Path.cwd() / "runs")
-    with _spoiled("tritonsafe_plugins.ultralytics.assigner._TaskAligned", lambda x: x[2].mul_(2)):
+    with _spoiled(
+        "tritonsafe_plugins._adapters.ultralytics.assigner._TaskAligned", lambda x: x[2].mul_(2)
+    ):
         yolo_train(settings)
     saved = torch.load("runs/train/weights/last.pt", "cpu", weights_only=False)
     return digest(saved["model"].state_dict().values())
@@ -72,6 +74,8 @@ def case_mmdet():
         config[part] = None
     config.update(work_dir="runs", randomness={"seed": 0}, log_level="WARNING")
     config.train_cfg.max_epochs, config.param_scheduler = 2, []
-    with _spoiled("tritonsafe_plugins.mmdet.dynamic_k.SoftLabel", lambda x: x.max_overlaps.div_(2)):
+    with _spoiled(
+        "tritonsafe_plugins._adapters.mmdet.dynamic_k.SoftLabel", lambda x: x.max_overlaps.div_(2)
+    ):
         model = Runner.from_cfg(config).train()
     return digest(x.cpu() for x in model.state_dict().values())

@@ -14,7 +14,7 @@ from plugins.scenarios.sam_encoding import discs
 from support import mutation, pretend_gpu
 from tritonsafe._dispatch import host_memory
 from tritonsafe._reporting import log
-from tritonsafe_plugins.sam import rle
+from tritonsafe_plugins._families import run_lengths as rle
 
 
 def case_mutants():

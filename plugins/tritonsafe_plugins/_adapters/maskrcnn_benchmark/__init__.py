@@ -1,0 +1,1 @@
+"""What the maskrcnn_benchmark plugin loads with its framework."""

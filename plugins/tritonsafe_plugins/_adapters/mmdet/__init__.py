@@ -1,0 +1,1 @@
+"""What the mmdet plugin loads with its framework."""

@@ -1,0 +1,254 @@
+"""`DynamicSoftLabelAssigner` (RTMDet) and `SimOTAAssigner` (YOLOX)."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tritonsafe.plugin import Mismatch
+from tritonsafe_plugins._adapters.mmdet.assigning import UPRIGHT_IOU, Assigning, Image
+from tritonsafe_plugins._families import lists
+from tritonsafe_plugins._families import scenes as probes
+from tritonsafe_plugins._families import stock_memory as _stock_memory
+from tritonsafe_plugins._families.assigner import names_in
+from tritonsafe_plugins._families.dynamic_k import algorithm as dynamic_k
+from tritonsafe_plugins._families.dynamic_k.algorithm import (
+    cross_entropy,
+    floor_of,
+    is_within,
+    sum_of_classes,
+)
+from tritonsafe_plugins._families.rounding import Matrix, vectorised
+
+_SOFT_LABEL = {
+    **UPRIGHT_IOU,
+    "assign": "a218999e9b",
+    "dynamic_k_matching": "bf5aca6892",
+    "center_of_mass": "2e0db0fb23",
+    **dict.fromkeys(["EPS", "INF"]),  # ours reads them
+}
+_SIM_OTA = {
+    **UPRIGHT_IOU,
+    "assign": "353aa72772 b88a884d18 5c15391ddb ede789abae 6c81d0e02e",
+    "get_in_gt_and_in_center_info": "a93d17eee4",
+    "dynamic_k_matching": "50086454cd 8e84230b32",
+    **dict.fromkeys(["EPS", "INF"]),
+}
+
+
+class _Costs(dynamic_k.Costs):
+    """`image` holds only the candidates."""
+
+    def __init__(self, substitute: Assigning, image: Image) -> None:
+        self.substitute, self.assigner, self.image = substitute, substitute.assigner, image
+        self.boxes, self.labels = image.boxes, image.labels
+        self.is_odd = lists.is_out_of_range(image.boxes) | lists.is_out_of_range(image.predicted)
+
+    def iou(self, box: Tensor, anchor: Tensor) -> Tensor:
+        return self.substitute.iou(self.image.predicted, self.image.boxes, anchor, box)
+
+
+class _DynamicK(Assigning):
+    need: _stock_memory.Need
+
+    @abc.abstractmethod
+    def candidates(self, image: Image) -> Tensor: ...
+
+    @abc.abstractmethod
+    def owners(self, image: Image) -> Tensor:
+        """Each candidate's box, or -1."""
+
+    def stock_bytes(self, image: Image, like: Tensor) -> float:
+        each = self.need.with_classes(image.scores.shape[-1], self.share_of_candidates(image))
+        return float(len(image.boxes) * len(image.priors) * each)
+
+    def share_of_candidates(self, image: Image) -> float:
+        """At most."""
+        return 1
+
+    def is_exact(self, image: Image, _: Tensor) -> bool:
+        return dynamic_k.adds_as_stock_does(image.scores)
+
+    def constant(self, name: str) -> float:
+        return float(self.method.__globals__[name])
+
+    def ours(self, original: Image, _: Tensor) -> Any:
+        image = original._replace(boxes=getattr(original.boxes, "tensor", original.boxes))
+        self.require_plain(image)
+        with torch.no_grad():
+            near = self.candidates(original)
+            if len(near) == 0:
+                raise Mismatch("no prior is near any box")
+            names = "priors", "predicted", "scores"
+            own = {name: getattr(image, name).index_select(0, near) for name in names}
+            owners = self.owners(image._replace(**own))
+        box = near.new_full((len(image.priors),), -1).index_copy_(0, near, owners)
+        overlaps = self.iou(image.predicted, image.boxes, lists.numbered(len(box), box), box.relu())
+        return self.result(image, box, overlaps.masked_fill(box < 0, -self.constant("INF")))
+
+
+class _SoftCosts(_Costs):
+    def __init__(self, substitute: _DynamicK, image: Image, centres: Tensor) -> None:
+        super().__init__(substitute, image)
+        self.centres, self.eps = centres, substitute.constant("EPS")
+        (count, classes), boxes = image.scores.shape, len(image.boxes)
+        self.pair_matrix, self.class_matrix = Matrix(count, boxes), Matrix(count, boxes, classes)
+        self.chances = vectorised(torch.sigmoid, image.scores)
+        self.absent = _focal(image.scores, self.chances, image.boxes.new_zeros((count, classes)))
+
+        # A prior that is a stride further from a centre than the soft radius pays 10 for that.
+        radius = image.priors[:, 2:3] * max(self.assigner.soft_center_radius + 1, 0)
+        self.reach = lists.enclosing(
+            image.predicted.float(), lists.around(image.priors[:, :2], radius)
+        )
+        self.boxes = lists.enclosing(image.boxes, centres)
+        no_overlap = self._iou_cost(centres.new_zeros(()))
+        self.floor = floor_of(no_overlap + self.absent.sum(1).amin(), 9.9)
+        self.is_odd |= lists.is_out_of_range(image.scores) | (image.priors[:, 2] <= 0).any()
+        self.is_odd |= lists.is_out_of_range(centres)
+
+    def _iou_cost(self, iou: Tensor) -> Any:
+        return -(iou + self.eps).log() * self.assigner.iou_weight
+
+    def cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Any:
+        priors = self.image.priors.index_select(0, anchor)
+        squares = (priors[:, :2] - self.centres.index_select(0, box)).pow(2)
+        strides_away = (squares[:, 0] + squares[:, 1]).sqrt() / priors[:, 2]
+        beyond = strides_away - self.assigner.soft_center_radius
+        distance_cost = self.pair_matrix.apply(lambda x: torch.pow(10, x), beyond, anchor, box)
+        return self._class_cost(box, anchor, iou) + self._iou_cost(iou) + distance_cost
+
+    def _class_cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Tensor:
+        label, scores = self.labels.index_select(0, box), self.image.scores
+        present = _focal(scores[anchor, label], self.chances[anchor, label], iou)
+        terms = self.class_terms(anchor, label, present)
+        if (some := self.class_matrix.in_tails(anchor, box)) is not None:
+            logits = scores[anchor[some]]
+            chances = self.class_matrix.apply(torch.sigmoid, logits, anchor[some], box[some])
+            targets = functional.one_hot(label[some], scores.shape[1]) * iou[some, None]
+            terms[some] = _focal(logits, chances, targets)
+        return sum_of_classes(terms)
+
+
+def _focal(logits: Tensor, chances: Tensor, targets: Tensor) -> Tensor:
+    entropy = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    return entropy * (targets - chances).pow(2)
+
+
+class SoftLabel(_DynamicK):
+    known = _SOFT_LABEL
+    helpers = ("dynamic_k_matching",)
+    need = _stock_memory.RTMDET
+
+    def probe_images(self, scene: probes.Scene) -> Iterator[Image]:
+        yield from super().probe_images(scene._replace(scores=scene.scores.logit()))
+
+    def share_of_candidates(self, image: Image) -> float:
+        """A box holds no more than its share of a grid, if it is grown by the largest stride."""
+        boxes = getattr(image.boxes, "tensor", image.boxes)
+        if boxes.device.type != "cpu" or boxes.shape[1:] != (4,) or not image.priors.numel():
+            return 1  # on a GPU, looking would be a host sync
+        width, height, stride = image.priors[:, :3].amax(0).tolist()
+        grown = (boxes[:, 2:] - boxes[:, :2]).float().abs() + stride
+        return min(1, grown.prod(1).sum().item() / max(1, width * height))
+
+    def candidates(self, image: Image) -> Tensor:
+        points, boxes = image.priors[:, :2], getattr(image.boxes, "tensor", image.boxes)
+
+        def is_inside(box: Tensor, anchor: Tensor) -> Any:
+            if boxes is image.boxes:
+                return is_within(
+                    points.index_select(0, anchor), *boxes.index_select(0, box).split(2, 1)
+                )
+            return image.boxes[box].find_inside_points(points[anchor], is_aligned=True)
+
+        reach = lists.around(points, points.new_ones(()))  # a box object includes its edges
+        return dynamic_k.candidates(boxes, reach, is_inside, self.scratch)
+
+    def owners(self, image: Image) -> Tensor:
+        if self.assigner.iou_weight < 0:
+            raise Mismatch("iou_weight is negative")
+        costs = _SoftCosts(self, image, self._centres(image))
+        return dynamic_k.match(costs, self.assigner.topk, self.scratch)
+
+    def _centres(self, image: Image) -> Any:
+        if image.masks is None:
+            return (image.boxes[:, :2] + image.boxes[:, 2:]) / 2
+        centre_of_mass, masks = self.method.__globals__["center_of_mass"], image.masks
+        # Sums of whole numbers are the same in any order.
+        size = len(masks) if masks.is_floating_point() else self.scratch // (16 * masks[0].numel())
+        eps = self.constant("EPS")
+        return torch.cat([centre_of_mass(some, eps=eps) for some in masks.split(max(1, size))])
+
+
+def _is_in_box_and_at_centre(
+    image: Image, radius: float, box: Tensor, anchor: Tensor
+) -> tuple[Tensor, Tensor]:
+    points, strides = image.priors.index_select(0, anchor).split(2, 1)
+    low, high = image.boxes.index_select(0, box).split(2, 1)
+    centre, reach = (low + high) / 2, radius * strides
+    return is_within(points, low, high), is_within(points, centre - reach, centre + reach)
+
+
+class _OtaCosts(_Costs):
+    def __init__(self, substitute: SimOta, image: Image) -> None:
+        super().__init__(substitute, image)
+        self.penalty = substitute.constant("INF")
+        self.eps = (
+            image.options.get("eps", 1e-7) if substitute.is_v2 else substitute.constant("EPS")
+        )
+        self.chances = image.scores.float().sqrt() if substitute.is_v2 else image.scores.float()
+        self.absent = cross_entropy(self.chances, 0)
+        self.reach = lists.enclosing(image.predicted.float(), image.priors[:, :2].float())
+        self.floor = floor_of(self._iou_cost(image.boxes.new_zeros(())), self.penalty)
+
+    def _iou_cost(self, iou: Tensor) -> Any:
+        return -(iou + self.eps).log() * self.assigner.iou_weight
+
+    def cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Any:
+        assigner, label = self.assigner, self.labels.index_select(0, box)
+        terms = self.class_terms(anchor, label, cross_entropy(self.chances[anchor, label], 1))
+        class_cost = sum_of_classes(terms).to(self.image.scores.dtype) * assigner.cls_weight
+        in_box, at_centre = _is_in_box_and_at_centre(
+            self.image, assigner.center_radius, box, anchor
+        )
+        return class_cost + self._iou_cost(iou) + ~(in_box & at_centre) * self.penalty
+
+
+class SimOta(_DynamicK):
+    known = _SIM_OTA
+    helpers = ("get_in_gt_and_in_center_info", "dynamic_k_matching")
+    need = _stock_memory.SIM_OTA
+
+    def is_exact(self, image: Image, like: Tensor) -> bool:
+        return super().is_exact(image, like) and dynamic_k.has_float32_penalties()
+
+    @property
+    def is_v2(self) -> bool:
+        return "INF" not in names_in(self.method)
+
+    def constant(self, name: str) -> float:
+        if self.is_v2:  # it is a local there
+            return 1e8 if 1e8 in self.method.__code__.co_consts else 1e5
+        return super().constant(name)
+
+    def candidates(self, image: Image) -> Tensor:
+        if not isinstance(image.boxes, Tensor):
+            raise Mismatch("the boxes are not a tensor")
+        radius = self.assigner.center_radius
+
+        def is_near(box: Tensor, anchor: Tensor) -> Tensor:
+            return torch.logical_or(*_is_in_box_and_at_centre(image, radius, box, anchor))
+
+        reach = lists.around(image.priors[:, :2], (radius * image.priors[:, 2:]).abs())
+        upright = lists.enclosing(image.boxes, image.boxes.roll(2, 1))
+        return dynamic_k.candidates(upright, reach, is_near, self.scratch)
+
+    def owners(self, image: Image) -> Tensor:
+        if min(self.assigner.iou_weight, self.assigner.cls_weight) < 0:
+            raise Mismatch("a weight is negative")
+        return dynamic_k.match(_OtaCosts(self, image), self.assigner.candidate_topk, self.scratch)

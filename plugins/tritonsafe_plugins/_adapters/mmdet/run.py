@@ -1,0 +1,85 @@
+"""What the user is told in a run of mmdet: the names of its images, in its log."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import weakref
+from typing import Any, Iterator
+
+from tritonsafe_plugins._adapters import batches as _batches
+from tritonsafe_plugins._adapters import logs as _logs
+
+_counts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
+
+
+def _name(meta: dict[str, Any]) -> str:
+    return str(meta.get("img_path") or meta.get("filename") or _batches.by_id(meta["img_id"]))
+
+
+def _batch() -> list[_batches.Image]:
+    for (samples,) in _batches.variables("batch_data_samples"):
+        return [(_name(x.metainfo), len(x.gt_instances)) for x in samples]
+    for metas, boxes in _batches.variables("img_metas", "gt_bboxes"):  # mmdet 2
+        if isinstance(boxes, (list, tuple)):
+            return [(_name(meta), len(some)) for meta, some in zip(metas, boxes)]
+    return []
+
+
+def _parts(data_set: Any) -> list[Any]:
+    """Those that it repeats, joins or mixes."""
+    return list(getattr(data_set, "datasets", ())) or [
+        x for x in [getattr(data_set, "dataset", None)] if x is not None
+    ]
+
+
+def _mixes_images(data_set: Any) -> bool:
+    pipeline = getattr(data_set, "pipeline", ())
+    steps = getattr(pipeline, "transforms", pipeline)
+    return any(hasattr(x, "get_indexes") for x in steps) or any(
+        map(_mixes_images, _parts(data_set))
+    )
+
+
+def _annotations(data_set: Any) -> Iterator[_batches.Image]:
+    if parts := _parts(data_set):
+        yield from (image for part in parts for image in _annotations(part))
+    elif hasattr(data_set, "get_data_info"):
+        for info in map(data_set.get_data_info, range(len(data_set))):
+            yield _name(info), sum(not x.get("ignore_flag") for x in info["instances"])
+    else:  # mmdet 2
+        for number, info in enumerate(data_set.data_infos):
+            path = os.path.join(data_set.img_prefix or "", info["filename"])
+            yield path, len(data_set.get_ann_info(number)["bboxes"])
+
+
+def _sources(sample: _batches.Image) -> list[_batches.Image]:
+    for data_set in filter(_mixes_images, _batches.data_sets(_batches.callers())):
+        if data_set not in _counts:
+            _counts[data_set] = {}  # a data set that cannot be read is not tried again
+            _counts[data_set] = dict(_annotations(data_set))
+        return _batches.unmixed(sample, _counts[data_set])
+    return [sample]
+
+
+def images(boxes: float) -> list[_batches.Image]:
+    samples = _batches.about(boxes, _batch())
+    return [x for sample in samples for x in _sources(sample)] if boxes else samples
+
+
+def log(record: logging.LogRecord) -> bool:
+    _logs.write_to_files(_logs.handlers("mmdet"), record)  # mmdet 2
+    kind = getattr(sys.modules.get("mmengine.logging"), "MMLogger", None)
+    loggers = [x for x in getattr(kind, "_instance_dict", {}).values() if x.log_file]
+    for logger in loggers[-1:]:
+        rank = vars(record).get("tritonsafe_rank")
+        if not rank or not all(map(_logs.is_terminal, logger.handlers)):
+            _logs.write_to_files(logger.handlers, record)
+        else:  # mmengine gives this rank no file, but a crowded image may be on any
+            path = f"{logger.log_file}.rank{rank}"
+            with contextlib.closing(logging.FileHandler(path, encoding="utf-8")) as handler:
+                handler.setFormatter(logging.Formatter("%(asctime)s - %(levelname)s - %(message)s"))
+                _logs.write(handler, record)
+    return False

@@ -1,0 +1,1 @@
+"""What the super_gradients plugin loads with its framework."""

@@ -1,0 +1,1 @@
+"""What the torchvision plugin loads with its framework."""

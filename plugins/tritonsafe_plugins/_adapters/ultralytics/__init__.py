@@ -1,0 +1,1 @@
+"""What the ultralytics plugin loads with its framework."""

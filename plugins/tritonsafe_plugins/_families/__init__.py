@@ -1,0 +1,1 @@
+"""Each family's algorithm, probes and memory model. No `memory` module imports torch."""

@@ -1,0 +1,1 @@
+"""Matching with a dynamic k, as in SimOTA and RTMDet."""

@@ -1,0 +1,1 @@
+"""FCOS: each point takes the smallest box that suits it."""

@@ -1,0 +1,95 @@
+"""A sum of losses, of which only one has a graph at any time.
+
+Each piece is differentiated as soon as it has been computed. The backward pass then only scales the
+gradients, so it computes nothing again, and cannot run short where the forward pass did not.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from tritonsafe_plugins._families.mask_loss.graphs import other_leaves
+
+
+class Piece(NamedTuple):
+    #: The rows that it reads of each input.
+    rows: Sequence[slice]
+    #: Given those rows, its share of the loss.
+    loss: Callable[..., Tensor]
+
+
+def runs(count: int, most: int, least: int = 1) -> list[slice]:
+    """Even runs of at most `most` rows, unless that would make them shorter than `least`."""
+    parts = min(math.ceil(count / most), max(1, count // least))
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+def total(pieces: Iterable[Piece], inputs: Sequence[Tensor]) -> Tensor:
+    """The work is in float32 at least, since a gradient scaler's factor is not yet known."""
+    losses = []
+    gradients = _Sums()
+    for piece in pieces:
+        parts = [x[rows].detach().to(_wide(x)) for x, rows in zip(inputs, piece.rows)]
+        places = [
+            (part.requires_grad_(), x, rows)
+            for part, x, rows in zip(parts, inputs, piece.rows)
+            if x.requires_grad and torch.is_grad_enabled()
+        ]
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            loss = piece.loss(*parts)
+            if loss.requires_grad:
+                _add_gradients(loss, places, gradients)
+        losses.append(loss.detach())
+        del loss
+    value = torch.stack(losses).sum(0)
+    if not gradients:
+        return value
+    return _Differentiated.apply((value, list(gradients.values())), *gradients)  # type: ignore[no-any-return]
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+class _Sums(collections.UserDict):  # type: ignore[type-arg]
+    """Each tensor's gradient so far."""
+
+    def __missing__(self, x: Tensor) -> Tensor:
+        self[x] = zeros = torch.zeros_like(x, dtype=_wide(x))
+        return zeros
+
+
+def _add_gradients(loss: Tensor, places: list[Any], gradients: _Sums) -> None:
+    """A place is a leaf of the graph, with the tensor and the rows that it stands for."""
+    others = other_leaves(loss, [leaf for leaf, _, _ in places])
+    places = [*places, *((x, x, ...) for x in others)]
+    # The way to another weight may be through a part of the model's graph.
+    found = torch.autograd.grad(
+        loss, [leaf for leaf, _, _ in places], retain_graph=bool(others), allow_unused=True
+    )
+    for (_, x, rows), gradient in zip(places, found):
+        if gradient is not None:
+            gradients[x][rows].add_(gradient)
+
+
+class _Differentiated(torch.autograd.Function):
+    """A value whose gradient for each input is already known."""
+
+    @staticmethod
+    def forward(ctx: Any, known: tuple[Tensor, list[Tensor]], *inputs: Tensor) -> Tensor:
+        value, gradients = known
+        ctx.save_for_backward(*gradients)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "tritonsafe: a mask loss that ran in pieces has no second derivative"
+            )
+        return (None, *(gradient * scale for gradient in ctx.saved_tensors))

@@ -1,0 +1,1 @@
+"""Anchor matching: each anchor takes the box that it overlaps most."""

@@ -1,0 +1,155 @@
+"""What the plugins that fuse anchor matching share."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, ClassVar, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+import tritonsafe
+from tritonsafe._dispatch.limits import GPU_SEARCH_HAS_LIMIT, INT_MAX, LARGE_MASK
+from tritonsafe.plugin import report_repair
+from tritonsafe_kernels.errors import is_out_of_memory
+from tritonsafe_plugins._families import stock_memory as _stock_memory
+from tritonsafe_plugins._families.fast import FastPath
+from tritonsafe_plugins._families.matching import probes as _probes
+
+CROWDED = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
+
+#: A box that overlaps nothing makes a whole row of hits, at 16 bytes each.
+_SMALL_PIECE = 2**24
+
+
+class Matching(FastPath):
+    """An IoU function and a matcher. The arguments are tensors: boxes, anchors, and any others."""
+
+    op = "match_boxes"
+    #: The stock code's peak, as measured for float32.
+    bytes_per_pair = _stock_memory.MATCHING.per_pair
+    #: What the framework adds to each side of a box, and the numbers in one: 5 if it is rotated.
+    pad, columns = 0, 4
+
+    def __init__(self, iou: Any, matcher: Any) -> None:
+        self.iou, self.matcher = iou, matcher
+
+    def code(self) -> dict[str, Any]:
+        return {
+            "iou": self.iou,
+            "Matcher.__call__": type(self.matcher).__call__,
+            "set_low_quality_matches_": self.matcher.set_low_quality_matches_,
+        }
+
+    def settings(self) -> tuple[Any, ...]:
+        """Every threshold and switch that the matcher has, a fork's own among them."""
+        values = getattr(self.matcher, "__dict__", {}).values()
+        items = (
+            x for value in values for x in (value if type(value) in (list, tuple) else [value])
+        )
+        return tuple(x for x in items if isinstance(x, (float, bool)))
+
+    def overlaps(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
+        return self.iou(boxes, anchors)
+
+    def stock(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
+        return self.matcher(self.overlaps(boxes, anchors))
+
+    def stock_bytes(self, boxes: Any, anchors: Any, *_: Any) -> float:
+        are_lists = all(isinstance(x, Tensor) and x.dim() == 2 for x in (boxes, anchors))
+        if not are_lists or boxes.device != anchors.device:
+            return 0
+        pairs = len(boxes) * len(anchors)
+        is_unsafe = pairs > LARGE_MASK and GPU_SEARCH_HAS_LIMIT and anchors.device.type != "cpu"
+        return math.inf if pairs >= INT_MAX or is_unsafe else pairs * self.bytes_per_pair
+
+    def describe(self, boxes: Tensor, anchors: Tensor, *_: Any) -> str:
+        return f"{len(boxes):,} boxes x {len(anchors):,} anchors"
+
+    def box_count(self, boxes: Tensor, *_: Any) -> int:
+        return len(boxes)
+
+    def probes(self) -> Iterable[Sequence[Any]]:
+        return _probes.matching(self.settings(), self.pad, self.columns)
+
+    def in_pieces(
+        self, stock: Any, scratch: int, boxes: Tensor, anchors: Tensor, *rest: Any
+    ) -> Any:
+        """Some anchors at a time. Each box's best anchor joins them, so that it stays the best."""
+        best = tritonsafe.match_boxes(
+            anchors, boxes, iou=lambda some, boxes: self.overlaps(boxes, some, *rest).t()
+        ).box.unique()
+        step = max(len(best), scratch // (self.bytes_per_pair * len(boxes)))
+        kept = []
+        for own in torch.arange(len(anchors), device=anchors.device).split(step):
+            chosen, places = torch.cat([own, best]).unique(return_inverse=True)
+            result = stock(boxes, anchors[chosen], *rest)
+            kept.append(
+                [x if x is None else x[places[: len(own)]] for x in self.comparable(result)]
+            )
+        return self.joined([x[0] if x[0] is None else torch.cat(x) for x in zip(*kept)], result)
+
+    def comparable(self, result: Any) -> Any:
+        return result if isinstance(result, tuple) else (result,)
+
+    def joined(self, tensors: list[Any], like: Any) -> Any:
+        """The reverse of `comparable`. `like` is the result for one piece."""
+        return tuple(tensors) if isinstance(like, tuple) else tensors[0]
+
+
+class IndexMatching(Matching):
+    """For maskrcnn_benchmark's matcher and torchvision's, which descends from it.
+
+    They give each anchor its box, or a negative number for the band that it is in.
+    """
+
+    rules: ClassVar[str]
+
+    def ours(self, boxes: Tensor, anchors: Tensor) -> Tensor:
+        return match_indices(self.matcher, self.rules, boxes, anchors)
+
+
+def low_quality(matcher: Any) -> str | None:
+    if getattr(matcher, "allow_low_quality_matches", False):
+        return "ties"
+    return "first" if type(matcher).__name__ == "SSDMatcher" else None
+
+
+def match_indices(matcher: Any, rules: str, boxes: Tensor, anchors: Tensor) -> Tensor:
+    found = tritonsafe.match_boxes(
+        boxes.detach(),
+        anchors.detach(),
+        rules=rules,
+        thresholds=(matcher.low_threshold, matcher.high_threshold),
+        labels=(matcher.BELOW_LOW_THRESHOLD, matcher.BETWEEN_THRESHOLDS, 1),
+        low_quality=low_quality(matcher),
+    )
+    # label where it is negative, else box; arithmetic is quicker on a CPU than `where`
+    return found.box.mul_(found.label == 1).add_(found.label.clamp_(max=0))
+
+
+def in_row_chunks(stock: Callable[..., None], *args: Any) -> None:
+    """For `set_low_quality_matches_(..., matrix)`, which treats each box on its own."""
+    *others, matrix = args
+    if matrix.numel() <= LARGE_MASK:
+        return stock(*args)
+    if matrix.numel() >= INT_MAX:
+        detail = f"the matrix, {tuple(matrix.shape)}, has over INT_MAX elements; took it in pieces"
+        report_repair("nonzero", detail, boxes=len(matrix))
+
+    def in_pieces(size: int) -> None:
+        for rows in matrix.split(max(1, size // matrix.shape[1])):
+            stock(*others, rows)
+
+    # On a GPU each piece costs a host sync, so they are as large as will fit.
+    if matrix.device.type != "cpu":
+        try:
+            return in_pieces(LARGE_MASK)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            detail = (
+                f"the matrix, {tuple(matrix.shape)}, ran out of memory; took it in small pieces"
+            )
+            report_repair("nonzero", detail, error, boxes=len(matrix))
+    in_pieces(_SMALL_PIECE)

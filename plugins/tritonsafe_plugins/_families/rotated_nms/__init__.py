@@ -1,0 +1,1 @@
+"""Rotated NMS without the N x N matrix."""

@@ -1,0 +1,93 @@
+"""Small scenes on which assigners that differ give different results."""
+
+from __future__ import annotations
+
+from typing import Iterator, NamedTuple, Union
+
+import torch
+from torch import Tensor
+
+from tritonsafe_plugins._families.matching.probes import scrambled
+
+Device = Union[torch.device, str]
+
+SIDE, STRIDES, CLASSES = 256, (8, 16, 32), 3
+
+#: The anchors of each level. Their total fills whole vectors, so pieces round as the whole does.
+LEVELS = [(SIDE // stride) ** 2 for stride in STRIDES]
+
+
+class Scene(NamedTuple):
+    boxes: Tensor
+    labels: Tensor
+    points: Tensor
+    strides: Tensor
+    predicted: Tensor
+    #: Probabilities, one for each class.
+    scores: Tensor
+
+    def squares(self, size: float) -> Tensor:
+        """Anchors around the points, `size` strides wide."""
+        half = self.strides[:, None] * size / 2
+        return torch.cat([self.points - half, self.points + half], 1)
+
+
+def _boxes(seed: int) -> Tensor:
+    low, size = scrambled(2, 40, 2, seed=seed)
+    boxes = torch.cat([low * 180, low * 180 + 2 * 50**size], 1)
+    sides = torch.tensor([4, 7, 8, 12, 16, 24, 32, 64, 96, 192], device="cpu")[:, None]
+    corner = scrambled(len(sides), 2, seed=seed).mul(6).floor() * 8 + sides % 8
+    on_edges = torch.cat([corner + 4, corner + 4 + sides], 1)
+    return torch.cat([on_edges.roll(3, 0), boxes, boxes[:3], boxes[3:9] + 2])
+
+
+def scenes(device: Device) -> Iterator[Scene]:
+    """A crowd with good predictions, the same in whole numbers, and a few boxes with poor ones.
+
+    They have duplicates, boxes smaller than a cell, and edges that pass through points.
+    """
+    axes = [(torch.arange(SIDE // s, device="cpu").float() + 0.5) * s for s in STRIDES]
+    grids = [torch.stack(torch.broadcast_tensors(x, x[:, None]), -1).view(-1, 2) for x in axes]
+    points = torch.cat(grids)
+    strides = torch.cat([torch.full_like(x[:, 0], s) for x, s in zip(grids, STRIDES)])
+    for seed, kind in ((1000, "crowd"), (2000, "ties"), (3000, "poor")):
+        boxes = _boxes(seed)[:: 3 if kind == "poor" else 1]
+        offsets = (boxes[:, :2] + boxes[:, 2:]) / 2 - points[:, None]
+        noise = scrambled(len(points), 4, seed=seed + 1) - 0.5
+        predicted = boxes[offsets.abs().sum(2).argmin(1)]
+        predicted = predicted + noise * (predicted[:, 2:] - predicted[:, :2]).repeat(1, 2) * 0.6
+        scores = scrambled(len(points), CLASSES, seed=seed + 2) * 0.98 + 0.01
+        labels = scrambled(len(boxes), seed=seed + 3).mul(CLASSES).long()
+        scene = Scene(boxes, labels, points, strides, predicted, scores)
+        if kind == "ties":
+            whole = {"boxes": (boxes / 2).round() * 2, "predicted": scene.squares(4)}
+            scene = scene._replace(**whole, scores=(scores.round() * 0.5 + 0.25).square())
+        elif kind == "poor":
+            scene = scene._replace(predicted=scene.squares(1.5) + noise * strides[:, None])
+        yield Scene._make(x.to(device) for x in scene)
+
+
+def padded_batch(classes: int, device: Device) -> tuple[Tensor, ...]:
+    """Scores, predicted boxes, points, labels, boxes and their mask. The last image is empty."""
+    every = list(scenes(device))
+    every.append(every[1]._replace(boxes=every[1].boxes[:0], labels=every[1].labels[:0]))
+
+    def padded(tensors: list[Tensor]) -> Tensor:
+        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True)
+
+    columns = [column % CLASSES for column in range(classes)]
+    return (
+        torch.stack([x.scores[:, columns] for x in every]),
+        torch.stack([x.predicted for x in every]),
+        every[0].points,
+        padded([x.labels[:, None] % classes for x in every]),
+        padded([x.boxes for x in every]),
+        padded([torch.ones_like(x.boxes[:, :1]) for x in every]),
+    )
+
+
+def rotated(corners: Tensor) -> Tensor:
+    """A centre, a size and an angle, which is 0 for about half of them."""
+    low, high = corners.split(2, -1)
+    angle = (low[..., :1] % 16 - 8).clamp(min=0) / 6
+    return torch.cat([(low + high) / 2, high - low, angle], -1)

@@ -1,0 +1,1 @@
+"""Task-aligned assignment, as in ultralytics and super-gradients."""
