@@ -51,7 +51,8 @@ def checked():
     trace, builder = Trace(), interpreter.InterpreterBuilder
     stock_load, stock_store = builder.create_masked_load, builder.create_masked_store
     stock_atomic, stock_launch = builder.create_atomic_rmw, interpreter.GridExecutor.__call__
-    stock_hint = interpreter.TensorHandle.set_attr
+    stock_hint, stock_patch = interpreter.TensorHandle.set_attr, interpreter._patch_builtin
+    patched = set()
 
     def load(self, pointers, mask, other, *rest):
         dtype = _dtype(pointers)
@@ -75,7 +76,15 @@ def checked():
             raise KernelFault(f"a value is not the multiple of {values[0]} that it is said to be")
         stock_hint(self, name, values)
 
+    def patch_once(namespace, *rest):
+        """Each call of a device function searches for builtins to replace, which is half of the
+        interpreter's time. After a launch's first search there are none."""
+        if namespace not in patched:
+            patched.add(namespace)
+            stock_patch(namespace, *rest)
+
     def launch(self, *args, **kwargs):
+        patched.clear()
         with np.errstate(all="ignore"):
             stock_launch(self, *args, **kwargs)
         trace.end_launch()
@@ -85,6 +94,7 @@ def checked():
         (builder, "create_masked_store", store),
         (builder, "create_atomic_rmw", atomic),
         (interpreter.TensorHandle, "set_attr", hint),
+        (interpreter, "_patch_builtin", patch_once),
         (interpreter.GridExecutor, "__call__", launch),
     ]
     with contextlib.ExitStack() as stack:
