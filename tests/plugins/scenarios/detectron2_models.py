@@ -101,7 +101,7 @@ def case_rotated():
         "ANCHOR_GENERATOR.NAME": "RotatedAnchorGenerator",
         "ANCHOR_GENERATOR.ANGLES": [[0]],
         "RPN.BBOX_REG_WEIGHTS": (1, 1, 1, 1, 1),
-        "RPN.PRE_NMS_TOPK_TRAIN": 1000,
+        "RPN.PRE_NMS_TOPK_TRAIN": 150,  # rotated NMS is slow
         "ROI_HEADS.NAME": "RROIHeads",
         "ROI_BOX_HEAD.POOLER_TYPE": "ROIAlignRotated",
         "ROI_BOX_HEAD.BBOX_REG_WEIGHTS": (10, 10, 5, 5, 1),
