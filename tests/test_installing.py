@@ -12,12 +12,13 @@ from pathlib import Path
 
 import pytest
 
-from support import features, processes
+from support import processes
 from tritonsafe._ops.table import OPS
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("installers", "linux")]
 
 UV = [sys.executable, "-m", "uv"]
+NO_TRITON = "raise ModuleNotFoundError('triton', name='triton')"
 WORKS = """
 import sys
 assert "tritonsafe._startup" in sys.modules and "torch" not in sys.modules
@@ -31,12 +32,12 @@ print(torch.zeros(0, 2).view(0, -1).shape[1])
 """
 
 
-def run(*command, cwd):
+def run(*command, cwd, **added):
     variables = {
         name: value for name, value in processes.environment().items() if name != "PYTHONPATH"
     }
     done = subprocess.run(
-        [*map(str, command)], cwd=cwd, env=variables, capture_output=True, text=True
+        [*map(str, command)], cwd=cwd, env={**variables, **added}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -91,6 +92,11 @@ def listing(folder):
     }
 
 
+def contents(package):
+    files = [x for x in package.rglob("*") if x.is_file() and "__pycache__" not in x.parts]
+    return {path.relative_to(package): path.read_bytes() for path in files}
+
+
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git", "editable"])
 def test_install_use_and_uninstall(kind, installer, sources, tmp_path):
@@ -117,9 +123,13 @@ def test_install_use_and_uninstall(kind, installer, sources, tmp_path):
         shown = run(command, "status", "--verbose", cwd=tmp_path)
         assert "applied" in shown and "not protected" not in shown and "problem" not in shown
         assert "safe" in run(command, "demo", cwd=tmp_path)
-        shown = run(command, "selftest", cwd=tmp_path)
-        assert "All passed" in shown
-        assert shown.count(" passed ") == len(OPS) * (1 + features.has("triton"))
+        # The kernels are the checkout's, whose self-test is in test_commands.py.
+        site = next((tmp_path / "env").glob("lib/python*/site-packages"))
+        for package in (processes.ROOT / "tritonsafe", *processes.ROOT.glob("*/tritonsafe_*")):
+            assert contents(site / package.name) == contents(package), package.name
+        hiding = processes.write(tmp_path / "hiding", {"triton.py": NO_TRITON})
+        shown = run(command, "selftest", cwd=tmp_path, PYTHONPATH=str(hiding))
+        assert "All passed" in shown and shown.count(" passed ") == len(OPS)
         assert "Saved" in run(command, "bench", "--quick", "--op", "pack", cwd=tmp_path)
 
     run(*tool, "uninstall", *where, *["-y"] * (installer == "pip"), "tritonsafe", cwd=tmp_path)
