@@ -1,6 +1,7 @@
 """Fixtures, and skipping what this environment cannot run."""
 
 import contextlib
+import gc
 import os
 import tempfile
 
@@ -9,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import tritonsafe
-from support import features, pretend_gpu, ptx
+from support import features, pretend_gpu, ptx, releases
 
 settings.register_profile(
     "seeded",
@@ -30,6 +31,14 @@ def pytest_addoption(parser):
         help="comma list of features whose tests must run here, and fail instead of skipping",
     )
     parser.addoption(
+        "--release",
+        action="append",
+        default=[],
+        type=releases.parse,
+        metavar="PACKAGE==VERSION",
+        help="fail the tests of this package that import another release; the last one counts",
+    )
+    parser.addoption(
         "--only-required", action="store_true", help="run only the tests that need one of those"
     )
     parser.addoption(
@@ -41,6 +50,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # For the processes that start from here on. Huge pages spare most page faults of large tensors,
+    # and a thread that spins while it waits takes a core from another test.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    gc.set_threshold(100_000)  # as in support/site/sitecustomize.py
     cache = tempfile.TemporaryDirectory()  # for guarded code, in place of the user's own
     config.add_cleanup(cache.cleanup)
     os.environ["TRITONSAFE_CACHE"] = cache.name
@@ -70,11 +84,19 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    releases.expected.clear()
     missing = {name for name in _needs(item) if not features.has(name)}
     if missing & _required(item.config):
         pytest.fail(f"required but missing: {', '.join(sorted(missing))}", pytrace=False)
     if missing:
         pytest.skip(f"needs {', '.join(sorted(missing))}")
+    releases.expect(_needs(item), dict(item.config.getoption("--release")))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call():
+    """Runs once the test itself has passed."""
+    releases.check_this_process()
 
 
 @pytest.fixture(scope="session")

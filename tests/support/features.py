@@ -10,6 +10,8 @@ import sys
 import pytest
 import torch
 
+from support.releases import FRAMEWORKS
+
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
@@ -67,11 +69,7 @@ KNOWN = {
     "yolov7": lambda: "YOLOV7_CHECKOUT" in os.environ,
     **{
         name: _module(name)
-        for name in (
-            *("torchvision", "detectron2", "mmdet", "mmrotate", "super_gradients"),
-            *("ultralytics", "yolox", "mmyolo", "segment_anything", "sam2"),
-            *("matplotlib", "numba", "onnx", "toolz", "IPython"),
-        )
+        for name in (*FRAMEWORKS, "matplotlib", "numba", "onnx", "toolz", "IPython")
     },
 }
 

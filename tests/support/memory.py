@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+_PR_SET_THP_DISABLE = 41  # transparent huge pages
+
 
 def _bytes(field):
     return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
@@ -14,10 +16,15 @@ def _bytes(field):
 @contextlib.contextmanager
 def peak():
     """Yields an object whose `bytes` becomes the most resident memory added meanwhile."""
-    ctypes.CDLL(None).malloc_trim(0)
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))  # they would round it up
+    libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     used, before = SimpleNamespace(), _bytes("VmRSS")
-    yield used
+    try:
+        yield used
+    finally:
+        libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (0, 0, 0, 0)))
     used.bytes = _bytes("VmHWM") - before
 
 

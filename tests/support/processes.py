@@ -9,8 +9,11 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
+from support import releases
+
 TESTS = Path(__file__).resolve().parents[1]
 ROOT = TESTS.parent
+_SITE = TESTS / "support" / "site"
 
 
 def environment(**variables):
@@ -18,10 +21,10 @@ def environment(**variables):
     kept = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("TRITONSAFE_", "TRITON_INTERPRET", "PYTEST_ADDOPTS"))
+        if not name.startswith(("TRITONSAFE_", "TRITON_INTERPRET", "PYTEST_", "TEST_IMPORTS"))
         or name == "TRITONSAFE_CACHE"
     }
-    paths = [variables.pop("PYTHONPATH", None), TESTS, kept.get("PYTHONPATH")]
+    paths = [variables.pop("PYTHONPATH", None), TESTS, _SITE, kept.get("PYTHONPATH")]
     # ultralytics would use the network, and write to the user's settings.
     kept.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=tempfile.gettempdir())
     kept["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
@@ -29,12 +32,28 @@ def environment(**variables):
 
 
 def python(*args, check=True, cwd=None, timeout=900, **variables):
+    """Fails if the process, or a child of it, imported another release than the test expects."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "imports")
+        report.touch()
+        if releases.expected:
+            variables.update(TEST_IMPORTS_FILE=report, TEST_IMPORTS=" ".join(releases.expected))
+        done = _run(args, cwd or folder, timeout, variables)  # `-c` imports from where it runs
+        imports = [line.split("\t") for line in report.read_text(encoding="utf-8").splitlines()]
+    for name, version, file in imports:
+        releases.assert_expected(name, version, file)
+    done.imported = {name for name, _, _ in imports}
+    assert not check or done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+    return done
+
+
+def _run(args, cwd, timeout, variables):
     """Output goes to files, because an orphaned worker would hold a pipe open."""
     with tempfile.TemporaryFile("a+") as out, tempfile.TemporaryFile("a+") as err:
         done = subprocess.run(
             [sys.executable, *map(str, args)],
             env=environment(**variables),
-            cwd=cwd or tempfile.gettempdir(),
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=out,
             stderr=err,
@@ -42,7 +61,6 @@ def python(*args, check=True, cwd=None, timeout=900, **variables):
         )
         out.seek(0), err.seek(0)
         done.stdout, done.stderr = out.read(), err.read()
-    assert not check or done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
     return done
 
 
@@ -89,6 +107,7 @@ def run_scenario(module, *cases, **variables):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "outcomes.pickle")
         done = python("-m", "support.scenario", module, path, *cases, cwd=folder, **variables)
+        assert done.imported or not releases.expected, "the process did not say what it imported"
         return Run(pickle.loads(path.read_bytes()), done.stdout + done.stderr, done.stdout)
 
 
