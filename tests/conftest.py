@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import tritonsafe
-from support import features, pretend_gpu, ptx, releases
+from support import features, pretend_gpu, ptx, releases, workers
 
 settings.register_profile(
     "seeded",
@@ -47,6 +47,21 @@ def pytest_addoption(parser):
         help="run kernels as PTX on the CPU, and collect tests/compiled",
     )
     parser.addoption("--target", default="sm_90", help="the GPU that --compiled compiles for")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The whole suite is shared among cores, a file at a time, since a file's tests share runs."""
+    option = config.option
+    if not config.pluginmanager.hasplugin("xdist") or hasattr(config, "workerinput"):
+        return
+    is_plain = not (option.file_or_dir or option.usepdb or option.capture == "no")
+    if option.numprocesses is None and is_plain and not torch.cuda.is_available():
+        option.numprocesses = workers.count()
+    if option.numprocesses:
+        if option.dist == "no":  # in order: by their numbers of tests, the slowest would come last
+            option.dist, option.loadscopereorder = "loadfile", False
+        os.environ.setdefault("OMP_NUM_THREADS", str(workers.threads(option.numprocesses)))
 
 
 def pytest_configure(config):
