@@ -40,7 +40,8 @@ def test_every_public_name_and_setting_is_documented():
 
 
 def test_the_guide_shows_the_example_plugin_as_it_is():
-    assert [(PACKAGE / "tritonsafe_tinydet.py").read_text()] == EXAMPLES["plugins.md"][:1]
+    plugins = sorted(PACKAGE.parent.glob("tritonsafe-*/*.py"))
+    assert [path.read_text() for path in plugins] == EXAMPLES["plugins.md"][:2]
 
 
 @pytest.mark.slow

@@ -42,6 +42,9 @@ op_modules: "list[str]" = []
 #: The modules that the guard has imported while Python was starting.
 loaded_for_the_guard: "set[str]" = set()
 
+#: Each is told of a module's name and its parent's folders, before that is searched for.
+scouts: "list[Callable[[str, Any], None]]" = []
+
 _callbacks: "dict[str, list[Callback]]" = {}
 _adjusters: "list[Callable[[ModuleSpec], None]]" = []
 _searching: "set[str]" = set()  # Python holds its global import lock around each search
@@ -81,7 +84,7 @@ def stop_adjusting(adjuster: "Callable[[ModuleSpec], None]") -> None:
 
 def when_loaded(packages: "tuple[str, ...]", callback: "Callable[[], None]") -> None:
     """Call `callback` as soon as no module of `packages` is half executed."""
-    for name in list(sys.modules):
+    for name in [name for name in list(sys.modules) if name.startswith(packages)]:
         if name.partition(".")[0] in packages and _after_execution(
             name, lambda: when_loaded(packages, callback)
         ):
@@ -122,7 +125,7 @@ def _call_without_raising(callback: "Callable[..., None]", *args: object) -> Non
     try:
         callback(*args)
     except Exception as error:
-        _reraise_interruption(error)
+        reraise_interruption(error)
         write_to_stderr(f"tritonsafe: carrying on after an internal error: {error!r}\n")
 
 
@@ -138,13 +141,14 @@ def write_to_stderr(text: str) -> None:
             stream.write(text)
             stream.flush()
     except (AttributeError, OSError, ValueError) as error:
-        _reraise_interruption(error)
+        reraise_interruption(error)
 
 
-def _reraise_interruption(error: Exception) -> None:
-    from tritonsafe_kernels.errors import reraise_interruption
+def reraise_interruption(error: BaseException) -> None:
+    """For the modules that load with torch. The real one is loaded by the first error."""
+    from tritonsafe_kernels import errors
 
-    reraise_interruption(error)
+    errors.reraise_interruption(error)
 
 
 class _Watcher:
@@ -157,7 +161,11 @@ class _Watcher:
 
     @classmethod
     def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if (name not in _callbacks and not _adjusters) or name in _searching:
+        if name in _searching:
+            return None
+        for scout in list(scouts):
+            _call_without_raising(scout, name, path)
+        if name not in _callbacks and not _adjusters:
             return None
         _searching.add(name)
         try:

@@ -1,8 +1,12 @@
-"""Explaining exceptions."""
+"""Explaining exceptions, and hiding warnings."""
 
 from __future__ import annotations
 
+import contextlib
+import re
 import sys
+import warnings
+from typing import Any, Iterator
 
 
 class Mismatch(Exception):
@@ -41,3 +45,21 @@ def summary(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = " ... ".join(lines if len(lines) < 3 else [lines[0], lines[-1]])
     return f"{type(error).__name__}: {text}"
+
+
+@contextlib.contextmanager
+def no_warnings_from(module: str) -> Iterator[None]:
+    """The compiler's warnings count as from a module that has the name of their file.
+
+    `warnings.catch_warnings` swaps the filters of the whole process, so it hides other threads'
+    warnings, and two threads in it at once leave the wrong filters behind.
+    """
+    name = re.escape(re.sub(r"(?i)\.py$", "", module))
+    entry = ("ignore", None, Warning, re.compile(rf"{name}(\.py)?\Z"), 0)
+    filters: Any = warnings.filters
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # `resetwarnings` has taken it
+            filters.remove(entry)

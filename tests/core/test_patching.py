@@ -370,3 +370,46 @@ def test_threads_that_import_activate_and_call_at_once(run):
 def test_bad_declarations(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make(tritonsafe)
+
+
+BY_STRUCTURE = """
+plugin = Plugin(
+    "one",
+    [Replace("models.matcher:best", "why", lambda *_: "patched"), Replace("models.other:f", "why", lambda *_: "beside")],
+    structure=Structure("models.matcher", "best", mentions="max"),
+)
+"""
+
+
+@pytest.mark.parametrize("first", ["torch", "src.zoo.pairing"])
+def test_a_module_is_found_by_its_structure_under_any_name(run, tmp_path, first):
+    other = "def f(): return 'stock'"
+    files = {"src/zoo/pairing.py": CODEBASE, "src/zoo/other.py": other, "models/other.py": other}
+    processes.write(tmp_path, {**files, "models/matcher.py": "def best(x): return min(x)  # max"})
+    code = f"""
+        import {first}, models.matcher, models.other, src.zoo.other, src.zoo.pairing, tritonsafe
+        calls = lambda: [src.zoo.pairing.best(torch.ones(1)) == "patched", src.zoo.other.f(), models.matcher.best([1]), models.other.f()]
+        import torch
+        seen = calls()
+        tritonsafe.deactivate()
+        seen += map(str, calls()[:2])
+        tritonsafe.activate()
+        report(*seen)
+    """
+    values, plugins, log = run(code, {"one": BY_STRUCTURE})
+    assert (values, log) == ([True, "beside", 1, "stock", "False", "stock"], "")
+    targets = [patch["target"] for patch in plugins["one"]["patches"]]
+    assert targets == ["src.zoo.pairing:best", "src.zoo.other:f"]
+    values, _, log = run(code, {"one": BY_STRUCTURE}, TRITONSAFE_DISABLE="models.other:f")
+    assert (values[:2], log) == ([True, "stock"], "")
+
+
+def test_for_fork_moves_the_targets_and_needs_of_one_package():
+    patches = [tritonsafe.Guard(x, "why") for x in ("net.a:f", "net:net", "netcv.b:g", "net.c:h")]
+    plugin = tritonsafe.Plugin("net", patches, needs=[("net.a:f", None), "net", "g"])
+    fork = plugin.for_fork("lab.net")
+    assert [patch.target for patch in fork.patches] == ["lab.net.a:f", "lab.net:net", "lab.net.c:h"]
+    assert (fork.name, fork.needs) == ("lab.net", [("lab.net.a:f", None), ("net",)])
+    assert [patch.target for patch in plugin.for_fork("cv", of="netcv").patches] == ["cv.b:g"]
+    with pytest.raises(ValueError, match=r"of must be one of \['net', 'netcv'\], got 'nett'"):
+        plugin.for_fork("lab", of="nett")

@@ -1,3 +1,6 @@
+import os
+import shutil
+
 from support import processes
 
 
@@ -59,3 +62,39 @@ import torch, tritonsafe
 print(type(torch.__loader__).__name__, len(tritonsafe.status()["plugins"]) >= 8)
 """
     assert processes.python("-c", code).stdout == "SourceFileLoader True\n"
+
+
+def test_importing_torch_loads_declarations_only():
+    ours = [name for name in modules("import torch") if name.startswith("tritonsafe")]
+    assert len(ours) <= 30
+    assert not [name for name in ours if name.startswith("tritonsafe_plugins._")]
+
+
+def test_a_framework_loads_its_own_adapters_and_no_others(tmp_path):
+    processes.write(tmp_path, {"sam2/utils/amg.py": "def mask_to_rle_pytorch(tensor): ..."})
+    loaded = modules("import torch, sam2.utils.amg", PYTHONPATH=tmp_path)
+    assert {x.rpartition(".")[2] for x in loaded if "._adapters." in x} == {"checks", "sam"}
+
+
+def test_a_loader_works_though_its_patch_can_no_longer_be_loaded():
+    code = "import sys, torch; sys.modules['tritonsafe._patches.replacing'] = None; print(*torch.utils.data.DataLoader([1, 2], 2))"
+    done = processes.python("-c", code)
+    assert done.stdout == "tensor([1, 2])\n" and "default_collate is not patched" in done.stderr
+
+
+def test_plugins_are_found_in_eggs_and_zip_files_and_hide_their_later_copies(tmp_path):
+    source = "from tritonsafe import Plugin\nplugin = Plugin({!r}, [])"
+    folders = [
+        processes.install_plugin(tmp_path / x, x, source.format(x))
+        for x in ("zipped", "egg", "twice")
+    ]
+    shutil.make_archive(str(folders[0]), "zip", folders[0])
+    (folders[1] / "egg-1.0.dist-info").rename(folders[1] / "EGG-INFO")
+    folders[:2] = tmp_path / "zipped.zip", folders[1].rename(tmp_path / "egg-1.0.egg")
+    old = {
+        "twice-0.9.dist-info/entry_points.txt": "[tritonsafe.plugins]\r\nold = gone:plugin [extra]\r\n"
+    }
+    path = os.pathsep.join(map(str, [*folders, processes.write(tmp_path / "later", old)]))
+    code = "import torch, tritonsafe; print(*(x['name'] for x in tritonsafe.status()['plugins']))"
+    names = set(processes.python("-c", code, PYTHONPATH=path).stdout.split())
+    assert names & {"zipped", "egg", "twice", "old"} == {"zipped", "egg", "twice"}

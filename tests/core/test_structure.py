@@ -14,7 +14,8 @@ RELEASED = """
     Replace Intercept Fuse
 """
 HELPERS = (
-    "Mismatch Substitute add_note count_boxes expect explain_shapes has_kernel report_repair verify"
+    "Mismatch Structure Substitute add_note count_boxes expect explain_shapes has_kernel "
+    "report_repair verify"
 )
 
 

@@ -173,7 +173,7 @@ def test_ours_running_out_of_memory_tries_the_next_way(kind, framework, monkeypa
     assert run(Greedy(framework(), room=10)) == ["stock"]
     assert tritonsafe.repairs()[0]["detail"].endswith("ran the stock code in pieces")
 
-    monkeypatch.setattr(images, "finders", [lambda boxes: [("crowd.jpg", boxes)]])
+    monkeypatch.setattr(images.log, "image_finders", [lambda boxes: [("crowd.jpg", boxes)]])
     with pytest.raises(RuntimeError, match="out of memory") as caught:
         Greedy(framework(), room=4)(A, B)
     assert "cannot be rescued" in text_of(caught.value) and "crowd.jpg" in text_of(caught.value)

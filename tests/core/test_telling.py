@@ -13,8 +13,8 @@ from support import processes
 from support.compare import text_of
 from tritonsafe._reporting import images, log
 from tritonsafe.plugin import count_boxes, report_repair
-from tritonsafe_plugins._adapters import batches as _batches
 from tritonsafe_plugins._adapters import logs as _logs
+from tritonsafe_plugins._families import batches as _batches
 
 
 def step(counts, boxes=None, action=None):
@@ -66,7 +66,7 @@ def test_a_run_of_empty_images_names_the_last(capsys):
 
 def test_an_ordinary_step_looks_for_no_name(monkeypatch):
     asked = []
-    monkeypatch.setattr(images, "finders", [asked.append])
+    monkeypatch.setattr(images.log, "image_finders", [asked.append])
     for count in (0, 7, 9_999):
         count_boxes(count)
     report_repair("view", "no rows")
@@ -76,7 +76,7 @@ def test_an_ordinary_step_looks_for_no_name(monkeypatch):
 
 
 def test_a_plugins_faults_lose_no_message(monkeypatch, capsys):
-    monkeypatch.setattr(images, "finders", [lambda _: 1 / 0, lambda _: [("a.jpg", 9)]])
+    monkeypatch.setattr(images.log, "image_finders", [lambda _: 1 / 0, lambda _: [("a.jpg", 9)]])
     monkeypatch.setattr(log, "framework_logs", [lambda _: 1 / 0])
     report_repair("assign", "why", boxes=9)
     assert "why. Image: a.jpg (9 boxes)" in capsys.readouterr().err

@@ -8,7 +8,7 @@ import os
 from typing import Any, Iterator
 
 from tritonsafe import _startup
-from tritonsafe._cli.survey import survey
+from tritonsafe._cli.survey import search_path, survey
 from tritonsafe._cli.verdict import Obstacle, judge
 from tritonsafe._code import discovery
 from tritonsafe._patches import activation
@@ -59,7 +59,8 @@ def _find() -> dict[str, Any]:
         )
     elif found["settings"]["on_repair"] == "raise":
         obstacle = _RAISES
-    surveys = [survey(plugin) for plugin in status()["plugins"]]
+    are_here = list(map(search_path, activation.plugins or ()))
+    surveys = list(map(survey, status()["plugins"], are_here))
     verdicts = (
         judge(each, needs_of(live.plugin) if live.plugin else [], obstacle)
         for each, live in zip(surveys, activation.plugins or ())

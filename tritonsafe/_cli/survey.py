@@ -13,14 +13,20 @@ import importlib.util
 import itertools
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 import tempfile
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
+from tritonsafe._code import changes
 from tritonsafe._errors import summary
 from tritonsafe._patches import activation
+from tritonsafe._patches.expect import is_users
+from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
+from tritonsafe._patches.tiers.recognition import why_not_fast, why_not_rescued
 from tritonsafe._status import status
 
 _TIMEOUT_SECONDS = 300
@@ -87,13 +93,28 @@ def _recorded_version(package: str) -> str | None:
     )
 
 
-def survey(plugin: dict[str, Any]) -> Survey:
-    found = Survey(plugin, {name: _recorded_version(name) for name in _installed(plugin)})
+def search_path(live: LivePlugin) -> bool:
+    """Whether the plugin's code may be here. Its structure is looked for, and nothing imported."""
+    structure = live.plugin and live.plugin.structure
+    if not structure:
+        return True
+    for folder in filter(Path.is_dir, map(Path, sys.path)):
+        others = pkgutil.iter_modules([str(folder)]) if is_users(str(folder)) else ()
+        for name in (structure.module, *(module.name for module in others)):
+            if structure.is_at(place := os.path.abspath(folder.joinpath(*name.split(".")))):
+                live.found(structure, name, place)
+                return True
+    return False
+
+
+def survey(plugin: dict[str, Any], may_be_here: bool) -> Survey:
+    packages = _installed(plugin) if may_be_here else []
+    found = Survey(plugin, {name: _recorded_version(name) for name in packages})
     # Only its check can tell whose a whole package is, even when that patch is disabled.
     unknown = [p for p in plugin["patches"] if p["state"] == "waiting" or p["target"][-1] == "*"]
     present = sorted(filter(_exists, set(map(module_of, unknown))))
     errors = {}
-    if present:
+    if present and may_be_here:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "status.json")
             request = json.dumps([sys.path, path, plugin["name"], found.packages, present])
@@ -135,13 +156,33 @@ def _is_anothers(patch: Any, module: str) -> bool:
     return module not in sys.modules or bool(patch.check and patch.check(sys.modules[module]))
 
 
+def _find_tier(live: LivePatch, found: Survey) -> None:
+    """Without waiting for a call. A built-in patch may give several examples."""
+    make, target = getattr(live.patch, "substitute", None), live.patch.target
+    if make is None or live.state != "applied":
+        return
+    try:
+        made = make(changes.stock_copy(live.functions[-1]))
+        for example in made if isinstance(made, list) else [made]:
+            if reason := why_not_fast(example):
+                live.detail = f"the stock code runs while it fits, because {reason}"
+            if reason and not example.tolerance:
+                found.why_not_fast[target] = reason
+                if gap := why_not_rescued(example):
+                    found.why_not_rescued[target] = gap
+        live.usage.tier = "rescue" if live.detail else "fast"
+    except Exception as error:
+        live.detail = f"its tier shows only in a run: an example raised {summary(error)}"
+
+
 def _in_child(
-    search_path: list[str], output: str, name: str, packages: dict[str, Any], modules: list[str]
+    path: list[str], output: str, name: str, packages: dict[str, Any], modules: list[str]
 ) -> None:
-    sys.path[:] = search_path
+    sys.path[:] = path
     activation.activate()
     errors: dict[str, str] = {}
-    patches = [p for live in activation.plugins or () if live.name == name for p in live.patches]
+    plugins = [live for live in activation.plugins or () if live.name == name and search_path(live)]
+    patches = [patch for live in plugins for patch in live.patches]
     # A whole package goes first. If it is another project's, no more of that project is run.
     whole = {patch.module: patch for patch in patches if patch.qualname == "*"}
     for module in sorted(modules, key=lambda module: module not in whole):
@@ -150,18 +191,13 @@ def _in_child(
             if module != name and whole[module].state != "failed":
                 packages = {} if _is_anothers(whole[module].patch, module) else packages
             break
+    found = Survey({}, packages, [live.patch.target for live in patches if live.is_missing])
     for patch in patches:
-        patch.find_tier()
+        _find_tier(patch, found)
     for package in packages:
         if version := getattr(sys.modules.get(package), "__version__", None):
             packages[package] = str(version)
-    found = Survey(
-        next(plugin for plugin in status()["plugins"] if plugin["name"] == name),
-        packages,
-        [live.patch.target for live in patches if live.is_missing],
-        {live.patch.target: live.why_not_fast for live in patches if live.why_not_fast},
-        {live.patch.target: live.why_not_rescued for live in patches if live.why_not_rescued},
-    )
+    found.plugin = next(plugin for plugin in status()["plugins"] if plugin["name"] == name)
     with open(output, "w", encoding="utf-8") as file:
         json.dump([asdict(found), errors], file)
 

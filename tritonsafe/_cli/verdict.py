@@ -97,7 +97,7 @@ def _cause(found: Survey, patch: dict[str, Any]) -> Obstacle:
         mend = f"Mend the installation, until `import {target.partition(':')[0]}` works."
         return Obstacle(detail, found.plugin["advice"] or mend)
     if target in found.why_not_rescued:
-        return Obstacle(f"it cannot be rescued, because {found.why_not_rescued[target]}", known)
+        return Obstacle(found.why_not_rescued[target], known)
     if detail.endswith("has already patched it"):
         return Obstacle(detail, "Uninstall one of the two plugins.")
     return Obstacle(f"the patch does not suit this code: {detail}", known)

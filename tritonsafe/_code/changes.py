@@ -10,14 +10,18 @@ import ast
 import contextlib
 import gc
 import inspect
+import sys
 import threading
 import weakref
 from types import CodeType, FunctionType
 from typing import Any, Callable, Iterator, NamedTuple, Sequence, Tuple
 
-from tritonsafe._code import risky_sites, source
-from tritonsafe._code.trampoline import HOOKS, trampoline
 from tritonsafe._errors import Mismatch
+
+#: A global of each patched module: the table of hooks.
+HOOKS = "__tritonsafe_hooks__"
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 Hook = Callable[..., Any]
 
@@ -42,12 +46,18 @@ _changed: weakref.WeakKeyDictionary[FunctionType, _Changes] = weakref.WeakKeyDic
 _lock = threading.RLock()
 
 
+def _guarded_source() -> Any:
+    """`source`, once it has guarded any code. Most processes never load it."""
+    source: Any = sys.modules.get("tritonsafe._code.source")
+    return source if hasattr(source, "has_guarded_any") and source.has_guarded_any() else None
+
+
 def _changes(function: FunctionType) -> _Changes:
     code = function.__code__
     known = _changed.get(function)
     if known is not None and known.installed is code:
         return known
-    stock = source.unguarded(code)
+    stock = source.unguarded(code) if (source := _guarded_source()) else code
     if stock is code:
         return _Changes(stock, code)
     return _Changes(stock, code, frozenset(["import"]), imported=code)
@@ -89,17 +99,56 @@ def _install(function: FunctionType, changes: _Changes, helpers: object = None) 
     if changes.guards and changes.imported and not changes.interception:
         code = changes.imported
     elif changes.guards or changes.interception:
+        from tritonsafe._code import source
+
         code = source.recompiled(code, scope, changes.interception and edit, bool(changes.guards))
     if changes.replacement:
         hook = changes.replacement[1](_copy(function, code))
-        code = trampoline(changes.stock, key_for(hook, "replacement"))
+        code = _trampoline(changes.stock, key_for(hook, "replacement"))
 
     if helpers is not None and code != changes.stock:
+        from tritonsafe._code import risky_sites
+
         scope.update({risky_sites.RUNTIME: helpers, risky_sites.SWITCH: None})
     if hooks:
         scope.setdefault(HOOKS, {}).update(hooks)
     function.__code__ = code
     _changed[function] = changes._replace(installed=code)
+
+
+def _trampoline(stock: CodeType, key: str) -> CodeType:
+    """Code that can stand in for `stock`, and calls hook `key` with every argument.
+
+    It claims `stock`'s file and line, so `inspect` and TorchScript still read the stock source.
+    """
+    if stock.co_flags & _SUSPENDS:
+        raise Mismatch("a generator or coroutine cannot be replaced")
+    names = iter(stock.co_varnames)
+    positional = [next(names) for _ in range(stock.co_argcount)]
+    keywords = [next(names) for _ in range(stock.co_kwonlyargcount)]
+    rest = [f"*{next(names)}"] if stock.co_flags & inspect.CO_VARARGS else []
+    extra = [f"**{next(names)}"] if stock.co_flags & inspect.CO_VARKEYWORDS else []
+
+    arguments = [*positional, *rest, *(f"{name}={name}" for name in keywords), *extra]
+    if stock.co_posonlyargcount:
+        positional.insert(stock.co_posonlyargcount, "/")
+    parameters = [*positional, *(rest or ["*"] * bool(keywords)), *keywords, *extra]
+    # Code can only be swapped for code with as many free variables.
+    free = ", ".join(stock.co_freevars)
+    text = (
+        f"def outer({free}):\n"
+        f" def inner({', '.join(parameters)}): {f'nonlocal {free}; ' if free else ''}"
+        f"return {HOOKS}[{key!r}]({', '.join(arguments)})"
+    )
+    code = compile(text, stock.co_filename, "exec", dont_inherit=True)
+    for _ in ("outer", "inner"):
+        code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    same: dict[str, Any] = {
+        name: getattr(stock, name)
+        for name in ("co_name", "co_qualname", "co_firstlineno")
+        if hasattr(stock, name)
+    }
+    return code.replace(**same)
 
 
 class _Interceptor(ast.NodeTransformer):
@@ -162,7 +211,7 @@ def undo(function: FunctionType, owner: str) -> None:
 def undo_all() -> None:
     with _lock:
         # Functions made by guarded code are not known one by one.
-        for function in list(all_functions() if source.has_guarded_any() else _changed):
+        for function in list(all_functions() if _guarded_source() else _changed):
             stock = _changes(function).stock
             if function.__code__ is not stock:
                 function.__code__ = stock

@@ -1,40 +1,52 @@
-"""Reading entry points. The only module that knows which library does that."""
+"""Reading entry points.
+
+Every process that imports torch does this, and a library would parse each package's file for it.
+So only eggs and zip files are left to one.
+"""
 
 from __future__ import annotations
 
+import os
+import re
 import sys
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
 
-import entrypoints
-
-from tritonsafe._code.quiet import no_warnings_from
-from tritonsafe_kernels.errors import ignoring, reraise_interruption
+from tritonsafe._boot import reraise_interruption
+from tritonsafe._errors import no_warnings_from
 
 
 class Entry(NamedTuple):
     name: str
     module: str
-    load: Callable[[], Any]
+    qualname: str
 
 
 def entries(group: str) -> list[Entry]:
-    """The entry points of `group`, in order of name."""
-    # Its warnings are about other packages' metadata, and fatal under -W error.
-    with no_warnings_from("entrypoints"):
+    """The entry points of `group`, in order of name. A package hides its later copies."""
+    found: dict[str, list[Entry]] = {}
+    for folder in (x for x in sys.path if isinstance(x, str)):
+        is_packed = folder.endswith(".egg") or os.path.isfile(folder)
         try:
-            points = entrypoints.get_group_all(group, [p for p in sys.path if isinstance(p, str)])
-        except Exception as error:  # one malformed file anywhere on the path fails that whole scan
+            for package, own in (_packed if is_packed else _in_folder)(folder, group):
+                found.setdefault(package, own)
+        except Exception as error:  # a zip file's metadata is malformed
             reraise_interruption(error)
-            points = list(_one_package_at_a_time(group))
-    unique = {(p.name, p.module_name, p.object_name or ""): p.load for p in points}
-    return [Entry(key[0], key[1], unique[key]) for key in sorted(unique)]
+    return sorted({entry for own in found.values() for entry in own})
 
 
-def _one_package_at_a_time(group: str) -> Iterator[Any]:
-    import importlib.metadata  # slow to import, and seldom needed
+def _in_folder(folder: str, group: str) -> Iterator[tuple[str, list[Entry]]]:
+    names = os.listdir(folder or os.curdir) if os.access(folder or os.curdir, os.R_OK) else ()
+    for name in (x for x in names if x.endswith((".dist-info", ".egg-info"))):
+        if os.access(path := os.path.join(folder, name, "entry_points.txt"), os.R_OK):
+            with open(path, encoding="utf-8", errors="replace") as file:
+                section = file.read().partition(f"[{group}]")[2].partition("\n[")[0]
+            rows = re.findall(r"^ *([^#;=\s][^=\n]*?) *= *([\w.]+) *:? *([\w.]*)", section, re.M)
+            yield os.path.splitext(name)[0].partition("-")[0], [Entry(*row) for row in rows]
 
-    for distribution in importlib.metadata.distributions():
-        with ignoring(Exception):
-            for point in distribution.entry_points:
-                if point.group == group:
-                    yield entrypoints.EntryPoint.from_string(point.value, point.name)
+
+def _packed(path: str, group: str) -> Iterator[tuple[str, list[Entry]]]:
+    import entrypoints
+
+    with no_warnings_from("entrypoints"):  # about others' metadata, and fatal under -W error
+        for x in entrypoints.get_group_all(group, [path]):
+            yield f"{path} {x.name}", [Entry(x.name, x.module_name, x.object_name or "")]

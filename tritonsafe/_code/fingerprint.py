@@ -121,6 +121,8 @@ class Survey:
     def __init__(self, roots: Iterable[tuple[str, Any]], known: Known) -> None:
         #: A description of each root that `known` does not list, and of each such global.
         self.unknown: list[str] = []
+        #: Each of them that was looked at, known or not: its name, its fingerprint and itself.
+        self.seen: list[tuple[str, str, Any]] = []
         self._known = dict(known)
         self._parts: dict[tuple[str, FunctionType], list[Any]] = {}
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
@@ -142,13 +144,15 @@ class Survey:
             if (name, thing) in self._parts:
                 return
             self._parts[name, thing] = _parts(thing)
-            found, name = _of_function(thing), thing.__qualname__
+            found = _of_function(thing)
         elif isinstance(thing, (bool, int, float, str, type(None))):
             found = _hashed(repr(thing))
         else:
             found = f"none: it is a {type(thing).__name__}"
+        self.seen.append((name, found, thing))
         if found not in accepted.split():
-            self.unknown.append(f"{name} (fingerprint {found})")
+            label = thing.__qualname__ if type(thing) is FunctionType else name
+            self.unknown.append(f"{label} (fingerprint {found})")
         elif type(thing) is FunctionType:
             self._visit_globals(thing)
 

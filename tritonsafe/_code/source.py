@@ -17,8 +17,7 @@ from types import CodeType
 from typing import Any, Callable, Dict, Iterator
 
 from tritonsafe._code import cache, risky_sites
-from tritonsafe._code.quiet import no_warnings_from
-from tritonsafe._errors import Mismatch
+from tritonsafe._errors import Mismatch, no_warnings_from
 
 #: Changes a function's definition in place, or raises `Mismatch`.
 Edit = Callable[[ast.FunctionDef], None]

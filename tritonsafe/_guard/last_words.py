@@ -6,73 +6,55 @@ status and `sys.excepthook`, which frameworks replace, are not touched.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import shlex
 import sys
 import traceback
-from typing import Any
+from typing import Any, Callable
 
 from tritonsafe import _settings
 from tritonsafe._code import changes
 from tritonsafe._code.risky_sites import RUNTIME
 from tritonsafe._errors import has_note
-from tritonsafe._guard import modules, notebooks, notes, programs
+from tritonsafe._guard import diagnosis, modules, notebooks, notes, programs
 from tritonsafe._reporting import closing, log
-from tritonsafe_kernels.errors import ignoring
-
-#: The program's arguments and folder, before it has had much chance to change them.
-_argv: list[str] = []
-_folder = os.curdir
 
 
-def start() -> None:
-    """Exit handlers run in reverse, so this one follows those of the frameworks."""
-    global _folder
-    if _argv:
-        return
-    _argv[:] = getattr(sys, "argv", None) or [""]
-    with ignoring(OSError):  # it has been deleted
-        _folder = os.getcwd()
-    atexit.register(_at_exit)
+def watch_cells() -> None:
     if shell := notebooks.current_shell():
         shell.events.register("post_run_cell", _after_cell)
 
 
-def stop() -> None:
-    _argv.clear()
-    atexit.unregister(_at_exit)
+def unwatch_cells() -> None:
     if shell := notebooks.current_shell():
         with contextlib.suppress(ValueError):
             shell.events.unregister("post_run_cell", _after_cell)
 
 
-def _at_exit() -> None:
-    error = getattr(sys, "last_value", None)
+def at_exit(argv: list[str], folder: str) -> None:
+    """It is given the program's arguments and folder, from before it could well change them."""
+    error = sys.last_value
     frames = getattr(error, "__traceback__", None)
     # pytest and the interactive prompt leave errors there too, and outlive them.
     is_fatal = frames and frames.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
     if error is not None and is_fatal and not hasattr(sys, "ps1"):
         closing.close()  # the summaries would come after
-        _speak(error, in_notebook=False)
+        _speak(error, lambda file: _command_for(file, argv, folder))
 
 
 def _after_cell(result: Any) -> None:
     if error := getattr(result, "error_in_exec", None):
-        _speak(error, in_notebook=True)
+        _speak(error, _in_a_notebook)
 
 
-def _speak(error: BaseException, in_notebook: bool) -> None:
-    from tritonsafe._guard import diagnosis
-
+def _speak(error: BaseException, remedy: Callable[[str], str]) -> None:
     with contextlib.suppress(Exception):  # a second traceback would only hide the first
         if has_note(error):
             return
         place = diagnosis.repairable_at(error)
         if place and not _is_guarded(place.file, error):
-            remedy = _in_a_notebook(place.file) if in_notebook else _command_for(place.file)
-            log.warn(f"the guard repairs this kind of error. {remedy}")
+            log.warn(f"the guard repairs this kind of error. {remedy(place.file)}")
         elif _is_guard_in_use(error) and (note := notes.for_message(str(error))):
             log.warn(note)
 
@@ -107,9 +89,9 @@ def _package_of(file: str) -> str:
     return name.partition(".")[0]
 
 
-def _command_for(file: str) -> str:
+def _command_for(file: str, argv: list[str], folder: str) -> str:
     spec = getattr(sys.modules["__main__"], "__spec__", None)
-    script, *arguments = _argv
+    script, *arguments = argv
     if spec is not None and spec.name != "__main__":
         name = spec.name[: -len(".__main__")] if spec.name.endswith(".__main__") else spec.name
         program, tree, own = ["-m", name], None, programs.own_packages([name])
@@ -119,7 +101,7 @@ def _command_for(file: str) -> str:
         own = programs.own_packages(programs.console_modules(script))
         program, tree = [script], None if own else script
     names = list(_settings.current.guard)
-    root = programs.folder_key(programs.source_tree(tree, _folder))
+    root = programs.folder_key(programs.source_tree(tree, folder))
     if not programs.is_in_tree(file, root) and _package_of(file) not in (*own, "__main__"):
         names.append(_package_of(file))
     run = shlex.join(["tritonsafe", "run", *(["--guard", ",".join(names)] if names else [])])

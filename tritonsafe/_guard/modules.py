@@ -133,3 +133,5 @@ def stop() -> None:
     numba_support.stop()
     guarded.clear()
     _claimed.clear()
+    _roots.clear()
+    _run_packages.clear()

@@ -8,8 +8,7 @@ import sys
 from typing import Any, Callable
 
 from tritonsafe._code import risky_sites, source
-from tritonsafe._code.quiet import no_warnings_from
-from tritonsafe._errors import Mismatch
+from tritonsafe._errors import Mismatch, no_warnings_from
 from tritonsafe._guard import modules, numba_support
 from tritonsafe._guard.wrapping import Wrapping
 from tritonsafe._reporting import log

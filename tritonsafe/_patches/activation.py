@@ -1,20 +1,22 @@
-"""Switching the plugins and the guard on and off."""
+"""Switching the plugins and the guard on and off. It loads with torch, so it defers what it can."""
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
+import os
+import sys
 import threading
 
 from tritonsafe import _boot, _settings
 from tritonsafe._code import changes, discovery
 from tritonsafe._errors import summary
-from tritonsafe._guard import last_words, switch
-from tritonsafe._guard.empty_step import hooks as empty_step_hooks
-from tritonsafe._patches.announcement import announce
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
-from tritonsafe._patches.types import Plugin
-from tritonsafe._reporting import images, log
-from tritonsafe_kernels.errors import reraise_interruption
+from tritonsafe._patches.types import Later, Plugin, loaded
+from tritonsafe._reporting import log
+
+_LISTED = 5
 
 #: None while inactive.
 plugins: list[LivePlugin] | None = None
@@ -31,16 +33,21 @@ def activate() -> None:
     global plugins
     _boot.activates_with_torch = False
     _warn(_settings.reload())
-    if _settings.current.disable is True:
+    disabled = _settings.current.disable
+    if isinstance(disabled, bool):
         return
-    last_words.start()
-    switch.start()
+    if plugins is None:
+        _prepare_last_words()
+    if _settings.current.guard or os.environ.get(_boot.RUN_ROOT):
+        from tritonsafe._guard import switch
+
+        switch.start()
     with _lock:
         if plugins is not None:
             return
         plugins = found = []
     for entry in discovery.entries("tritonsafe.plugins"):
-        found.append(LivePlugin(entry.name))
+        found.append(LivePlugin(entry.name, disabled, _announce))
         # The plugin's own package may be what is importing torch, and not be ready.
         package = entry.module.partition(".")[0]
         _boot.when_loaded((package,), functools.partial(_load, entry, found[-1], found))
@@ -51,51 +58,78 @@ def activate() -> None:
 
 
 def _load(entry: discovery.Entry, live: LivePlugin, among: list[LivePlugin]) -> None:
-    disabled = _settings.current.disable
-    if plugins is not among or isinstance(disabled, bool):
+    if plugins is not among:
         return
     try:
-        plugin = entry.load()
+        plugin = loaded(Later(f"{entry.module}:{entry.qualname}"))
         if not isinstance(plugin, Plugin):
             raise TypeError(f"expected a tritonsafe.Plugin, got {type(plugin).__name__}")
     except (Exception, SystemExit) as error:
-        reraise_interruption(error)
-        if entry.name.lower() not in disabled:
+        _boot.reraise_interruption(error)
+        if entry.name.lower() not in live.disabled:
             live.fail(f"loading {entry.module} raised {summary(error)}")
     else:
-        if plugin.name.lower() not in disabled:
-            images.finders += filter(None, [plugin.images])
-            log.framework_logs += filter(None, [plugin.log])
-        live.start(plugin, disabled, _announce)
+        if plugin.name.lower() not in live.disabled:
+            log.image_finders += filter(None, [plugin.images])
+            if plugin.log and plugin.log not in log.framework_logs:  # a fork may share it
+                log.framework_logs.append(plugin.log)
+        live.start(plugin)
+
+
+def _prepare_last_words() -> None:
+    """Exit handlers run in reverse, so this one follows those of the frameworks."""
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:  # it has been deleted
+        folder = os.curdir
+    atexit.register(_at_exit, list(getattr(sys, "argv", None) or [""]), folder)
+    if "IPython" in sys.modules:
+        from tritonsafe._guard import last_words
+
+        last_words.watch_cells()
+
+
+def _at_exit(argv: list[str], folder: str) -> None:
+    if hasattr(sys, "last_value"):
+        with contextlib.suppress(ImportError, MemoryError):  # it would hide the real traceback
+            from tritonsafe._guard import last_words
+
+            last_words.at_exit(argv, folder)
 
 
 def _announce(running: LivePatch) -> None:
-    """torch's own plugin runs in every program that has a DataLoader, and protects nothing."""
-    protected = {
-        plugin.name: [
-            patch.module if patch.qualname == "*" else patch.qualname.partition(".")[0]
-            for patch in sorted(plugin.patches, key=lambda patch: patch is not running)
-            if patch.state == "applied"
-        ]
-        for plugin in plugins or ()
-        if plugin.name != "torch"
-    }
-    if running.plugin.name in protected:
-        announce(running.plugin.name, protected)
+    """The one line that says what is protected. torch's own plugin protects nothing."""
+    name = running.plugin.name
+    if name == "torch" or plugins is None or not (log.may_inform() and log.is_new("announcement")):
+        return
+    applied = [x for plugin in plugins for x in plugin.patches if x.state == "applied"]
+    own = (x for x in (running, *applied) if x.plugin is running.plugin)
+    names = [*{x.module if x.qualname == "*" else x.qualname.partition(".")[0]: 0 for x in own}]
+    more = f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
+    others = ", ".join({x.plugin.name: 0 for x in applied if x.plugin.name not in (name, "torch")})
+    log.inform(
+        f"version {_boot.__version__} is protecting {name} "
+        f"({', '.join(names[:_LISTED])}{more}){others and f', and also {others}'}. "
+        "TRITONSAFE_QUIET=1 hides this line."
+    )
 
 
 def deactivate() -> None:
     """Give every patched or guarded function its stock code back, and patch no more."""
+    from tritonsafe._guard import last_words, switch
+    from tritonsafe._guard.empty_step import hooks as empty_step_hooks
+
     global plugins
     _boot.activates_with_torch = False
     with _lock:
         stopping, plugins = plugins or [], None
     for plugin in stopping:
         plugin.stop("disabled", "by deactivate()")
-    images.finders.clear()
+    log.image_finders.clear()
     log.framework_logs.clear()
     switch.stop()
-    last_words.stop()
+    atexit.unregister(_at_exit)
+    last_words.unwatch_cells()
     empty_step_hooks.forget()
     changes.undo_all()
 

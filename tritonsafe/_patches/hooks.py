@@ -6,13 +6,31 @@ While torch records a graph, each hook gives way to the stock code, unless its p
 
 from __future__ import annotations
 
+import ast
 import functools
 from typing import Any, Callable
 
 from tritonsafe._dispatch.modes import call_outside_graph, is_capturing, is_dynamo_tracing
 from tritonsafe._errors import Mismatch
+from tritonsafe._patches import selection
 from tritonsafe._patches.ladder import PatchLadder
+from tritonsafe._patches.types import Fuse, Intercept, loaded
 from tritonsafe._patches.usage import Usage
+
+
+def select(
+    patch: Fuse | Intercept, usage: Usage, definition: ast.FunctionDef
+) -> list[tuple[ast.expr, Any]]:
+    """The patch's expressions, each with its hook."""
+    if isinstance(patch, Intercept):
+        return [
+            (node, Intercepting(loaded(handler), usage))
+            for text, handler in patch.handlers.items()
+            for node in selection.occurrences(definition, text)
+        ]
+    pair = Deferring(usage), Fusing(loaded(patch.fused), usage)
+    found = selection.producer_consumer_pairs(definition, patch.producer, patch.consumer)
+    return [chosen for nodes in found for chosen in zip(nodes, pair)]
 
 
 class _ExpressionHook:

@@ -58,7 +58,7 @@ class Ladder:
 
     def attempt(self, name: str, way: Way) -> Any:
         """The result of a way that is a plugin's, or `FAILED`."""
-        writes = list(write_counts(self.arguments))
+        writes = write_counts(self.arguments)
         try:
             return way()
         except Mismatch as mismatch:
@@ -104,7 +104,7 @@ class Ladder:
         return isinstance(error, RequestedError) or has_note(error)
 
     def _has_changed_something(self, writes: list[int]) -> bool:
-        return writes != list(write_counts(self.arguments))
+        return writes != write_counts(self.arguments)
 
 
 class PatchLadder(Ladder):
@@ -141,7 +141,7 @@ class PatchLadder(Ladder):
             len(made) == 1
             and made[0].result is not FAILED
             and list(map(id, made[0].arguments)) == list(map(id, self.arguments))
-            and made[0].writes == list(write_counts([made[0].result]))
+            and made[0].writes == write_counts([made[0].result])
         )
         return made[0].result if is_usable else FAILED
 
@@ -158,13 +158,18 @@ class PatchLadder(Ladder):
         return super()._has_changed_something(writes)
 
 
-def write_counts(values: Any, depth: int = 3) -> Iterator[int]:
-    """How often each tensor has been changed in place. It looks a little way into containers."""
+def tensors_in(values: Any, depth: int = 3) -> Iterator[Tensor]:
+    """It looks a little way into containers."""
     for value in itertools.islice(values, 16):
         if isinstance(value, Tensor):
-            yield 0 if value.is_inference() else value._version
+            yield value
         elif depth > 1 and type(value) in (list, tuple, dict):
-            yield from write_counts(value.values() if type(value) is dict else value, depth - 1)
+            yield from tensors_in(value.values() if type(value) is dict else value, depth - 1)
+
+
+def write_counts(values: Any) -> list[int]:
+    """How often each tensor has been changed in place."""
+    return [0 if x.is_inference() else x._version for x in tensors_in(values)]
 
 
 def _is_too_large(error: Exception) -> bool:

@@ -2,75 +2,62 @@
 
 from __future__ import annotations
 
-import ast
+from dataclasses import replace
 from functools import partial
 from types import FunctionType, ModuleType
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from tritonsafe import _boot
 from tritonsafe._code import changes
 from tritonsafe._errors import Mismatch, summary
-from tritonsafe._guard import modules
-from tritonsafe._guard.api import guard_each
-from tritonsafe._patches import hooks, selection
-from tritonsafe._patches.replacing import Replacing
-from tritonsafe._patches.tiers.recognition import why_not_fast, why_not_rescued
-from tritonsafe._patches.types import Fuse, Intercept, Patch, Plugin, Replace
-from tritonsafe._patches.usage import Usage
+from tritonsafe._patches.expect import Search, Structure, places_of
+from tritonsafe._patches.types import Guard, Patch, Plugin, Replace, loaded
 from tritonsafe._reporting import log
-from tritonsafe_kernels.errors import reraise_interruption
+
+if TYPE_CHECKING:  # this module loads with torch, and what runs a patch loads with the patch
+    from tritonsafe._patches.usage import Usage
 
 
 class LivePatch:
-    def __init__(self, patch: Patch, plugin: LivePlugin) -> None:
-        self.patch, self.plugin = patch, plugin
+    def __init__(self, patch: Patch, plugin: LivePlugin, place: str = "", usual: str = "") -> None:
+        """One that was found by structure has its module's `place`, and its `usual` target."""
+        self.patch, self.plugin, self.place = patch, plugin, place
         self.module, _, self.qualname = patch.target.partition(":")
+        #: What `TRITONSAFE_DISABLE` may call it.
+        self.names = {name.lower() for name in (plugin.name, self.qualname, patch.target, usual)}
         #: waiting, applied, skipped, disabled or failed.
         self.state, self.detail = "waiting", f"{self.module} has not been imported"
-        has_tiers = getattr(patch, "substitute", None) is not None
-        self.usage = Usage(patch.target, getattr(patch, "under_compile", "stock"), has_tiers)
         #: Its module has no such function or class. A class without the method has been changed.
         self.is_missing = False
-        #: From `find_tier`, for code that should have had the fast tier.
-        self.why_not_fast: str | None = None
-        self.why_not_rescued: str | None = None
-        self._functions: list[FunctionType] = []
+        self.functions: list[FunctionType] = []
+        self._made: dict[str, Usage] = {}
+        if self.names.intersection(plugin.disabled):
+            self.state, self.detail = "disabled", "by TRITONSAFE_DISABLE"
 
     @property
-    def names(self) -> set[str]:
-        """What `TRITONSAFE_DISABLE` may call it."""
-        return {self.plugin.name.lower(), self.qualname.lower(), self.patch.target.lower()}
+    def usage(self) -> Usage:
+        from tritonsafe._patches.usage import Usage
+
+        new = Usage(self.patch.target, self.patch, partial(self.plugin.on_first_call, self))
+        return self._made.setdefault("usage", new)  # in one step, since threads may race
 
     def start(self) -> None:
-        _boot.watch(self.module, self._on_import)
+        if self.state == "waiting":
+            _boot.watch(self.module, self._on_import)
 
     def stop(self, state: str, detail: str) -> None:
         _boot.unwatch(self.module, self._on_import)
-        if self.qualname == "*":
+        if self.qualname == "*" and self.state == "applied":
+            from tritonsafe._guard import modules
+
             modules.release(self.module)
-        while self._functions:
-            changes.undo(self._functions.pop(), self.plugin.name)
+        while self.functions:
+            changes.undo(self.functions.pop(), self.plugin.name)
         self.state, self.detail = state, detail
 
-    def find_tier(self) -> None:
-        """Without waiting for a call. It runs the probes, so only the command does this."""
-        make = getattr(self.patch, "substitute", None)
-        if make is None or self.state != "applied":
-            return
-        try:
-            example = make(changes.stock_copy(self._functions[-1]))
-            reason = why_not_fast(example)
-            if reason and not example.tolerance:
-                self.why_not_fast, self.why_not_rescued = reason, why_not_rescued(example)
-        except Exception as error:
-            reraise_interruption(error)
-            self.detail = f"its tier shows only in a run: an example raised {summary(error)}"
-            return
-        self.usage.tier = "rescue" if reason else "fast"
-        if reason:
-            self.detail = f"the stock code runs while it fits, because {reason}"
-
     def _on_import(self, module: ModuleType) -> None:
+        if self.place and self.place not in places_of(module):  # another has taken its name
+            return
         try:
             if self.qualname == "*":
                 self._guard_whole(module)
@@ -82,10 +69,12 @@ class LivePatch:
         except Mismatch as mismatch:
             self.state, self.detail = "skipped", str(mismatch)
         except Exception as error:
-            reraise_interruption(error)
+            _boot.reraise_interruption(error)
             self.plugin.fail(f"patching {self.patch.target} raised {summary(error)}")
 
     def _guard_whole(self, module: ModuleType) -> None:
+        from tritonsafe._guard import modules
+
         check = getattr(self.patch, "check", None)
         if check and (reason := check(module)):
             raise Mismatch(reason)
@@ -106,64 +95,95 @@ class LivePatch:
         owner = self.plugin.name
         functions = changes.functions_of(target, self.qualname.split(".")[-1])
         is_class = isinstance(target, type)
-        if not functions or (is_class and isinstance(patch, (Replace, Intercept, Fuse))):
+        if not functions or (is_class and not isinstance(patch, Guard)):
             raise Mismatch("it is not a Python function")
-        if all(function in self._functions for function in functions):
+        if all(function in self.functions for function in functions):
             return
         if patch.check and (
             reason := patch.check(target if is_class else changes.stock_copy(functions[0]))
         ):
             raise Mismatch(reason)
 
-        if isinstance(patch, Replace):
-            changes.replace(
-                functions[0],
-                owner,
-                lambda stock: Replacing(stock, patch.replacement, self.usage),
-            )
-        elif isinstance(patch, (Intercept, Fuse)):
-            changes.intercept(functions[0], owner, self._select)
-        elif len(reasons := guard_each(functions, owner)) == len(functions):
-            raise Mismatch(reasons[0])
-        self._functions += functions
+        if isinstance(patch, Guard):
+            from tritonsafe._guard.api import guard_each
 
-    def _select(self, definition: ast.FunctionDef) -> list[tuple[ast.expr, changes.Hook]]:
-        patch = self.patch
-        if isinstance(patch, Intercept):
-            return [
-                (node, hooks.Intercepting(handler, self.usage))
-                for text, handler in patch.handlers.items()
-                for node in selection.occurrences(definition, text)
-            ]
-        assert isinstance(patch, Fuse)
-        pair: list[changes.Hook] = [
-            hooks.Deferring(self.usage),
-            hooks.Fusing(patch.fused, self.usage),
-        ]
-        found = selection.producer_consumer_pairs(definition, patch.producer, patch.consumer)
-        return [chosen for nodes in found for chosen in zip(nodes, pair)]
+            if len(reasons := guard_each(functions, owner)) == len(functions):
+                raise Mismatch(reasons[0])
+        elif isinstance(patch, Replace):
+            waits = self.module.startswith("torch.") and patch.under_compile == "stock"
+            make = self._replacing
+            changes.replace(functions[0], owner, partial(_OnFirstCall, make) if waits else make)
+        else:
+            from tritonsafe._patches import hooks
+
+            changes.intercept(functions[0], owner, partial(hooks.select, patch, self.usage))
+        self.functions += functions
+
+    def _replacing(self, stock: FunctionType) -> changes.Hook:
+        from tritonsafe._patches.replacing import Replacing
+
+        return Replacing(stock, loaded(self.patch.replacement), self.usage)  # type: ignore[attr-defined]
+
+
+class _OnFirstCall:
+    """Every process patches torch's own functions, and most never call them."""
+
+    def __init__(self, make: changes.Wrapper, stock: FunctionType) -> None:
+        self.make, self.stock = make, stock
+        self.hook: changes.Hook | None = None
+
+    def __reduce__(self) -> Any:
+        return {}.get, (None, self.stock)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self.hook = self.hook or self.make(self.stock)
+        except Exception as error:  # as when tritonsafe has been upgraded under a running job
+            _boot.reraise_interruption(error)
+            self.hook = self.stock
+            log.warn(f"{self.stock.__qualname__} is not patched, because of {summary(error)}")
+        return self.hook(*args, **kwargs)
 
 
 class LivePlugin:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, disabled: tuple[str, ...], on_first_call: Callable[[LivePatch], None]
+    ) -> None:
+        self.name, self.disabled, self.on_first_call = name, disabled, on_first_call
         self.plugin: Plugin | None = None
         self.patches: list[LivePatch] = []
         self.fault: str | None = None
+        self._search: Search | None = None
 
-    def start(
-        self, plugin: Plugin, disabled: tuple[str, ...], on_first_call: Callable[[LivePatch], None]
-    ) -> None:
+    def start(self, plugin: Plugin) -> None:
         self.name, self.plugin = plugin.name, plugin
         self.patches = [LivePatch(patch, self) for patch in plugin.patches]
-        for patch in self.patches:
-            if patch.names & set(disabled):
-                patch.stop("disabled", "by TRITONSAFE_DISABLE")
-            elif self.fault is None:
-                patch.usage.on_first_call = partial(on_first_call, patch)
+        if plugin.structure is None:
+            for patch in self.patches:
                 patch.start()
+        elif any(patch.state == "waiting" for patch in self.patches):
+            self._search = Search(plugin.structure, partial(self.found, plugin.structure))
+            self._search.start()
+
+    def found(self, structure: Structure, name: str, place: str | None) -> None:
+        """Module `name` has the structure at `place`. Start its patches, and those beside it."""
+        own = [patch for patch in self.patches if patch.module == name]
+        if place is None:
+            lack = f"its {name} has no {structure.function} that mentions {structure.mentions}"
+            for live in (patch for patch in own if patch.state == "waiting" and not patch.place):
+                live.state, live.detail = "skipped", f"it is another project's: {lack}"
+        elif self.plugin and place not in (patch.place for patch in own):
+            moved = []
+            for patch in self.plugin.patches:
+                target, there = structure.moved(patch.target, name, place)
+                moved.append(LivePatch(replace(patch, target=target), self, there, patch.target))
+            self.patches = [*(patch for patch in self.patches if patch.place), *moved]
+            for live in moved:
+                live.start()
 
     def stop(self, state: str, detail: str) -> None:
+        if self._search:
+            self._search.stop()
         for patch in self.patches:
             patch.stop(state, detail)
 

@@ -39,7 +39,7 @@ class _WatchedStock:
         except BaseException as error:
             call.stock_error = id(error)
             raise
-        record.writes = list(write_counts([record.result]))
+        record.writes = write_counts([record.result])
         return record.result
 
 

@@ -3,16 +3,37 @@
 from __future__ import annotations
 
 import ast
+import functools
+import importlib
 import logging
 import re
-from dataclasses import dataclass
-from typing import Any, Callable, Iterable, Literal, Mapping, Optional, Sequence, get_args
+from dataclasses import dataclass, replace
+from typing import Any, Callable, Iterable, Literal, Mapping, Sequence, get_args
 
-#: Given the stock function or class: why it is not the code that the patch expects, or None.
-Check = Callable[[Any], Optional[str]]
+from tritonsafe._patches.expect import Check, Structure
 
 #: What `torch.compile` does with a patch: leave it out, break the graph to run it, or trace it.
 UnderCompile = Literal["stock", "break", "trace"]
+
+
+@dataclass(frozen=True)
+class Later:
+    """The function at `"module:qualname"`, given `options` first. It is imported when needed."""
+
+    path: str
+    options: tuple[Any, ...] = ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return loaded(self)(*args, **kwargs)
+
+
+def loaded(function: Any) -> Any:
+    if not isinstance(function, Later):
+        return function
+    module, _, qualname = function.path.partition(":")
+    names = filter(None, qualname.split("."))
+    found: Any = functools.reduce(getattr, names, importlib.import_module(module))
+    return functools.partial(found, *function.options) if function.options else found
 
 
 @dataclass(frozen=True)
@@ -117,6 +138,8 @@ class Plugin:
     #: entry is a target or its qualname, or a tuple of those of which one is enough. A None in the
     #: tuple means that a release may have none of them.
     needs: Sequence[str | tuple[str | None, ...]] | None = None
+    #: For code that has no fixed module name. The patches wait for a module that has it.
+    structure: Structure | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w.-]+", self.name):
@@ -129,6 +152,31 @@ class Plugin:
         for need in needs_of(self):
             if not (any(need) and known.issuperset(need)):
                 raise ValueError(f"needs must name the targets of patches, got {need!r}")
+        if not isinstance(self.structure, (Structure, type(None))):
+            raise TypeError(f"structure must be a Structure, got {self.structure!r}")
+
+    def for_fork(self, package: str, of: str | None = None) -> Plugin:
+        """The same protection for a copy of the package `of`, which is imported as `package`.
+
+        By default `of` is the package of the first patch. The patches of any other are left out.
+        """
+        packages = [re.split("[.:]", patch.target)[0] for patch in self.patches]
+        original = of or next(iter(packages), "")
+        if original not in packages:
+            raise ValueError(f"of must be one of {sorted(set(packages))}, got {of!r}")
+
+        def moved(target: Any) -> Any:
+            return target and re.sub(rf"^{original}(?=[.:])(?=.*:)", lambda _: package, target)
+
+        own = [patch for patch, home in zip(self.patches, packages) if home == original]
+        names = {name for patch in own for name in names_of(patch.target)}
+        needs = [[x for x in need if x is None or x in names] for need in needs_of(self)]
+        log = self.log
+        if isinstance(log, Later) and log.options == (original,):
+            log = Later(log.path, (package,))
+        patches = [replace(patch, target=moved(patch.target)) for patch in own]
+        kept = [tuple(map(moved, need)) for need in needs if any(need)]
+        return Plugin(package, patches, images=self.images, log=log, needs=kept)
 
 
 def names_of(target: str) -> set[str]:

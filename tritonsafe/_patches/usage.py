@@ -14,8 +14,12 @@ from tritonsafe._reporting import log
 class Usage:
     """What has become of one patch since it was applied."""
 
-    def __init__(self, name: str, under_compile: str = "stock", has_tiers: bool = False) -> None:
-        self.name, self.under_compile, self.has_tiers = name, under_compile, has_tiers
+    def __init__(
+        self, name: str, patch: object = None, on_first_call: Callable[[], None] | None = None
+    ) -> None:
+        self.name, self.on_first_call = name, on_first_call
+        self.under_compile = getattr(patch, "under_compile", "stock")
+        self.has_tiers = getattr(patch, "substitute", None) is not None
         self.calls = 0
         #: Why the patch has switched itself off.
         self.fault: str | None = None
@@ -23,7 +27,6 @@ class Usage:
         self.mismatch: str | None = None
         #: "fast" or "rescue", if it has a `Substitute` and that has been recognised.
         self.tier: str | None = None
-        self.on_first_call: Callable[[], None] | None = None
 
     def how_to_run(self) -> str:
         if self.under_compile == "stock":

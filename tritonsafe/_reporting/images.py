@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterable, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
+from tritonsafe._reporting import log
 from tritonsafe_kernels.errors import ignoring
 
 #: A process names this many in its log, and each line of its report holds as many.
 LIMIT = 20
-
-#: Each plugin's `Plugin.images`.
-finders: list[Callable[[float], Iterable[tuple[str, int]]]] = []
 
 _named: set[str] = set()
 
@@ -26,7 +24,7 @@ class Image(NamedTuple):
 
 def find(boxes: float) -> list[Image]:
     """Those of the running batch that have about that many boxes, the fullest first."""
-    for finder in finders:
+    for finder in log.image_finders:
         with ignoring(Exception):  # a name is not worth a run
             if found := {str(name): int(count) for name, count in finder(boxes)}:
                 return sorted(map(Image._make, found.items()), key=lambda image: -image.boxes)

@@ -10,17 +10,17 @@ import contextlib
 import logging
 import os
 import sys
-from typing import Callable, Iterator
+from typing import Callable, Iterable, Iterator
 
 from tritonsafe import _boot, _settings
-from tritonsafe_kernels.errors import ignoring, reraise_interruption
 
 _logger = logging.getLogger("tritonsafe")
 _already_warned: dict[object, object] = {}
 _rank: int | None = None
 
-#: Each plugin's `Plugin.log`.
+#: Each plugin's `Plugin.log` and `Plugin.images`.
 framework_logs: list[Callable[[logging.LogRecord], bool]] = []
+image_finders: list[Callable[[float], Iterable[tuple[str, int]]]] = []
 
 
 class _CurrentStderr:
@@ -36,13 +36,15 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
     def emit(self, record: logging.LogRecord) -> None:
         is_shown = False
         for write in framework_logs:
-            with ignoring(Exception):  # the message must still get out
+            try:
                 is_shown |= bool(write(record))
+            except Exception as error:  # the message must still get out
+                _boot.reraise_interruption(error)
         if not is_shown:
             super().emit(record)
 
     def handleError(self, record: logging.LogRecord) -> None:
-        reraise_interruption(sys.exc_info()[1] or Exception())
+        _boot.reraise_interruption(sys.exc_info()[1] or Exception())
         super().handleError(record)
 
 
@@ -70,8 +72,10 @@ def _write(level: int, message: str) -> None:
     _logger.disabled = False  # logging.config switches off every logger that it is not told about
     number = rank()
     where = "" if number is None else f" [rank {number}]"
-    with ignoring(OSError, ValueError):  # another's handler, on a closed stream
+    try:
         _logger.log(level, "tritonsafe%s: %s", where, message, extra={"tritonsafe_rank": number})
+    except (OSError, ValueError) as error:  # another's handler, on a closed stream
+        _boot.reraise_interruption(error)
 
 
 def inform(message: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Sequence
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from tritonsafe import _settings
 from tritonsafe._dispatch import headroom, modes, random_state, verification
 from tritonsafe._errors import Mismatch, add_note, summary
-from tritonsafe._patches.ladder import FAILED, Ladder, Way
+from tritonsafe._patches.ladder import FAILED, Ladder, Way, tensors_in
 from tritonsafe._patches.tiers import contest, recognition, trials
 from tritonsafe._patches.tiers.description import Description
 from tritonsafe._patches.tiers.probing import NO_ROOM, probe
@@ -41,7 +42,10 @@ class Call:
     def run(self) -> Any:
         if self.needs < self.substitute.least_bytes:
             return self.ladder.attempt_stock(self.as_called, may_fail=False)
-        self.tensor = next(x for x in self.args if isinstance(x, Tensor))
+        self.tensors = [x for x in self.args if isinstance(x, Tensor)]
+        for fields in (vars(x) for x in self.args if isinstance(x, SimpleNamespace)):
+            self.tensors += tensors_in(fields.values(), depth=2)
+        self.tensor = self.tensors[0]
         self.device = self.tensor.device
         self.record = trials.record_of(type(self.substitute), str(self.device))
         #: Whether the stock code may be tried, and whether it is expected to run out of memory.
@@ -214,8 +218,8 @@ class Call:
         return self.substitute.stock(*args)
 
     def _why_tensors_are_odd(self) -> str | None:
-        for x in self.args:
-            if isinstance(x, Tensor) and not modes.has_plain_arithmetic(x):
+        for x in self.tensors:
+            if not modes.has_plain_arithmetic(x):
                 return f"a {type(x).__name__} may have arithmetic of its own"
         return None
 

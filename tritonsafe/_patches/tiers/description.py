@@ -34,6 +34,8 @@ class Description(abc.ABC):
     has_trials = False
     #: Whether the stock code is known to break ties arbitrarily on a GPU, if seldom visibly so.
     _has_arbitrary_ties = False
+    #: Whether `in_pieces` can only take a batch apart, and not one image.
+    _pieces_are_images = False
 
     @abc.abstractmethod
     def stock(self, *args: Any, **_: Any) -> Any:

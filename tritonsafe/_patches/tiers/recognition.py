@@ -113,4 +113,10 @@ def end_fast_tier(substitute: Description, device: torch.device, reason: str) ->
 
 
 def why_not_rescued(substitute: Description) -> str | None:
-    return probe(substitute, "in_pieces") and probe(substitute, "ours")
+    """As a clause for `status`."""
+    of_ours = probe(substitute, "ours")
+    if of_ours and probe(substitute, "in_pieces"):
+        return f"it cannot be rescued, because {of_ours}"
+    if of_ours and substitute._pieces_are_images:
+        return f"a batch is rescued, but one image that does not fit is not, because {of_ours}"
+    return None
