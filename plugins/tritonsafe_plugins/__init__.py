@@ -1,1 +1,53 @@
-"""The built-in plugins, one for each codebase. They use only tritonsafe's public API."""
+"""The built-in plugins. Each module here is one codebase's rows, and loads with torch.
+
+What a row names is in `_adapters`, which builds on `_families`. Both load with the codebase.
+"""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from tritonsafe._patches.expect import Check, expect
+from tritonsafe._patches.types import Fuse, Later, Patch, Replace, UnderCompile
+
+CROWDED = "its boxes x anchors tensors overflow memory on a crowded image, and slow each step"
+MASKS = "it holds a mask for each positive, several times over, until the backward pass"
+ONLY_COUNTS = "labels that failed to load go unnoticed; this only counts boxes"
+OTHER_DEVICE = "it indexes a CPU tensor with an index or a mask on the GPU"
+
+
+def later(path: str, *options: object) -> Later:
+    """The function at `"module:qualname"` in `_adapters`."""
+    return Later(f"{__name__}._adapters.{path}", options)
+
+
+def adapted(
+    target: str, adapter: str, arguments: str, reason: str = CROWDED, check: Check | None = None
+) -> Replace:
+    """A function that an `Adapter` stands for. `Arguments` says how its own are named."""
+    call, example = later(f"{adapter}.call", arguments), later(f"{adapter}.example", arguments)
+    suits = later("checks:takes", arguments, check)
+    return Replace(target, reason, call, suits, under_compile="break", substitute=example)
+
+
+def matching(
+    target: str, adapters: str, iou: str, matcher: str, under_compile: UnderCompile = "break"
+) -> Fuse:
+    """A function that gives the matrix from `iou` to `matcher`."""
+    reason = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
+    match, example = later(f"{adapters}:match"), later(f"{adapters}:example", iou)
+    return Fuse(target, reason, iou, matcher, match, None, under_compile, substitute=example)
+
+
+def in_row_chunks(target: str, params: str, only: str) -> Replace:
+    """A matcher's `set_low_quality_matches_`."""
+    reason = "nonzero fails on a ready matrix of over INT_MAX elements"
+    in_chunks = Later(f"{__name__}._families.matching.algorithm:in_row_chunks")
+    return Replace(target, reason, in_chunks, expect(params=params, only=only), "break")
+
+
+def needs(patches: Sequence[Patch], *either: str) -> list[tuple[str | None, ...]]:
+    """All are needed, but one of `"first|second"` will do, and a release may lack `"first|"`."""
+    groups = [tuple(name or None for name in group.split("|")) for group in either]
+    names = dict.fromkeys(patch.target.partition(":")[2] for patch in patches)
+    return [*groups, *((name,) for name in names if not any(name in group for group in groups))]

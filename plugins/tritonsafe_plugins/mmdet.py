@@ -1,148 +1,67 @@
-"""mmdet 2, mmdet 3 and the onedl fork, which differ in where things are kept."""
-
-from __future__ import annotations
+"""mmdet 3, the onedl fork and mmdet 2, which differ in where things are kept."""
 
 from tritonsafe import Guard, Intercept, Plugin, Replace
-from tritonsafe.plugin import expect
-from tritonsafe_plugins._adapters.mmdet import dynamic_k, empty, fcos, fixed_k, masks, max_iou, run
-from tritonsafe_plugins._adapters.mmdet.assigning import Assigning
-from tritonsafe_plugins._adapters.mmdet.environment import diagnose
-from tritonsafe_plugins._families.assigner import CROWDED
-from tritonsafe_plugins._families.mask_loss.loss import TOO_LARGE
+from tritonsafe._patches.expect import expect
+from tritonsafe_plugins import MASKS, OTHER_DEVICE, adapted, later, needs
 
-_CROWDED = "the boxes x anchors matrix of a crowded image overflows memory"
-_DEVICE = "it indexes a CPU tensor with an index on the GPU"
-_EMPTY = "it fails on input with no rows"
+_V3, _V2 = "mmdet.models.task_modules.assigners", "mmdet.core.bbox.assigners"
+_NMS = "mmdet.models.layers.bbox_nms", "mmdet.core.post_processing.bbox_nms"
+_CODERS = "mmdet.models.task_modules.coders", "mmdet.core.bbox.coder"
+_DENSE, _ROI = "mmdet.models.dense_heads", "mmdet.models.roi_heads"
+_PRED = "priors=priors,predicted=bboxes,scores=scores"
+_GT, _EMPTY = "boxes=bboxes,labels=labels,masks=masks ignored=bboxes", "it fails on no rows"
 
-_HEADS = "mmdet.models.roi_heads"
-_ASSIGNERS_V3, _ASSIGNERS_V2 = "mmdet.models.task_modules.assigners", "mmdet.core.bbox.assigners"
-
-
-def _top_k(target: str, kind: type[Assigning]) -> Replace:
-    return Replace(target, CROWDED, kind.assign, under_compile="break", substitute=kind.example)
-
-
-def _moved_in_v3(assigners: str, coders: str, nms: str) -> list[Guard | Replace]:
-    bucketing = f"{coders}.bucketing_bbox_coder"
-    return [
-        _top_k(f"{assigners}.atss_assigner:ATSSAssigner.assign", fixed_k.Atss),
-        _top_k(
-            f"{assigners}.task_aligned_assigner:TaskAlignedAssigner.assign", fixed_k.TaskAligned
-        ),
-        Guard(f"{assigners}.point_assigner:PointAssigner.assign", _DEVICE, expect(uses="arange")),
-        Guard(f"{nms}:multiclass_nms", _EMPTY, expect(uses="view")),
-        Replace(f"{nms}:fast_nms", _EMPTY, empty.fast_nms, expect(params=empty.FAST_NMS)),
-        Replace(
-            f"{bucketing}:bbox2bucket", _EMPTY, empty.bbox2bucket, expect(params=empty.BBOX2BUCKET)
-        ),
-    ]
-
-
-_V3 = [
-    Replace(
-        f"{max_iou.V3}:MaxIoUAssigner.assign",
-        _CROWDED,
-        max_iou.assign_v3,
-        max_iou.CHECK_V3,
-        under_compile="break",
-        substitute=max_iou.example,
-    ),
-    _top_k(
-        f"{_ASSIGNERS_V3}.dynamic_soft_label_assigner:DynamicSoftLabelAssigner.assign",
-        dynamic_k.SoftLabel,
-    ),
-    _top_k(f"{_ASSIGNERS_V3}.sim_ota_assigner:SimOTAAssigner.assign", dynamic_k.SimOta),
-    Replace(
-        "mmdet.models.dense_heads.rtmdet_ins_head:RTMDetInsHead.loss_mask_by_feat",
-        TOO_LARGE,
-        masks.loss,
-        masks.check,
-        under_compile="break",
-        substitute=masks.example,
-    ),
-    *_moved_in_v3(
-        _ASSIGNERS_V3,
-        "mmdet.models.task_modules.coders",
-        "mmdet.models.layers.bbox_nms",
-    ),
+# fmt: off
+_ASSIGNERS = [
+    (f"{_V3}.max_iou_assigner:MaxIoUAssigner.assign", "max_iou:MaxIou", f"{_PRED} {_GT}"),
+    (f"{_V2}.max_iou_assigner:MaxIoUAssigner.assign", "max_iou:MaxIou",
+        "priors boxes ignored labels"),
+    (f"{_V3}.atss_assigner:ATSSAssigner.assign", "fixed_k:Atss", f"{_PRED} levels {_GT}"),
+    (f"{_V2}.atss_assigner:ATSSAssigner.assign", "fixed_k:Atss",
+        "priors levels boxes ignored labels scores predicted"),
+    (f"{_V3}.task_aligned_assigner:TaskAlignedAssigner.assign", "fixed_k:Tood",
+        f"{_PRED} {_GT} alpha beta"),
+    (f"{_V2}.task_aligned_assigner:TaskAlignedAssigner.assign", "fixed_k:Tood",
+        "scores predicted priors boxes ignored labels alpha beta"),
+    (f"{_V3}.sim_ota_assigner:SimOTAAssigner.assign", "dynamic_k:SimOta", f"{_PRED} {_GT}"),
+    (f"{_V2}.sim_ota_assigner:SimOTAAssigner._assign", "dynamic_k:SimOta",
+        "scores priors predicted boxes labels ignored eps"),
+    (f"{_V3}.dynamic_soft_label_assigner:DynamicSoftLabelAssigner.assign", "dynamic_k:SoftLabel",
+        f"{_PRED} {_GT}"),
+    (f"{_DENSE}.fcos_head:FCOSHead._get_targets_single", "fcos:FcosTargets",
+        "boxes=bboxes,labels=labels points ranges levels"),
+    (f"{_DENSE}.fcos_head:FCOSHead._get_target_single", "fcos:FcosTargets",
+        "boxes labels points ranges levels"),
 ]
-_V2 = [
-    Replace(
-        f"{max_iou.V2}:MaxIoUAssigner.assign",
-        _CROWDED,
-        max_iou.assign_v2,
-        max_iou.CHECK_V2,
-        under_compile="break",
-        substitute=max_iou.example,
-    ),
-    _top_k(f"{_ASSIGNERS_V2}.sim_ota_assigner:SimOTAAssigner._assign", dynamic_k.SimOta),
-    *_moved_in_v3(_ASSIGNERS_V2, "mmdet.core.bbox.coder", "mmdet.core.post_processing.bbox_nms"),
+_RESHAPES = [
+    *(f"{home}:multiclass_nms" for home in _NMS),
+    f"{_ROI}.bbox_heads.double_bbox_head:DoubleConvFCBBoxHead.forward",
+    f"{_ROI}.bbox_heads.sabl_head:SABLHead.cls_forward",
 ]
-_BOTH = [
-    *(
-        Replace(
-            f"mmdet.models.dense_heads.fcos_head:FCOSHead.{method}",
-            CROWDED,
-            fcos.targets,
-            under_compile="break",
-            substitute=fcos.example,
-        )
-        for method in ("_get_targets_single", "_get_target_single")  # mmdet 3's, and mmdet 2's
-    ),
-    Guard(
-        f"{_HEADS}.bbox_heads.double_bbox_head:DoubleConvFCBBoxHead.forward",
-        _EMPTY,
-        expect(uses="view"),
-    ),
-    Guard(f"{_HEADS}.bbox_heads.sabl_head:SABLHead.cls_forward", _EMPTY, expect(uses="view")),
-    Replace(
-        f"{_HEADS}.bbox_heads.sabl_head:SABLHead.reg_pred",
-        _EMPTY,
-        empty.reg_pred,
-        expect(params="self x offset_fcs cls_fcs", uses="view"),
-    ),
-    Replace(
-        f"{_HEADS}.point_rend_roi_head:PointRendRoIHead._get_fine_grained_point_feats",
-        _EMPTY,
-        empty.point_features,
-        expect(uses="mask_roi_extractor num_inputs point_sample cat"),
-    ),
-    Replace(
-        "mmcv.ops.point_sample:SimpleRoIAlign.forward",
-        _EMPTY,
-        empty.roi_features,
-        expect(params="self features rois", uses="output_size cat"),
-    ),
-    *(
-        Intercept(
-            f"{_HEADS}.mask_heads.mask_point_head:MaskPointHead.{method}",
-            "it gives NaN for no rows",
-            {"self.loss_point": empty.point_loss},
-        )
-        for method in ("loss_and_target", "loss")  # mmdet 3's name, and mmdet 2's
-    ),
+_NO_ROWS = [
+    *((f"{home}:fast_nms", "fast_nms") for home in _NMS),
+    *((f"{home}.bucketing_bbox_coder:bbox2bucket", "bbox2bucket") for home in _CODERS),
+    (f"{_ROI}.bbox_heads.sabl_head:SABLHead.reg_pred", "reg_pred"),
+    (f"{_ROI}.point_rend_roi_head:PointRendRoIHead._get_fine_grained_point_feats", "point_feats"),
+    ("mmcv.ops.point_sample:SimpleRoIAlign.forward", "roi_features"),
 ]
-
-_NEEDS: list[str | tuple[str | None, ...]] = [
-    "MaxIoUAssigner.assign",
-    "ATSSAssigner.assign",
-    ("DynamicSoftLabelAssigner.assign", None),
-    ("SimOTAAssigner.assign", "SimOTAAssigner._assign", None),
-    ("TaskAlignedAssigner.assign", None),
-    ("FCOSHead._get_targets_single", "FCOSHead._get_target_single"),
-    ("RTMDetInsHead.loss_mask_by_feat", None),
-    "PointAssigner.assign",
-    "multiclass_nms",
-    "fast_nms",
-    "bbox2bucket",
-    "DoubleConvFCBBoxHead.forward",
-    "SABLHead.cls_forward",
-    "SABLHead.reg_pred",
-    "PointRendRoIHead._get_fine_grained_point_feats",
-    "SimpleRoIAlign.forward",
-    ("MaskPointHead.loss_and_target", "MaskPointHead.loss"),
+_PATCHES = [
+    *(adapted(target, f"mmdet.{adapter}", arguments) for target, adapter, arguments in _ASSIGNERS),
+    adapted(f"{_DENSE}.rtmdet_ins_head:RTMDetInsHead.loss_mask_by_feat",
+        "mmdet.masks:RtmdetMaskLoss", "features weights samples truth", MASKS,
+        check=later("mmdet.masks:check")),
+    *(Guard(f"{home}.point_assigner:PointAssigner.assign", OTHER_DEVICE, expect(uses="arange"))
+        for home in (_V3, _V2)),
+    *(Guard(target, _EMPTY, expect(uses="view")) for target in _RESHAPES),
+    *(Replace(target, _EMPTY, later(f"mmdet.empty:{name}"), later("mmdet.empty:check", name))
+        for target, name in _NO_ROWS),
+    *(Intercept(f"{_ROI}.mask_heads.mask_point_head:MaskPointHead.{name}",
+        "it gives NaN for no rows", {"self.loss_point": later("mmdet.empty:point_loss")})
+        for name in ("loss_and_target", "loss")),
 ]
-
-plugin = Plugin(
-    "mmdet", [*_V3, *_V2, *_BOTH], diagnose, images=run.images, log=run.log, needs=_NEEDS
-)
+_NEEDS = needs(_PATCHES, "SimOTAAssigner.assign|SimOTAAssigner._assign|",
+    "TaskAlignedAssigner.assign|", "FCOSHead._get_targets_single|FCOSHead._get_target_single",
+    "DynamicSoftLabelAssigner.assign|", "RTMDetInsHead.loss_mask_by_feat|",
+    "MaskPointHead.loss_and_target|MaskPointHead.loss")
+plugin = Plugin("mmdet", _PATCHES, later("mmdet.environment:diagnose"),
+    images=later("mmdet.run:images"), log=later("mmdet.run:log", "mmdet"), needs=_NEEDS)

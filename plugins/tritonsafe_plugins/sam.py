@@ -1,11 +1,8 @@
 """SAM and SAM 2: run-length encoding at any size, and prompts with no boxes."""
 
-from __future__ import annotations
-
 from tritonsafe import Guard, Intercept, Plugin, Replace
-from tritonsafe.plugin import expect
-from tritonsafe_plugins._adapters import sam as prompts
-from tritonsafe_plugins._families import run_lengths as rle
+from tritonsafe._patches.expect import expect
+from tritonsafe_plugins import adapted, later
 
 _SAM_DECODER = "segment_anything.modeling.mask_decoder:MaskDecoder.predict_masks"
 _SAM2_DECODER = "sam2.modeling.sam.mask_decoder:MaskDecoder.predict_masks"
@@ -18,45 +15,26 @@ _is_sam2s_decoder = expect(
     uses="transformer view",
 )
 
-
-def _encoding(package: str) -> Replace:
-    return Replace(
-        f"{package}.utils.amg:mask_to_rle_pytorch",
-        "nonzero fails on over INT_MAX pixels, and its result is scanned again for each mask",
-        rle.encode,
-        expect(params="tensor"),
-        under_compile="break",
-        substitute=rle.Encoding,
-    )
-
+_PREDICT = "segment_anything.predictor:SamPredictor.predict"
+_takes_a_prompt = expect(
+    params="self point_coords point_labels box mask_input multimask_output return_logits"
+)
+_ONE_BOX = "it takes an array of no boxes for one box"
+_ONE_IMAGE = "it refuses one image with no prompts"
+_FLASH = "a GPU's flash attention may refuse a batch of no prompts"
+_PADDED = {"self.transformer": later("sam:accepting_no_prompts")}
+_TOO_LARGE = "nonzero fails on over INT_MAX pixels, and its result is scanned again for each mask"
 
 # The decoders are guarded, and not replaced, because the guard also watches the rest of a training
 # step, in which a loss on no masks would be NaN.
 _PATCHES = [
-    _encoding("segment_anything"),
+    adapted("segment_anything.utils.amg:mask_to_rle_pytorch", "sam:MaskEncoding", "", _TOO_LARGE),
     Guard(_SAM_DECODER, _NO_PROMPTS, expect(uses="view")),
-    Replace(
-        "segment_anything.predictor:SamPredictor.predict",
-        "it takes an array of no boxes for one box",
-        prompts.predict,
-        expect(
-            params="self point_coords point_labels box mask_input multimask_output return_logits"
-        ),
-    ),
-    _encoding("sam2"),
+    Replace(_PREDICT, _ONE_BOX, later("sam:predict"), _takes_a_prompt),
+    adapted("sam2.utils.amg:mask_to_rle_pytorch", "sam:MaskEncoding", "", _TOO_LARGE),
     Guard(_SAM2_DECODER, _NO_PROMPTS, _is_sam2s_decoder),
-    Replace(
-        _SAM2_DECODER,
-        "it refuses one image with no prompts",
-        prompts.predict_masks,
-        _is_sam2s_decoder,
-    ),
-    Intercept(
-        _SAM2_DECODER,
-        "a GPU's flash attention may refuse a batch of no prompts",
-        {"self.transformer": prompts.accepting_no_prompts},
-        _is_sam2s_decoder,
-    ),
+    Replace(_SAM2_DECODER, _ONE_IMAGE, later("sam:predict_masks"), _is_sam2s_decoder),
+    Intercept(_SAM2_DECODER, _FLASH, _PADDED, _is_sam2s_decoder),
 ]
 
 # Either project may be installed alone.

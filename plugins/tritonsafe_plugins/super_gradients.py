@@ -1,121 +1,8 @@
-"""super-gradients: a detection dataset's loader gets the `collate_fn` that the losses need.
-
-They take targets as flat rows of image, class, cx, cy, w, h. Padding crashes them, and the
-library's collate alone would leave x1 to be read as the class. The choice is made once for each
-loader, because a batch with equal box counts stacks without an error, into the wrong layout.
-"""
-
-from __future__ import annotations
-
-from typing import Any, Callable, Sequence
-
-import numpy as np
-from torch.utils.data import ConcatDataset, Subset
-from torch.utils.data.dataloader import default_collate
+"""super-gradients: the loader's `collate_fn`, and the assigner of YOLO-NAS and PP-YOLOE."""
 
 from tritonsafe import Plugin, Replace
-from tritonsafe.plugin import add_note, count_boxes, expect, explain_shapes, report_repair
-from tritonsafe_plugins._adapters.super_gradients import assigner
-from tritonsafe_plugins._families.assigner import CROWDED
-
-_FIELDS = (["image", "target"], ["image", "target", "crowd_target"])
-
-
-def _layout(target_format: Any) -> str:
-    """Formats have no equality of their own."""
-    return ", ".join(
-        type(item.format).__name__.replace("CoordinateFormat", "")
-        if hasattr(item, "format")
-        else name
-        for name, item in target_format.layout.items()
-    )
-
-
-class _DetectionCollate:
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-
-    def __call__(self, samples: Sequence[Any]) -> Any:
-        from super_gradients.training.utils import detection_utils
-
-        shapes = [tuple(sample[0].shape) for sample in samples]
-        converted = [
-            (image, *(self._converted(rows, image) for rows in targets))
-            for image, *targets in samples
-        ]
-        for sample in converted:
-            count_boxes(len(sample[1]))
-        name = "CrowdDetectionCollateFN" if len(samples[0]) == 3 else "DetectionCollateFN"
-        try:
-            from super_gradients.training.utils import collate_fn as home
-        except ImportError:  # before 3.3
-            home = detection_utils
-        try:
-            return getattr(home, name)()(converted)
-        except RuntimeError as error:
-            if len(set(shapes)) > 1:
-                add_note(
-                    error,
-                    f"among the images, {explain_shapes(shapes)} Add "
-                    "DetectionPaddedRescale(input_dim=...) to the dataset's transforms.",
-                )
-            raise
-
-    def _converted(self, rows: Any, image: Any) -> Any:
-        from super_gradients.training.datasets.data_formats import ConcatenatedTensorFormatConverter
-        from super_gradients.training.datasets.data_formats.default_formats import LABEL_CXCYWH
-        from super_gradients.training.transforms.transforms import DetectionTargetsFormatTransform
-
-        given = self.dataset.output_target_format
-        size = tuple(image.shape[:2] if image.shape[-1] <= 4 else image.shape[-2:])
-        if _layout(given) == _layout(LABEL_CXCYWH):
-            return rows
-        if not any(
-            isinstance(step, DetectionTargetsFormatTransform) for step in self.dataset.transforms
-        ):
-            # The transform that is missing, which also drops boxes a pixel wide.
-            return DetectionTargetsFormatTransform(size, given, LABEL_CXCYWH).apply_on_targets(rows)
-        convert = ConcatenatedTensorFormatConverter(given, LABEL_CXCYWH, size)
-        return np.ascontiguousarray(convert(rows), dtype=np.float32)
-
-
-def _sources(dataset: Any) -> list[Any]:
-    if isinstance(dataset, Subset):
-        return _sources(dataset.dataset)
-    if isinstance(dataset, ConcatDataset):
-        return [source for part in dataset.datasets for source in _sources(part)]
-    return [dataset]
-
-
-def _get(
-    stock: Callable[..., Any], name: Any, dataset_params: Any, params: Any, dataset: Any
-) -> Any:
-    from super_gradients.training.datasets.data_formats.formats import ConcatenatedTensorFormat
-    from super_gradients.training.datasets.detection_datasets import DetectionDataset
-
-    has_own = params is not None and "collate_fn" in params and params["collate_fn"] is not None
-    loader = stock(name, dataset_params, params, dataset)
-    if has_own or getattr(loader, "collate_fn", None) is not default_collate:
-        return loader
-    sources = _sources(loader.dataset)
-    is_known = all(
-        isinstance(source, DetectionDataset)
-        and list(source.output_fields) in _FIELDS
-        and isinstance(source.output_target_format, ConcatenatedTensorFormat)
-        and source.output_target_format.num_channels == 5
-        for source in sources
-    )
-    if is_known and getattr(loader.batch_sampler, "batch_size", 1) > 1:
-        layouts = {_layout(source.output_target_format) for source in sources}
-        if len(layouts) == 1:
-            report_repair(
-                "collate",
-                f"{type(sources[0]).__name__} has no collate_fn; its targets, ({layouts.pop()}), "
-                "are converted and batched as [N, 6]: image, class, cx, cy, w, h",
-            )
-            loader.collate_fn = _DetectionCollate(sources[0])
-    return loader
-
+from tritonsafe._patches.expect import expect
+from tritonsafe_plugins import adapted, later
 
 plugin = Plugin(
     "super-gradients",
@@ -123,16 +10,13 @@ plugin = Plugin(
         Replace(
             "super_gradients.training.dataloaders.dataloaders:get",
             "without a collate_fn, images with different numbers of boxes do not stack",
-            _get,
+            later("super_gradients.loader:get"),
             expect(params="name dataset_params dataloader_params dataset", uses="DataLoader"),
         ),
-        Replace(
+        adapted(
             "super_gradients.training.losses.ppyolo_loss:TaskAlignedAssigner.forward",
-            CROWDED,
-            assigner.assign,
-            expect(params=assigner.PARAMETERS),
-            under_compile="break",
-            substitute=assigner.example,
+            "super_gradients.assigner:YoloNasAssigner",
+            "scores predicted points levels labels boxes mask background",
         ),
     ],
 )

@@ -1,87 +1,8 @@
-"""torch: explains ragged batches in the DataLoader, and tells its workers their rank.
-
-It changes no result and repairs nothing, because only the consumer knows the right layout.
-"""
-
-from __future__ import annotations
-
-import os
-import threading
-from typing import Any, Callable, Mapping, Sequence
-
-import torch.distributed
+"""torch: explains ragged batches in the DataLoader, and tells its workers their rank."""
 
 from tritonsafe import Plugin, Replace
-from tritonsafe.plugin import add_note, expect, explain_shapes
-
-_SIGNS = ("equal size", "not resizable")
-
-
-class _State(threading.local):
-    indices: Any = None
-    is_collating = False
-
-
-_state = _State()
-
-
-def _fetch(stock: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
-    outer, _state.indices = _state.indices, indices
-    try:
-        return stock(fetcher, indices)
-    finally:
-        _state.indices = outer
-
-
-def _collate(stock: Callable[[Any], Any], batch: Any) -> Any:
-    if _state.is_collating:  # older versions call themselves for each field
-        return stock(batch)
-    _state.is_collating = True
-    try:
-        return stock(batch)
-    except RuntimeError as error:
-        if any(sign in str(error) for sign in _SIGNS) and (found := _ragged_field(batch, "sample")):
-            indices = _state.indices
-            where = ""
-            if isinstance(indices, list) and len(indices) == len(batch):
-                where = f" In order, the samples are the dataset's {indices!r:.400}."
-            add_note(
-                error,
-                f"{found}{where} If the sizes are meant to differ, give the DataLoader "
-                'collate_fn=tritonsafe.collate, which pads; tritonsafe.Collate("list"), for a '
-                'model that loops over the samples; or tritonsafe.Collate("pack").',
-            )
-        raise
-    finally:
-        _state.is_collating = False
-
-
-def _ragged_field(values: Sequence[Any], path: str) -> str | None:
-    first = values[0]
-    if all(hasattr(value, "shape") for value in values):
-        shapes = [tuple(value.shape) for value in values]
-        return f"in {path}, {explain_shapes(shapes)}" if len(set(shapes)) > 1 else None
-    keys: Any = ()
-    if all(isinstance(value, Mapping) for value in values):
-        keys = [key for key in first if all(key in value for value in values)]
-    elif all(isinstance(value, (list, tuple)) for value in values):
-        if any(len(value) != len(first) for value in values):
-            return f"in {path}, a list, {explain_shapes([(len(value),) for value in values])}"
-        keys = range(len(first))
-    found = (_ragged_field([value[key] for value in values], f"{path}[{key!r}]") for key in keys)
-    return next(filter(None, found), None)
-
-
-def _start_workers(stock: Callable[[Any], Any], loader: Any) -> Any:
-    """A spawned worker has no process group to ask, and only torchrun sets RANK."""
-    if (
-        loader.num_workers
-        and torch.distributed.is_available()
-        and torch.distributed.is_initialized()
-    ):
-        os.environ["TRITONSAFE_RANK"] = str(torch.distributed.get_rank())
-    return stock(loader)
-
+from tritonsafe._patches.expect import expect
+from tritonsafe_plugins import later
 
 plugin = Plugin(
     "torch",
@@ -89,19 +10,19 @@ plugin = Plugin(
         Replace(
             "torch.utils.data._utils.collate:default_collate",
             "the error for a ragged batch names neither the field nor the samples",
-            _collate,
+            later("torch:collate"),
             expect(params="batch"),
         ),
         Replace(
             "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch",
             "the error for a ragged batch does not name the dataset's indices",
-            _fetch,
+            later("torch:fetch"),
             expect(params="self possibly_batched_index"),
         ),
         Replace(
             "torch.utils.data.dataloader:DataLoader._get_iterator",
             "spawned workers do not know their rank, for logs and reports",
-            _start_workers,
+            later("torch:start_workers"),
             expect(params="self", uses="num_workers"),
         ),
     ],

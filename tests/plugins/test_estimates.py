@@ -10,10 +10,8 @@ import torch
 import tritonsafe
 from plugins.scenarios.estimates import BATCHES, crowded
 from support import pairs, processes
-from tritonsafe import _settings
 from tritonsafe_plugins import estimates
-from tritonsafe_plugins._families import lists
-from tritonsafe_plugins._families.grids import Grid
+from tritonsafe_plugins._families.memory import Grid
 
 FAMILIES = {
     ("ultralytics", "detect"): "ultralytics YOLO",
@@ -119,7 +117,3 @@ def test_a_grid_counts_the_pairs_that_box_pairs_lists(reach):
     grid, corners = Grid(320, (8, 16, 32)), boxes.numpy().T
     assert grid.depths(corners, reach).tolist() == point.bincount(minlength=len(points)).tolist()
     assert grid.pairs(corners, reach) == len(point)
-
-
-def test_the_sizes_from_modules_that_import_torch_are_the_same():
-    assert (_settings.Settings().scratch, lists._CACHE) == (estimates._SCRATCH, estimates._PIECE)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -49,6 +50,25 @@ def test_the_stand_in_trains_and_validates(tmp_path):
     assert repaired - {"colours"} == {"add_", "numpy.int", "clamp_", "device", "numpy.trapz"}
     assert done.returncode == 1 and "Weights only load failed" in done.stderr
     assert done.stderr.count(NOTE) == 1
+
+
+@pytest.mark.parametrize(("home", "name"), [("", "helpers"), ("vendor.yolo.", "utils")])
+def test_a_renamed_or_vendored_checkout_is_found(home, name, tmp_path):
+    folder = shutil.copytree(STAND_IN, tmp_path.joinpath(*home.split(".")), dirs_exist_ok=True)
+    (folder / "utils").rename(folder / name)
+    (folder / "train.py").rename(tmp_path / "train.py")
+    for path in tmp_path.rglob("*.py"):
+        text = path.read_text().replace("from models", f"from {home}models")
+        path.write_text(re.sub(r"(from|import) utils", rf"\1 {home}{name}", text))
+    assert "a view of a leaf Variable" in train(tmp_path, TRITONSAFE_DISABLE="yolov5")[0].stderr
+    done, repaired = train(tmp_path)
+    assert done.stdout.splitlines()[-1] == "all 0.75"
+    assert repaired >= {"add_", "numpy.int", "clamp_", "device", "numpy.trapz"}
+    if not home:
+        shown = processes.python(
+            "-m", "tritonsafe", "status", cwd=tmp_path, TRITONSAFE_DISABLE="torchvision"
+        )
+        assert "yolov5: protected" in shown.stdout
 
 
 def test_the_note_reaches_the_script_and_its_advice_works(tmp_path):

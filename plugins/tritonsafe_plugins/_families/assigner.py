@@ -1,41 +1,51 @@
-"""The `Substitute` that each top-k assigner starts from."""
+"""The `Adapter` that each top-k assigner starts from."""
 
 from __future__ import annotations
 
 import abc
-import math
-from typing import Any
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins._families.fast import FastPath
+from tritonsafe.plugin import Mismatch, count_boxes
+from tritonsafe_plugins._families.adapter import Adapter
+from tritonsafe_plugins._families.arguments import Given
+from tritonsafe_plugins._families.memory import Need
+from tritonsafe_plugins._families.scenes import Scene, scenes
 
-CROWDED = "its boxes x anchors tensors overflow memory on a crowded image, and slow each step"
-ONLY_COUNTS = "labels that failed to load go unnoticed; this only counts boxes"
 
+class Assigner(Adapter):
+    """Its methods take a `Given`."""
 
-class Assigner(FastPath):
     op = "assign"
-    #: The stock code's peak for each box and anchor, as measured for float32.
-    bytes_per_pair: float
+    need: Need
     probe_device: torch.device | str = "cpu"
 
     @abc.abstractmethod
-    def shape(self, *args: Any, **_: Any) -> tuple[int, ...]:
+    def shape(self, given: Given) -> tuple[int, ...]:
         """The numbers of boxes and anchors, after that of images if the call has several."""
 
-    def stock_bytes(self, *args: Any) -> float:
-        return math.prod(self.shape(*args)) * self.bytes_per_pair
+    def run(self, given: Given, as_called: Callable[[], Any]) -> Any:
+        count_boxes(self.box_count(given))
+        return self(given, as_called=as_called)
 
-    def describe(self, *args: Any) -> str:
-        *images, boxes, anchors = self.shape(*args)
+    def stock_bytes(self, given: Given) -> float:
+        return self.need.stock(*self.shape(given))
+
+    def describe(self, given: Given) -> str:
+        *images, boxes, anchors = self.shape(given)
         batch = "".join(f"{count:,} image{'s' * (count != 1)} x " for count in images)
         return f"{batch}{boxes:,} boxes x {anchors:,} anchors"
 
-    def box_count(self, *args: Any) -> int:
-        return self.shape(*args)[-2]
+    def box_count(self, given: Given) -> int:
+        return self.shape(given)[-2]
+
+    def probes(self) -> Iterator[tuple[Given]]:
+        return ((self.probe(scene),) for scene in scenes(self.probe_device))
+
+    def probe(self, scene: Scene) -> Given:
+        return Given(**scene._asdict())
 
 
 def require_float32(**tensors: Any) -> None:
@@ -48,17 +58,3 @@ def refuse_float64(*values: Any) -> None:
     """The ops on pairs rank float32, to which only narrower types can be widened."""
     if any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in values):
         raise Mismatch("some of the input or of the costs is float64")
-
-
-def names_in(function: Any) -> tuple[str, ...]:
-    """The attributes and globals that a function mentions, which tell its releases apart."""
-    return tuple(getattr(getattr(function, "__code__", None), "co_names", ()))
-
-
-def class_of(method: Any) -> Any:
-    return method.__globals__[method.__qualname__.partition(".")[0]]
-
-
-def parameters_of(method: Any) -> tuple[str, ...]:
-    """Those after `self`. It is quicker than `inspect`, for a call that may be small."""
-    return tuple(method.__code__.co_varnames[1 : method.__code__.co_argcount])

@@ -10,9 +10,7 @@ from torch import Tensor
 import tritonsafe
 from tritonsafe._dispatch import headroom
 from tritonsafe.plugin import Mismatch
-
-#: On a CPU, temporary tensors of more bytes than this fall out of cache.
-_CACHE = 2**24
+from tritonsafe_plugins._families.memory import PIECE
 
 #: The most that a listed pair takes, with all that is computed for it.
 _BYTES_LISTED = 128
@@ -59,7 +57,7 @@ def where_true(mask: Tensor, is_odd: Tensor) -> Tensor:
 
 
 def piece_size(like: Tensor, scratch: int, bytes_each: int) -> int:
-    return max(1, (min(scratch, _CACHE) if like.device.type == "cpu" else scratch) // bytes_each)
+    return max(1, (min(scratch, PIECE) if like.device.type == "cpu" else scratch) // bytes_each)
 
 
 def in_pieces(

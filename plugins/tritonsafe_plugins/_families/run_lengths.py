@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List
 
 import numpy as np
 import torch
 from torch import Tensor
 
+import tritonsafe
 from tritonsafe._dispatch.limits import GPU_SEARCH_HAS_LIMIT, INT_MAX
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins._families.fast import FastPath
+from tritonsafe_plugins._families.adapter import Adapter
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Encoded = List[Dict[str, Any]]
-
-#: Every commit of SAM and of SAM 2.
-_KNOWN = {"mask_to_rle_pytorch": "5d4c5cf50a"}
 
 _DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -36,24 +34,11 @@ _MOST_TO_SORT = 1 / 50
 _SAMPLED_ROW = 31
 
 
-def encode(stock: Callable[[Tensor], Encoded], masks: Any) -> Any:
-    if not isinstance(masks, Tensor) or masks.dim() != 3:
-        return stock(masks)
-    return Encoding(stock)(masks)
-
-
-class Encoding(FastPath):
+class Encoding(Adapter):
     op = "mask_to_rle"
-    known = _KNOWN
 
-    def __init__(self, installed: Callable[[Tensor], Encoded]) -> None:
-        self.installed = installed
-
-    def code(self) -> dict[str, Any]:
-        return {"mask_to_rle_pytorch": self.installed}
-
-    def stock(self, masks: Tensor) -> Encoded:
-        return self.installed(masks)
+    def stock(self, masks: Tensor) -> Any:
+        return self.method(masks)
 
     def stock_bytes(self, masks: Tensor) -> float:
         """A transposed copy and its differences. Their search is what has a limit."""
@@ -115,9 +100,7 @@ def _positions(flags: Tensor) -> NDArray[Any]:
     """Where `flags` is set, counted in order of mask, column and row."""
     by_column = flags.transpose(1, 2)
     if flags.device.type != "cpu":
-        from tritonsafe import nonzero  # loading a plugin should not load an op
-
-        return nonzero(by_column.flatten())[:, 0].cpu().numpy()
+        return tritonsafe.nonzero(by_column.flatten())[:, 0].cpu().numpy()
     sample = flags.numpy()[:, ::_SAMPLED_ROW]
     if not flags.is_contiguous() or np.count_nonzero(sample) > _MOST_TO_SORT * sample.size:
         return np.flatnonzero(by_column.flatten().numpy())

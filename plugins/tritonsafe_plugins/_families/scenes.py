@@ -7,8 +7,6 @@ from typing import Iterator, NamedTuple, Union
 import torch
 from torch import Tensor
 
-from tritonsafe_plugins._families.matching.probes import scrambled
-
 Device = Union[torch.device, str]
 
 SIDE, STRIDES, CLASSES = 256, (8, 16, 32), 3
@@ -30,6 +28,12 @@ class Scene(NamedTuple):
         """Anchors around the points, `size` strides wide."""
         half = self.strides[:, None] * size / 2
         return torch.cat([self.points - half, self.points + half], 1)
+
+
+def scrambled(*shape: int, seed: int) -> Tensor:
+    """In [0, 1), without torch's random state."""
+    count = torch.arange(seed, seed + torch.Size(shape).numel(), device="cpu")
+    return ((count * count % 65521 * 40503 % 65537).float() / 65537).view(shape)
 
 
 def _boxes(seed: int) -> Tensor:
@@ -65,25 +69,6 @@ def scenes(device: Device) -> Iterator[Scene]:
         elif kind == "poor":
             scene = scene._replace(predicted=scene.squares(1.5) + noise * strides[:, None])
         yield Scene._make(x.to(device) for x in scene)
-
-
-def padded_batch(classes: int, device: Device) -> tuple[Tensor, ...]:
-    """Scores, predicted boxes, points, labels, boxes and their mask. The last image is empty."""
-    every = list(scenes(device))
-    every.append(every[1]._replace(boxes=every[1].boxes[:0], labels=every[1].labels[:0]))
-
-    def padded(tensors: list[Tensor]) -> Tensor:
-        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True)
-
-    columns = [column % CLASSES for column in range(classes)]
-    return (
-        torch.stack([x.scores[:, columns] for x in every]),
-        torch.stack([x.predicted for x in every]),
-        every[0].points,
-        padded([x.labels[:, None] % classes for x in every]),
-        padded([x.boxes for x in every]),
-        padded([torch.ones_like(x.boxes[:, :1]) for x in every]),
-    )
 
 
 def rotated(corners: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ def case_ultralytics():
     settings.update(OFFLINE, epochs=3, imgsz=SIDE, batch=2, nbs=2, mosaic=0, scale=0, translate=0)
     settings.update(device=0 if torch.cuda.is_available() else "cpu", project=Path.cwd() / "runs")
     with _spoiled(
-        "tritonsafe_plugins._adapters.ultralytics.assigner._TaskAligned", lambda x: x[2].mul_(2)
+        "tritonsafe_plugins._adapters.ultralytics.assigner.YoloAssigner", lambda x: x[2].mul_(2)
     ):
         yolo_train(settings)
     saved = torch.load("runs/train/weights/last.pt", "cpu", weights_only=False)

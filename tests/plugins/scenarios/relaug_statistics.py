@@ -70,7 +70,8 @@ def case_matching():
 
 def case_matching_as_known():
     """The stand-in is no released version, so the plugin is told to take it for one."""
-    plugin = sys.modules.get("tritonsafe_plugins.maskrcnn_benchmark")
-    known = plugin._KNOWN if plugin else {}
-    with mock.patch.dict(known, dict.fromkeys(known)):
+    if "tritonsafe_plugins._families.adapter" not in sys.modules:
+        return case_matching()
+    anything = dict.fromkeys(["target", "__call__", "set_low_quality_matches_", "area", "convert"])
+    with mock.patch("tritonsafe_plugins._families.adapter.known", lambda *_: anything):
         return case_matching()

@@ -14,6 +14,7 @@ from plugins.scenarios.sam_encoding import discs
 from support import mutation, pretend_gpu
 from tritonsafe._dispatch import host_memory
 from tritonsafe._reporting import log
+from tritonsafe_plugins._adapters.sam import MaskEncoding
 from tritonsafe_plugins._families import run_lengths as rle
 
 
@@ -24,7 +25,7 @@ def case_mutants():
     counts, folder, room = collections.Counter(), tempfile.mkdtemp(dir="."), masks.numel()
 
     def patched():
-        return outcome(lambda: rle.encode(amg.mask_to_rle_pytorch, masks))
+        return outcome(lambda: MaskEncoding.call("", amg.mask_to_rle_pytorch, masks))
 
     sources = list(mutation.forks(amg.mask_to_rle_pytorch))
     with mock.patch.object(rle.Encoding, "scratch", room // 2), log.muted():

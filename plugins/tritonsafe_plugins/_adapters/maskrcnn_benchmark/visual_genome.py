@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import ast
-import inspect
-import textwrap
 from typing import Any
 
 import numpy as np
 
 from tritonsafe.plugin import expect, report_repair
-from tritonsafe_kernels.errors import reraise_interruption
+from tritonsafe_plugins._adapters import checks
 
 _is_relaugs = expect(
     params="self must_overlap",
@@ -23,16 +21,9 @@ _is_relaugs = expect(
 def has_the_fault(function: Any) -> str | None:
     if reason := _is_relaugs(function):
         return reason
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError, UnicodeDecodeError) as error:
-        reraise_interruption(error)
-        return "it has no source"
-    for node in ast.walk(tree):
+    for node in ast.walk(checks.definition(function)):
         if isinstance(node, ast.Assign) and isinstance(node.value, ast.Subscript):
-            source, *targets = (
-                getattr(name, "id", "") for name in (node.value.value, *node.targets)
-            )
+            source, *targets = (getattr(x, "id", "") for x in (node.value.value, *node.targets))
             if source == "gt_classes" and source in targets:
                 return None
     return "it has been mended"

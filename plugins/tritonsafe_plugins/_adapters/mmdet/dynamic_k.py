@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins._adapters.mmdet.assigning import UPRIGHT_IOU, Assigning, Image
+from tritonsafe_plugins._adapters.mmdet.assigner import MmdetAssigner
 from tritonsafe_plugins._families import lists
-from tritonsafe_plugins._families import scenes as probes
-from tritonsafe_plugins._families import stock_memory as _stock_memory
-from tritonsafe_plugins._families.assigner import names_in
+from tritonsafe_plugins._families.adapter import RuleSet
+from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.dynamic_k import algorithm as dynamic_k
+from tritonsafe_plugins._families.dynamic_k import memory
 from tritonsafe_plugins._families.dynamic_k.algorithm import (
     cross_entropy,
     floor_of,
@@ -23,61 +23,54 @@ from tritonsafe_plugins._families.dynamic_k.algorithm import (
     sum_of_classes,
 )
 from tritonsafe_plugins._families.rounding import Matrix, vectorised
-
-_SOFT_LABEL = {
-    **UPRIGHT_IOU,
-    "assign": "a218999e9b",
-    "dynamic_k_matching": "bf5aca6892",
-    "center_of_mass": "2e0db0fb23",
-    **dict.fromkeys(["EPS", "INF"]),  # ours reads them
-}
-_SIM_OTA = {
-    **UPRIGHT_IOU,
-    "assign": "353aa72772 b88a884d18 5c15391ddb ede789abae 6c81d0e02e",
-    "get_in_gt_and_in_center_info": "a93d17eee4",
-    "dynamic_k_matching": "50086454cd 8e84230b32",
-    **dict.fromkeys(["EPS", "INF"]),
-}
+from tritonsafe_plugins._families.scenes import Scene
 
 
-class _Costs(dynamic_k.Costs):
+class _MmdetCosts(dynamic_k.Costs):
     """`image` holds only the candidates."""
 
-    def __init__(self, substitute: Assigning, image: Image) -> None:
-        self.substitute, self.assigner, self.image = substitute, substitute.assigner, image
+    def __init__(self, adapter: MmdetAssigner, image: Given) -> None:
+        self.adapter, self.assigner, self.image = adapter, adapter.owner, image
         self.boxes, self.labels = image.boxes, image.labels
         self.is_odd = lists.is_out_of_range(image.boxes) | lists.is_out_of_range(image.predicted)
 
     def iou(self, box: Tensor, anchor: Tensor) -> Tensor:
-        return self.substitute.iou(self.image.predicted, self.image.boxes, anchor, box)
+        return self.adapter.iou(self.image.predicted, self.image.boxes, anchor, box)
 
 
-class _DynamicK(Assigning):
-    need: _stock_memory.Need
-
-    @abc.abstractmethod
-    def candidates(self, image: Image) -> Tensor: ...
+class _DynamicK(MmdetAssigner):
+    helpers, unread = "get_in_gt_and_in_center_info dynamic_k_matching", "EPS INF"
+    attributes = "topk candidate_topk center_radius soft_center_radius iou_weight cls_weight"
 
     @abc.abstractmethod
-    def owners(self, image: Image) -> Tensor:
+    def candidates(self, image: Given) -> Tensor: ...
+
+    @abc.abstractmethod
+    def owners(self, image: Given) -> Tensor:
         """Each candidate's box, or -1."""
 
-    def stock_bytes(self, image: Image, like: Tensor) -> float:
-        each = self.need.with_classes(image.scores.shape[-1], self.share_of_candidates(image))
-        return float(len(image.boxes) * len(image.priors) * each)
+    def stock_bytes(self, image: Given) -> float:
+        classes, share = image.scores.shape[-1], self.share_of_candidates(image)
+        return self.need.stock(len(image.boxes), len(image.priors), classes, share)
 
-    def share_of_candidates(self, image: Image) -> float:
+    def probe(self, scene: Scene) -> Given:
+        priors = torch.cat([scene.points, scene.strides[:, None].expand(-1, 2)], 1)
+        return super().probe(scene).but(priors=priors)
+
+    def share_of_candidates(self, image: Given) -> float:
         """At most."""
         return 1
 
-    def is_exact(self, image: Image, _: Tensor) -> bool:
+    def is_exact(self, image: Given) -> bool:
         return dynamic_k.adds_as_stock_does(image.scores)
 
     def constant(self, name: str) -> float:
-        return float(self.method.__globals__[name])
+        """The module's own, if it has one of that name."""
+        usual = {"EPS": 1e-7, "INF": 1e5 if "penalty_1e5" in self.traits else 1e8}
+        return float(self.method.__globals__.get(name, usual[name]))
 
-    def ours(self, original: Image, _: Tensor) -> Any:
-        image = original._replace(boxes=getattr(original.boxes, "tensor", original.boxes))
+    def ours(self, original: Given) -> Any:
+        image = original.but(boxes=getattr(original.boxes, "tensor", original.boxes))
         self.require_plain(image)
         with torch.no_grad():
             near = self.candidates(original)
@@ -85,16 +78,16 @@ class _DynamicK(Assigning):
                 raise Mismatch("no prior is near any box")
             names = "priors", "predicted", "scores"
             own = {name: getattr(image, name).index_select(0, near) for name in names}
-            owners = self.owners(image._replace(**own))
+            owners = self.owners(image.but(**own))
         box = near.new_full((len(image.priors),), -1).index_copy_(0, near, owners)
         overlaps = self.iou(image.predicted, image.boxes, lists.numbered(len(box), box), box.relu())
         return self.result(image, box, overlaps.masked_fill(box < 0, -self.constant("INF")))
 
 
-class _SoftCosts(_Costs):
-    def __init__(self, substitute: _DynamicK, image: Image, centres: Tensor) -> None:
-        super().__init__(substitute, image)
-        self.centres, self.eps = centres, substitute.constant("EPS")
+class _SoftCosts(_MmdetCosts):
+    def __init__(self, adapter: _DynamicK, image: Given, centres: Tensor) -> None:
+        super().__init__(adapter, image)
+        self.centres, self.eps = centres, adapter.constant("EPS")
         (count, classes), boxes = image.scores.shape, len(image.boxes)
         self.pair_matrix, self.class_matrix = Matrix(count, boxes), Matrix(count, boxes, classes)
         self.chances = vectorised(torch.sigmoid, image.scores)
@@ -140,14 +133,12 @@ def _focal(logits: Tensor, chances: Tensor, targets: Tensor) -> Tensor:
 
 
 class SoftLabel(_DynamicK):
-    known = _SOFT_LABEL
-    helpers = ("dynamic_k_matching",)
-    need = _stock_memory.RTMDET
+    table, need = "mmdet:soft_label", memory.RTMDET
 
-    def probe_images(self, scene: probes.Scene) -> Iterator[Image]:
-        yield from super().probe_images(scene._replace(scores=scene.scores.logit()))
+    def probe(self, scene: Scene) -> Given:
+        return super().probe(scene._replace(scores=scene.scores.logit()))
 
-    def share_of_candidates(self, image: Image) -> float:
+    def share_of_candidates(self, image: Given) -> float:
         """A box holds no more than its share of a grid, if it is grown by the largest stride."""
         boxes = getattr(image.boxes, "tensor", image.boxes)
         if boxes.device.type != "cpu" or boxes.shape[1:] != (4,) or not image.priors.numel():
@@ -156,7 +147,7 @@ class SoftLabel(_DynamicK):
         grown = (boxes[:, 2:] - boxes[:, :2]).float().abs() + stride
         return min(1, grown.prod(1).sum().item() / max(1, width * height))
 
-    def candidates(self, image: Image) -> Tensor:
+    def candidates(self, image: Given) -> Tensor:
         points, boxes = image.priors[:, :2], getattr(image.boxes, "tensor", image.boxes)
 
         def is_inside(box: Tensor, anchor: Tensor) -> Any:
@@ -169,13 +160,13 @@ class SoftLabel(_DynamicK):
         reach = lists.around(points, points.new_ones(()))  # a box object includes its edges
         return dynamic_k.candidates(boxes, reach, is_inside, self.scratch)
 
-    def owners(self, image: Image) -> Tensor:
-        if self.assigner.iou_weight < 0:
+    def owners(self, image: Given) -> Tensor:
+        if self.owner.iou_weight < 0:
             raise Mismatch("iou_weight is negative")
         costs = _SoftCosts(self, image, self._centres(image))
-        return dynamic_k.match(costs, self.assigner.topk, self.scratch)
+        return dynamic_k.match(costs, self.owner.topk, self.scratch)
 
-    def _centres(self, image: Image) -> Any:
+    def _centres(self, image: Given) -> Any:
         if image.masks is None:
             return (image.boxes[:, :2] + image.boxes[:, 2:]) / 2
         centre_of_mass, masks = self.method.__globals__["center_of_mass"], image.masks
@@ -186,7 +177,7 @@ class SoftLabel(_DynamicK):
 
 
 def _is_in_box_and_at_centre(
-    image: Image, radius: float, box: Tensor, anchor: Tensor
+    image: Given, radius: float, box: Tensor, anchor: Tensor
 ) -> tuple[Tensor, Tensor]:
     points, strides = image.priors.index_select(0, anchor).split(2, 1)
     low, high = image.boxes.index_select(0, box).split(2, 1)
@@ -194,14 +185,14 @@ def _is_in_box_and_at_centre(
     return is_within(points, low, high), is_within(points, centre - reach, centre + reach)
 
 
-class _OtaCosts(_Costs):
-    def __init__(self, substitute: SimOta, image: Image) -> None:
-        super().__init__(substitute, image)
-        self.penalty = substitute.constant("INF")
-        self.eps = (
-            image.options.get("eps", 1e-7) if substitute.is_v2 else substitute.constant("EPS")
-        )
-        self.chances = image.scores.float().sqrt() if substitute.is_v2 else image.scores.float()
+class _OtaCosts(_MmdetCosts):
+    def __init__(self, adapter: SimOta, image: Given) -> None:
+        super().__init__(adapter, image)
+        self.penalty = adapter.constant("INF")
+        self.eps = adapter.constant("EPS") if image.eps is None else image.eps
+        self.chances = image.scores.float()
+        if "takes_root_of_scores" in adapter.traits:
+            self.chances = self.chances.sqrt()
         self.absent = cross_entropy(self.chances, 0)
         self.reach = lists.enclosing(image.predicted.float(), image.priors[:, :2].float())
         self.floor = floor_of(self._iou_cost(image.boxes.new_zeros(())), self.penalty)
@@ -220,26 +211,19 @@ class _OtaCosts(_Costs):
 
 
 class SimOta(_DynamicK):
-    known = _SIM_OTA
-    helpers = ("get_in_gt_and_in_center_info", "dynamic_k_matching")
-    need = _stock_memory.SIM_OTA
+    table, need = "mmdet:sim_ota", memory.SIM_OTA
 
-    def is_exact(self, image: Image, like: Tensor) -> bool:
-        return super().is_exact(image, like) and dynamic_k.has_float32_penalties()
+    def rule_sets(self) -> list[RuleSet]:
+        root = "takes_root_of_scores"
+        return [{"target": x} for x in ("penalty_1e5", f"penalty_1e5 {root}", root, "")]
 
-    @property
-    def is_v2(self) -> bool:
-        return "INF" not in names_in(self.method)
+    def is_exact(self, image: Given) -> bool:
+        return super().is_exact(image) and dynamic_k.has_float32_penalties()
 
-    def constant(self, name: str) -> float:
-        if self.is_v2:  # it is a local there
-            return 1e8 if 1e8 in self.method.__code__.co_consts else 1e5
-        return super().constant(name)
-
-    def candidates(self, image: Image) -> Tensor:
+    def candidates(self, image: Given) -> Tensor:
         if not isinstance(image.boxes, Tensor):
             raise Mismatch("the boxes are not a tensor")
-        radius = self.assigner.center_radius
+        radius = self.owner.center_radius
 
         def is_near(box: Tensor, anchor: Tensor) -> Tensor:
             return torch.logical_or(*_is_in_box_and_at_centre(image, radius, box, anchor))
@@ -248,7 +232,7 @@ class SimOta(_DynamicK):
         upright = lists.enclosing(image.boxes, image.boxes.roll(2, 1))
         return dynamic_k.candidates(upright, reach, is_near, self.scratch)
 
-    def owners(self, image: Image) -> Tensor:
-        if min(self.assigner.iou_weight, self.assigner.cls_weight) < 0:
+    def owners(self, image: Given) -> Tensor:
+        if min(self.owner.iou_weight, self.owner.cls_weight) < 0:
             raise Mismatch("a weight is negative")
-        return dynamic_k.match(_OtaCosts(self, image), self.assigner.candidate_topk, self.scratch)
+        return dynamic_k.match(_OtaCosts(self, image), self.owner.candidate_topk, self.scratch)

@@ -7,14 +7,26 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from tritonsafe.plugin import report_repair
+from tritonsafe.plugin import expect, report_repair
 
 Stock = Callable[..., Any]
 
-FAST_NMS = "multi_bboxes multi_scores multi_coeffs score_thr iou_thr top_k max_num"
-BBOX2BUCKET = (
-    "proposals gt num_buckets scale_factor offset_topk offset_upperbound cls_ignore_neighbor"
-)
+_CHECKS = {
+    "fast_nms": expect(
+        params="multi_bboxes multi_scores multi_coeffs score_thr iou_thr top_k max_num"
+    ),
+    "bbox2bucket": expect(
+        params="proposals gt num_buckets scale_factor offset_topk offset_upperbound "
+        "cls_ignore_neighbor"
+    ),
+    "reg_pred": expect(params="self x offset_fcs cls_fcs", uses="view"),
+    "point_feats": expect(uses="mask_roi_extractor num_inputs point_sample cat"),
+    "roi_features": expect(params="self features rois", uses="output_size cat"),
+}
+
+
+def check(repair: str, function: Stock) -> str | None:
+    return _CHECKS[repair](function)
 
 
 def _on_one_row(call: Stock, tensors: Sequence[Tensor]) -> Any:
@@ -40,7 +52,7 @@ def reg_pred(stock: Stock, head: Any, x: Tensor, *layers: Any) -> Any:
     return _on_one_row(lambda rows: stock(head, rows, *layers), [x])
 
 
-def point_features(
+def point_feats(
     stock: Stock, head: Any, levels: Any, rois: Tensor, points: Tensor, *rest: Any
 ) -> Any:
     """PointRend's `(rois, channels, points)` features, which it joins from a list of none."""

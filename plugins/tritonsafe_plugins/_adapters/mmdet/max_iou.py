@@ -3,109 +3,61 @@
 from __future__ import annotations
 
 import copy
-from functools import partial
-from types import SimpleNamespace
 from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
 
 import tritonsafe
-from tritonsafe.plugin import Mismatch, count_boxes, expect
-from tritonsafe_plugins._adapters.mmdet.assigning import UPRIGHT_IOU
-from tritonsafe_plugins._families.assigner import class_of, parameters_of
-from tritonsafe_plugins._families.matching import algorithm as _matching
-from tritonsafe_plugins._families.matching import probes as _probes
-
-V3 = "mmdet.models.task_modules.assigners.max_iou_assigner"
-V2 = "mmdet.core.bbox.assigners.max_iou_assigner"
-
-CHECK_V3 = expect(params="self pred_instances gt_instances gt_instances_ignore kwargs")
-CHECK_V2 = expect(params="self bboxes gt_bboxes gt_bboxes_ignore gt_labels")
-
-#: mmdet 2.11 to 3.3, onedl-mmdetection 3.5, and mmrotate 0.2 and 0.3.
-_KNOWN = {
-    "assign": "48b66f120c 6e13221b94 afb18db3f8",
-    "assign_wrt_overlaps": "8aaac9fa4d 5b248a36dc",
-    **UPRIGHT_IOU,
-    "iou_calculator": UPRIGHT_IOU["iou_calculator"] + " 1fe19788de",
-    "rbbox_overlaps": "0e1ac3b8e9",
-    "perm_repeat_bboxes": None,  # ours calls it too
-    "box_iou_rotated": None,
-}
+from tritonsafe.plugin import Mismatch, count_boxes
+from tritonsafe_plugins._families.adapter import Adapter
+from tritonsafe_plugins._families.arguments import Given
+from tritonsafe_plugins._families.matching import probes
+from tritonsafe_plugins._families.matching.algorithm import Matching
 
 
-def _call_v3(stock: Any, assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
-    ignored = None if regions is None else SimpleNamespace(bboxes=regions)
-    gt = SimpleNamespace(bboxes=boxes, labels=labels)
-    return stock(assigner, SimpleNamespace(priors=anchors), gt, ignored)
-
-
-def _call_v2(stock: Any, assigner: Any, boxes: Any, anchors: Any, labels: Any, regions: Any) -> Any:
-    return stock(assigner, anchors, boxes, regions, labels)
-
-
-def assign_v3(stock: Any, assigner: Any, pred: Any, gt: Any, ignored: Any, **kwargs: Any) -> Any:
-    as_called = partial(stock, assigner, pred, gt, ignored, **kwargs)
-    regions = getattr(ignored, "bboxes", None)
-    return _Assigning(stock, _call_v3, assigner).assign(
-        gt.bboxes, pred.priors, gt.labels, regions, as_called
-    )
-
-
-def assign_v2(
-    stock: Any, assigner: Any, anchors: Any, boxes: Any, regions: Any, labels: Any
-) -> Any:
-    as_called = partial(stock, assigner, anchors, boxes, regions, labels)
-    return _Assigning(stock, _call_v2, assigner).assign(boxes, anchors, labels, regions, as_called)
-
-
-def example(stock: Any) -> _Assigning:
-    call = _call_v3 if "pred_instances" in parameters_of(stock) else _call_v2
-    return _Assigning(stock, call, class_of(stock)(0.7, 0.3, 0.3))
-
-
-class _Assigning(_matching.Matching):
+class MaxIou(Matching):
     """The arguments are boxes, anchors, the boxes' labels, and the regions to ignore."""
 
-    known = _KNOWN
+    table, helpers = "mmdet:max_iou", "assign_wrt_overlaps"
+    unread = "perm_repeat_bboxes box_iou_rotated"
 
-    def __init__(self, method: Any, call: Callable[..., Any], assigner: Any) -> None:
-        """`call` calls the stock `method` with an assigner and those arguments."""
-        super().__init__(assigner.iou_calculator, assigner)
-        self.method, self.call = method, partial(call, method)
+    def __init__(self, method: Any, assigner: Any, row: str) -> None:
+        super().__init__(method, assigner, row)
+        self.iou = assigner.iou_calculator
         self.columns = 5 if type(self.iou).__name__ == "RBboxOverlaps2D" else 4
         self.is_plain = self.columns == 4 and getattr(self.iou, "dtype", None) != "fp16"
         self.perturbation = getattr(assigner, "perm_repeat_gt_cfg", None)
 
-    def assign(self, boxes: Any, anchors: Any, labels: Any, regions: Any, as_called: Any) -> Any:
-        count_boxes(len(boxes))
-        if self.perturbation is not None and not isinstance(boxes, Tensor):
+    @staticmethod
+    def usual_owner(kind: Any) -> Any:
+        return kind(0.7, 0.3, 0.3)
+
+    def run(self, given: Given, as_called: Callable[[], Any]) -> Any:
+        count_boxes(len(given.boxes))
+        if self.perturbation is not None and not isinstance(given.boxes, Tensor):
             return as_called()
-        boxes, anchors, regions = (getattr(x, "tensor", x) for x in (boxes, anchors, regions))
-        if regions is None or not (self.matcher.ignore_iof_thr > 0 and regions.numel()):
+        all_boxes = given.boxes, given.priors, given.ignored
+        boxes, anchors, regions = (getattr(x, "tensor", x) for x in all_boxes)
+        if regions is None or not (self.owner.ignore_iof_thr > 0 and regions.numel()):
             regions = None
-        return self(boxes, anchors, labels, regions, as_called=as_called)
+        return self(boxes, anchors, given.labels, regions, as_called=as_called)
 
     def code(self) -> dict[str, Any]:
-        return {
-            "assign": self.method,
-            "assign_wrt_overlaps": self.matcher.assign_wrt_overlaps,
-            "iou_calculator": type(self.iou).__call__,
-        }
+        return {**super().code(), "iou_calculator": type(self.iou).__call__}
 
     def settings(self) -> tuple[Any, ...]:
         return (*super().settings(), self.is_plain, self.perturbation is None)
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
         # One region covers an anchor by exactly the threshold, and an anchor covers another so.
-        wide, narrow = _probes.on_thresholds([self.matcher.ignore_iof_thr], pad=0, top=200)
-        regions = _probes.with_columns(torch.cat([wide[1:], narrow[:1]]), self.columns)
-        covered = _probes.with_columns(torch.cat([wide[:1], narrow[4:]]), self.columns)
+        wide, narrow = probes.on_thresholds([self.owner.ignore_iof_thr], pad=0, top=200)
+        regions = probes.with_columns(torch.cat([wide[1:], narrow[:1]]), self.columns)
+        covered = probes.with_columns(torch.cat([wide[:1], narrow[4:]]), self.columns)
         for boxes, anchors in super().probes():
             labels = torch.arange(len(boxes), device="cpu") * 2
             yield boxes, anchors, labels, None
-            if self.matcher.ignore_iof_thr > 0 and self.matcher.min_pos_iou >= 0:
+            if self.owner.ignore_iof_thr > 0 and self.owner.min_pos_iou >= 0:
                 yield (
                     boxes,
                     torch.cat([anchors, covered]),
@@ -113,15 +65,16 @@ class _Assigning(_matching.Matching):
                     torch.cat([anchors[[60, 120]], regions]),
                 )
 
-    def stock(self, *args: Any) -> Any:
-        return self.call(self.matcher, *args)
+    def stock(self, boxes: Tensor, anchors: Tensor, *rest: Any, owner: Any = None) -> Any:
+        given = Given(boxes=boxes, priors=anchors, labels=rest[0], ignored=rest[1], owner=owner)
+        return Adapter.stock(self, given)
 
     def overlaps(self, boxes: Tensor, anchors: Tensor, *rest: Any) -> Any:
         matrix, (_, regions) = self.iou(boxes, anchors), rest
         if regions is None:
             return matrix
         return matrix.masked_fill(
-            self._iof(regions, anchors).amax(0) > self.matcher.ignore_iof_thr, -1
+            self._iof(regions, anchors).amax(0) > self.owner.ignore_iof_thr, -1
         )
 
     def comparable(self, result: Any) -> Any:
@@ -139,7 +92,7 @@ class _Assigning(_matching.Matching):
         device, perturbs = anchors.device, self.perturbation is not None
         # gpu_assign_thr only saves memory, and plain float32 has the same bits on either device.
         is_portable = self.is_plain and boxes.dtype == anchors.dtype == torch.float32
-        if 0 < self.matcher.gpu_assign_thr < len(boxes) and (perturbs or not is_portable):
+        if 0 < self.owner.gpu_assign_thr < len(boxes) and (perturbs or not is_portable):
             boxes, anchors = boxes.cpu(), anchors.cpu()
         labels, regions = (x if x is None else x.to(anchors.device) for x in (labels, regions))
         if perturbs:
@@ -149,9 +102,12 @@ class _Assigning(_matching.Matching):
 
         indices, overlaps = self._match(boxes, anchors, regions)
         if torch.is_grad_enabled() and (boxes.requires_grad or anchors.requires_grad):
-            unperturbed = copy.copy(self.matcher)
+            unperturbed = copy.copy(self.owner)
             unperturbed.perm_repeat_gt_cfg = None
-            stock = partial(self.call, unperturbed, labels=labels, regions=regions)
+
+            def stock(*inputs: Any) -> Any:
+                return self.stock(inputs[0], inputs[1], labels, regions, owner=unperturbed)
+
             overlaps = _StockGradient.apply(overlaps, stock, boxes, anchors)
         if labels is not None:
             labels = torch.cat([labels.new_full((2,), -1), labels]).index_select(0, indices + 1)
@@ -164,12 +120,12 @@ class _Assigning(_matching.Matching):
             raise Mismatch(f"the boxes do not have {self.columns} columns")
         if labels is not None and (labels.dtype, labels.shape) != (torch.int64, boxes.shape[:1]):
             raise Mismatch("the labels are not one int64 for each box")
-        if regions is not None and self.matcher.min_pos_iou < 0:
+        if regions is not None and self.owner.min_pos_iou < 0:
             raise Mismatch("min_pos_iou is negative, so ignored anchors can be matched")
 
     @torch.no_grad()
     def _match(self, boxes: Tensor, anchors: Tensor, regions: Any) -> tuple[Tensor, Tensor]:
-        assigner, anchors, ignored = self.matcher, anchors[:, : self.columns], None
+        assigner, anchors, ignored = self.owner, anchors[:, : self.columns], None
         if regions is not None:
             ignored = tritonsafe.match_boxes(
                 regions[:, : self.columns],
@@ -193,7 +149,7 @@ class _Assigning(_matching.Matching):
 
     def _bands(self) -> dict[str, Any]:
         """Only a float or a tuple makes negatives, and being positive comes first."""
-        positive, negative = self.matcher.pos_iou_thr, self.matcher.neg_iou_thr
+        positive, negative = self.owner.pos_iou_thr, self.owner.neg_iou_thr
         low, high = (0.0, negative) if isinstance(negative, float) else (positive, positive)
         if isinstance(negative, tuple):
             low, high = negative
@@ -202,7 +158,7 @@ class _Assigning(_matching.Matching):
         return {"thresholds": cuts, "labels": [-1, *labels]}
 
     def _iof(self, regions: Tensor, anchors: Tensor) -> Any:
-        if self.matcher.ignore_wrt_candidates:
+        if self.owner.ignore_wrt_candidates:
             return self.iou(anchors, regions, mode="iof").t()
         return self.iou(regions, anchors, mode="iof")
 

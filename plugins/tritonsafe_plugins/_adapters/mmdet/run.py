@@ -9,20 +9,20 @@ import sys
 import weakref
 from typing import Any, Iterator
 
-from tritonsafe_plugins._adapters import batches as _batches
-from tritonsafe_plugins._adapters import logs as _logs
+from tritonsafe_plugins._adapters import logs
+from tritonsafe_plugins._families import batches
 
 _counts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
 def _name(meta: dict[str, Any]) -> str:
-    return str(meta.get("img_path") or meta.get("filename") or _batches.by_id(meta["img_id"]))
+    return str(meta.get("img_path") or meta.get("filename") or batches.by_id(meta["img_id"]))
 
 
-def _batch() -> list[_batches.Image]:
-    for (samples,) in _batches.variables("batch_data_samples"):
+def _batch() -> list[batches.Image]:
+    for (samples,) in batches.variables("batch_data_samples"):
         return [(_name(x.metainfo), len(x.gt_instances)) for x in samples]
-    for metas, boxes in _batches.variables("img_metas", "gt_bboxes"):  # mmdet 2
+    for metas, boxes in batches.variables("img_metas", "gt_bboxes"):  # mmdet 2
         if isinstance(boxes, (list, tuple)):
             return [(_name(meta), len(some)) for meta, some in zip(metas, boxes)]
     return []
@@ -43,7 +43,7 @@ def _mixes_images(data_set: Any) -> bool:
     )
 
 
-def _annotations(data_set: Any) -> Iterator[_batches.Image]:
+def _annotations(data_set: Any) -> Iterator[batches.Image]:
     if parts := _parts(data_set):
         yield from (image for part in parts for image in _annotations(part))
     elif hasattr(data_set, "get_data_info"):
@@ -55,31 +55,31 @@ def _annotations(data_set: Any) -> Iterator[_batches.Image]:
             yield path, len(data_set.get_ann_info(number)["bboxes"])
 
 
-def _sources(sample: _batches.Image) -> list[_batches.Image]:
-    for data_set in filter(_mixes_images, _batches.data_sets(_batches.callers())):
+def _sources(sample: batches.Image) -> list[batches.Image]:
+    for data_set in filter(_mixes_images, batches.data_sets(batches.callers())):
         if data_set not in _counts:
             _counts[data_set] = {}  # a data set that cannot be read is not tried again
             _counts[data_set] = dict(_annotations(data_set))
-        return _batches.unmixed(sample, _counts[data_set])
+        return batches.unmixed(sample, _counts[data_set])
     return [sample]
 
 
-def images(boxes: float) -> list[_batches.Image]:
-    samples = _batches.about(boxes, _batch())
+def images(boxes: float) -> list[batches.Image]:
+    samples = batches.about(boxes, _batch())
     return [x for sample in samples for x in _sources(sample)] if boxes else samples
 
 
-def log(record: logging.LogRecord) -> bool:
-    _logs.write_to_files(_logs.handlers("mmdet"), record)  # mmdet 2
+def log(package: str, record: logging.LogRecord) -> bool:
+    logs.write_to_files(logs.handlers(package), record)  # mmdet 2
     kind = getattr(sys.modules.get("mmengine.logging"), "MMLogger", None)
     loggers = [x for x in getattr(kind, "_instance_dict", {}).values() if x.log_file]
     for logger in loggers[-1:]:
         rank = vars(record).get("tritonsafe_rank")
-        if not rank or not all(map(_logs.is_terminal, logger.handlers)):
-            _logs.write_to_files(logger.handlers, record)
+        if not rank or not all(map(logs.is_terminal, logger.handlers)):
+            logs.write_to_files(logger.handlers, record)
         else:  # mmengine gives this rank no file, but a crowded image may be on any
             path = f"{logger.log_file}.rank{rank}"
             with contextlib.closing(logging.FileHandler(path, encoding="utf-8")) as handler:
                 handler.setFormatter(logging.Formatter("%(asctime)s - %(levelname)s - %(message)s"))
-                _logs.write(handler, record)
+                logs.write(handler, record)
     return False

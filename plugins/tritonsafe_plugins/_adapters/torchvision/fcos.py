@@ -5,100 +5,74 @@ from __future__ import annotations
 import copy
 import math
 from types import SimpleNamespace
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins._families import scenes as probes
-from tritonsafe_plugins._families import stock_memory as _stock_memory
+from tritonsafe_plugins._families import scenes
+from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.assigner import Assigner, require_float32
 from tritonsafe_plugins._families.fcos import algorithm as fcos
-
-_KNOWN = {"compute_loss": "c3d928a217"}  # 0.13 to 0.29
-
-
-def compute_loss(
-    stock: Any, model: Any, targets: Any, outputs: Any, anchors: Any, levels: Any
-) -> Any:
-    call = _Call(model, targets, outputs, anchors, levels)
-    matching = _Matching(stock.__func__, model)
-    if not matching.is_known():
-        return _Matching(stock, model)(call, *anchors[:1])
-    # Known code ends with the head's loss. That is kept out of a trial, which would run it twice.
-    bare = _Call(_without_loss(model), targets, outputs, anchors, levels)
-    return call.loss(matching(bare, *anchors[:1]))
+from tritonsafe_plugins._families.fcos import memory
 
 
-def example(stock: Any) -> Assigner:
-    return _Matching(stock, SimpleNamespace(center_sampling_radius=1.5))
-
-
-class _Call(SimpleNamespace):
-    def __init__(self, model: Any, targets: Any, outputs: Any, anchors: Any, levels: Any) -> None:
-        super().__init__(
-            model=model, targets=targets, outputs=outputs, anchors=anchors, levels=levels
-        )
-
-    def loss(self, matches: list[Tensor]) -> Any:
-        return self.model.head.compute_loss(self.targets, self.outputs, self.anchors, matches)
+def _loss(given: Given, matches: list[Tensor]) -> Any:
+    return given.owner.head.compute_loss(given.targets, given.outputs, given.anchors, matches)
 
 
 def _without_loss(model: Any) -> Any:
     """A model whose `compute_loss` returns the matches."""
     bare = copy.copy(model)
-    vars(bare)["head"] = SimpleNamespace(
-        compute_loss=lambda targets, outputs, anchors, found: found
-    )
+    vars(bare)["head"] = SimpleNamespace(compute_loss=lambda *arguments: arguments[-1])
     return bare
 
 
-class _Matching(Assigner):
-    """The arguments are a `_Call`, and a tensor on its device."""
+class FcosLoss(Assigner):
+    table, need, attributes = "torchvision:fcos", memory.TORCHVISION, "center_sampling_radius"
 
-    known = _KNOWN
-    bytes_per_pair = _stock_memory.TORCHVISION_FCOS.per_pair
+    @staticmethod
+    def usual_owner(kind: Any) -> Any:
+        return SimpleNamespace(center_sampling_radius=1.5)
 
-    def __init__(self, method: Any, model: Any) -> None:
-        self.method, self.model = method, model
+    def run(self, given: Given, as_called: Callable[[], Any]) -> Any:
+        if not self.is_known():
+            return self(given, as_called=as_called)
+        # Known code ends with the head's loss, which a trial must not run twice.
+        self.method = self.method.__func__
+        return _loss(given, self(given.but(owner=_without_loss(self.owner))))
 
-    def code(self) -> dict[str, Any]:
-        return {"compute_loss": self.method}
-
-    def settings(self) -> Any:
-        return self.model.center_sampling_radius
-
-    def shape(self, call: _Call, *_: Tensor) -> tuple[int, ...]:
+    def shape(self, given: Given) -> tuple[int, ...]:
         """Of the most crowded image, since stock takes one at a time."""
-        sizes = ((len(x["boxes"]), len(anchors)) for x, anchors in zip(call.targets, call.anchors))
+        sizes = zip((len(x["boxes"]) for x in given.targets), map(len, given.anchors))
         return max(sizes, default=(0, 0))
 
-    def probes(self) -> Iterator[tuple[_Call, Tensor]]:
-        scenes = list(probes.scenes(self.probe_device))
-        targets = [{"boxes": scene.boxes} for scene in scenes] + [{"boxes": scenes[0].boxes[:0]}]
-        anchors = [scenes[0].squares(size) for size in (1, 1, 0.5, 1)]
-        yield _Call(_without_loss(self.model), targets, {}, anchors, probes.LEVELS), anchors[0]
+    def probes(self) -> Iterator[tuple[Given]]:
+        every = list(scenes.scenes(self.probe_device))
+        targets = [{"boxes": scene.boxes} for scene in every] + [{"boxes": every[0].boxes[:0]}]
+        anchors = [every[0].squares(size) for size in (1, 1, 0.5, 1)]
+        given = Given(targets=targets, outputs={}, anchors=anchors, levels=scenes.LEVELS)
+        yield (given.but(owner=_without_loss(self.owner)),)
 
-    def stock(self, call: _Call, *_: Tensor) -> Any:
-        return self.method(call.model, call.targets, call.outputs, call.anchors, call.levels)
-
-    def in_pieces(self, stock: Any, scratch: int, call: _Call, like: Tensor) -> Any:
+    def in_pieces(self, stock: Any, scratch: int, given: Given) -> Any:
         def match(target: Any, anchors: Tensor) -> Tensor:
             def part(some: Tensor, levels: list[int]) -> Any:
-                model = _without_loss(call.model)
-                return stock(_Call(model, [target], {}, [anchors[some]], levels), like)
+                one = Given(targets=[target], outputs={}, anchors=[anchors[some]], levels=levels)
+                return stock(one.but(owner=_without_loss(self.owner)))
 
-            most = int(scratch // (max(1, len(target["boxes"])) * self.bytes_per_pair))
-            return fcos.points_in_turns(part, call.levels, most, like)[0]
+            most = int(scratch // self.need.stock(max(1, len(target["boxes"])), 1))
+            return fcos.points_in_turns(part, given.levels, most, anchors)[0]
 
-        return call.loss([*map(match, call.targets, call.anchors)])
+        return _loss(given, [*map(match, given.targets, given.anchors)])
 
-    def ours(self, call: _Call, _: Tensor) -> Any:
-        every = [target["boxes"] for target in call.targets]
+    def ours(self, given: Given) -> Any:
+        every = [target["boxes"] for target in given.targets]
         if not torch.cat([boxes.flatten() for boxes in every]).abs().lt(1e15).all():
             raise Mismatch("a box is not finite, or is too large")
-        return call.loss([self._match(*pair, call.levels) for pair in zip(every, call.anchors)])
+        return _loss(
+            given, [self._match(*pair, given.levels) for pair in zip(every, given.anchors)]
+        )
 
     @torch.no_grad()
     def _match(self, boxes: Tensor, anchors: Tensor, levels: list[int]) -> Tensor:
@@ -107,7 +81,7 @@ class _Matching(Assigner):
         require_float32(boxes=boxes)
         centres, points = ((x[:, :2] + x[:, 2:]) / 2 for x in (boxes, anchors))
         sizes = anchors[:, 2] - anchors[:, 0]
-        limits = torch.stack([sizes * self.model.center_sampling_radius, sizes * 4, sizes * 8], 1)
+        limits = torch.stack([sizes * self.owner.center_sampling_radius, sizes * 4, sizes * 8], 1)
         limits[: levels[0], 1], limits[-levels[-1] :, 2] = 0, math.inf
 
         def suits(box: Tensor, point: Tensor, farthest: Tensor) -> Tensor:

@@ -14,9 +14,7 @@ from tritonsafe._dispatch import random_state
 from tritonsafe._reporting import log
 from tritonsafe.plugin import expect, report_repair
 from tritonsafe_kernels.errors import ignoring, reraise_interruption
-from tritonsafe_plugins._families.assigner import parameters_of
-
-RESERVES = "it sets aside the stock assigner's memory, and may find no batch size that fits"
+from tritonsafe_plugins._families.arguments import parameters_of
 
 #: Asking again profiles the model again. With fewer objects than this, there is little to gain.
 #: ultralytics counts the fullest image four times, for a mosaic.

@@ -10,40 +10,44 @@ from torch import Tensor
 
 import tritonsafe
 from tritonsafe_plugins._families import lists
-from tritonsafe_plugins._families.assigner import names_in
+from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.task_aligned.algorithm import MARGIN
+
+#: The traits for small boxes, the newest first. Rotated ones have their own, as `rotated_grows_...`
+GROWTH = "grows_under_two_cells", "grows_under_a_cell"
 
 #: As shares of a rotated box's largest coordinate. Rounding can turn a side that is shorter than
 #: the first in any direction, and moves the edges of any other box by less than the second.
 _THIN, _SLACK = 1e-3, 2e-3
 
 
-def _grown(assigner: Any, method: Any, boxes: Tensor, is_real: Tensor) -> Tensor:
+def _grown(assigner: Any, traits: set[str], boxes: Tensor, is_real: Tensor) -> Tensor:
     """Boxes as a centre and a size. From 8.4, a side that could miss all anchors is made longer."""
-    names, sides = names_in(method), boxes[..., 2:4]
-    least = assigner.stride[0] if "stride" in names else assigner.stride_val
-    length = assigner.stride_val if "stride_val" in names else assigner.stride[1]
+    length = getattr(assigner, "stride_val", None) or assigner.stride[1]
+    least, sides = assigner.stride[0] if "grows_under_a_cell" in traits else length, boxes[..., 2:4]
     longer = sides.masked_fill((sides < least) & is_real[..., None], length)
     return torch.cat([boxes[..., :2], longer, boxes[..., 4:]], -1)
 
 
-def _grows(method: Any) -> bool:
-    return bool({"stride", "stride_val"} & set(names_in(method)))
-
-
-def upright(
-    assigner: Any, method: Any, boxes: Tensor, is_real: Tensor, points: Tensor
-) -> tuple[Tensor, Tensor]:
-    if _grows(method):
-        to_sizes, to_corners = (method.__globals__[name] for name in ("xyxy2xywh", "xywh2xyxy"))
-        boxes = to_corners(_grown(assigner, method, to_sizes(boxes), is_real))
+def inside(given: Given, traits: set[str], scope: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The pairs' rows and anchors. `scope` has the installed conversions between box formats."""
+    boxes, is_real = given.boxes, given.mask[..., 0].bool()
+    if "rotated" in traits:
+        traits = {"rotated", *(x[len("rotated_") :] for x in traits if x.startswith("rotated_"))}
+    grows = not traits.isdisjoint(GROWTH)
+    if "rotated" in traits:
+        grown = _grown(given.owner, traits, boxes, is_real) if grows else boxes
+        # 8.4.8 to 8.4.38 grow the caller's boxes, so that the targets grow too.
+        grown = boxes.copy_(grown) if "grows_in_place" in traits else grown
+        return _rotated(scope["xywhr2xyxyxyxy"](grown).flatten(0, 1), is_real, given.points)
+    if grows:
+        boxes = scope["xywh2xyxy"](_grown(given.owner, traits, scope["xyxy2xywh"](boxes), is_real))
     real = boxes.masked_fill(~is_real[..., None], math.nan)
-    return tritonsafe.box_pairs(real, points, margin=MARGIN)
+    found = tritonsafe.box_pairs(real, given.points, margin=MARGIN)
+    return _on_levels(given.owner, given.boxes, *found) if "keeps_levels" in traits else found
 
 
-def on_suitable_levels(
-    assigner: Any, boxes: Tensor, row: Tensor, anchor: Tensor
-) -> tuple[Tensor, Tensor]:
+def _on_levels(assigner: Any, boxes: Tensor, row: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
     """The pose assigner keeps the levels that suit a box's size, unless that leaves it nothing."""
     width, height = (boxes[..., 2:] - boxes[..., :2]).view(-1, 2).unbind(1)
     side = (width * height).clamp(min=0).sqrt()[row]
@@ -56,15 +60,8 @@ def on_suitable_levels(
     return row[kept], anchor[kept]
 
 
-def rotated(
-    assigner: Any, method: Any, boxes: Tensor, is_real: Tensor, points: Tensor
-) -> tuple[Tensor, Tensor]:
+def _rotated(corners: Tensor, is_real: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     """A point is inside if it projects onto both of the sides that leave the first corner."""
-    if _grows(method):
-        grown = _grown(assigner, method, boxes, is_real)
-        # 8.4.8 to 8.4.38 grow the caller's boxes, so that the targets grow too.
-        boxes = grown if "clone" in names_in(method) else boxes.copy_(grown)
-    corners = method.__globals__["xywhr2xyxyxyxy"](boxes).flatten(0, 1)
     origin = corners[:, 0]
     sides = corners[:, 1::2] - origin[:, None]
     squares = (sides * sides).sum(-1)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import copy
-import dis
-import functools
 import traceback
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from tritonsafe_kernels.errors import is_out_of_memory
-from tritonsafe_plugins._families.assigner import names_in
+from tritonsafe._dispatch import headroom, random_state
+from tritonsafe_kernels.errors import ignoring, is_out_of_memory
+from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.mask_loss.loss import MaskLoss, scattered
 from tritonsafe_plugins._families.mask_loss.pieces import Piece, runs
 
@@ -22,39 +21,6 @@ Function = Callable[..., Any]
 
 #: Within `retry`: the errors for lack of memory so far, of which there is at most one.
 _errors: ContextVar[list[Exception] | None] = ContextVar("errors", default=None)
-
-
-def of_batch(
-    stock: Function,
-    loss: Any,
-    is_positive: Tensor,
-    masks: Tensor,
-    objects: Tensor,
-    boxes: Tensor,
-    images: Tensor,
-    prototypes: Tensor,
-    weights: Tensor,
-    size: Tensor,
-    *overlap: bool,
-) -> Any:
-    counts = is_positive.sum(1).tolist()
-    targets = _Batch(loss, counts, is_positive, masks, objects, boxes, images, size, overlap)
-    return _OfBatch(stock, targets).run(prototypes, weights, targets)
-
-
-def of_image(
-    stock: Function,
-    loss: Any,
-    masks: Tensor,
-    weights: Tensor,
-    prototypes: Tensor,
-    boxes: Tensor,
-    areas: Tensor,
-) -> Any:
-    substitute = _OfImage(stock, loss)
-    args = prototypes, weights, _Image(loss, [len(masks)], masks, boxes, areas)
-    errors = _errors.get()
-    return substitute.rescue(errors[0], *args) if errors else substitute.run(*args)
 
 
 def retry(stock: Function, loss: Any, *args: Any) -> Any:
@@ -74,150 +40,129 @@ def retry(stock: Function, loss: Any, *args: Any) -> Any:
         _errors.reset(token)
 
 
-def example(stock: Function) -> MaskLoss:
-    return _OfImage(stock, None)
+def _cropping(method: Function) -> tuple[bool, int]:
+    """Whether `crop_mask` works in place, as from 8.4.83, and the fewest masks for a piece.
+
+    From 8.3.215 to 8.4.82 it rounds the boxes when there are under 50.
+    """
+    with ignoring(Exception), random_state.undone(), torch.no_grad():
+        crop_mask = method.__globals__["crop_mask"]
+        masks, boxes = torch.ones(51, 10, 12, device="cpu"), _boxes(1).floor().expand(50, 4) + 0.3
+        few, many = crop_mask(masks[:1], boxes[:1]), crop_mask(masks[1:], boxes)
+        return many.data_ptr() == masks[1:].data_ptr(), 1 if few[0].equal(many[0]) else 50
+    return False, 1
 
 
-@functools.lru_cache(maxsize=8)
-def _crops_in_place(crop_mask: Any) -> bool:
-    """From 8.4.83 it writes `masks *= ...`, and so needs less."""
-    steps = dis.get_instructions(crop_mask) if hasattr(crop_mask, "__code__") else ()
-    return any((step.opname, step.argval) == ("STORE_FAST", "masks") for step in steps)
+class BatchMaskLoss(MaskLoss):
+    """`is_positive`, `objects` and `boxes` are for each image and anchor.
 
+    `masks` has a map of objects for each image, or else a mask for each object. `images` has each
+    object's image.
+    """
 
-class _Batch(NamedTuple):
-    loss: Any
-    counts: list[int]
-    #: With `objects` and `boxes`, these are for each image and anchor.
-    is_positive: Tensor
-    #: A map of objects for each image if `overlap`, and else a mask for each object.
-    masks: Tensor
-    objects: Tensor
-    boxes: Tensor
-    #: Each object's image.
-    images: Tensor
-    size: Tensor
-    #: An argument before 8.4, and then an attribute.
-    overlap: tuple[bool, ...]
+    crops_in_place, has_maps = False, True
 
-    @property
-    def has_maps(self) -> bool:
-        return bool(self.overlap[0] if self.overlap else self.loss.overlap)
-
-
-class _OfBatch(MaskLoss):
-    def __init__(self, method: Function, targets: _Batch) -> None:
-        self.method, self.loss, self.overlap = method, targets.loss, targets.overlap
-        self.crop_mask = method.__globals__.get("crop_mask")
+    def run(self, given: Given, as_called: Callable[[], Any]) -> Any:
+        # `overlap` is an argument before 8.4.
+        self.has_maps = self.owner.overlap if given.overlap is None else given.overlap
+        given.counts = given.is_positive.sum(1).tolist()
+        most = self.stock_bytes(given.features, given.weights, given)
+        if most >= self.least_bytes and not headroom.has_room(most, given.features.device):
+            self.crops_in_place, _ = _cropping(self.method)
+        return super().run(given, as_called)
 
     def bytes_per_pixel(self, has_gradients: bool) -> tuple[float, float]:
-        kept, working = (8, 8) if _crops_in_place(self.crop_mask) else (9, 12)
+        kept, working = (8, 8) if self.crops_in_place else (9, 12)
         return (kept, working) if has_gradients else (0, kept + working)
 
-    def stock(self, prototypes: Tensor, weights: Tensor, batch: _Batch) -> Any:
-        known = batch.is_positive, batch.masks, batch.objects, batch.boxes, batch.images
-        return self.method(batch.loss, *known, prototypes, weights, batch.size, *batch.overlap)
+    def pieces(self, stock: Function, most: int, given: Given) -> Iterator[Piece]:
+        def share(image: int, anchors: Tensor, features: Tensor, weights: Tensor) -> Any:
+            """The loss is a mean, here over a batch of one image that has only these anchors."""
+            count, objects = len(anchors), given.objects[image, anchors]
+            if self.has_maps:
+                masks = given.masks[image][None]
+            else:
+                own = (given.images.view(-1) == image).nonzero()[:, 0]
+                masks = given.masks[own[objects.to(own.device)]]
+                objects = torch.arange(count, device=objects.device)
+            part = given.but(
+                counts=[count],
+                is_positive=given.is_positive.new_ones((1, count)),
+                masks=masks,
+                objects=objects[None],
+                boxes=given.boxes[image, anchors][None],
+                images=given.images.new_zeros((count, 1)),
+            )
+            return stock(features, weights[:, anchors], part) * (count / sum(given.counts))
 
-    def pieces(self, stock: Function, most: int, _: Tensor, batch: _Batch) -> Iterator[Piece]:
-        # From 8.3.215 to 8.4.82, boxes are cropped by another rule when there are under 50.
-        least = 50 if "round" in names_in(self.crop_mask) else 1
-        counts = batch.counts
-        if "masks_i" in self.method.__code__.co_varnames:
-            counts = counts[: len(batch.masks)]  # before 8.4.96, stock stops there
+        counts, (_, least) = given.counts, _cropping(self.method)
+        if any(counts[len(given.masks) :]) and self._stops_at_last_mask():
+            counts = counts[: len(given.masks)]
         for image, count in enumerate(counts):
-            rows, anchors = slice(image, image + 1), batch.is_positive[image].nonzero()[:, 0]
+            rows, anchors = slice(image, image + 1), given.is_positive[image].nonzero()[:, 0]
             for run in runs(count, most, least):
-                yield Piece((rows, rows), partial(self._share, stock, batch, image, anchors[run]))
+                yield Piece((rows, rows), partial(share, image, anchors[run]))
 
-    @staticmethod
-    def _share(
-        stock: Function,
-        batch: _Batch,
-        image: int,
-        anchors: Tensor,
-        prototypes: Tensor,
-        weights: Tensor,
-    ) -> Any:
-        """The loss is a mean, here over a batch of one image that has only these anchors."""
-        count, objects = len(anchors), batch.objects[image, anchors]
-        if batch.has_maps:
-            masks = batch.masks[image][None]
-        else:
-            own = (batch.images.view(-1) == image).nonzero()[:, 0]
-            masks = batch.masks[own[objects.to(own.device)]]
-            objects = torch.arange(count, device=objects.device)
-        part = batch._replace(
-            counts=[count],
-            is_positive=batch.is_positive.new_ones((1, count)),
-            masks=masks,
-            objects=objects[None],
-            boxes=batch.boxes[image, anchors][None],
-            images=batch.images.new_zeros((count, 1)),
-        )
-        return stock(prototypes, weights[:, anchors], part) * (count / sum(batch.counts))
+    def _stops_at_last_mask(self) -> bool:
+        """Before 8.4.96 it leaves out each image whose number is not that of a mask."""
+        *inputs, given = next(self.probes())
+        given.is_positive[0] = False
+        last = given.but(masks=given.masks[:1], objects=given.objects * 0, images=given.images[-1:])
+        with random_state.undone(), torch.no_grad():
+            return not self.stock(*inputs, last)
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
         """Three images, with many positives, none and a few. The first and last have 4 objects."""
-        counts, loss = [120, 0, 7], copy.copy(self.loss)
-        order = scattered(3, 150, seed=0).argsort(1)
-        batch = _Batch(
-            loss,
-            counts,
+        counts, order = [120, 0, 7], scattered(3, 150, seed=0).argsort(1)
+        maps = (scattered(3, 10, 12, seed=1).abs() * 5).floor()
+        given = Given(
+            owner=copy.copy(self.owner),
+            counts=counts,
             is_positive=order < order.new_tensor(counts)[:, None],
-            masks=(scattered(3, 10, 12, seed=1).abs() * 5).floor(),
+            masks=maps if self.has_maps else scattered(8, 10, 12, seed=1).gt(0).float(),
             objects=order % 4,
             boxes=_boxes(450).view(3, 150, 4) * 4,
             images=(order.new_tensor(range(8))[:, None] // 4 * 2).float(),
             size=order.new_tensor([40, 48]).float(),
-            overlap=self.overlap,
+            overlap=self.has_maps,
         )
-        if not batch.has_maps:
-            batch = batch._replace(masks=scattered(8, 10, 12, seed=1).gt(0).float())
-        prototypes, weights = scattered(3, 32, 10, 12, seed=2), scattered(3, 150, 32, seed=3)
-        yield prototypes.requires_grad_(), weights.requires_grad_(), batch
+        features, weights = scattered(3, 32, 10, 12, seed=2), scattered(3, 150, 32, seed=3)
+        yield features.requires_grad_(), weights.requires_grad_(), given
 
 
-class _Image(NamedTuple):
-    loss: Any
-    counts: list[int]
-    #: Each of these has a row for each positive.
-    masks: Tensor
-    boxes: Tensor
-    areas: Tensor
+class ImageMaskLoss(MaskLoss):
+    """`masks`, `boxes` and `areas` have a row for each positive."""
 
-
-class _OfImage(MaskLoss):
-    def __init__(self, method: Function, loss: Any) -> None:
-        self.method, self.loss = method, loss
+    def run(self, given: Given, as_called: Callable[[], Any]) -> Any:
+        given.counts = [len(given.masks)]
+        if errors := _errors.get():
+            return self.rescue(errors[0], given.features, given.weights, given)
+        return super().run(given, as_called)
 
     def bytes_per_pixel(self, has_gradients: bool) -> tuple[float, float]:
         return 0, 17  # besides the masks, which the caller has made
 
-    def stock(self, prototypes: Tensor, weights: Tensor, image: _Image) -> Any:
-        return self.method(image.loss, image.masks, weights, prototypes, image.boxes, image.areas)
-
     def in_pieces(self, stock: Function, scratch: int, *args: Any) -> Tensor:
-        is_probe = args[2].loss is not self.loss
+        is_probe = args[2].owner is not self.owner
         if _errors.get() == [] and not is_probe:  # `retry` starts again from the first image
             raise RuntimeError(f"tritonsafe: {self.describe(*args)} ran out of memory")
         return super().in_pieces(stock, scratch, *args)
 
-    def pieces(self, stock: Function, most: int, _: Tensor, image: _Image) -> Iterator[Piece]:
-        def share(run: slice, prototypes: Tensor, weights: Tensor) -> Any:
-            masks, boxes, areas = image.masks[run], image.boxes[run], image.areas[run]
-            part = _Image(image.loss, [len(masks)], masks, boxes, areas)
-            return stock(prototypes, weights, part) * (len(masks) / len(image.masks))
+    def pieces(self, stock: Function, most: int, given: Given) -> Iterator[Piece]:
+        def share(run: slice, features: Tensor, weights: Tensor) -> Any:
+            own = {name: getattr(given, name)[run] for name in ("masks", "boxes", "areas")}
+            part = given.but(counts=[len(weights)], **own)
+            return stock(features, weights, part) * (len(weights) / len(given.masks))
 
-        for run in runs(len(image.masks), most):
+        for run in runs(len(given.masks), most):
             yield Piece((slice(None), run), partial(share, run))
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
         masks, boxes = scattered(121, 10, 12, seed=1).gt(0).float(), _boxes(121)
-        areas = (boxes[:, 2:] - boxes[:, :2]).prod(1) / 120
-        channels = self.loss.nm
-        prototypes, weights = scattered(channels, 10, 12, seed=2), scattered(121, channels, seed=3)
-        image = _Image(copy.copy(self.loss), [121], masks, boxes, areas)
-        yield prototypes.requires_grad_(), weights.requires_grad_(), image
+        areas, channels = (boxes[:, 2:] - boxes[:, :2]).prod(1) / 120, self.owner.nm
+        features, weights = scattered(channels, 10, 12, seed=2), scattered(121, channels, seed=3)
+        given = Given(owner=copy.copy(self.owner), counts=[121], masks=masks, boxes=boxes)
+        yield features.requires_grad_(), weights.requires_grad_(), given.but(areas=areas)
 
 
 def _boxes(count: int) -> Tensor:

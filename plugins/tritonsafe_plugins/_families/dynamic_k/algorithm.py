@@ -1,4 +1,4 @@
-"""Matching with a dynamic k, as in SimOTA and RTMDet's soft labels.
+"""The matching of one image.
 
 Each box claims its k cheapest anchors, where k is the sum of its highest IoUs. An anchor with
 several claims goes to its cheapest box, whether or not that claimed it.
@@ -107,10 +107,10 @@ def candidates(
 @torch.no_grad()
 def match(costs: Costs, most: int, scratch: int) -> Tensor:
     """Each candidate's box, or -1. `most` is the number of IoUs that are added up to give k."""
-    return _Matching(costs, min(most, len(costs.reach)), scratch).run()
+    return _Claims(costs, min(most, len(costs.reach)), scratch).run()
 
 
-class _Matching:
+class _Claims:
     def __init__(self, costs: Costs, most: int, scratch: int) -> None:
         self.costs, self.most, self.scratch = costs, most, scratch
         self.boxes, self.anchors = (numbered(len(x), x) for x in (costs.boxes, costs.reach))

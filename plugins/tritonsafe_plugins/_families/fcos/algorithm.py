@@ -1,4 +1,4 @@
-"""What torchvision's FCOS and mmdet's share: each point takes the smallest box that suits it."""
+"""The matching of one image, and the stock code in pieces."""
 
 from __future__ import annotations
 

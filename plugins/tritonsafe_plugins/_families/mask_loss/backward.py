@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe_kernels.errors import ignoring, is_out_of_memory
-from tritonsafe_plugins._families.mask_loss.graphs import other_leaves
+from tritonsafe_plugins._families.mask_loss.pieces import other_leaves
 
 #: Whether the running backward pass has `retain_graph`. Old torch does not say.
 _keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)

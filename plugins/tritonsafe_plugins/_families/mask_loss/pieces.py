@@ -13,8 +13,6 @@ from typing import Any, Callable, Iterable, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from tritonsafe_plugins._families.mask_loss.graphs import other_leaves
-
 
 class Piece(NamedTuple):
     #: The rows that it reads of each input.
@@ -50,6 +48,21 @@ def total(pieces: Iterable[Piece], inputs: Sequence[Tensor]) -> Tensor:
     if not gradients:
         return value
     return _Differentiated.apply((value, list(gradients.values())), *gradients)  # type: ignore[no-any-return]
+
+
+def other_leaves(loss: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The weights that `loss` reaches other than through `inputs`, as a fork's may."""
+    seen = {None, *(x.grad_fn for x in inputs)}
+    pending: list[Any] = [loss.grad_fn]
+    found = []
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable") and not any(node.variable is x for x in inputs):
+                found.append(node.variable)
+    return found
 
 
 def _wide(x: Tensor) -> torch.dtype:

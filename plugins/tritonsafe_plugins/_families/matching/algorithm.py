@@ -1,9 +1,9 @@
-"""What the plugins that fuse anchor matching share."""
+"""Matching without the matrix, and the stock code in pieces."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, ClassVar, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,48 +12,34 @@ import tritonsafe
 from tritonsafe._dispatch.limits import GPU_SEARCH_HAS_LIMIT, INT_MAX, LARGE_MASK
 from tritonsafe.plugin import report_repair
 from tritonsafe_kernels.errors import is_out_of_memory
-from tritonsafe_plugins._families import stock_memory as _stock_memory
-from tritonsafe_plugins._families.fast import FastPath
-from tritonsafe_plugins._families.matching import probes as _probes
-
-CROWDED = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
+from tritonsafe_plugins._families.adapter import Adapter
+from tritonsafe_plugins._families.matching import memory, probes
 
 #: A box that overlaps nothing makes a whole row of hits, at 16 bytes each.
 _SMALL_PIECE = 2**24
 
 
-class Matching(FastPath):
+class Matching(Adapter):
     """An IoU function and a matcher. The arguments are tensors: boxes, anchors, and any others."""
 
     op = "match_boxes"
-    #: The stock code's peak, as measured for float32.
-    bytes_per_pair = _stock_memory.MATCHING.per_pair
+    need, helpers = memory.USUAL, "__call__ set_low_quality_matches_"
     #: What the framework adds to each side of a box, and the numbers in one: 5 if it is rotated.
     pad, columns = 0, 4
 
-    def __init__(self, iou: Any, matcher: Any) -> None:
-        self.iou, self.matcher = iou, matcher
-
-    def code(self) -> dict[str, Any]:
-        return {
-            "iou": self.iou,
-            "Matcher.__call__": type(self.matcher).__call__,
-            "set_low_quality_matches_": self.matcher.set_low_quality_matches_,
-        }
-
     def settings(self) -> tuple[Any, ...]:
         """Every threshold and switch that the matcher has, a fork's own among them."""
-        values = getattr(self.matcher, "__dict__", {}).values()
+        values = getattr(self.owner, "__dict__", {}).values()
         items = (
             x for value in values for x in (value if type(value) in (list, tuple) else [value])
         )
         return tuple(x for x in items if isinstance(x, (float, bool)))
 
     def overlaps(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
-        return self.iou(boxes, anchors)
+        return self.method(boxes, anchors)
 
     def stock(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
-        return self.matcher(self.overlaps(boxes, anchors))
+        return self.owner(self.overlaps(boxes, anchors))
 
     def stock_bytes(self, boxes: Any, anchors: Any, *_: Any) -> float:
         are_lists = all(isinstance(x, Tensor) and x.dim() == 2 for x in (boxes, anchors))
@@ -61,7 +47,9 @@ class Matching(FastPath):
             return 0
         pairs = len(boxes) * len(anchors)
         is_unsafe = pairs > LARGE_MASK and GPU_SEARCH_HAS_LIMIT and anchors.device.type != "cpu"
-        return math.inf if pairs >= INT_MAX or is_unsafe else pairs * self.bytes_per_pair
+        return (
+            math.inf if pairs >= INT_MAX or is_unsafe else self.need.stock(len(boxes), len(anchors))
+        )
 
     def describe(self, boxes: Tensor, anchors: Tensor, *_: Any) -> str:
         return f"{len(boxes):,} boxes x {len(anchors):,} anchors"
@@ -70,7 +58,7 @@ class Matching(FastPath):
         return len(boxes)
 
     def probes(self) -> Iterable[Sequence[Any]]:
-        return _probes.matching(self.settings(), self.pad, self.columns)
+        return probes.matching(self.settings(), self.pad, self.columns)
 
     def in_pieces(
         self, stock: Any, scratch: int, boxes: Tensor, anchors: Tensor, *rest: Any
@@ -79,7 +67,7 @@ class Matching(FastPath):
         best = tritonsafe.match_boxes(
             anchors, boxes, iou=lambda some, boxes: self.overlaps(boxes, some, *rest).t()
         ).box.unique()
-        step = max(len(best), scratch // (self.bytes_per_pair * len(boxes)))
+        step = max(len(best), int(scratch // self.need.stock(len(boxes), 1)))
         kept = []
         for own in torch.arange(len(anchors), device=anchors.device).split(step):
             chosen, places = torch.cat([own, best]).unique(return_inverse=True)
@@ -97,18 +85,6 @@ class Matching(FastPath):
         return tuple(tensors) if isinstance(like, tuple) else tensors[0]
 
 
-class IndexMatching(Matching):
-    """For maskrcnn_benchmark's matcher and torchvision's, which descends from it.
-
-    They give each anchor its box, or a negative number for the band that it is in.
-    """
-
-    rules: ClassVar[str]
-
-    def ours(self, boxes: Tensor, anchors: Tensor) -> Tensor:
-        return match_indices(self.matcher, self.rules, boxes, anchors)
-
-
 def low_quality(matcher: Any) -> str | None:
     if getattr(matcher, "allow_low_quality_matches", False):
         return "ties"
@@ -116,6 +92,7 @@ def low_quality(matcher: Any) -> str | None:
 
 
 def match_indices(matcher: Any, rules: str, boxes: Tensor, anchors: Tensor) -> Tensor:
+    """As maskrcnn_benchmark and torchvision give it: each anchor's box, or its band's number."""
     found = tritonsafe.match_boxes(
         boxes.detach(),
         anchors.detach(),

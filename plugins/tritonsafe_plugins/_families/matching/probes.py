@@ -49,12 +49,6 @@ def on_thresholds(thresholds: Sequence[float], pad: int, top: int = 100) -> tupl
     return _tensor(boxes), _tensor(anchors)
 
 
-def scrambled(*shape: int, seed: int) -> Tensor:
-    """In [0, 1), without torch's random state."""
-    count = torch.arange(seed, seed + torch.Size(shape).numel(), device="cpu")
-    return ((count * count % 65521 * 40503 % 65537).float() / 65537).view(shape)
-
-
 def _tensor(rows: list[list[int]]) -> Tensor:
     return torch.tensor(rows, dtype=torch.float32, device="cpu").view(len(rows), 4)
 

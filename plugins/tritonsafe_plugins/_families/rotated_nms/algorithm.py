@@ -1,4 +1,4 @@
-"""Rotated NMS without the N x N matrix.
+"""Suppression in blocks.
 
 A box goes if any better box overlaps it, kept or not, so each column of the matrix stands alone.
 Ours has the installed IoU compute blocks of it, and leaves out those that cannot decide anything:
@@ -7,19 +7,14 @@ below the diagonal, between boxes that are far apart, and for boxes that have al
 
 from __future__ import annotations
 
-import functools
 import math
-from functools import partial
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe.plugin import Substitute
-from tritonsafe_plugins._adapters.ultralytics import releases
-from tritonsafe_plugins._families.assigner import parameters_of
-from tritonsafe_plugins._families.fast import FastPath
+from tritonsafe_plugins._families.adapter import Adapter, RuleSet
 from tritonsafe_plugins._families.rotated_nms import neighbours
 
 Function = Callable[..., Any]
@@ -33,76 +28,29 @@ _CPU_TILE, _CPU_BLOCK = 128, 2**16
 _GPU_TILE, _GPU_BLOCK = 2048, 2**23
 
 
-def nms(stock: Function, boxes: Any, scores: Any, threshold: Any, *rest: Any, **extra: Any) -> Any:
-    as_called = partial(stock, boxes, scores, threshold, *rest, **extra)
-    options = {**dict(zip(parameters_of(stock)[2:], rest)), **extra}
-    is_usual = (
-        options.get("use_triu", True)  # the other form is for export, and writes to the scores
-        and isinstance(boxes, Tensor)
-        and isinstance(scores, Tensor)
-        and isinstance(threshold, (int, float, np.floating))
-        and boxes.dim() == 2
-        and scores.shape == boxes.shape[:1]
-    )
-    if not is_usual:
-        return as_called()
-    return _Nms(stock, options, threshold, boxes.shape[1])(
-        boxes, scores, threshold, as_called=as_called
-    )
-
-
-def example(stock: Function) -> Substitute:
-    takes_iou = "iou_func" in parameters_of(stock)
-    return _Nms(stock, {"iou_func": _probiou(stock)} if takes_iou else {}, 0.7, 5)
-
-
-def _probiou(stock: Function) -> Any:
-    return stock.__globals__.get("batch_probiou")
-
-
-class _Rule(NamedTuple):
-    """What a release does with an overlap that is exactly the threshold, and with NaN."""
-
-    drops_equal: bool
-    drops_nan: bool
-
-    def drops(self, overlaps: Tensor, threshold: float) -> Tensor:
-        if self.drops_nan:
-            return ~(overlaps < threshold if self.drops_equal else overlaps <= threshold)
-        return overlaps >= threshold if self.drops_equal else overlaps > threshold
-
-
-@functools.lru_cache(maxsize=8)
-def _rule_of(stock: Function, iou: Function, columns: int, **options: Any) -> _Rule:
-    """Three boxes tell: the second is on the threshold, and the third is NaN."""
-    rows = [[0, 0, 8, 8, 0], [1, 0, 9, 8, 0], [math.nan] * 5]
-    boxes = torch.tensor(rows, dtype=torch.float32, device="cpu")[:, :columns]
-    threshold = iou(boxes, boxes)[0, 1].item()
-    kept = stock(boxes, boxes.new_tensor([0.9, 0.8, 0.7]), threshold, **options).tolist()
-    return _Rule(drops_equal=1 not in kept, drops_nan=2 not in kept)
-
-
-class _Nms(FastPath):
+class Nms(Adapter):
     """The arguments are boxes, scores and the threshold."""
 
     op = "nms"
-    known = releases.NMS
 
     def __init__(
-        self, function: Function, options: dict[str, Any], threshold: float, columns: int
+        self, method: Function, iou: Any, options: dict[str, Any], threshold: float, columns: int
     ) -> None:
-        self.function, self.options = function, options
-        self.threshold, self.columns = threshold, columns
-        self.iou = options.get("iou_func") or _probiou(function)
+        super().__init__(method)
+        self.iou, self.options, self.threshold, self.columns = iou, options, threshold, columns
 
     def code(self) -> dict[str, Any]:
-        return {"nms": self.function, "batch_probiou": self.iou}
+        return {"target": self.method, "batch_probiou": self.iou}
 
     def settings(self) -> int:
         return self.columns
 
-    def stock(self, boxes: Tensor, scores: Tensor, threshold: float) -> Any:
-        return self.function(boxes, scores, threshold, **self.options)
+    def rule_sets(self) -> list[RuleSet]:
+        """Releases differ on an overlap that is exactly the threshold, and on NaN."""
+        return [{"target": x} for x in ("drops_equal", "drops_equal drops_nan", "", "drops_nan")]
+
+    def stock(self, *args: Any) -> Any:
+        return self.method(*args, **self.options)
 
     def stock_bytes(self, boxes: Tensor, *_: Any) -> float:
         return len(boxes) ** 2 * _MATRICES * boxes.element_size()
@@ -135,7 +83,6 @@ class _Nms(FastPath):
 
     @torch.no_grad()
     def ours(self, boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
-        rule = _rule_of(self.function, self.iou, self.columns, **self.options)
         order = scores.argsort(descending=True)
         boxes = boxes[order]
         if boxes.dtype in (torch.float32, torch.float64) and self.is_known():
@@ -148,7 +95,7 @@ class _Nms(FastPath):
         for left, near in neighbours.tiles(corners, tile_size):
             while len(left) and len(near):
                 rows, near = np.split(near, [max(1, block_size // len(left))])
-                left = left[~self._goes(boxes, rows, left, rule, threshold)]
+                left = left[~self._goes(boxes, rows, left, threshold)]
                 if len(near):  # the boxes before it have met every better one
                     done, left = np.split(left, [left.searchsorted(near[0])])
                     is_kept[done] = True
@@ -161,14 +108,20 @@ class _Nms(FastPath):
             return _CPU_TILE, min(_CPU_BLOCK * torch.get_num_threads(), most)
         return _GPU_TILE, min(_GPU_BLOCK, most)
 
-    def _goes(self, boxes: Tensor, rows: Any, columns: Any, rule: _Rule, threshold: float) -> Any:
+    def _goes(self, boxes: Tensor, rows: Any, columns: Any, threshold: float) -> Any:
         """Whether one of `rows` drops each of `columns`. Both are ranks."""
         ranks = torch.from_numpy(np.concatenate([rows, columns])).to(boxes.device)
         chosen, split = boxes.index_select(0, ranks), len(rows)
         overlaps = self.iou(chosen[:split], chosen[split:])
         # Stock compares these zeros too, so a threshold of 0 can drop every box.
         overlaps = overlaps.masked_fill_(ranks[:split, None] >= ranks[split:], 0)
-        return rule.drops(overlaps, threshold).any(0).cpu().numpy()
+        if "drops_nan" in self.traits:
+            drops = ~(
+                overlaps < threshold if "drops_equal" in self.traits else overlaps <= threshold
+            )
+        else:
+            drops = overlaps >= threshold if "drops_equal" in self.traits else overlaps > threshold
+        return drops.any(0).cpu().numpy()
 
     def in_pieces(self, stock: Function, scratch: int, *args: Any) -> Tensor:
         """Each run of ranks goes to the stock code alone, and then behind each better run."""

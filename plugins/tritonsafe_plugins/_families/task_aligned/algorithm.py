@@ -1,4 +1,4 @@
-"""Task-aligned assignment of a padded batch, as in ultralytics and super-gradients.
+"""The assignment of a padded batch.
 
 Each box claims the k anchors inside it that have the highest metric. An anchor with several claims
 goes to the box of highest IoU, whether or not that claimed it. Its weight is its metric, scaled so
@@ -8,7 +8,7 @@ that the best of its box's anchors has that box's best IoU.
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 import torch
 from torch import Tensor
@@ -152,10 +152,3 @@ def assign(
     # A box's other anchors weigh 0, unless it has NaN, which then spreads over its image.
     others = rules.scale(torch.zeros_like(best_metric), best_metric, best_iou).view(images, boxes)
     return Assignment(box, is_foreground, torch.maximum(weight, others.amax(1, keepdim=True)))
-
-
-def image_by_image(call: Callable[[slice, slice], Any], is_real: Tensor) -> tuple[Tensor, ...]:
-    """Joins `call(images, boxes)` for each image, without the padding after its last box."""
-    ends = (is_real * numbered(is_real.shape[1], is_real)).amax(1).add(1).tolist()
-    parts = [call(slice(image, image + 1), slice(end)) for image, end in enumerate(ends)]
-    return tuple(map(torch.cat, zip(*parts)))

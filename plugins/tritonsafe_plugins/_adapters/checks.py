@@ -1,0 +1,42 @@
+"""Checks that the rows share."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from tritonsafe._code import source
+from tritonsafe._errors import Mismatch
+from tritonsafe._patches.selection import occurrences
+from tritonsafe_plugins._families.arguments import Arguments, class_of, parameters_of
+
+
+def definition(function: Any) -> ast.FunctionDef:
+    return source.definition(function.__code__, function.__globals__)
+
+
+def contains(expression: str, function: Any) -> None:
+    occurrences(definition(function), expression)
+
+
+def lacks(expression: str, otherwise: str, function: Any) -> str | None:
+    try:
+        contains(expression, function)
+    except Mismatch:
+        return None
+    return otherwise
+
+
+def takes(row: str, check: Any, method: Any) -> Any:
+    """Whether it passes the row's own `check`, and needs no argument that `row` does not name."""
+    names = parameters_of(method)
+    is_wider = len(names) - len(method.__defaults__ or ()) > len(
+        Arguments(row, method.__code__).names
+    )
+    wider = f"its parameters are ({', '.join(names)}), and the plugin knows fewer"
+    return (check and check(method)) or (wider if row and is_wider else None)
+
+
+def does_the_work(worker: str, method: Any) -> str | None:
+    """Whether the class of `method` has no `worker`, to which later releases have moved it."""
+    return f"this release does the work in {worker}" if worker in vars(class_of(method)) else None

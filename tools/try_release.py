@@ -1,0 +1,231 @@
+"""One release in a fresh process, for `add_release.py`.
+
+It notes the code that the plugin meets in the scenes, and finds its traits with the probes. It then
+takes that code for known, and compares the scenes with stock's.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import fnmatch
+import importlib
+import inspect
+import json
+import sys
+from pathlib import Path
+from typing import Any, Callable
+from unittest import mock
+
+import torch
+
+import tritonsafe
+from releases import Refusal, definitions, locate, parsed
+from tritonsafe._code import changes, fingerprint
+from tritonsafe._patches.ladder import FAILED
+from tritonsafe._patches.tiers.call import Call
+from tritonsafe._patches.usage import Usage
+from tritonsafe_plugins._families import adapter
+
+#: The equality scenes of each package, as cases of the tests' scenarios.
+SCENES = {
+    "detectron2": ["detectron2_models:hard_input rotated"],
+    "maskrcnn_benchmark": ["relaug_statistics:matching"],
+    "mmdet": ["mmdet_models:hard_input options", "mmdet_assigners:*_scenes *_autocast"],
+    "mmrotate": ["mmrotate_models:max_iou"],
+    "sam2": ["release_scenes:sam2"],
+    "segment_anything": ["release_scenes:segment_anything"],
+    "super_gradients": ["super_gradients_assigners:*_scenes *_autocast"],
+    "torchvision": [
+        "torchvision_models:hard_input ssd",
+        "torchvision_assigners:*_scenes *_autocast",
+    ],
+    "ultralytics": ["ultralytics_assigners:*_scenes *_autocast", "release_scenes:rotated_nms"],
+    "yolox": ["yolox_assigners:*_scenes *_autocast"],
+}
+
+
+def cases_of(package: str) -> dict[str, Callable[[], Any]]:
+    found = {}
+    for module, _, patterns in (text.partition(":") for text in SCENES[package]):
+        scope = vars(importlib.import_module(f"plugins.scenarios.{module}"))
+        for pattern in patterns.split():
+            found.update(
+                {name[5:]: scope[name] for name in fnmatch.filter(scope, f"case_{pattern}")}
+            )
+    return found
+
+
+def outcome(case: Callable[[], Any]) -> Any:
+    torch.manual_seed(0)
+    try:
+        return case(), torch.rand(1)
+    except Exception as error:
+        return repr(error)
+
+
+def adapters_in(cases: dict[str, Callable[[], Any]]) -> list[adapter.Adapter]:
+    """One for each version of the code that the scenes call. A scene's own fork is left out."""
+    found: dict[Any, adapter.Adapter] = {}
+
+    def note(call: Any) -> Any:
+        one = call.substitute
+        if isinstance(one, adapter.Adapter) and not type(one.owner).__module__.startswith(
+            "plugins."
+        ):
+            functions = (getattr(x, "__func__", x) for x in one.code().values())
+            found.setdefault((one.table, type(one.owner), *functions), one)
+        return call.as_called()
+
+    with mock.patch.object(Call, "run", note):
+        for case in cases.values():
+            outcome(case)
+    return list(found.values())
+
+
+def learn(one: adapter.Adapter) -> list[tuple[str, str, Any]]:
+    """Takes its code for known, in this process. A function's helpers show once it is known."""
+    rows, code = adapter.rows(one.table), {**one.code(), **one.methods(one.borrowed)}
+    while True:
+        adapter.known.cache_clear()
+        survey = fingerprint.survey(code, adapter.known(one.table, one.unread), "learning")
+        if not survey.unknown:
+            return survey.seen
+        for name, found, _ in survey.seen:
+            if found.startswith("none: "):
+                raise Refusal(f"{name} has no fingerprint, because {found[6:]}")
+            rows.setdefault(name, {}).setdefault(found, {})
+
+
+def place_of(function: Any, root: Path) -> tuple[str, str] | None:
+    """Its file within `root`, and its qualname."""
+    path = Path(function.__globals__["__file__"])
+    return (
+        (path.relative_to(root).as_posix(), function.__qualname__) if root in path.parents else None
+    )
+
+
+def graft(function: Any, file: Path, scratch: Path) -> None:
+    """Gives `function` the code that it has in `file`, and its module whatever else it lacks."""
+    scope, node = function.__globals__, definitions(file)[function.__qualname__]
+
+    def executed(node: ast.stmt, into: dict[str, Any]) -> dict[str, Any]:
+        scratch.write_text(f"from __future__ import annotations\n{ast.unparse(node)}", "utf-8")  # type: ignore[attr-defined,unused-ignore]
+        path = scratch.rename(scratch.with_name(f"graft{len(list(scratch.parent.iterdir()))}.py"))
+        exec(compile(path.read_bytes(), str(path), "exec"), scope, into)
+        return into
+
+    for other in parsed(file):
+        if isinstance(other, ast.Assign) and isinstance(other.value, ast.Constant):
+            executed(other, scope)
+        elif (
+            isinstance(other, (ast.Import, ast.ImportFrom))
+            or getattr(other, "name", "__name__") not in scope
+        ):
+            with contextlib.suppress(Exception):  # it needs its own release, and may not be used
+                scope.update({**executed(other, {}), **scope})
+    node.decorator_list, holder = [], ast.parse("class Holder: pass").body[0]
+    holder.body = [node]  # type: ignore[attr-defined]
+    new = vars(executed(holder, {})["Holder"])[node.name]
+    function.__code__, function.__defaults__ = new.__code__, new.__defaults__
+    function.__kwdefaults__ = new.__kwdefaults__
+
+
+def grafted(
+    cases: dict[str, Callable[[], Any]], root: Path, release: Path
+) -> dict[Any, str | None]:
+    """For the place of each function: its file in the release, or None if that lacks it."""
+    seen = [x for one in adapters_in(cases) for _, _, x in learn(one) if inspect.isfunction(x)]
+    tritonsafe.deactivate()
+    files = {}
+    for stock in seen:
+        if place := place_of(stock, root):
+            home: Any = sys.modules[stock.__globals__["__name__"]]
+            for name in stock.__qualname__.split("."):
+                home = vars(home)[name]
+            (function,) = changes.functions_of(home, stock.__name__)
+            files[place] = file = locate(release, *place)
+            if file:
+                graft(function, release / file, Path.cwd() / "graft.py")
+    tritonsafe.activate()
+    return files
+
+
+def examine(
+    cases: dict[str, Callable[[], Any]],
+    root: Path,
+    files: dict[Any, str | None],
+    refusals: list[str],
+) -> list[Any]:
+    """The rows of each table that passes."""
+    from support.compare import assert_same
+
+    found, tables, ran = [], set(), set()
+    for one in adapters_in(cases):
+        seen = learn(one)
+        places = [place_of(x, root) if inspect.isfunction(x) else None for _, _, x in seen]
+        if any(x in files and not files[x] for x in places):
+            continue
+        rules, reason = one.find_rules()
+        if reason:
+            refusals.append(f"no rule set passes the probes of {one.table}: {reason}")
+            continue
+        tables.add(one.table)
+        for (name, hashed, x), place in zip(seen, places):
+            traits = sorted(rules[name].split()) if name in rules else None
+            adapter.rows(one.table)[name][hashed].update(
+                {} if traits is None else {"traits": traits}
+            )
+            if not inspect.isfunction(x) and places[0]:  # a constant of the target's module
+                place = places[0][0], name
+            if place:
+                row = {"table": one.table.partition(":")[2], "name": name, "fingerprint": hashed}
+                found.append(
+                    {
+                        **row,
+                        "traits": traits,
+                        "file": files.get(place) or place[0],
+                        "qualname": place[1],
+                    }
+                )
+    if not (found or refusals):
+        raise Refusal("no patch suits it, so the scenes reached none of tritonsafe's code")
+
+    found = [row for row in found if not any(f":{row['table']}:" in text for text in refusals)]
+
+    def run_fast(call: Any, stock: Any = Call._run_fast) -> Any:
+        result = stock(call)
+        ran.update([call.substitute.table] * (result is not FAILED))
+        return result
+
+    for name, case in cases.items():
+        with mock.patch.object(Usage, "how_to_run", lambda _: "stock"):
+            if isinstance(expected := outcome(case), str):  # it uses what this release lacks
+                continue
+        with mock.patch.object(Call, "_run_fast", run_fast):
+            try:
+                assert_same(outcome(case), expected, name)
+            except AssertionError as error:
+                raise Refusal(f"the scenes {name} differ from stock's: {error}") from None
+    if tables - ran:
+        raise Refusal(f"tritonsafe's code took no scene of {', '.join(sorted(tables - ran))}")
+    return found
+
+
+def main(way: str, package: str, release: str, output: str) -> None:
+    """It writes nothing if the code cannot run here, and else what it found or why it refuses."""
+    cases = cases_of(package)
+    root = Path(str(importlib.import_module(package).__file__)).parents[1]
+    found: list[Any] = []
+    refusals: list[str] = []
+    try:
+        found = examine(
+            cases, root, grafted(cases, root, Path(release)) if way == "graft" else {}, refusals
+        )
+    except Refusal as error:
+        refusals.append(str(error))
+    Path(output).write_text(json.dumps([found, refusals]), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
