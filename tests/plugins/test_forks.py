@@ -17,4 +17,4 @@ def test_each_mutant_gets_its_own_bits_and_a_copy_is_still_fused(framework):
     assert outcome.error is None, outcome.trace
     functions, mutants = SURVEYS[framework]
     assert outcome.value["copy, fast"] == functions and outcome.value["declined"] >= mutants
-    assert outcome.ran["repaired match_boxes"] > functions
+    assert outcome.value["rescued"] >= max(mutants / 2, 20 * outcome.value["not rescued"])

@@ -1,6 +1,7 @@
 """The mask loss of RTMDet-Ins, in mmdet 3."""
 
 import importlib.util
+import os
 from functools import partial
 
 import pytest
@@ -68,6 +69,9 @@ def test_1000_positives_go_through_with_1_gb(runs):
 
 @pytest.mark.slow
 def test_every_mutant_gets_its_own_result():
-    outcome = processes.run_scenario("head_forks", "rtmdet_mutants")["rtmdet_mutants"]
+    stride = os.environ.get("TEST_MUTANT_STRIDE", 3)
+    outcome = processes.run_scenario("head_forks", "rtmdet_mutants", TEST_MUTANT_STRIDE=stride)[
+        "rtmdet_mutants"
+    ]
     assert outcome.error is None, outcome.trace
-    assert outcome.value["copy, rescued"] == 2 and outcome.value["mutant, rescued"]
+    assert outcome.value["copy, rescued"] == 2 and outcome.value["mutant, rescued"] >= 3

@@ -75,7 +75,7 @@ def test_each_mutant_gets_its_own_result_and_a_copy_is_still_fast(forks):
     outcome = forks["mutants"]
     assert outcome.error is None, outcome.trace
     assert outcome.value["copy, fast"] == 1 and outcome.value["declined"] >= 20
-    assert not outcome.value["fast"] and outcome.ran["repaired mask_to_rle"] > 1
+    assert not outcome.value["fast"] and outcome.ran["repaired mask_to_rle"] > 10
 
 
 def test_passing_a_gpus_limit_is_logged_only_where_stock_would_fail(forks):

@@ -208,22 +208,24 @@ def test_a_gpu_has_stocks_ops_with_only_rescues_and_has_ours_without_kernels():
     assert ours.ran["box_pairs/torch"] and [syncs for _, syncs in ours.value[0].values()] == [2, 2]
 
 
-#: The functions that are mutated, and the least number of their mutants.
+#: The functions that are mutated, the least number of their mutants, and the least share rescued of
+#: those that run. SimOTA and RTMDet have no pieces, so a mutant with other rules cannot be.
 SURVEYS = {
-    "ultralytics": (7, 100),
-    "mmdet": (8, 400),
-    "super_gradients": (4, 150),
-    "yolox": (3, 100),
-    "torchvision": (1, 60),
+    "ultralytics": (7, 100, 0.9),
+    "mmdet": (8, 400, 0.6),
+    "super_gradients": (4, 150, 0.9),
+    "yolox": (3, 100, 0.08),
+    "torchvision": (1, 60, 0.9),
 }
 
 
 @pytest.mark.slow
 @every_framework
 def test_each_mutant_gets_its_own_result_and_a_copy_is_still_fast(framework):
-    outcome = processes.run_scenario("top_k_forks", framework)[framework]
+    stride = int(os.environ.get("TEST_MUTANT_STRIDE", 3 if framework == "yolox" else 8))
+    outcome = processes.run_scenario("top_k_forks", framework, TEST_MUTANT_STRIDE=stride)[framework]
     assert outcome.error is None, outcome.trace
-    (functions, mutants), found = SURVEYS[framework], outcome.value
-    stride = int(os.environ.get("TEST_MUTANT_STRIDE", 8))
+    (functions, mutants, share), found = SURVEYS[framework], outcome.value
     assert found["copy, fast"] == functions and found["declined"] >= mutants // stride - functions
-    assert found["rescued"] and not found["fast"]
+    assert found["rescued"] >= max(3, share * (found["rescued"] + found["not rescued"]))
+    assert not found["fast"]

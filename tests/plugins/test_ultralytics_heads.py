@@ -166,7 +166,7 @@ def test_boxes_out_of_reach_stay_under_the_threshold(forks):
 @pytest.mark.slow
 def test_every_mutant_of_the_mask_loss_gets_its_own_result(forks):
     counts = forks("segment_mutants")
-    assert counts["copy, rescued"] == 2 and counts["mutant, rescued"]
+    assert counts["copy, rescued"] == 2 and counts["mutant, rescued"] >= 3
 
 
 @pytest.mark.slow

@@ -55,7 +55,8 @@ def installed(owner, name, source, folder):
     stock, path = inspect.unwrap(vars(owner)[name]), Path(folder, f"fork{next(_numbers)}.py")
     if isinstance(owner, type):
         source = f"class {owner.__name__}:\n{textwrap.indent(source, '    ')}"
-    path.write_text(source)
+    path.write_text(f"from __future__ import annotations\n{source}")
+    source = path.read_text()
     made = {}
     exec(compile(source, str(path), "exec"), stock.__globals__, made)
     fork = vars(made[owner.__name__])[name] if isinstance(owner, type) else made[name]

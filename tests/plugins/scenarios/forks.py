@@ -62,9 +62,13 @@ def survey(places, call, needs_patching=None):
                     before = ours_ran()
                     assert_same(outcome(call), expected, source)
                     tier = "fast" if ours_ran() > before else "declined"
+                    repairs = sum(repair["count"] for repair in tritonsafe.repairs())
                     with mock.patch.object(host_memory, "has_room", lambda size: size < room):
                         assert_same(outcome(call), expected, f"in a rescue, {source}")
                 counts[tier if number else f"copy, {tier}"] += 1
+                if number and not isinstance(expected, str):
+                    is_rescued = sum(repair["count"] for repair in tritonsafe.repairs()) > repairs
+                    counts["rescued" if is_rescued else "not rescued"] += 1
             tritonsafe.deactivate(), tritonsafe.activate()
     return counts
 
