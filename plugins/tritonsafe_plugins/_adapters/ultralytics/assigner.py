@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from tritonsafe._dispatch import random_state
 from tritonsafe.plugin import Mismatch, count_boxes, report_repair
-from tritonsafe_kernels.errors import ignoring, is_out_of_memory
-from tritonsafe_plugins._adapters.ultralytics import candidates, run
-from tritonsafe_plugins._families import lists, scenes
+from tritonsafe_kernels.errors import is_out_of_memory
+from tritonsafe_plugins._adapters.ultralytics import candidates, probing, run
+from tritonsafe_plugins._families import lists
 from tritonsafe_plugins._families.adapter import RuleSet, known
 from tritonsafe_plugins._families.arguments import Given, class_of
 from tritonsafe_plugins._families.assigner import require_float32
@@ -23,18 +21,6 @@ from tritonsafe_plugins._families.task_aligned.assigner import TaskAligned, part
 
 #: What the stock IoU functions need for each pair.
 _IOU_BYTES = 200
-
-#: The functions that decide how overlaps are measured, each with its traits.
-_DECIDERS = {
-    "get_pos_mask": ["compares_all_pairs"],
-    "get_box_metrics": [
-        "compares_all_pairs",
-        "lists_pairs",
-        "calls_pair_overlaps",
-        "calls_iou_calculation",
-    ],
-    "subclass.get_box_metrics": ["passes_scores"],
-}
 
 
 def count_if_empty(stock: Any, assigner: Any, *args: Any, **extra: Any) -> Any:
@@ -55,37 +41,6 @@ def _sized(assigner: Any, images: int, boxes: int) -> Iterator[None]:
         vars(assigner).update(before)
 
 
-def _stand_in(assigner: Any, strides: Tensor, calls: set[str]) -> Any:
-    """A copy whose IoUs are the probes' own, since a fork's may keep a running mean.
-
-    The traits that its calls of them show are put in `calls`.
-    """
-
-    def similarity(
-        boxes: Tensor, predicted: Tensor, trait: str = "calls_iou_calculation"
-    ) -> Tensor:
-        calls.add(trait)  # sixteenths have exact powers
-        return (16 - (boxes - predicted).abs().sum(-1) / 6).floor().clamp(min=0) / 16
-
-    def of_pairs(at: Any, boxes: Tensor, predicted: Tensor, **extra: Any) -> Tensor:
-        calls.update(["passes_scores"] * ("scores" in extra))
-        return similarity(boxes[at[0], at[1]], predicted[at[0], at[2]], "calls_pair_overlaps")
-
-    twin = copy.copy(assigner)
-    vars(twin).update(iou_calculation=similarity, pair_overlaps=of_pairs, anc_strides=strides)
-    return twin
-
-
-class _Exponent(float):
-    """Keeps the tensor that is raised to it."""
-
-    base: Any = None
-
-    def __torch_function__(self, function: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
-        self.base = args[0].clone()
-        return function(args[0], float(self))
-
-
 class YoloAssigner(TaskAligned):
     table = "ultralytics:assigner"
     helpers = (
@@ -100,10 +55,8 @@ class YoloAssigner(TaskAligned):
     def example(cls, row: str, stock: Any) -> list[YoloAssigner]:
         """One for the class, and one for each subclass in its module."""
         kind = class_of(stock)
-        kinds = [
-            x for x in stock.__globals__.values() if isinstance(x, type) and issubclass(x, kind)
-        ]
-        owners: list[Any] = list(map(object.__new__, kinds))
+        classes = (x for x in stock.__globals__.values() if isinstance(x, type))
+        owners: list[Any] = [object.__new__(x) for x in classes if issubclass(x, kind)]
         for owner in owners:
             vars(owner).update(vars(kind()))
         return [cls(stock, owner, row) for owner in owners]
@@ -134,49 +87,10 @@ class YoloAssigner(TaskAligned):
         return not 0 < getattr(self.owner, "roll_out_thr", 0) < given.boxes.shape[1]
 
     def rule_sets(self) -> Iterator[RuleSet]:
-        """How the overlaps are measured is watched. The rules for small boxes are tried in turn."""
-        select, own = "select_candidates_in_gts", "subclass.select_candidates_in_gts"
-        for is_rotated in (False, True):
-            if not (seen := self._watched(is_rotated)):
-                continue
-            rules = {name: " ".join(seen.intersection(x)) for name, x in _DECIDERS.items()}
-            growths = ("",) if "compares_all_pairs" in seen else (*candidates.GROWTH, "")
-            # Boxes that ours has grown in place reach the stock code, so the least goes first.
-            for growth in growths[:: -1 if "changes_boxes" in seen else 1]:
-                if is_rotated:
-                    traits = [growth, "grows_in_place" * ("changes_boxes" in seen)]
-                    text = " ".join(["rotated", *(f"rotated_{x}" for x in traits if x)])
-                    yield {**rules, own if own in self.code() else select: text}
-                else:
-                    levels = "keeps_levels" * hasattr(self.owner, "level_range")
-                    yield {**rules, select: growth, **({own: levels} if levels else {})}
-
-    def _watched(self, is_rotated: bool) -> set[str]:
-        """What shows in a call that predicts the first box everywhere. Nothing, if it fails."""
-        seen = {"runs"}
-        given = part(self._probe(is_rotated, seen), 0, slice(None))
-        given.predicted = given.boxes[:, :1].expand_as(given.predicted).clone()
-        given.owner.beta = beta = _Exponent(given.owner.beta)
-        before = given.boxes.clone()
-        with ignoring(Exception), random_state.undone(), torch.no_grad():
-            self.stock(given)
-            signs = {
-                "lists_pairs": getattr(beta.base, "ndim", 0) == 1,
-                "compares_all_pairs": getattr(beta.base, "ndim", 0) == 3 and beta.base[0, 0].all(),
-                "changes_boxes": not given.boxes.equal(before),
-            }
-            return seen.union(name for name in signs if signs[name])
-        return set()
-
-    def _probe(self, is_rotated: bool, calls: set[str]) -> Given:
-        given = self.padded_probe(self.owner.num_classes)
-        if is_rotated:
-            given.boxes, given.predicted = map(scenes.rotated, (given.boxes, given.predicted))
-        owner = _stand_in(self.owner, given.strides, calls)
-        return given.but(owner=owner, labels=given.labels.float())
+        return probing.rule_sets(self)
 
     def probes(self) -> Iterator[tuple[Given]]:
-        yield (self._probe("rotated" in self.traits, set()),)
+        yield (probing.probe(self, "rotated" in self.traits, set()),)
 
     def stock(self, given: Given) -> Any:
         with _sized(given.owner, *given.boxes.shape[:2]):
@@ -194,9 +108,8 @@ class YoloAssigner(TaskAligned):
             is_real = given.mask[..., 0].bool()
             pairs = Pairs.overlapping(given.boxes, is_real, given.points, given.predicted)
         else:
-            pairs = Pairs(
-                *candidates.inside(given, traits, self.method.__globals__), self.shape(given)
-            )
+            inside = candidates.inside(given, traits, self.method.__globals__)
+            pairs = Pairs(*inside, self.shape(given))
         iou, scores = self._overlaps(given, pairs), pairs.scores(given.scores, given.labels)
         power = Tensor.pow if "lists_pairs" in traits else pairs.power
         metric = power(scores, assigner.alpha) * power(iou, assigner.beta)
@@ -243,15 +156,10 @@ class YoloAssigner(TaskAligned):
         assigner, traits = given.owner, self.traits
         with _sized(assigner, *given.boxes.shape[:2]):
             if "calls_pair_overlaps" in traits:
-                more = (
-                    {"scores": given.scores, "labels": given.labels}
-                    if "passes_scores" in traits
-                    else {}
-                )
+                scores = {"scores": given.scores, "labels": given.labels}
+                extra = {**given.extra, **scores} if "passes_scores" in traits else given.extra
                 at = image, box, anchor
-                return assigner.pair_overlaps(
-                    at, given.boxes, given.predicted, **given.extra, **more
-                )
+                return assigner.pair_overlaps(at, given.boxes, given.predicted, **extra)
             boxes, predicted = given.boxes[image, box], given.predicted[image, anchor]
             if "calls_iou_calculation" in traits:
                 return assigner.iou_calculation(boxes, predicted)
@@ -263,7 +171,8 @@ class YoloAssigner(TaskAligned):
             # Before 8.0.235 the IoU has no method of its own, so each pair is given as an image.
             vars(assigner).update(bs=len(boxes), n_max_boxes=1, roll_out=False)
             ones = boxes.new_ones((len(boxes), 1, 1))
-            arguments = ones, predicted[:, None], ones * 0, boxes[:, None], ones
-            return assigner.get_box_metrics(*arguments[: 5 - ("compares_all_pairs" in traits)])[
-                1
-            ].view(-1)
+            mask = () if "compares_all_pairs" in traits else (ones,)
+            _, iou = assigner.get_box_metrics(
+                ones, predicted[:, None], ones * 0, boxes[:, None], *mask
+            )
+            return iou.view(-1)
