@@ -44,8 +44,12 @@ def each(batches):
 
 @functools.lru_cache(maxsize=None)
 def run(framework):
-    """With this threshold glibc gives back each tensor as it is freed, so only live ones count."""
-    return processes.run_scenario("estimates", framework, MALLOC_MMAP_THRESHOLD_=2**16)[framework]
+    """With this threshold glibc gives back each tensor as it is freed, so only live ones count.
+
+    The huge pages that other tests use would hold a few MB before the measurement starts.
+    """
+    malloc = {"MALLOC_MMAP_THRESHOLD_": 2**16, "GLIBC_TUNABLES": ""}
+    return processes.run_scenario("estimates", framework, **malloc)[framework]
 
 
 def estimated_and_measured(framework, model, name):
