@@ -20,6 +20,7 @@ from typing import Any, Iterator
 from known_code import KNOWN, KnownCode, order
 from releases import Refusal, Release, definitions, locate, named
 from tritonsafe._code.fingerprint import of_definition
+from tritonsafe_scan.console import printable
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -103,13 +104,16 @@ def differences(
 
 def add(releases: list[Release], known_folder: Path, writes: bool) -> bool:
     """The newest first. One whose functions are those of the last that ran need not run again."""
-    is_well, last = True, None
+    is_well = True
+    last: tuple[list[Seen], Any] | None = None
     for release in sorted(releases, key=lambda x: (x.name, order(x.version)), reverse=True):
         print(release, flush=True)
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 folder = release.unpack(Path(scratch))
-                if not (last and outline(folder, last[0]) == last[1]):
+                if last and outline(folder, last[0]) == last[1]:
+                    seen = last[0]
+                else:
                     seen, refusals = run(release, folder)
                     if not seen:
                         raise Refusal("; ".join(refusals))
@@ -117,12 +121,12 @@ def add(releases: list[Release], known_folder: Path, writes: bool) -> bool:
                         print(f"  PART NOT ADDED: {why}")
                     last = None if refusals else (seen, outline(folder, seen))
                     is_well &= not refusals
-                known, seen = KnownCode(known_folder, release.package), last[0] if last else seen
+                known = KnownCode(known_folder, release.package)
                 new = [x for x in seen if not known.has(x)]
                 if new:
                     nearest = release.beside(known.nearest(seen), releases)
                     for line in differences(release, folder, new, nearest):
-                        print("  " + "".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
+                        print(f"  {printable(line)}")
                 known.add(release.name, release.version, seen)
             except Refusal as refusal:
                 print(f"  NOT ADDED: {refusal}")

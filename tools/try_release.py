@@ -21,7 +21,7 @@ import torch
 
 import tritonsafe
 from releases import Refusal, definitions, locate, parsed
-from tritonsafe._code import changes, fingerprint
+from tritonsafe._code import changes
 from tritonsafe._patches.ladder import FAILED
 from tritonsafe._patches.tiers.call import Call
 from tritonsafe._patches.usage import Usage
@@ -85,10 +85,10 @@ def adapters_in(cases: dict[str, Callable[[], Any]]) -> list[adapter.Adapter]:
 
 def learn(one: adapter.Adapter) -> list[tuple[str, str, Any]]:
     """Takes its code for known, in this process. A function's helpers show once it is known."""
-    rows, code = adapter.rows(one.table), {**one.code(), **one.methods(one.borrowed)}
+    rows = adapter.rows(one.table)
     while True:
         adapter.known.cache_clear()
-        survey = fingerprint.survey(code, adapter.known(one.table, one.unread), "learning")
+        survey = one.survey_with_borrowed()
         if not survey.unknown:
             return survey.seen
         for name, found, _ in survey.seen:
@@ -160,7 +160,7 @@ def examine(
     """The rows of each table that passes."""
     from support.compare import assert_same
 
-    found, tables, ran = [], set(), set()
+    found, tables, refused, ran = [], set(), set(), set()
     for one in adapters_in(cases):
         seen = learn(one)
         places = [place_of(x, root) if inspect.isfunction(x) else None for _, _, x in seen]
@@ -169,6 +169,7 @@ def examine(
         rules, reason = one.find_rules()
         if reason:
             refusals.append(f"no rule set passes the probes of {one.table}: {reason}")
+            refused.add(one.table.partition(":")[2])
             continue
         tables.add(one.table)
         for (name, hashed, x), place in zip(seen, places):
@@ -191,7 +192,7 @@ def examine(
     if not (found or refusals):
         raise Refusal("no patch suits it, so the scenes reached none of tritonsafe's code")
 
-    found = [row for row in found if not any(f":{row['table']}:" in text for text in refusals)]
+    found = [row for row in found if row["table"] not in refused]
 
     def run_fast(call: Any, stock: Any = Call._run_fast) -> Any:
         result = stock(call)

@@ -73,7 +73,7 @@ def _run_command(argv: list[str]) -> int:
         found = [entry for entry in discovery.entries("tritonsafe.commands") if entry.name == name]
         if not found:
             sys.exit(f"tritonsafe: error: {name} needs the package installed: run `pip install .`")
-        command = getattr(importlib.import_module(found[0].module), found[0].qualname)
+        command = found[0].load()
     else:
         command = importlib.import_module(f"tritonsafe._cli.{name}").main
     parser = argparse.ArgumentParser(prog=f"tritonsafe {name}", description=_COMMANDS[name])

@@ -6,10 +6,12 @@ So only eggs and zip files are left to one.
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
 import re
 import sys
-from typing import Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 from tritonsafe._boot import reraise_interruption
 from tritonsafe._errors import no_warnings_from
@@ -19,6 +21,14 @@ class Entry(NamedTuple):
     name: str
     module: str
     qualname: str
+
+    def load(self) -> Any:
+        return load(self.module, self.qualname)
+
+
+def load(module: str, qualname: str) -> Any:
+    names = filter(None, qualname.split("."))
+    return functools.reduce(getattr, names, importlib.import_module(module))
 
 
 def entries(group: str) -> list[Entry]:

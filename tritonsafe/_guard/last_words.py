@@ -17,7 +17,7 @@ from tritonsafe import _settings
 from tritonsafe._code import changes
 from tritonsafe._code.risky_sites import RUNTIME
 from tritonsafe._errors import has_note
-from tritonsafe._guard import diagnosis, modules, notebooks, notes, programs
+from tritonsafe._guard import modules, notebooks, notes, programs
 from tritonsafe._reporting import closing, log
 
 
@@ -49,6 +49,8 @@ def _after_cell(result: Any) -> None:
 
 
 def _speak(error: BaseException, remedy: Callable[[str], str]) -> None:
+    from tritonsafe._guard import diagnosis
+
     with contextlib.suppress(Exception):  # a second traceback would only hide the first
         if has_note(error):
             return

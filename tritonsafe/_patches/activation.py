@@ -13,7 +13,7 @@ from tritonsafe import _boot, _settings
 from tritonsafe._code import changes, discovery
 from tritonsafe._errors import summary
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
-from tritonsafe._patches.types import Later, Plugin, loaded
+from tritonsafe._patches.types import Plugin
 from tritonsafe._reporting import log
 
 _LISTED = 5
@@ -61,7 +61,7 @@ def _load(entry: discovery.Entry, live: LivePlugin, among: list[LivePlugin]) -> 
     if plugins is not among:
         return
     try:
-        plugin = loaded(Later(f"{entry.module}:{entry.qualname}"))
+        plugin = entry.load()
         if not isinstance(plugin, Plugin):
             raise TypeError(f"expected a tritonsafe.Plugin, got {type(plugin).__name__}")
     except (Exception, SystemExit) as error:

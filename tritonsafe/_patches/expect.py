@@ -91,9 +91,11 @@ class Structure(NamedTuple):
         usual, parts = self.module.split("."), module.split(".")
         while usual and usual[:1] == parts[:1]:
             del usual[0], parts[0]
-        up, down = len(usual), parts
-        found = ".".join([*name.split(".")[: -up or None], *down])
-        return f"{found}:{qualname}", os.path.abspath(os.path.join(place, *[os.pardir] * up, *down))
+        up = len(usual)
+        found = ".".join([*name.split(".")[: -up or None], *parts])
+        return f"{found}:{qualname}", os.path.abspath(
+            os.path.join(place, *[os.pardir] * up, *parts)
+        )
 
     def _is_in(self, path: str) -> bool:
         words = self.mentions.split()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -30,16 +30,16 @@ class LivePatch:
         #: Its module has no such function or class. A class without the method has been changed.
         self.is_missing = False
         self.functions: list[FunctionType] = []
-        self._made: dict[str, Usage] = {}
         if self.names.intersection(plugin.disabled):
             self.state, self.detail = "disabled", "by TRITONSAFE_DISABLE"
 
-    @property
+    @cached_property
     def usage(self) -> Usage:
         from tritonsafe._patches.usage import Usage
 
         new = Usage(self.patch.target, self.patch, partial(self.plugin.on_first_call, self))
-        return self._made.setdefault("usage", new)  # in one step, since threads may race
+        kept: Usage = vars(self).setdefault("usage", new)  # in one step, since threads may race
+        return kept
 
     def start(self) -> None:
         if self.state == "waiting":

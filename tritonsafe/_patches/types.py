@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 import functools
-import importlib
 import logging
 import re
 from dataclasses import dataclass, replace
 from typing import Any, Callable, Iterable, Literal, Mapping, Sequence, get_args
 
+from tritonsafe._code import discovery
 from tritonsafe._patches.expect import Check, Structure
 
 #: What `torch.compile` does with a patch: leave it out, break the graph to run it, or trace it.
@@ -30,9 +30,7 @@ class Later:
 def loaded(function: Any) -> Any:
     if not isinstance(function, Later):
         return function
-    module, _, qualname = function.path.partition(":")
-    names = filter(None, qualname.split("."))
-    found: Any = functools.reduce(getattr, names, importlib.import_module(module))
+    found = discovery.load(*function.path.split(":"))
     return functools.partial(found, *function.options) if function.options else found
 
 

@@ -29,12 +29,12 @@ def lacks(expression: str, otherwise: str, function: Any) -> str | None:
 
 def takes(row: str, check: Any, method: Any) -> Any:
     """Whether it passes the row's own `check`, and needs no argument that `row` does not name."""
-    names = parameters_of(method)
-    is_wider = len(names) - len(method.__defaults__ or ()) > len(
-        Arguments(row, method.__code__).names
-    )
-    wider = f"its parameters are ({', '.join(names)}), and the plugin knows fewer"
-    return (check and check(method)) or (wider if row and is_wider else None)
+    if check and (reason := check(method)):
+        return reason
+    names, named = parameters_of(method), Arguments(row, method.__code__).names
+    if row and len(names) - len(method.__defaults__ or ()) > len(named):
+        return f"its parameters are ({', '.join(names)}), and the plugin knows fewer"
+    return None
 
 
 def does_the_work(worker: str, method: Any) -> str | None:

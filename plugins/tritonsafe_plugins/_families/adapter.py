@@ -100,10 +100,12 @@ class Adapter(Substitute):
         return known(self.table, f"{self.unread} {self.borrowed}")
 
     def is_repeatable(self) -> bool:
-        if not self.borrowed:
-            return True
+        return not (self.borrowed and self.survey_with_borrowed().unknown)
+
+    def survey_with_borrowed(self) -> fingerprint.Survey:
+        """All that its table lists."""
         code = {**self.code(), **self.methods(self.borrowed)}
-        return not fingerprint.survey(code, known(self.table, self.unread), "borrowed").unknown
+        return fingerprint.survey(code, known(self.table, self.unread), "borrowed")
 
     @functools.cached_property
     def _survey(self) -> fingerprint.Survey:

@@ -39,6 +39,10 @@ def outcome(call):
         return type(error).__name__
 
 
+def _repairs():
+    return sum(repair["count"] for repair in tritonsafe.repairs())
+
+
 def survey(places, call, needs_patching=None):
     """Counts each fork's tier, having checked that it got its own bits there and in a rescue."""
     from tritonsafe._ops.match import MATCH
@@ -62,12 +66,12 @@ def survey(places, call, needs_patching=None):
                     before = ours_ran()
                     assert_same(outcome(call), expected, source)
                     tier = "fast" if ours_ran() > before else "declined"
-                    repairs = sum(repair["count"] for repair in tritonsafe.repairs())
+                    repairs = _repairs()
                     with mock.patch.object(host_memory, "has_room", lambda size: size < room):
                         assert_same(outcome(call), expected, f"in a rescue, {source}")
                 counts[tier if number else f"copy, {tier}"] += 1
                 if number and not isinstance(expected, str):
-                    is_rescued = sum(repair["count"] for repair in tritonsafe.repairs()) > repairs
+                    is_rescued = _repairs() > repairs
                     counts["rescued" if is_rescued else "not rescued"] += 1
             tritonsafe.deactivate(), tritonsafe.activate()
     return counts

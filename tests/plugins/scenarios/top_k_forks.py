@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 import tritonsafe
-from plugins.scenarios.forks import outcome
+from plugins.scenarios.forks import _repairs, outcome
 from support import mutation
 from support.compare import assert_same
 from tritonsafe._dispatch import host_memory
@@ -32,10 +32,6 @@ STRIDE = int(os.environ.get("TEST_MUTANT_STRIDE", 8))
 def _repatch():
     tritonsafe.deactivate()
     tritonsafe.activate()
-
-
-def _repairs():
-    return sum(repair["count"] for repair in tritonsafe.repairs())
 
 
 def _when_short_of_memory(call):
