@@ -14,7 +14,7 @@ import inspect
 import json
 import sys
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 from unittest import mock
 
 import torch
@@ -45,14 +45,35 @@ SCENES = {
 }
 
 
+#: Those of the fused assigners, whose kernels run as PTX. They need Triton and gcc.
+FUSED_SCENES = {
+    "mmdet": "mmdet_heads:rtmdet*_float16 yolox_*_float16",
+    "super_gradients": "super_gradients_assigners:*_float16",
+    "ultralytics": "ultralytics_assigners:detect_*_float16 second_*_float16 rotated_*_float16",
+    "yolox": "yolox_assigners:*_float16",
+}
+
+
+@contextlib.contextmanager
+def on_a_gpu() -> Iterator[None]:
+    from support import cuda_semantics, pretend_gpu, ptx
+
+    with pretend_gpu.pretending(), ptx.simulating("sm_80"), cuda_semantics.as_on_cuda():
+        yield
+
+
+def cases_in(text: str) -> dict[str, Callable[[], Any]]:
+    module, _, patterns = text.partition(":")
+    scope = vars(importlib.import_module(f"plugins.scenarios.{module}"))
+    names = (name for x in patterns.split() for name in fnmatch.filter(scope, f"case_{x}"))
+    return {name[5:]: scope[name] for name in names}
+
+
 def cases_of(package: str) -> dict[str, Callable[[], Any]]:
-    found = {}
-    for module, _, patterns in (text.partition(":") for text in SCENES[package]):
-        scope = vars(importlib.import_module(f"plugins.scenarios.{module}"))
-        for pattern in patterns.split():
-            found.update(
-                {name[5:]: scope[name] for name in fnmatch.filter(scope, f"case_{pattern}")}
-            )
+    found = {name: case for text in SCENES[package] for name, case in cases_in(text).items()}
+    is_mmdet_2 = package == "mmdet" and importlib.import_module(package).__version__[0] == "2"
+    if package in FUSED_SCENES and not is_mmdet_2:
+        found.update({name: on_a_gpu()(x) for name, x in cases_in(FUSED_SCENES[package]).items()})
     return found
 
 
@@ -74,7 +95,7 @@ def adapters_in(cases: dict[str, Callable[[], Any]]) -> list[adapter.Adapter]:
             "plugins."
         ):
             functions = (getattr(x, "__func__", x) for x in one.code().values())
-            found.setdefault((one.table, type(one.owner), *functions), one)
+            found.setdefault((type(one), type(one.owner), *functions), one)
         return call.as_called()
 
     with mock.patch.object(Call, "run", note):
@@ -166,7 +187,8 @@ def examine(
         places = [place_of(x, root) if inspect.isfunction(x) else None for _, _, x in seen]
         if any(x in files and not files[x] for x in places):
             continue
-        rules, reason = one.find_rules()
+        with on_a_gpu() if one._is_fused else contextlib.nullcontext():
+            rules, reason = one.find_rules()
         if reason:
             refusals.append(f"no rule set passes the probes of {one.table}: {reason}")
             refused.add(one.table.partition(":")[2])

@@ -49,6 +49,7 @@ _OPS = {
     "_ops.index": ("gather", "index", "index_put_", "index_select"),
     "_ops.stack": ("Packed", "Padded", "pack", "stack"),
     "_ops.collate": ("Collate", "collate"),
+    "_ops.fused": (),
 }
 _boot.op_modules = [f"tritonsafe.{module}" for module in _OPS]
 

@@ -63,3 +63,12 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
             f"cannot allocate the result: shape {tuple(shape)} of {dtype} takes "
             f"{size / 2**30:,.1f} GiB on {device}. {error}"
         ) from None
+
+
+def unfilled(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
+    """For a kernel that writes all of it. With `deterministic=True`, `empty` launches a fill."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return like.new_empty(shape, dtype=dtype)
+    x: Any = like.new_empty(0, dtype=dtype)
+    storage = torch.UntypedStorage(math.prod(shape) * x.element_size(), device=like.device)
+    return x.set_(storage, 0, shape)  # type: ignore[no-any-return]

@@ -11,6 +11,7 @@ from tritonsafe._patches.expect import Check, expect
 from tritonsafe._patches.types import Fuse, Later, Patch, Replace, UnderCompile
 
 CROWDED = "its boxes x anchors tensors overflow memory on a crowded image, and slow each step"
+BY_IMAGE = "it assigns one image at a time, with thousands of launches and many host syncs"
 MASKS = "it holds a mask for each positive, several times over, until the backward pass"
 ONLY_COUNTS = "labels that failed to load go unnoticed; this only counts boxes"
 OTHER_DEVICE = "it indexes a CPU tensor with an index or a mask on the GPU"
@@ -28,6 +29,12 @@ def adapted(
     call, example = later(f"{adapter}.call", arguments), later(f"{adapter}.example", arguments)
     suits = later("checks:takes", arguments, check)
     return Replace(target, reason, call, suits, under_compile="break", substitute=example)
+
+
+def batched(target: str, adapter: str, arguments: str) -> Replace:
+    """A head's loop through its images, which a `Fused` adapter takes over on a GPU."""
+    suits = later("checks:takes", arguments, None)
+    return Replace(target, BY_IMAGE, later(f"{adapter}.call", arguments), suits)
 
 
 def matching(

@@ -2,7 +2,7 @@
 
 from tritonsafe import Guard, Intercept, Plugin, Replace
 from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import MASKS, OTHER_DEVICE, adapted, later, needs
+from tritonsafe_plugins import BY_IMAGE, MASKS, OTHER_DEVICE, adapted, batched, later, needs
 
 _V3, _V2 = "mmdet.models.task_modules.assigners", "mmdet.core.bbox.assigners"
 _NMS = "mmdet.models.layers.bbox_nms", "mmdet.core.post_processing.bbox_nms"
@@ -59,9 +59,15 @@ _PATCHES = [
         "it gives NaN for no rows", {"self.loss_point": later("mmdet.empty:point_loss")})
         for name in ("loss_and_target", "loss")),
 ]
+_HEADS = [
+    batched(f"{_DENSE}.rtmdet_head:RTMDetHead.get_targets", "mmdet.heads:RtmdetTargets",
+        "scores predicted anchors flags truth metas ignored unmaps"),
+    Intercept(f"{_DENSE}.yolox_head:YOLOXHead.loss_by_feat", BY_IMAGE,
+        {"multi_apply": later("mmdet.heads:YoloxTargets.in_place_of")}),
+]
 _NEEDS = needs(_PATCHES, "SimOTAAssigner.assign|SimOTAAssigner._assign|",
     "TaskAlignedAssigner.assign|", "FCOSHead._get_targets_single|FCOSHead._get_target_single",
     "DynamicSoftLabelAssigner.assign|", "RTMDetInsHead.loss_mask_by_feat|",
     "MaskPointHead.loss_and_target|MaskPointHead.loss")
-plugin = Plugin("mmdet", _PATCHES, later("mmdet.environment:diagnose"),
+plugin = Plugin("mmdet", [*_PATCHES, *_HEADS], later("mmdet.environment:diagnose"),
     images=later("mmdet.run:images"), log=later("mmdet.run:log", "mmdet"), needs=_NEEDS)

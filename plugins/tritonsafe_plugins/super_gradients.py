@@ -15,7 +15,7 @@ plugin = Plugin(
         ),
         adapted(
             "super_gradients.training.losses.ppyolo_loss:TaskAlignedAssigner.forward",
-            "super_gradients.assigner:YoloNasAssigner",
+            "super_gradients.assigner:FusedYoloNas",
             "scores predicted points levels labels boxes mask background",
         ),
     ],

@@ -7,7 +7,7 @@ _UTILS, _OLD_UTILS = "ultralytics.utils", "ultralytics.yolo.utils"  # until 8.0.
 _LOSSES = [f"{home}.loss:v8SegmentationLoss" for home in (_UTILS, _OLD_UTILS)]
 _LOSSES += ["ultralytics.yolo.v8.segment.train:SegLoss"]  # until 8.0.110
 
-_ASSIGNER = "ultralytics.assigner:YoloAssigner", "scores predicted points labels boxes mask"
+_ASSIGNER = "ultralytics.fused:FusedYolo", "scores predicted points labels boxes mask"
 _NMS = "ultralytics.nms:YoloNms", "", "its boxes x boxes matrix overflows memory, and is slow"
 _OF_BATCH = "is_positive masks objects boxes images features weights size overlap"
 _OF_IMAGE = "ultralytics.masks:ImageMaskLoss", "masks weights features boxes areas", MASKS

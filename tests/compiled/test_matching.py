@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tritonsafe
-from support import features, matching, pretend_gpu, ptx
+from support import features, gpu_costs, matching, ptx
 from support.compare import assert_same
 from tritonsafe._ops.match import MATCH
 from tritonsafe_bench.cases import inputs
@@ -123,7 +123,7 @@ def test_the_work_is_even(count, most, warps, gpu):
 def test_two_launches_and_no_sync(count, fills, gpu):
     boxes, anchors = inputs.boxes(count), inputs.fpn_anchors()[-5000:]
     on_kernel(gpu, boxes, anchors, RPN)  # the first-use check does wait
-    with pretend_gpu.counting() as counts:
+    with gpu_costs.counting() as counts:
         on_kernel(gpu, boxes, anchors, RPN)
     assert (len(gpu.launches), counts.ops, counts.syncs) == (2, fills, 0)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tritonsafe as ts
-from support import pairs, pretend_gpu, strategies
+from support import gpu_costs, pairs, strategies
 from support.compare import assert_same
 from tritonsafe._ops.table import OPS
 
@@ -112,7 +112,7 @@ def test_launches_and_syncs(name, launches, ops, syncs, gpu):
     op, arguments = getattr(ts, CALLS[name][0]), CALLS[name][1]()
     op(*arguments, backend="triton")
     gpu.launches.clear()
-    with pretend_gpu.counting() as counts:
+    with gpu_costs.counting() as counts:
         op(*arguments, backend="triton")
     assert (len(gpu.launches), counts.ops, counts.syncs) == (launches, ops, syncs)
 
@@ -121,7 +121,7 @@ def test_stack_is_one_launch_that_writes_each_byte_once(gpu):
     from tritonsafe_kernels.stack import kernel
 
     tensors = images(torch.float32)
-    with pretend_gpu.counting() as counts:
+    with gpu_costs.counting() as counts:
         out = kernel.stack(tensors, (3, 200, 336), 0)
     assert [launch.written for launch in gpu.launches] == [out.numel() * 4]
     assert counts.syncs == 1  # no real one: it is `tolist` of the padding value, on the host

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tritonsafe
-from support import pairs, pretend_gpu
+from support import gpu_costs, pairs
 from support.compare import assert_same
 
 pytestmark = pytest.mark.needs("every_kernel", "gcc")
@@ -46,7 +46,7 @@ def test_a_crowd_takes_six_launches_and_one_sync_and_skips_most_tiles(gpu):
     expected = run("torch")
     run("auto")
     gpu.launches.clear()
-    with pretend_gpu.counting() as counts:
+    with gpu_costs.counting() as counts:
         found = run("auto")
     assert_same(found, expected)
     assert (len(gpu.launches), counts.syncs) == (6, 1)

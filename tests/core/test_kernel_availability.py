@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tritonsafe
-from support import features, matching, pretend_gpu, processes
+from support import features, gpu_costs, matching, pretend_gpu, processes
 from support.compare import assert_same, text_of
 from tritonsafe._cli import status
 from tritonsafe._dispatch import availability, modes
@@ -18,7 +18,7 @@ from tritonsafe_kernels import launching
 
 ON_A_PRETEND_GPU = """
     import torch, tritonsafe
-    from support import matching, pretend_gpu
+    from support import matching, gpu_costs, pretend_gpu
 
     boxes, anchors = matching.random_boxes(5, 64), matching.grid_anchors(64, 64)
     with pretend_gpu.pretending():
@@ -286,7 +286,7 @@ def test_a_cuda_graph_records_no_kernel_no_check_and_no_sync(op, monkeypatch, co
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(modes, "_is_stream_capturing", lambda: True)
     # Matching stays within the scratch bound: its whole matrix would take 640 kB.
-    with pretend_gpu.pretending(), pretend_gpu.counting(largest=2**18) as counts:
+    with pretend_gpu.pretending(), gpu_costs.counting(largest=2**18) as counts:
         found = RECORDED[op](backend="triton")
     assert_same(found, expected)
     assert counts.syncs == 0

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tritonsafe
-from support import matching, pretend_gpu, strategies
+from support import gpu_costs, matching, pretend_gpu, strategies
 from support.compare import assert_same, assert_same_gradients
 from tritonsafe._ops import nonzero
 from tritonsafe_kernels.nonzero import large
@@ -25,7 +25,7 @@ def _no_kernels():
 
 def cost(function, *args, **options):
     function(*args)  # a path's first use is checked
-    with pretend_gpu.counting(**options) as counts:
+    with gpu_costs.counting(**options) as counts:
         result = function(*args)
     return result, counts.ops, counts.syncs
 
@@ -89,7 +89,7 @@ def test_matching_never_waits(count, pieces):
         "low_quality": "ties",
     }
     tritonsafe.match_boxes(boxes[:1], anchors, **options)
-    with pretend_gpu.counting() as counts:
+    with gpu_costs.counting() as counts:
         found = tritonsafe.match_boxes(boxes, anchors, **options)
     assert_same(found, matching.expected(boxes, anchors, **options))
     assert counts.syncs == 0 and counts.ops <= 6 + 38 * pieces, counts

@@ -3,6 +3,7 @@
 import math
 import os
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 
@@ -57,10 +58,34 @@ def image(kind, count, side=320, classes=5, seed=0):
     )
 
 
-def batch(kind, counts, **options):
+class Workload(NamedTuple):
+    counts: tuple
+    side: int = 320
+    classes: int = 5
+
+    def images(self, kind, seed):
+        numbered = enumerate(self.counts, seed * len(self.counts))
+        return [image(kind, count, self.side, self.classes, n) for n, count in numbered]
+
+
+def workload(count, classes=5):
+    """A number stands for an image of that many boxes, after one of a few and an empty one."""
+    return count if isinstance(count, Workload) else Workload((7, 0, count), classes=classes)
+
+
+_ORDINARY = tuple(6 * (7 * number % 16) for number in range(16))  # from 0 to 90
+
+#: The batches whose costs the docs give, and quicker ones that differ as much from each other.
+BATCHES = {
+    "ordinary": Workload(_ORDINARY, 640, 80),
+    "crowded": Workload((*_ORDINARY[:-1], 500), 640, 80),
+}
+SMALL_BATCHES = {"few": Workload((0, 6, 3), 160, 80), "more": Workload(_ORDINARY, 192, 80)}
+
+
+def batch(kind, counts, seed=0, **options):
     """Scores, predictions, points, labels, boxes and mask, padded to the most crowded image."""
-    seed = options.pop("seed", 0) * len(counts)
-    images = [image(kind, count, seed=seed + n, **options) for n, count in enumerate(counts)]
+    images = Workload(counts, **options).images(kind, seed)
 
     def padded(tensors):
         return torch.nn.utils.rnn.pad_sequence(list(tensors), batch_first=True)

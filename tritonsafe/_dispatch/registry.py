@@ -17,7 +17,7 @@ from tritonsafe._dispatch.modes import (
     is_recording_cuda_graph,
 )
 from tritonsafe._dispatch.verification import difference, verify
-from tritonsafe._errors import RequestedError, add_note, summary
+from tritonsafe._errors import Mismatch, RequestedError, add_note, summary
 from tritonsafe._reporting import log
 from tritonsafe_kernels.errors import is_out_of_memory, reraise_interruption
 from tritonsafe_kernels.layout import empty_with_same_layout
@@ -33,6 +33,10 @@ _GPU_FAULTS = (
 
 class _Faulty(Exception):
     """An implementation has failed its check."""
+
+
+class Declined(Mismatch):
+    """An op that is not public does not take this call, which its caller makes in another way."""
 
 
 def resolve_backend(backend: str | None) -> str:
@@ -69,6 +73,7 @@ class Op:
             those that are not a `Kernel`.
         cases: for a device, and whether it is quick enough for large input, the self-test's cases.
         in_place: whether the op writes to its first argument.
+        is_public: whether users may call it, and register implementations of it.
     """
 
     def __init__(
@@ -79,11 +84,12 @@ class Op:
         samples: Callable[[torch.device], Iterable[Arguments]],
         cases: Callable[[torch.device, bool], Iterable[Case]],
         in_place: bool = False,
+        is_public: bool = True,
     ) -> None:
         self.name, self.samples, self.cases, self.in_place = name, samples, cases, in_place
         self.reference = Implementation("torch", "torch", 0, reference)
         self.others = sorted(others, key=lambda other: -other.priority)
-        self.is_extended = False
+        self.is_public, self.is_extended = is_public, False
         self.oldest_triton = min(other.oldest_triton for other in others)
 
     def add(self, new: Implementation) -> None:
@@ -113,7 +119,7 @@ class Op:
                 reason = self._why_it_cannot_run(candidate, device, args)
                 if reason is None:
                     return self._run(candidate, device, args)
-            except RequestedError:
+            except (RequestedError, Declined):
                 raise
             except _Faulty as fault:
                 reason = self._disable(candidate, device, str(fault))
@@ -171,6 +177,8 @@ class Op:
 
     def _refuse(self, backend: str | None, reason: str) -> None:
         message = f"{self.name} cannot run on the triton backend: {reason}"
+        if not self.is_public:
+            raise Declined(message)
         if backend is not None or not called_by_framework.depth:
             raise RuntimeError(message)
         log.warn_once(("backend", self.name), f"{message}. Using torch.")

@@ -19,10 +19,11 @@ OPS = {
     for op in vars(importlib.import_module(module)).values()
     if isinstance(op, Op)
 }
+_PUBLIC = [name for name, op in OPS.items() if op.is_public]
 
 
 def has_kernel(op: str, device: torch.device) -> bool:
-    require_choice("op", op, *OPS)
+    require_choice("op", op, *_PUBLIC)
     return OPS[op].is_accelerated(device)
 
 
@@ -41,7 +42,7 @@ def register(
     runs; the built-in ones have 20 or less. It is compared with torch before its first use on each
     device. docs/architecture.md lists the arguments of each op.
     """
-    require_choice("op", op, *OPS)
+    require_choice("op", op, *_PUBLIC)
     require_choice("backend", backend, "triton", "torch")
     if not callable(function) or not (accepts is None or callable(accepts)):
         raise TypeError("function and accepts must be callable")

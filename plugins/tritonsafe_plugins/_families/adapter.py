@@ -110,7 +110,7 @@ class Adapter(Substitute):
     @functools.cached_property
     def _survey(self) -> fingerprint.Survey:
         table = known(self.table, f"{self.unread} {self.borrowed}")
-        return fingerprint.survey(self.code(), table, ("traits", id(type(self.owner))))
+        return fingerprint.survey(self.code(), table, (type(self), id(type(self.owner))))
 
     @property
     def listed_traits(self) -> set[str]:

@@ -10,13 +10,11 @@ from torch import Tensor
 import tritonsafe
 from tritonsafe._dispatch import headroom
 from tritonsafe.plugin import Mismatch
+from tritonsafe_kernels.claims.fallback import LARGEST
 from tritonsafe_plugins._families.memory import PIECE
 
 #: The most that a listed pair takes, with all that is computed for it.
 _BYTES_LISTED = 128
-
-#: Coordinates up to this size have areas, and sums of those, that are finite in float32.
-_LARGEST = 1e15
 
 
 def at(values: Tensor, places: Tensor, otherwise: float) -> Tensor:
@@ -38,7 +36,7 @@ def numbered(count: int, like: Tensor) -> Tensor:
 
 def is_out_of_range(x: Tensor, least: float | None = None) -> Tensor:
     """On the device: whether `x` has NaN, a number that may overflow, or one below `least`."""
-    most = min(_LARGEST, torch.finfo(x.dtype).max / 2)
+    most = min(LARGEST, torch.finfo(x.dtype).max / 2)
     return ~((x.amin() >= (-most if least is None else least)) & (x.amax() <= most))
 
 

@@ -71,6 +71,11 @@ def scenes(device: Device) -> Iterator[Scene]:
         yield Scene._make(x.to(device) for x in scene)
 
 
+def with_an_empty_image(device: Device) -> list[Scene]:
+    every = list(scenes(device))
+    return [*every, every[1]._replace(boxes=every[1].boxes[:0], labels=every[1].labels[:0])]
+
+
 def rotated(corners: Tensor) -> Tensor:
     """A centre, a size and an angle, which is 0 for about half of them."""
     low, high = corners.split(2, -1)

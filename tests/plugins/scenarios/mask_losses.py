@@ -7,7 +7,7 @@ import weakref
 import torch
 
 from plugins.scenarios.common import attempt
-from support import memory, pretend_gpu
+from support import gpu_costs, memory
 
 #: Freed tensors go back to the system, so a cap means the same whatever ran before it. Huge pages
 #: spare most of the page faults.
@@ -76,7 +76,7 @@ def holds_its_input(function, inputs):
 
 def costs(function, inputs, largest=None):
     """Ops and host syncs, forward and backward."""
-    with pretend_gpu.counting(largest) as counts:
+    with gpu_costs.counting(largest) as counts:
         results = step(function, inputs)
     return counts.ops, counts.syncs, summary(results)
 

@@ -6,7 +6,7 @@ import mmcv
 import mmdet
 import torch
 
-from support import pretend_gpu
+from support import gpu_costs
 
 # mmyolo asserts that these are older than any that has a build for this torch.
 with mock.patch.object(mmcv, "__version__", "2.0.0"), mock.patch.object(
@@ -45,6 +45,6 @@ def case_on_another_device():
 
 
 def case_costs():
-    with pretend_gpu.counting() as counts:
+    with gpu_costs.counting() as counts:
         case_on_the_cpu()
     return counts.ops, counts.syncs

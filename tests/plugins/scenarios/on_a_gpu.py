@@ -2,7 +2,7 @@
 
 import torch
 
-from support import matching, memory, pretend_gpu
+from support import gpu_costs, matching, memory
 
 #: The 268,569 anchors of an 800 x 1344 image.
 STRIDES = (4, 8, 16, 32, 64)
@@ -18,7 +18,7 @@ def costs(assign):
     found = {}
     for count in (16, 100):
         scene = _scene(count)
-        with pretend_gpu.counting() as counts:
+        with gpu_costs.counting() as counts:
             result = assign(*scene)
         found[count] = counts.ops, counts.syncs, result
     return found
@@ -28,7 +28,7 @@ def short_of_memory(assign):
     """The matrix of 100 boxes takes 107 MB, on a GPU that has no room for one of 64 MB."""
     scene = _scene(100)
     for _ in range(2):  # the first call has the probes
-        with pretend_gpu.counting(largest=64 * 10**6) as counts:
+        with gpu_costs.counting(largest=64 * 10**6) as counts:
             result = assign(*scene)
     return result, counts.syncs
 

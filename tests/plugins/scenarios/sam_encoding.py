@@ -8,7 +8,7 @@ import torch
 from sam2.utils import amg as sam2_amg
 from segment_anything.utils import amg
 
-from support import memory, pretend_gpu
+from support import gpu_costs, memory
 
 
 def discs(count, height, width):
@@ -137,7 +137,7 @@ def case_costs():
     for count in (16, 64):
         masks = discs(1, 1024, 1024).repeat(count, 1, 1)
         amg.mask_to_rle_pytorch(masks[:5])
-        with pretend_gpu.counting() as counts:
+        with gpu_costs.counting() as counts:
             result = amg.mask_to_rle_pytorch(masks)
         found[count] = counts.ops, counts.syncs, digest(result)
     return found

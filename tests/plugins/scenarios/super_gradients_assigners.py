@@ -4,23 +4,26 @@ import torch
 from super_gradients.training import models
 from super_gradients.training.losses.ppyolo_loss import PPYoloELoss, TaskAlignedAssigner
 
-from plugins.scenarios import top_k
+from plugins.scenarios import fused, top_k
 from plugins.scenarios.common import boxes_of, train
 from support import crowds
 
 
-def _prepare(kind, counts, seed, half):
-    scores, predicted, points, labels, boxes, mask = crowds.batch(kind, counts, seed=seed)
-    scores, mask = scores.bfloat16() if half else scores, mask if len(counts) > 1 else None
-    return lambda: TaskAlignedAssigner()(scores, predicted, points, [], labels, boxes, mask, 5)
+def batched(kind, count, seed, half, has_mask=True):
+    counts, side, classes = crowds.workload(count)
+    scores, *rest, mask = crowds.batch(kind, counts, seed, side=side, classes=classes)
+    scores, mask = scores.to(half or torch.float32), mask if has_mask else None
+    return lambda: TaskAlignedAssigner()(scores, *rest[:2], [], *rest[2:], mask, classes)
 
 
-ASSIGNERS = {
-    "batched": lambda kind, count, *rest: _prepare(kind, (7, 0, count), *rest),
-    "one_image": lambda kind, count, *rest: _prepare(kind, (count,), *rest),
-}
+def one_image(kind, count, seed, half):
+    whole = crowds.workload(count)
+    return batched(kind, whole._replace(counts=(max(whole.counts),)), seed, half, has_mask=False)
 
-globals().update(top_k.cases(ASSIGNERS))
+
+ASSIGNERS = {"batched": batched, "one_image": one_image}
+
+globals().update(top_k.cases(ASSIGNERS), **fused.cases(ASSIGNERS))
 
 
 def case_model():
@@ -33,3 +36,7 @@ def case_model():
         return {"total": loss(model(torch.rand(2, 3, 128, 128)), targets)[0]}
 
     return train(model, losses, steps=2)
+
+
+def case_fused_model():
+    return fused.as_on_cuda(case_model)

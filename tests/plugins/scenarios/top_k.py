@@ -1,6 +1,7 @@
 """Cases that every top-k assigner shares.
 
 `prepare(kind, count, seed, half)` makes an input, and returns the framework's own call on it.
+`half` is the dtype of what autocast makes narrow, if there is any.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from plugins.scenarios.common import attempt
-from support import crowds, memory, pretend_gpu, ptx
+from support import crowds, gpu_costs, memory
 
 
 @contextlib.contextmanager
@@ -42,7 +43,11 @@ def few_boxes(prepare):
 
 
 def autocast(prepare, count):
-    calls = [prepare(kind, count, seed, True) for kind in crowds.KINDS[:4] for seed in crowds.SEEDS]
+    calls = [
+        prepare(kind, count, seed, torch.bfloat16)
+        for kind in crowds.KINDS[:4]
+        for seed in crowds.SEEDS
+    ]
     with torch.autocast("cpu", torch.bfloat16):
         return [call() for call in calls]
 
@@ -53,10 +58,9 @@ def costs(prepare, counts):
     for count in counts:
         call = prepare("trained", count, 0, False)
         result = call()
-        spy = mock.patch.object(ptx.Gpu, "execute", autospec=True, side_effect=ptx.Gpu.execute)
-        with pretend_gpu.counting() as counted, spy as kernels:
+        with gpu_costs.counting() as counted:
             call()
-        found[count] = counted.ops + kernels.call_count, counted.syncs
+        found[count] = counted.launches, counted.syncs + counted.uploads
     return found, result
 
 

@@ -6,25 +6,27 @@ import torch
 from torchvision.models.detection import FCOS, backbone_utils
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
-from plugins.scenarios import top_k
+from plugins.scenarios import fused, top_k
 from plugins.scenarios.common import boxes_of, train
 from support import crowds
 
 
 def fcos(kind, count, seed, half):
-    scene = crowds.image(kind, count, seed=seed)
+    workload = crowds.workload(count)
+    images = workload.images(kind, seed)
     if kind == "NaN":
-        scene.boxes[3, 0] = torch.nan
+        images[-1].boxes[3, 0] = torch.nan
     head = SimpleNamespace(compute_loss=lambda *arguments: arguments[-1])
     model = SimpleNamespace(head=head, center_sampling_radius=1.5)
-    targets = [{"boxes": scene.boxes[:count]} for count in (count, 0, 2)]
-    anchors = [crowds.squares(scene, 1).to(torch.bfloat16 if half else torch.float32)] * 3
-    return lambda: FCOS.compute_loss(model, targets, {}, anchors, [1600, 400, 100])
+    targets = [{"boxes": x.boxes} for x in images]
+    anchors = [crowds.squares(x, 1).to(half or torch.float32) for x in images]
+    levels = [(workload.side // stride) ** 2 for stride in (8, 16, 32)]
+    return lambda: FCOS.compute_loss(model, targets, {}, anchors, levels)
 
 
 ASSIGNERS = {"fcos": fcos}
 
-globals().update(top_k.cases(ASSIGNERS))
+globals().update(top_k.cases(ASSIGNERS), **fused.cases(ASSIGNERS))
 
 
 def case_model():

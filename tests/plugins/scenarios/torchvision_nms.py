@@ -7,7 +7,7 @@ import torch
 from torchvision.ops import batched_nms
 
 from plugins.scenarios.common import attempt, boxes_of
-from support import pretend_gpu
+from support import gpu_costs
 
 #: On a GPU, torchvision 0.22 and later loop from 25,001 boxes.
 COUNTS = {"few": 300, "many": 25_001}
@@ -51,7 +51,7 @@ def case_costs():
     found = {}
     for size, count in COUNTS.items():
         arguments = scene(count)
-        with pretend_gpu.counting() as counts:
+        with gpu_costs.counting() as counts:
             batched_nms(*arguments, 0.3)
         found[size] = counts.ops, counts.syncs
     return found

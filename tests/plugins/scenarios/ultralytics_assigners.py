@@ -6,7 +6,7 @@ import inspect
 
 import torch
 
-from plugins.scenarios import top_k
+from plugins.scenarios import fused, top_k
 from support import crowds
 
 _HOME = "utils" if importlib.util.find_spec("ultralytics.utils") else "yolo.utils"
@@ -16,17 +16,17 @@ CLASSES = 5
 
 
 def _batch(kind, count, seed, half):
-    scores, predicted, points, labels, boxes, mask = crowds.batch(kind, (7, 0, count), seed=seed)
+    counts, side, classes = crowds.workload(count)
+    scores, predicted, points, *truth = crowds.batch(kind, counts, seed, side=side, classes=classes)
     if half:
-        scores, points = scores.bfloat16(), points.bfloat16()
-    return [scores, predicted, points, labels.float(), boxes, mask]
+        scores, points = scores.to(half), points.to(half)
+    labels, boxes = torch.cat(truth[:2], 2).split((1, 4), 2)
+    return [scores, predicted, points, labels, boxes, truth[2]]
 
 
 def detect(*scene, kind=tal.TaskAlignedAssigner, **options):
-    assigner, batch = (
-        kind(**{"topk": 10, "num_classes": CLASSES, "alpha": 0.5, **options}),
-        _batch(*scene),
-    )
+    batch = _batch(*scene)
+    assigner = kind(**{"topk": 10, "num_classes": batch[0].shape[2], "alpha": 0.5, **options})
     return lambda: assigner(*batch)
 
 
@@ -35,12 +35,15 @@ def second_top_k(*scene):
 
 
 def rotated(*scene):
-    assigner, batch = tal.RotatedTaskAlignedAssigner(10, CLASSES, 0.5), _batch(*scene)
+    batch = _batch(*scene)
+    assigner = tal.RotatedTaskAlignedAssigner(10, batch[0].shape[2], 0.5)
     for place in (1, 4):
         corners = batch[place]
         angle = corners[..., :1] % 3 * (scene[0] != "whole numbers")
         batch[place] = torch.cat([crowds.centred(corners), angle], -1)
-    batch[4][0, :2, 2] = torch.tensor([0, 1e-5])  # a side of no length holds a whole strip
+    batch[4][0, :2, 2] = torch.tensor([0, 1e-5])[
+        : batch[4].shape[1]
+    ]  # a side of no length holds a whole strip
 
     def call():
         boxes = batch[4].clone()  # some releases change them
@@ -97,4 +100,4 @@ if hasattr(tal, "PoseTaskAlignedAssigner"):
 if hasattr(tal, "SegTaskAlignedAssigner"):
     ASSIGNERS.update(segment=segment)
 
-globals().update(top_k.cases(ASSIGNERS))
+globals().update(top_k.cases(ASSIGNERS), **fused.cases(ASSIGNERS))

@@ -16,7 +16,7 @@ from plugins.scenarios import mask_losses, rotated_boxes
 from plugins.scenarios import ultralytics_api as api
 from plugins.scenarios.common import boxes_of
 from plugins.scenarios.mask_losses import cap, step, summary
-from support import crowds, memory, pretend_gpu
+from support import crowds, gpu_costs, memory
 
 #: Just enough boxes for the fast path in half precision.
 COUNT = 720
@@ -103,7 +103,7 @@ def case_nms_costs():
     found = []
     for count in (COUNT, COUNT, 2 * COUNT):  # the first call has the probes
         scene = rotated_boxes.clustered(count, 40)
-        with pretend_gpu.counting() as counts:
+        with gpu_costs.counting() as counts:
             kept = api.nms(*scene, 0.7)
         found.append((counts.ops, counts.syncs, kept))
     return found[1:]
@@ -112,7 +112,7 @@ def case_nms_costs():
 def case_nms_short_of_memory():
     scene = rotated_boxes.clustered(2200, 300)
     api.nms(*rotated_boxes.scattered(COUNT), 0.7)
-    with pretend_gpu.counting(largest=15 * 10**6):
+    with gpu_costs.counting(largest=15 * 10**6):
         return api.nms(*scene, 0.7)
 
 

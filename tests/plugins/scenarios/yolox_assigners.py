@@ -5,7 +5,7 @@ import inspect
 import torch
 from yolox import models
 
-from plugins.scenarios import top_k
+from plugins.scenarios import fused, top_k
 from plugins.scenarios.common import boxes_of, train
 from support import crowds
 
@@ -34,9 +34,33 @@ def sim_ota(kind, count, seed, half):
     return lambda: head.get_assignments(*(given.get(name) for name in names))
 
 
+def head(kind, count, seed, half):
+    """The losses, and their gradients, which show each target. Its trainer narrows the labels too."""
+    workload = crowds.workload(count, (11, 1, 80)[seed % 3])
+    images, model = workload.images(kind, seed), Head(workload.classes, 1 / 64)
+    model.use_l1, dtype = seed % 2 == 0, half or torch.float32
+    rows = [torch.cat([x.labels[:, None], crowds.centred(x.boxes)], 1) for x in images]
+    labels = torch.nn.utils.rnn.pad_sequence([*rows, torch.zeros(120, 5)], batch_first=True)[:-1]
+    labels = labels if seed % 4 == 3 else labels.to(dtype)
+    outputs = [(crowds.centred(x.predicted), x.logits[:, :1].flip(0), x.logits) for x in images]
+    outputs = torch.stack([torch.cat(x, 1) for x in outputs]).to(dtype).requires_grad_()
+    strides = images[0].strides.to(dtype)
+    xs, ys = (images[0].points / strides[:, None] - 0.5).t()[:, None].to(dtype)
+    offsets = [outputs[..., :4] / 100]
+
+    def call():
+        losses = model.get_losses(
+            None, [xs], [ys], [strides[None]], labels, outputs, offsets, dtype
+        )
+        gradients = torch.autograd.grad(losses[0], outputs, retain_graph=True)
+        return [x.detach() if torch.is_tensor(x) else x for x in losses], gradients
+
+    return call
+
+
 ASSIGNERS = {"sim_ota": sim_ota}
 
-globals().update(top_k.cases(ASSIGNERS))
+globals().update(top_k.cases(ASSIGNERS), **fused.cases({"head": head}, within=("get_losses",)))
 
 
 def case_model():
@@ -51,3 +75,7 @@ def case_model():
         return {"total": head(neck(images), labels, images)[0]}
 
     return train(torch.nn.ModuleList([neck, head]), losses, steps=2)
+
+
+def case_fused_model():
+    return fused.as_on_cuda(case_model)

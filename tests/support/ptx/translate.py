@@ -50,6 +50,9 @@ _EXACT = {
     rf"setp\.{_ORDER}\.{_BITS}": "{a} {op} {b}",
     r"cvt\.(?P<to>[su]\d+)\.(?P<type>[su]\d+)": "({to}){a}",
     rf"cvt\.rn\.f32\.{_INT}": "bits({a}, 0)",
+    r"cvt\.rzi(?P<ftz>\.ftz)?\.s32\.(?P<type>f32)": (
+        "isnan({a}) ? 0 : (s32)fmax(fmin({a}, 2147483647.0), -2147483648.0)"
+    ),
     rf"(?P<op>add|sub|mul|div)\.rn{_F32}": "bits({a} {op} {b}, {ftz})",
     rf"(?P<op>add|sub){_F32}": "bits({a} {op} {b}, {ftz})",
     rf"fma\.rn{_F32}": "bits(fmaf({a}, {b}, {c}), {ftz})",

@@ -17,7 +17,7 @@ from tritonsafe._errors import Mismatch, add_note, summary
 from tritonsafe._patches.ladder import FAILED, Ladder, Way, tensors_in
 from tritonsafe._patches.tiers import contest, recognition, trials
 from tritonsafe._patches.tiers.description import Description
-from tritonsafe._patches.tiers.probing import NO_ROOM, probe
+from tritonsafe._patches.tiers.probing import NO_ROOM, comparing, probe
 from tritonsafe._patches.usage import current_call
 from tritonsafe._reporting import images, log
 from tritonsafe._reporting.repairs import call_site, record_repair
@@ -72,7 +72,7 @@ class Call:
     def _choose(self) -> str | contest.Contest:
         """What goes first: "ours", "stock", or a trial's call of both."""
         substitute, settings = self.substitute, _settings.current
-        if settings.fast == "never" and not self.is_short:
+        if (settings.fast == "never" or comparing.depth) and not self.is_short:
             return "stock"
         is_large = self.device.type == "cpu" and self.needs >= CPU_TRIALS_BELOW
         is_decided = self.is_short or is_large or settings.fast == "always" or settings.verify
@@ -104,7 +104,7 @@ class Call:
         """Whether ours has stock's bits for this call. No trial and no setting overrides that."""
         substitute = self.substitute
         if self.record.difference:
-            self.usage.tier = "rescue"
+            self.usage.tier = self.usage.tier if substitute._is_fused else "rescue"
             self.usage.left_to_stock(self.record.difference)
             return False
         if not substitute.is_exact(*self.args):
@@ -151,6 +151,8 @@ class Call:
 
     def _rescue(self) -> Any:
         substitute, ladder = self.substitute, self.ladder
+        if substitute._is_fused:  # the stock code's error, which those behind it could not mend
+            raise ladder.failures["stock"]
         in_pieces = partial(substitute.in_pieces, self._stock_if_it_fits, substitute.scratch)
         reasons = []
         for way, function in (("ours", substitute.ours), ("in_pieces", in_pieces)):
@@ -205,6 +207,9 @@ class Call:
         usage, self.is_fast = self.usage, not reason
         if reason in (recognition.UNSETTLED, NO_ROOM):  # which hold for this call alone
             usage.left_to_stock(reason)
+            return
+        if reason and self.substitute._is_fused:
+            log.warn_once((usage.name, "not fused"), f"{usage.name} is not fused, because {reason}")
             return
         usage.tier = "rescue" if reason else "fast"
         if reason and reason != recognition.ROUNDS_DIFFERENTLY:  # which loses no fast path

@@ -19,6 +19,7 @@ from tritonsafe._dispatch.verification import difference
 from tritonsafe._errors import Mismatch, summary
 from tritonsafe._patches.ladder import FAILED, Ladder, Way
 from tritonsafe._patches.tiers.description import Description
+from tritonsafe._patches.tiers.probing import comparing
 from tritonsafe._patches.tiers.trials import Trial
 from tritonsafe._reporting import log
 
@@ -100,7 +101,8 @@ class Contest:
     def _timed(self, name: str, way: Way) -> Any:
         self.wait()
         start = time.perf_counter()
-        result = way()
+        with comparing:
+            result = way()
         self.wait()
         self.seconds[name] = time.perf_counter() - start
         return result

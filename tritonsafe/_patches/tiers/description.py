@@ -36,6 +36,9 @@ class Description(abc.ABC):
     _has_arbitrary_ties = False
     #: Whether `in_pieces` can only take a batch apart, and not one image.
     _pieces_are_images = False
+    #: Whether `ours` is for a GPU alone, and goes in front of other substitutes. The caller's own
+    #: call reaches those, and they answer for the patch's tier and for any rescue that `ours` lacks.
+    _is_fused = False
 
     @abc.abstractmethod
     def stock(self, *args: Any, **_: Any) -> Any:

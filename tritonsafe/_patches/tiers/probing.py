@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from functools import partial
 from typing import Any, Callable, Iterator, Sequence
 
@@ -19,12 +20,27 @@ from tritonsafe_kernels.errors import is_out_of_memory, reraise_interruption
 NO_ROOM = "the probes ran out of memory"
 
 
+class _Comparing(threading.local):
+    """A context in which ours is compared with the stock code, so no substitute stands in for that."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
+comparing = _Comparing()
+
+
 def probe(substitute: Description, way: str) -> str | None:
     """How `way` differs from the stock code on the probes, in its result or its random numbers."""
 
     def outcome(function: Callable[..., Any], args: Sequence[Any]) -> Any:
         # It is a call of its own, which the running patch need not answer for.
-        with PatchCall(Usage(substitute.op)), random_state.undone() as left:
+        with PatchCall(Usage(substitute.op)), comparing, random_state.undone() as left:
             result = substitute.comparable(function(*args))
             if substitute.tolerance:
                 result = _with_gradients(result, args)

@@ -81,7 +81,7 @@ def why_not_fast(
     if may_wait and verdicts.must_wait(settings):
         return UNSETTLED
     reasons = verdicts.of(settings)
-    for place in (_CPU, device):
+    for place in (device,) if substitute._is_fused else (_CPU, device):
         if str(place) not in reasons:
             if (reason := _probe_on(place, substitute)) == NO_ROOM:
                 return reason

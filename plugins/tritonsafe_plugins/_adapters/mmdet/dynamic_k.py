@@ -10,18 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from tritonsafe.plugin import Mismatch
+from tritonsafe_kernels.dynamic_k.costs import cross_entropy, focal, sum_of_classes
 from tritonsafe_plugins._adapters.mmdet.assigner import MmdetAssigner
 from tritonsafe_plugins._families import lists
 from tritonsafe_plugins._families.adapter import RuleSet
 from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.dynamic_k import algorithm as dynamic_k
 from tritonsafe_plugins._families.dynamic_k import memory
-from tritonsafe_plugins._families.dynamic_k.algorithm import (
-    cross_entropy,
-    floor_of,
-    is_within,
-    sum_of_classes,
-)
+from tritonsafe_plugins._families.dynamic_k.algorithm import floor_of, is_within
 from tritonsafe_plugins._families.rounding import Matrix, vectorised
 from tritonsafe_plugins._families.scenes import Scene
 
@@ -62,7 +58,7 @@ class _DynamicK(MmdetAssigner):
         return 1
 
     def is_exact(self, image: Given) -> bool:
-        return dynamic_k.adds_as_stock_does(image.scores)
+        return dynamic_k.adds_as_stock_does(image.scores.shape[-1], image.scores.device)
 
     def constant(self, name: str) -> float:
         """The module's own, if it has one of that name."""
@@ -91,7 +87,7 @@ class _SoftCosts(_MmdetCosts):
         (count, classes), boxes = image.scores.shape, len(image.boxes)
         self.pair_matrix, self.class_matrix = Matrix(count, boxes), Matrix(count, boxes, classes)
         self.chances = vectorised(torch.sigmoid, image.scores)
-        self.absent = _focal(image.scores, self.chances, image.boxes.new_zeros((count, classes)))
+        self.absent = focal(image.scores, self.chances, image.boxes.new_zeros((count, classes)))
 
         # A prior that is a stride further from a centre than the soft radius pays 10 for that.
         radius = image.priors[:, 2:3] * max(self.assigner.soft_center_radius + 1, 0)
@@ -117,19 +113,14 @@ class _SoftCosts(_MmdetCosts):
 
     def _class_cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Tensor:
         label, scores = self.labels.index_select(0, box), self.image.scores
-        present = _focal(scores[anchor, label], self.chances[anchor, label], iou)
+        present = focal(scores[anchor, label], self.chances[anchor, label], iou)
         terms = self.class_terms(anchor, label, present)
         if (some := self.class_matrix.in_tails(anchor, box)) is not None:
             logits = scores[anchor[some]]
             chances = self.class_matrix.apply(torch.sigmoid, logits, anchor[some], box[some])
             targets = functional.one_hot(label[some], scores.shape[1]) * iou[some, None]
-            terms[some] = _focal(logits, chances, targets)
+            terms[some] = focal(logits, chances, targets)
         return sum_of_classes(terms)
-
-
-def _focal(logits: Tensor, chances: Tensor, targets: Tensor) -> Tensor:
-    entropy = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-    return entropy * (targets - chances).pow(2)
 
 
 class SoftLabel(_DynamicK):
@@ -163,10 +154,10 @@ class SoftLabel(_DynamicK):
     def owners(self, image: Given) -> Tensor:
         if self.owner.iou_weight < 0:
             raise Mismatch("iou_weight is negative")
-        costs = _SoftCosts(self, image, self._centres(image))
+        costs = _SoftCosts(self, image, self.centres(image))
         return dynamic_k.match(costs, self.owner.topk, self.scratch)
 
-    def _centres(self, image: Given) -> Any:
+    def centres(self, image: Given) -> Any:
         if image.masks is None:
             return (image.boxes[:, :2] + image.boxes[:, 2:]) / 2
         centre_of_mass, masks = self.method.__globals__["center_of_mass"], image.masks

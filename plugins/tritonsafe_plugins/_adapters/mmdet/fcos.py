@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins._families import lists
+from tritonsafe_kernels.fcos.fallback import VAST
 from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.assigner import Assigner, require_float32
 from tritonsafe_plugins._families.dynamic_k.algorithm import is_within
 from tritonsafe_plugins._families.fcos import algorithm as fcos
 from tritonsafe_plugins._families.fcos import memory
 from tritonsafe_plugins._families.scenes import LEVELS, Scene
-
-#: The area that stock gives a box which does not suit a point.
-_INF = 1e8
 
 
 class FcosTargets(Assigner):
@@ -50,26 +48,35 @@ class FcosTargets(Assigner):
         return tuple(fcos.points_in_turns(part, given.levels, most, given.points))
 
     def ours(self, given: Given) -> Any:
-        boxes, points = given.boxes, given.points
+        boxes, points, head = given.boxes, given.points, self.owner
         require_float32(boxes=boxes)
-        head, areas = self.owner, (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
-        if not (areas < _INF).all():
-            raise Mismatch(f"a box has an area of NaN, or of {_INF:,.0f} or more")
         if head.center_sampling:
-            centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-            radii = [stride * head.center_sample_radius for stride in head.strides]
-            reach = torch.cat(
-                [boxes.new_full((n, 1), radius) for n, radius in zip(given.levels, radii)]
-            )
+            radii = (stride * head.center_sample_radius for stride in head.strides)
+            reach = torch.cat([boxes.new_full((n, 1), x) for n, x in zip(given.levels, radii)])
+        else:
+            reach = boxes.new_full((len(points), 1), math.inf)
+        if fcos.has_kernel(boxes, points, given.ranges):
+            limits = torch.cat([reach, given.ranges], 1)
+            box, is_background = fcos.in_one_launch(boxes, points, limits, is_mmdet=True)
+        else:
+            box = self._on_lists(given, reach)
+            box, is_background = box.relu(), box < 0
+        labels = given.labels[box].masked_fill_(is_background, head.num_classes)
+        return labels, fcos.distances(boxes.index_select(0, box), points)
+
+    def _on_lists(self, given: Given, reach: Tensor) -> Tensor:
+        boxes, points = given.boxes, given.points
+        areas = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+        if not (areas < VAST).all():
+            raise Mismatch(f"a box has an area of NaN, or of {VAST:,.0f} or more")
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
 
         def suits(box: Tensor, point: Tensor, farthest: Tensor) -> Tensor:
             least, most = given.ranges.index_select(0, point).unbind(1)
             found: Tensor = (least <= farthest) & (farthest <= most)
-            if head.center_sampling:
+            if self.owner.center_sampling:
                 centre, radius = centres.index_select(0, box), reach.index_select(0, point)
                 found &= is_within(points.index_select(0, point), centre - radius, centre + radius)
             return found
 
-        box = fcos.best_boxes(boxes, points, -areas, suits, self.scratch).box
-        sides = fcos.distances(boxes.index_select(0, box.relu()), points)
-        return lists.at(given.labels, box, head.num_classes), sides
+        return fcos.best_boxes(boxes, points, -areas, suits, self.scratch).box

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import Mismatch
+from tritonsafe_kernels.task_aligned.fallback import MARGIN
 from tritonsafe_plugins._families import lists, scenes
 from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.assigner import require_float32
 from tritonsafe_plugins._families.task_aligned import algorithm as task_aligned
 from tritonsafe_plugins._families.task_aligned import memory
 from tritonsafe_plugins._families.task_aligned.assigner import TaskAligned
+from tritonsafe_plugins._families.task_aligned.fused import FusedTaskAligned
 
 
 def _iou(first: Tensor, second: Tensor) -> Tensor:
@@ -54,10 +56,28 @@ class YoloNasAssigner(TaskAligned):
         rules = task_aligned.Rules(
             assigner.topk,
             scale=lambda metric, best, best_iou: metric / (best + assigner.eps) * best_iou,
-            least_metric=task_aligned.MARGIN if mask is None else None,
+            least_metric=MARGIN if mask is None else None,
         )
         is_odd = lists.spoils_other_pairs(boxes, predicted, scores) | (labels < 0).any()
         found = task_aligned.assign(pairs, iou, metric, rules, is_odd, self.scratch)
         own = found.of_boxes(labels[..., 0])
         assigned = own.masked_fill(~found.is_foreground, classes)
         return assigned, found.of_boxes(boxes), found.scores(own, classes)
+
+
+class FusedYoloNas(FusedTaskAligned, YoloNasAssigner):
+    behind = YoloNasAssigner
+
+    def suits(self, given: Given) -> bool:
+        is_last = given.background == given.scores.shape[2]
+        return bool(is_last and given.labels.dtype == torch.int64 and given.boxes.shape[2] == 4)
+
+    def ours(self, given: Given) -> Any:
+        rules = self.rules(
+            compares_all_pairs=True,
+            least_metric=MARGIN if given.mask is None else None,
+            divides_first=True,
+            background=given.background,
+        )
+        found = self.launch(self.batch(given), rules)
+        return found.labels, found.corners, found.weights

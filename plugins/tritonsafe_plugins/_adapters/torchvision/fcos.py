@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import Mismatch
+from tritonsafe_kernels.claims.fallback import LARGEST
+from tritonsafe_kernels.fcos.fallback import VAST
 from tritonsafe_plugins._families import scenes
 from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.assigner import Assigner, require_float32
@@ -68,27 +70,30 @@ class FcosLoss(Assigner):
 
     def ours(self, given: Given) -> Any:
         every = [target["boxes"] for target in given.targets]
-        if not torch.cat([boxes.flatten() for boxes in every]).abs().lt(1e15).all():
-            raise Mismatch("a box is not finite, or is too large")
         return _loss(
             given, [self._match(*pair, given.levels) for pair in zip(every, given.anchors)]
         )
 
     @torch.no_grad()
-    def _match(self, boxes: Tensor, anchors: Tensor, levels: list[int]) -> Tensor:
+    def _match(self, boxes: Tensor, anchors: Tensor, levels: list[int]) -> Any:
         if boxes.numel() == 0:
             return anchors.new_full((len(anchors),), -1, dtype=torch.int64)
         require_float32(boxes=boxes)
-        centres, points = ((x[:, :2] + x[:, 2:]) / 2 for x in (boxes, anchors))
-        sizes = anchors[:, 2] - anchors[:, 0]
+        points, sizes = (anchors[:, :2] + anchors[:, 2:]) / 2, anchors[:, 2] - anchors[:, 0]
         limits = torch.stack([sizes * self.owner.center_sampling_radius, sizes * 4, sizes * 8], 1)
         limits[: levels[0], 1], limits[-levels[-1] :, 2] = 0, math.inf
+        if fcos.has_kernel(boxes, anchors):
+            box, is_background = fcos.in_one_launch(boxes, points, limits, is_mmdet=False)
+            return box.masked_fill_(is_background, -1)
+        if not boxes.abs().lt(LARGEST).all():
+            raise Mismatch("a box is not finite, or is too large")
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
 
         def suits(box: Tensor, point: Tensor, farthest: Tensor) -> Tensor:
             radius, least, most = limits.index_select(0, point).unbind(1)
             x, y = (points.index_select(0, point) - centres.index_select(0, box)).abs().unbind(1)
             return (x < radius) & (y < radius) & (least < farthest) & (farthest < most)
 
-        merit = 1e8 - (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])  # near areas tie
+        merit = VAST - (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])  # near areas tie
         best = fcos.best_boxes(boxes, points, merit, suits, self.scratch)
         return best.box.masked_fill(best.value < 1e-5, -1)

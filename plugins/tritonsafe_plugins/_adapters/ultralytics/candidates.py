@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import tritonsafe
+from tritonsafe_kernels.task_aligned.fallback import MARGIN
 from tritonsafe_plugins._families import lists
 from tritonsafe_plugins._families.arguments import Given
-from tritonsafe_plugins._families.task_aligned.algorithm import MARGIN
 
 #: The traits for small boxes, the newest first. Rotated ones have their own, as `rotated_grows_...`
 GROWTH = "grows_under_two_cells", "grows_under_a_cell"
@@ -21,27 +21,36 @@ GROWTH = "grows_under_two_cells", "grows_under_a_cell"
 _THIN, _SLACK = 1e-3, 2e-3
 
 
-def _grown(assigner: Any, traits: set[str], boxes: Tensor, is_real: Tensor) -> Tensor:
-    """Boxes as a centre and a size. From 8.4, a side that could miss all anchors is made longer."""
+def growth(assigner: Any, traits: set[str]) -> tuple[float, float]:
+    """From 8.4, a side under the first could miss all anchors, and so becomes the second."""
+    if traits.isdisjoint(GROWTH):
+        return 0, 0
     length = getattr(assigner, "stride_val", None) or assigner.stride[1]
-    least, sides = assigner.stride[0] if "grows_under_a_cell" in traits else length, boxes[..., 2:4]
-    longer = sides.masked_fill((sides < least) & is_real[..., None], length)
+    return assigner.stride[0] if "grows_under_a_cell" in traits else length, length
+
+
+def _grown(given: Given, traits: set[str], boxes: Tensor) -> Tensor:
+    """Boxes as a centre and a size."""
+    (least, length), sides = growth(given.owner, traits), boxes[..., 2:4]
+    longer = sides.masked_fill((sides < least) & given.mask.bool(), length)
     return torch.cat([boxes[..., :2], longer, boxes[..., 4:]], -1)
 
 
+def outlines(given: Given, traits: set[str], scope: dict[str, Any]) -> Any:
+    """The corners of rotated boxes. `scope` has the installed conversions between box formats."""
+    own = {x[len("rotated_") :] for x in traits if x.startswith("rotated_")}
+    grown = given.boxes if own.isdisjoint(GROWTH) else _grown(given, own, given.boxes)
+    # 8.4.8 to 8.4.38 grow the caller's boxes, so that the targets grow too.
+    return scope["xywhr2xyxyxyxy"](given.boxes.copy_(grown) if "grows_in_place" in own else grown)
+
+
 def inside(given: Given, traits: set[str], scope: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The pairs' rows and anchors. `scope` has the installed conversions between box formats."""
+    """The pairs' rows and anchors."""
     boxes, is_real = given.boxes, given.mask[..., 0].bool()
     if "rotated" in traits:
-        traits = {"rotated", *(x[len("rotated_") :] for x in traits if x.startswith("rotated_"))}
-    grows = not traits.isdisjoint(GROWTH)
-    if "rotated" in traits:
-        grown = _grown(given.owner, traits, boxes, is_real) if grows else boxes
-        # 8.4.8 to 8.4.38 grow the caller's boxes, so that the targets grow too.
-        grown = boxes.copy_(grown) if "grows_in_place" in traits else grown
-        return _rotated(scope["xywhr2xyxyxyxy"](grown).flatten(0, 1), is_real, given.points)
-    if grows:
-        boxes = scope["xywh2xyxy"](_grown(given.owner, traits, scope["xyxy2xywh"](boxes), is_real))
+        return _rotated(outlines(given, traits, scope).flatten(0, 1), is_real, given.points)
+    if not traits.isdisjoint(GROWTH):
+        boxes = scope["xywh2xyxy"](_grown(given, traits, scope["xyxy2xywh"](boxes)))
     real = boxes.masked_fill(~is_real[..., None], math.nan)
     found = tritonsafe.box_pairs(real, given.points, margin=MARGIN)
     return _on_levels(given.owner, given.boxes, *found) if "keeps_levels" in traits else found

@@ -1,7 +1,4 @@
-"""The matching of one image.
-
-Each box claims its k cheapest anchors, where k is the sum of its highest IoUs. An anchor with
-several claims goes to its cheapest box, whether or not that claimed it.
+"""The matching of one image, on a list of pairs. `tritonsafe_kernels` describes its rules.
 
 Any pair may win, however far apart. But one that is not in the list costs at least a known floor.
 So the list settles every choice below that floor, and only the rest need a whole row or column.
@@ -15,15 +12,12 @@ from typing import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import tritonsafe
+from tritonsafe_kernels.dynamic_k.costs import dynamic_ks
 from tritonsafe_plugins._families import lists
 from tritonsafe_plugins._families.assigner import refuse_float64
 from tritonsafe_plugins._families.lists import at, numbered, only
-
-#: With fewer rows than this, torch may add up each one in another order.
-_LEAST_ROWS = 64
 
 #: For each pair that is being measured, besides its classes.
 _BYTES_PER_PAIR = 200
@@ -59,27 +53,14 @@ class Costs(abc.ABC):
         return self.absent.index_select(0, anchor).scatter_(1, label[:, None], present[:, None])
 
 
-def sum_of_classes(terms: Tensor) -> Tensor:
-    if len(terms) >= _LEAST_ROWS:
-        return terms.sum(-1)
-    return functional.pad(terms, (0, 0, 0, _LEAST_ROWS - len(terms))).sum(-1)[: len(terms)]
-
-
-def adds_as_stock_does(scores: Tensor) -> bool:
+def adds_as_stock_does(classes: int, device: torch.device) -> bool:
     """On a GPU, the order in which a long row is added up depends on how its address is aligned."""
-    classes = scores.shape[-1]
-    return scores.device.type == "cpu" or classes < 128 or classes % 8 == 0
+    return device.type == "cpu" or classes < 128 or classes % 8 == 0
 
 
 def has_float32_penalties() -> bool:
     """SimOTA's are a mask times a number, which has the default dtype. Ours ranks only float32."""
     return torch.get_default_dtype() != torch.float64
-
-
-def cross_entropy(probabilities: Tensor, target: float | Tensor) -> Tensor:
-    with torch.autocast("cuda", enabled=False):  # which refuses this function
-        targets = torch.zeros_like(probabilities) + target
-        return functional.binary_cross_entropy(probabilities, targets, reduction="none")
 
 
 def floor_of(iou_cost: Tensor, other: float) -> Tensor:
@@ -158,8 +139,7 @@ class _Claims:
         """torch's order of adding depends on the shape, so they are added in stock's."""
         whole = ious.new_zeros((len(self.boxes), self.most))
         whole[turn.start : turn.stop] = ious
-        sums = whole.sum(1) if self.costs.has_boxes_first else whole.t().contiguous().sum(0)
-        return sums[turn.start : turn.stop].long().clamp(min=1)
+        return dynamic_ks(whole, self.costs.has_boxes_first)[turn.start : turn.stop]
 
     def _split(self, lines: Tensor, length: int) -> Sequence[Tensor]:
         return lines.split(max(1, self.piece // length)) if len(lines) else ()

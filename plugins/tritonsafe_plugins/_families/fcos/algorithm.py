@@ -7,6 +7,8 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
+from tritonsafe._dispatch import modes
+from tritonsafe._ops.fused import FCOS
 from tritonsafe_plugins._families import lists
 
 _BYTES_PER_PAIR = 200
@@ -15,6 +17,18 @@ _BYTES_PER_PAIR = 200
 def distances(boxes: Tensor, points: Tensor) -> Tensor:
     """From each point to its box's left, top, right and bottom."""
     return torch.cat([points - boxes[:, :2], boxes[:, 2:] - points], 1)
+
+
+def has_kernel(*tensors: Tensor) -> bool:
+    """It computes in float32, as stock does unless something is float64."""
+    device = tensors[0].device
+    is_usual = all(x.dtype != torch.float64 and x.device == device for x in tensors)
+    is_free = device.type == "cuda" and not modes.is_intercepted()
+    return is_usual and is_free and FCOS.is_accelerated(device)
+
+
+def in_one_launch(boxes: Tensor, points: Tensor, limits: Tensor, is_mmdet: bool) -> Any:
+    return FCOS("triton", boxes.device, boxes.detach(), points.float(), limits.float(), is_mmdet)
 
 
 def best_boxes(

@@ -1,9 +1,4 @@
-"""The assignment of a padded batch.
-
-Each box claims the k anchors inside it that have the highest metric. An anchor with several claims
-goes to the box of highest IoU, whether or not that claimed it. Its weight is its metric, scaled so
-that the best of its box's anchors has that box's best IoU.
-"""
+"""The assignment of a padded batch, on a list of pairs. `tritonsafe_kernels` describes its rules."""
 
 from __future__ import annotations
 
@@ -15,12 +10,10 @@ from torch import Tensor
 
 import tritonsafe
 from tritonsafe.plugin import Mismatch
+from tritonsafe_kernels.task_aligned.fallback import MARGIN
 from tritonsafe_plugins._families import lists
 from tritonsafe_plugins._families.lists import at, numbered, occurs, only
 from tritonsafe_plugins._families.rounding import Matrix
-
-#: How far inside a box a point must be.
-MARGIN = 1e-9
 
 
 class Rules(NamedTuple):

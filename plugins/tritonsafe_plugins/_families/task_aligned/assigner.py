@@ -34,9 +34,7 @@ class TaskAligned(Assigner):
         return boxes and self.need.stock(images, boxes, anchors, classes=given.scores.shape[-1])
 
     def padded_probe(self, classes: int) -> Given:
-        """All the scenes, and an empty image."""
-        every = list(scenes.scenes(self.probe_device))
-        every.append(every[1]._replace(boxes=every[1].boxes[:0], labels=every[1].labels[:0]))
+        every = scenes.with_an_empty_image(self.probe_device)
 
         def padded(tensors: list[Tensor]) -> Tensor:
             return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True)

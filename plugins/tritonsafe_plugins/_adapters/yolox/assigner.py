@@ -1,4 +1,4 @@
-"""YOLOX's SimOTA. Boxes there are a centre and a size."""
+"""Its SimOTA, for one image."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from tritonsafe.plugin import Mismatch, count_boxes
+from tritonsafe_kernels.dynamic_k.costs import cross_entropy, sum_of_classes
 from tritonsafe_plugins._families import lists, scenes
 from tritonsafe_plugins._families.adapter import RuleSet
 from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.assigner import Assigner, refuse_float64, require_float32
 from tritonsafe_plugins._families.dynamic_k import algorithm as dynamic_k
 from tritonsafe_plugins._families.dynamic_k import memory
-from tritonsafe_plugins._families.dynamic_k.algorithm import cross_entropy, floor_of, is_within
+from tritonsafe_plugins._families.dynamic_k.algorithm import floor_of, is_within
 from tritonsafe_plugins._families.rounding import Matrix, vectorised
 
 
@@ -27,12 +28,23 @@ class _Rules(NamedTuple):
     penalty: float
     needs_box: bool
 
+    def points_and_radii(self, xs: Tensor, ys: Tensor, strides: Tensor) -> tuple[Tensor, Tensor]:
+        shifts, strides = torch.stack([xs[0], ys[0]], 1), strides[0, :, None]
+        points = shifts * strides + 0.5 * strides if self.needs_box else (shifts + 0.5) * strides
+        return points, strides * self.radius
 
-_UNTIL_2023 = _Rules(2.5, 1e5, needs_box=True)
-_FROM_2023 = _Rules(1.5, 1e6, needs_box=False)
+
+#: The number of IoUs that give k, and the weight and the least argument of an IoU's logarithm.
+MOST, IOU_WEIGHT, EPS = 10, 3.0, 1e-8
 
 
-def _corners(boxes: Tensor) -> Tensor:
+def rules_of(traits: set[str]) -> _Rules:
+    """Until 2023, or from then."""
+    is_old = "favours_anchors_in_the_box" in traits
+    return _Rules(2.5, 1e5, needs_box=True) if is_old else _Rules(1.5, 1e6, needs_box=False)
+
+
+def corners_of(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], 1)
 
 
@@ -41,14 +53,10 @@ class _YoloxCosts(dynamic_k.Costs):
 
     def __init__(self, rules: _Rules, given: Given, scratch: int) -> None:
         self.rules, self.labels = rules, given.labels.long()
-        truth, strides = given.boxes, given.strides[0, :, None]
-        self.centres, self.corners = truth[:, :2], _corners(truth)
+        truth = given.boxes
+        self.centres, self.corners = truth[:, :2], corners_of(truth)
         self.boxes = self.corners.float()
-        shifts = torch.stack([given.xs[0], given.ys[0]], 1)
-        self.points = (
-            shifts * strides + 0.5 * strides if rules.needs_box else (shifts + 0.5) * strides
-        )
-        self.radius = strides * rules.radius
+        self.points, self.radius = rules.points_and_radii(given.xs, given.ys, given.strides)
         self.is_odd = lists.is_out_of_range(truth) | (truth[:, 2:] < 0).any()
 
         def is_near(box: Tensor, anchor: Tensor) -> Tensor:
@@ -60,7 +68,7 @@ class _YoloxCosts(dynamic_k.Costs):
             raise Mismatch("no anchor is near any box")
         self.points, self.radius = self.points[near], self.radius[near]
         predicted = given.predicted[near]
-        self.predicted = _corners(predicted)
+        self.predicted = corners_of(predicted)
         self.box_areas, self.predicted_areas = truth[:, 2:].prod(1), predicted[:, 2:].prod(1)
         require_float32(areas=self.box_areas + self.predicted_areas[:1])
         self.is_odd |= lists.is_out_of_range(self.predicted)
@@ -104,11 +112,11 @@ class _YoloxCosts(dynamic_k.Costs):
                 targets = functional.one_hot(label[some], terms.shape[1])
                 terms[some] = cross_entropy((of_class * of_object).sqrt(), targets)
         is_favoured = torch.logical_and(*self._is_at_centre_and_in_box(box, anchor))
-        return dynamic_k.sum_of_classes(terms) + _iou_cost(iou) + ~is_favoured * self.rules.penalty
+        return sum_of_classes(terms) + _iou_cost(iou) + ~is_favoured * self.rules.penalty
 
 
 def _iou_cost(iou: Tensor) -> Any:
-    return -(iou + 1e-8).log() * 3.0
+    return -(iou + EPS).log() * IOU_WEIGHT
 
 
 class YoloxAssigner(Assigner):
@@ -131,7 +139,8 @@ class YoloxAssigner(Assigner):
         return self.need.stock(len(given.boxes), len(given.predicted), self.owner.num_classes)
 
     def is_exact(self, given: Given) -> bool:
-        return dynamic_k.adds_as_stock_does(given.scores) and dynamic_k.has_float32_penalties()
+        classes, device = given.scores.shape[-1], given.scores.device
+        return dynamic_k.adds_as_stock_does(classes, device) and dynamic_k.has_float32_penalties()
 
     def probe(self, scene: scenes.Scene) -> Given:
         columns = [column % scenes.CLASSES for column in range(self.owner.num_classes)]
@@ -146,9 +155,8 @@ class YoloxAssigner(Assigner):
 
     def ours(self, given: Given) -> Any:
         refuse_float64(*vars(given).values())
-        rules = _UNTIL_2023 if "favours_anchors_in_the_box" in self.traits else _FROM_2023
-        costs = _YoloxCosts(rules, given, self.scratch)
-        owners = dynamic_k.match(costs, 10, self.scratch)
+        costs = _YoloxCosts(rules_of(self.traits), given, self.scratch)
+        owners = dynamic_k.match(costs, MOST, self.scratch)
         kept = (owners >= 0).nonzero()[:, 0]
         box, is_foreground = owners[kept], lists.occurs(costs.near[kept], len(given.predicted))
         return given.labels[box], is_foreground, costs.iou(box, kept), box, len(kept)

@@ -1,0 +1,1 @@
+"""YOLOX. Boxes there are a centre and a size."""

@@ -1,0 +1,82 @@
+"""Cases that every fused assigner shares. They have CUDA's semantics, with or without tritonsafe.
+
+`prepare(kind, count, seed, half)` is as in `top_k`. Its count may also be a `crowds.Workload`.
+"""
+
+import contextlib
+import dataclasses
+
+import torch
+
+from plugins.scenarios.common import attempt
+from support import crowds, cuda_semantics, gpu_costs
+
+
+def as_on_cuda(call, half=None):
+    with cuda_semantics.as_on_cuda(), cuda_semantics.autocast(bool(half)):
+        return call()
+
+
+def scenes(prepare, half=None, count=40):
+    return {
+        (kind, seed): as_on_cuda(
+            prepare(kind, count + seed % 50 + number, seed + number, half), half
+        )
+        for seed in crowds.SEEDS
+        for number, kind in enumerate(crowds.KINDS)
+    }
+
+
+def few_boxes(prepare):
+    workloads = [crowds.Workload(counts, 160) for counts in ((1,), (0, 2, 1, 0), (3, 1))]
+    calls = [
+        prepare(kind, x, seed, None) for kind in crowds.KINDS for seed, x in enumerate(workloads)
+    ]
+    return [attempt(as_on_cuda, call) for call in calls]
+
+
+def deterministic(prepare):
+    """torch then fills new memory with NaN."""
+    call = prepare("duplicates", 30, 0, None)
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.use_deterministic_algorithms, False)
+        torch.use_deterministic_algorithms(True)
+        return as_on_cuda(call)
+
+
+def costs(prepare, workloads, within=()):
+    """For each workload its costs and its result, once the checks of a first call are over."""
+    as_on_cuda(prepare("trained", 3, 0, None))
+    found = {}
+    for name, workload in workloads.items():
+        call = prepare("trained", workload, 0, None)
+        with cuda_semantics.as_on_cuda(), gpu_costs.counting(within=within) as counted:
+            result = call()
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.use_deterministic_algorithms, False)
+            torch.use_deterministic_algorithms(True)
+            stack.enter_context(cuda_semantics.as_on_cuda())
+            again = stack.enter_context(gpu_costs.counting(within=within))
+            call()
+        counted.deterministic = again.deterministic
+        found[name] = dataclasses.asdict(counted), result
+    return found
+
+
+def cases(assigners, within=()):
+    """`assigners` maps a name to its `prepare`. Only the work `within` those functions is counted."""
+    kinds = {
+        "float32": scenes,
+        "float16": lambda prepare: scenes(prepare, torch.float16),
+        "bfloat16": lambda prepare: scenes(prepare, torch.bfloat16),
+        "few": few_boxes,
+        "nan": lambda prepare: attempt(as_on_cuda, prepare("NaN", 40, 0, None)),
+        "deterministic": deterministic,
+        "costs": lambda prepare: costs(prepare, crowds.SMALL_BATCHES, within),
+        "full_costs": lambda prepare: costs(prepare, crowds.BATCHES, within),
+    }
+    return {
+        f"case_{name}_fused_{kind}": lambda case=case, prepare=prepare: case(prepare)
+        for name, prepare in assigners.items()
+        for kind, case in kinds.items()
+    }

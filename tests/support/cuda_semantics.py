@@ -1,0 +1,118 @@
+"""Gives CPU tensors CUDA's results: its ties, its order of sums, and its autocast.
+
+Stock code under this is the oracle for what only a GPU runs. It follows torch's source, and has not
+been compared with a GPU. Functions such as `log` are correctly rounded here, where CUDA's are only
+close. What matters is that, as there, an element's bits do not depend on its place.
+"""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map
+
+_BY_PLACE = ["pow", "sigmoid", "log", "exp", "atan", "cos", "sin", "binary_cross_entropy", "binary_cross_entropy_with_logits"]
+
+_AUTOCAST_TO_FLOAT32 = ["acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p", "reciprocal", "rsqrt", "sinh", "tan", "pow", "__pow__", "__rpow__", "square", "softplus", "binary_cross_entropy_with_logits", "cdist", "logsumexp", "prod", "softmax", "log_softmax", "cumprod", "cumsum", "sum", "norm", "l1_loss"]
+
+
+def _is_floating(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def _top_k(x, k, dim=-1, largest=True, sorted=True):
+    """By the values' bits, so that -0.0 is below 0.0, and then by the lowest index."""
+    bits = x.float().contiguous().view(torch.int32).long()
+    keys = torch.where(bits < 0, -(bits & 0x7FFFFFFF) - 1, bits).masked_fill(x.isnan(), 2**32)
+    order = keys.sort(dim=dim, descending=largest, stable=True).indices
+    chosen = order.narrow(dim, 0, k).contiguous()
+    return x.gather(dim, chosen), chosen
+
+
+def _threads_per_row(length, rows):
+    """A block has up to 512 threads, and is widened if there are too few rows to fill it."""
+    across, down = (min(1 << (n.bit_length() - 1), 512) for n in (length, rows))
+    return min(across, 512 // min(down, 512 // min(across, 32)))
+
+
+def _sum(x, dims, keepdim=False):
+    """Each thread has four accumulators, and then the threads are added in halves."""
+    (dim,) = dims
+    rows = x.movedim(dim, -1).reshape(-1, x.shape[dim]).float()
+    is_shared = x.stride(dim) == 1 or len(rows) == 1
+    threads = _threads_per_row(x.shape[dim], len(rows)) if is_shared else 1
+    padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % (4 * threads)))
+    sums = sum(sum(padded.view(len(rows), -1, 4, threads).unbind(1)).unbind(1))
+    while sums.shape[1] > 1:
+        sums = torch.add(*sums.chunk(2, 1))
+    found = sums.view(x.movedim(dim, -1).shape[:-1]).to(x.dtype)
+    return found.unsqueeze(dim) if keepdim else found
+
+
+def _in_float64(op, args, kwargs):
+    """Rounded once. This also stands in for the float16 ops that older CPUs' torch lacks."""
+    dtypes = [x.dtype for x in tree_flatten(args)[0] if _is_floating(x)]
+    dtype = torch.promote_types(dtypes[0], dtypes[min(1, len(dtypes) - 1)])
+    found = op(*tree_map(lambda x: x.double() if _is_floating(x) else x, args), **kwargs)
+    if op._schema.name.endswith("_"):
+        return args[0].copy_(found)
+    return tree_map(lambda x: x.to(dtype) if _is_floating(x) else x, found)
+
+
+class _Kernels(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name, kwargs = op.__name__.split(".")[0], kwargs or {}
+        if name == "topk" and 0 <= args[1] <= args[0].shape[(*args, -1)[2]]:
+            return _top_k(*args, **kwargs)
+        if op is torch.ops.aten.sum.dim_IntList and _is_floating(args[0]) and not kwargs:
+            dims = args[1] or ()
+            if len(dims) == 1 and args[0].numel() and args[0].shape[dims[0]] < 128:
+                return _sum(*args)
+        if name.rstrip("_") in _BY_PLACE and any(map(_is_floating, args)):
+            return _in_float64(op, args, kwargs)
+        try:
+            return op(*args, **kwargs)
+        except RuntimeError as error:
+            if "not implemented for 'Half'" not in str(error):
+                raise
+        return _in_float64(op, args, kwargs)
+
+
+class _Autocast(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "")
+        if torch.is_autocast_enabled() and name == "binary_cross_entropy":
+            raise RuntimeError("binary_cross_entropy is unsafe to autocast")
+        if torch.is_autocast_enabled() and name in _AUTOCAST_TO_FLOAT32:
+            args = tree_map(lambda x: x.float() if _is_floating(x) and x.itemsize < 4 else x, args)
+        return function(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def unnoticed():
+    """tritonsafe would leave its fast paths under a dispatch mode, and allow for a CPU's rounding."""
+    from tritonsafe._dispatch import modes
+    from tritonsafe_plugins._families import rounding
+
+    with mock.patch.object(modes, "_dispatch_modes", lambda: 0):  # noqa: SIM117
+        with mock.patch.object(rounding, "_is_on_a_cpu", lambda x: False):
+            yield
+
+
+@contextlib.contextmanager
+def as_on_cuda():
+    with unnoticed(), _Kernels():
+        yield
+
+
+@contextlib.contextmanager
+def autocast(enabled=True):
+    """CUDA's, for the ops that it widens. Code may switch it off as it would on a GPU."""
+    with _Autocast():
+        torch.set_autocast_enabled(enabled)
+        try:
+            yield
+        finally:
+            torch.set_autocast_enabled(False)
