@@ -1,16 +1,26 @@
-"""mmyolo: the YOLOv7 assigner of 0.2."""
+"""mmyolo: the YOLOv7 assigner of 0.2. Its batched assigners are listed only for `status`."""
 
 from tritonsafe import Guard, Plugin
-from tritonsafe_plugins import OTHER_DEVICE, later
+from tritonsafe_plugins import CROWDED, OTHER_DEVICE, later
 
-_HOME = "mmyolo.models.task_modules.assigners.batch_yolov7_assigner"
+_HOME = "mmyolo.models.task_modules.assigners"
+_YOLOV7 = f"{_HOME}.batch_yolov7_assigner:BatchYOLOv7Assigner.simota_assigner"
 
 #: From 0.3 this makes the tensor of each candidate's level, beside the others.
 _MEND = "_mlvl_positive_info.new_full"
 _HAS_THE_FAULT = later("checks:lacks", _MEND, "this release keeps its tensors on one device")
 
+_BATCHED = [
+    f"{_HOME}.batch_task_aligned_assigner:BatchTaskAlignedAssigner.forward",
+    f"{_HOME}.batch_atss_assigner:BatchATSSAssigner.forward",
+    f"{_HOME}.batch_dsl_assigner:BatchDynamicSoftLabelAssigner.forward",
+]
+
 plugin = Plugin(
     "mmyolo",
-    [Guard(f"{_HOME}:BatchYOLOv7Assigner.simota_assigner", OTHER_DEVICE, _HAS_THE_FAULT)],
-    needs=[],
+    [
+        Guard(_YOLOV7, OTHER_DEVICE, _HAS_THE_FAULT),
+        *(Guard(target, CROWDED, later("checks:has_no_patch")) for target in _BATCHED),
+    ],
+    needs=[(target, None) for target in _BATCHED],
 )

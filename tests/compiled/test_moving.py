@@ -68,7 +68,9 @@ def run(name, backend):
 
 
 def test_every_op_has_a_case():
-    assert {op for op, _ in CALLS.values()} == OPS.keys() - {"match_boxes"}
+    assert {op for op, _ in CALLS.values()} == {x for x in OPS if OPS[x].is_public} - {
+        "match_boxes"
+    }
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -1,4 +1,4 @@
-"""What every op must have. These read the table, so a new op is held to them with no new test."""
+"""What every public op must have. These read the table, so a new op is held to them with no new test."""
 
 import itertools
 
@@ -13,7 +13,9 @@ from tritonsafe._dispatch import availability, modes
 from tritonsafe._ops.table import OPS
 from tritonsafe_bench import cases
 
-pytestmark = pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+PUBLIC = {name: op for name, op in OPS.items() if op.is_public}
+
+pytestmark = pytest.mark.parametrize("op", PUBLIC.values(), ids=list(PUBLIC))
 
 CPU = torch.device("cpu")
 

@@ -48,6 +48,7 @@ def imports(folder):
                 yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
 
 
+PUBLIC_OPS = [f"tritonsafe.{module}" for module, names in tritonsafe._OPS.items() if names]
 COMMANDS = ("tritonsafe_bench", "tritonsafe_scan")
 
 
@@ -56,7 +57,7 @@ COMMANDS = ("tritonsafe_bench", "tritonsafe_scan")
     [
         ("kernels", ("tritonsafe.", "tritonsafe_plugins", *COMMANDS, "os.")),
         ("tritonsafe", ("tritonsafe_plugins", *COMMANDS, "triton.")),
-        ("plugins", ("tritonsafe._cli", "tritonsafe._guard", "tritonsafe._ops", *COMMANDS)),
+        ("plugins", ("tritonsafe._cli", "tritonsafe._guard", *PUBLIC_OPS, *COMMANDS)),
         ("bench", ("tritonsafe._", "tritonsafe_kernels", "tritonsafe_plugins", "tritonsafe_scan")),
         (
             "scan",

@@ -1,4 +1,5 @@
 import importlib.metadata
+import re
 
 import pytest
 
@@ -24,9 +25,16 @@ def has_the_fault():
 
 
 def test_only_a_release_with_the_fault_is_patched(patched, has_the_fault):
-    (patch,) = (x for x in patched["patches"] if x["target"].startswith("mmyolo"))
+    (patch,) = (x for x in patched["patches"] if "BatchYOLOv7Assigner" in x["target"])
     assert patch["state"] == ("applied" if has_the_fault else "skipped")
     assert patched["on_another_device"].error is None, patched["on_another_device"].trace
+
+
+def test_status_does_not_call_it_protected():
+    code = "import plugins.scenarios.mmyolo_assigners, runpy; runpy.run_module('tritonsafe', None, '__main__')"
+    shown = processes.python("-c", code, "status", check=False).stdout
+    assert re.search(r"mmyolo [\d.]+.*not protected", shown), shown
+    assert "BatchTaskAlignedAssigner.forward, BatchATSSAssigner.forward" in " ".join(shown.split())
 
 
 @pytest.mark.parametrize("case", ["on_the_cpu", "costs"])

@@ -6,6 +6,7 @@ close. What matters is that, as there, an element's bits do not depend on its pl
 """
 
 import contextlib
+import re
 from unittest import mock
 
 import torch
@@ -13,9 +14,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
-_BY_PLACE = ["pow", "sigmoid", "log", "exp", "atan", "cos", "sin", "binary_cross_entropy", "binary_cross_entropy_with_logits"]
+_ENTROPIES = "binary_cross_entropy", "binary_cross_entropy_with_logits"
+_BY_PLACE = "pow", "sigmoid", "log", "exp", "atan", "cos", "sin", *_ENTROPIES
 
-_AUTOCAST_TO_FLOAT32 = ["acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p", "reciprocal", "rsqrt", "sinh", "tan", "pow", "__pow__", "__rpow__", "square", "softplus", "binary_cross_entropy_with_logits", "cdist", "logsumexp", "prod", "softmax", "log_softmax", "cumprod", "cumsum", "sum", "norm", "l1_loss"]
+_AUTOCAST_TO_FLOAT32 = re.compile(
+    "acos|asin|cosh|erfinv|exp|expm1|log|log10|log2|log1p|reciprocal|rsqrt|sinh|tan|pow|__r?pow__|"
+    "square|softplus|binary_cross_entropy_with_logits|cdist|logsumexp|prod|softmax|log_softmax|"
+    "cumprod|cumsum|sum|norm|l1_loss"
+)
+
+#: Larger tensors are widened a part at a time.
+_LARGE = 2**24
 
 
 def _is_floating(x):
@@ -61,6 +70,16 @@ def _in_float64(op, args, kwargs):
     return tree_map(lambda x: x.to(dtype) if _is_floating(x) else x, found)
 
 
+def _elementwise(op, args, kwargs):
+    shapes = {x.shape for x in args if isinstance(x, torch.Tensor)}
+    shape = shapes.pop()
+    if shapes or shape.numel() <= _LARGE or shape[0] == 1:
+        return _in_float64(op, args, kwargs)
+    halves = (x.chunk(2) if isinstance(x, torch.Tensor) else (x, x) for x in args)
+    found = [_elementwise(op, half, kwargs) for half in zip(*halves)]
+    return args[0] if op._schema.name.endswith("_") else torch.cat(found)
+
+
 class _Kernels(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name, kwargs = op.__name__.split(".")[0], kwargs or {}
@@ -71,7 +90,7 @@ class _Kernels(TorchDispatchMode):
             if len(dims) == 1 and args[0].numel() and args[0].shape[dims[0]] < 128:
                 return _sum(*args)
         if name.rstrip("_") in _BY_PLACE and any(map(_is_floating, args)):
-            return _in_float64(op, args, kwargs)
+            return _elementwise(op, args, kwargs)
         try:
             return op(*args, **kwargs)
         except RuntimeError as error:
@@ -85,7 +104,7 @@ class _Autocast(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if torch.is_autocast_enabled() and name == "binary_cross_entropy":
             raise RuntimeError("binary_cross_entropy is unsafe to autocast")
-        if torch.is_autocast_enabled() and name in _AUTOCAST_TO_FLOAT32:
+        if torch.is_autocast_enabled() and _AUTOCAST_TO_FLOAT32.fullmatch(name):
             args = tree_map(lambda x: x.float() if _is_floating(x) and x.itemsize < 4 else x, args)
         return function(*args, **kwargs or {})
 

@@ -35,12 +35,15 @@ _LAUNCHES = {
 }
 
 #: With `deterministic=True`, these first fill the memory that they allocate, and the others sort.
-_FILLED = ["zeros", "ones", "full", "arange", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "_to_copy", "clone", "repeat", "index_select", "constant_pad_nd", "searchsorted"]
+_FILLED = (
+    *(form.format(x) for x in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")),
+    *("arange", "_to_copy", "clone", "repeat", "index_select", "constant_pad_nd", "searchsorted"),
+)
 _SORTED = ["index_put", "_index_put_impl", "scatter", "scatter_add", "index_copy", "index_add"]
 _LAUNCHES_TO_SORT = 5
 
 #: These touch only as much of their first argument as they are told to.
-_SPARSE = ["index", "index_select", "gather", "index_fill", "searchsorted"] + _SORTED
+_SPARSE = "index", "index_select", "gather", "index_fill", "searchsorted", *_SORTED
 
 
 @dataclasses.dataclass
@@ -73,7 +76,8 @@ def _bytes(values):
     )
 
 
-def _add(costs, op, args, result):
+def _add(costs, op, args, result, number):
+    """`number` is the last tensor that was made of Python's numbers."""
     name, returns = op.__name__.split(".")[0], op._schema.returns
     is_view = any(x.alias_info and not x.alias_info.is_write for x in returns)
     is_put = name.rstrip("_") in ("index_put", "_index_put_impl")
@@ -81,7 +85,7 @@ def _add(costs, op, args, result):
     masks = sum(x.dtype == torch.bool for x in indices)
     is_fill = is_put and masks == len(indices) == 1 and args[2].numel() == 1
     searches = 0 if is_fill else masks
-    uploads = is_put and not is_fill and args[2].dim() == 0  # of the number that is assigned
+    uploads = is_put and not is_fill and number is not None and args[2].is_set_to(number)
     uploads += name == "lift_fresh" and result.dim() > 0  # of a list that is an index
     costs.ops += not is_view and name not in _FREE
     costs.syncs += name in _SYNCS or searches > 0
@@ -105,22 +109,25 @@ def _one_hot(labels, num_classes):
 
 @contextlib.contextmanager
 def counting(largest=None, within=()):
-    """Yields the `Costs`. If `within` names functions, only the work inside those is counted.
+    """Yields the `Costs`.
 
+    If `within` names functions, only their work is counted, without that of the losses they call.
     A result of more than `largest` bytes raises CUDA's out-of-memory error.
     """
-    costs, is_uploading = Costs(), []
+    costs, is_uploading, numbers = Costs(), [], [None]
 
     def account():
+        """The innermost function that is named decides."""
         names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
-        return (
-            Costs() if is_uploading or (within and not any(x in within for x in names)) else costs
-        )
+        name = within and next((x for x in names if x in (*within, "_call_impl")), None)
+        return costs if not is_uploading and (not within or name in within) else Costs()
 
     class Count(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **kwargs or {})
-            _add(account(), op, args, result)
+            _add(account(), op, args, result, numbers[0])
+            if op.__name__.startswith("lift_fresh"):
+                numbers[0] = result
             is_new = not any(x.alias_info for x in op._schema.returns)
             if largest and is_new and _bytes(result) > largest:
                 raise RuntimeError(

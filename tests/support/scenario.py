@@ -2,7 +2,8 @@
 
 Each starts from the same seeds, and the random state that it leaves is part of its outcome. With
 `TEST_GPU=kernels` tritonsafe takes its GPU branches and runs compiled PTX, and with
-`TEST_GPU="no kernels"` it takes those of a GPU that has no Triton.
+`TEST_GPU="no kernels"` it takes those of a GPU that has no Triton. With `TEST_CUDA=1` torch's
+ops have CUDA's semantics, without which the fused assigners do not run.
 """
 
 import collections
@@ -65,6 +66,8 @@ def main(module, path, *wanted):
             stack.enter_context(pretend_gpu.pretending(kernels=kind == "kernels"))
         if kind == "kernels":
             stack.enter_context(ptx.simulating("sm_80")).launches = _gpu.launches
+        if os.environ.get("TEST_CUDA"):
+            stack.enter_context(importlib.import_module("support.cuda_semantics").as_on_cuda())
         outcomes = {name: _outcome(cases[f"case_{name}"]) for name in names}
     if "tritonsafe._patches.activation" in sys.modules:
         plugins = sys.modules["tritonsafe"].status()["plugins"]

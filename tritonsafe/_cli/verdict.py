@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterator, NamedTuple, Optional, Sequence
 
 from tritonsafe._cli.survey import Survey, package_of
+from tritonsafe._patches.expect import NO_PATCH
 from tritonsafe._patches.types import names_of
 
 PROTECTED, PARTLY, NOT = "protected", "partly protected", "not protected"
@@ -98,6 +99,8 @@ def _cause(found: Survey, patch: dict[str, Any]) -> Obstacle:
         return Obstacle(detail, found.plugin["advice"] or mend)
     if target in found.why_not_rescued:
         return Obstacle(found.why_not_rescued[target], known)
+    if detail == NO_PATCH:
+        return Obstacle(detail, "Keep crowded images out of the run. `tritonsafe scan` lists them.")
     if detail.endswith("has already patched it"):
         return Obstacle(detail, "Uninstall one of the two plugins.")
     return Obstacle(f"the patch does not suit this code: {detail}", known)
@@ -113,7 +116,8 @@ def _main_cause(found: Survey, gaps: list[dict[str, Any]]) -> Obstacle:
     why, action = _cause(found, patch)
     if patch["state"] in ("broken", "disabled"):
         return Obstacle(why.replace("its module", "It", 1), action)
-    return Obstacle(f"{_label(patch['target'])}: {why}", action)
+    alike = (_label(x["target"]) for x in there if _cause(found, x).why == why)
+    return Obstacle(f"{', '.join(dict.fromkeys(alike))}: {why}", action)
 
 
 def _label(target: str) -> str:

@@ -1,4 +1,4 @@
-"""Whether `torch.topk` breaks ties as our kernels do: of equal values, it takes the lowest indices."""
+"""Whether `torch.topk` breaks ties as our kernels do, by taking the lowest indices."""
 
 from __future__ import annotations
 

@@ -16,6 +16,9 @@ from tritonsafe._errors import no_warnings_from
 #: Given the stock function or class: why it is not the code that the patch expects, or None.
 Check = Callable[[Any], Optional[str]]
 
+#: What the check of a built-in row says if the row only names a gap, for `status`.
+NO_PATCH = "tritonsafe has no patch for this code, so a crowded image can still overflow memory"
+
 _INSTALLED = "site-packages", "dist-packages", os.path.dirname(os.__file__)
 
 

@@ -33,8 +33,8 @@ from tritonsafe_kernels.dynamic_k.estimates import class_terms, distance_cost, l
 from tritonsafe_kernels.launching import launch
 from tritonsafe_kernels.rounding import divide, larger, multiply, smaller
 
-#: The anchors that a program takes at a time, one for each thread. Not tuned on a GPU.
-BLOCK, WARPS = 256, 8
+#: The anchors that a program takes at a time, and its warps. Not tuned on a GPU.
+BLOCK, WARPS = 256, 4
 
 #: The cells and classes that `totals_kernel` takes at a time. Not tuned.
 CELLS, CLASSES = 32, 16
@@ -149,7 +149,7 @@ def ious_kernel(  # type: ignore[no-untyped-def]
     images, boxes, predicted, areas, marks, top_ious, facts, anchors, most, dropped, least_union,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Each thread keeps the best of its own anchors. When that is taken, all look for its next."""
+    """Each lane keeps the best of its own anchors. When that is taken, all look for its next."""
     box = tl.program_id(0).to(tl.int64)
     image, own, lane = tl.load(images + box), boxes + box * 7, tl.arange(0, BLOCK).to(tl.int64)
     end = tl.where(image < 0, 0, anchors)
@@ -162,7 +162,7 @@ def ious_kernel(  # type: ignore[no-untyped-def]
         near += is_near.to(tl.int32)
         start += BLOCK
     total, place = 0.0, 0
-    while place < most:
+    while (place < most) & (end > 0):
         top = tl.max(best, 0)
         value = tl.maximum((top >> 31) - 0x7F800001, 0).to(tl.int32).to(tl.float32, bitcast=True)
         tl.store(top_ious + box * most + place, value)
@@ -243,7 +243,7 @@ def sweep_kernel(  # type: ignore[no-untyped-def]
                 tl.store(favour_list + place, in_box & at_centre, is_listed)
             slot += count
         start += BLOCK
-    if step == LIMIT:  # the k-th cheapest of the threads' cheapest is no less than the box's k-th
+    if step == LIMIT:  # the k-th cheapest of the lanes' cheapest is no less than the box's k-th
         bits, kth, wanted = (
             cheapest.to(tl.int32, bitcast=True),
             -1,

@@ -94,7 +94,8 @@ def _iou(boxes: Tensor, predicted: Tensor, rules: Rules) -> Tensor:
 def _assign_image(batch: Batch, rules: Rules, image: int) -> Targets:
     boxes, predicted, labels = batch.boxes[image], batch.predicted[image], batch.labels[image]
     is_inside = _is_inside(batch, rules, image) & batch.is_real[image, :, None]
-    box, anchor = (is_inside | rules.compares_all_pairs).nonzero().unbind(1)
+    is_measured = torch.ones_like(is_inside) if rules.compares_all_pairs else is_inside
+    box, anchor = is_measured.nonzero().unbind(1)
     measure = batch.rotated_iou or (lambda *lists: _iou(*lists, rules))
     iou = boxes.new_zeros(is_inside.shape)
     iou[box, anchor] = measure(boxes[box], predicted[anchor])
@@ -112,7 +113,8 @@ def _assign_image(batch: Batch, rules: Rules, image: int) -> Targets:
     is_foreground, box = has_won.any(0), has_won.float().argmax(0)
     own = labels[box]
     weights = weight[:, None] * (own[:, None] == torch.arange(batch.scores.shape[2]).to(own))
-    own = own.masked_fill(~is_foreground & (rules.background >= 0), rules.background)
+    if rules.background >= 0:
+        own = own.masked_fill(~is_foreground, rules.background)
     return Targets(box, is_foreground, own, boxes[box], weights)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tritonsafe._code import source
 from tritonsafe._errors import Mismatch
+from tritonsafe._patches.expect import NO_PATCH
 from tritonsafe._patches.selection import occurrences
 from tritonsafe_plugins._families.arguments import Arguments, class_of, parameters_of
 
@@ -40,3 +41,8 @@ def takes(row: str, check: Any, method: Any) -> Any:
 def does_the_work(worker: str, method: Any) -> str | None:
     """Whether the class of `method` has no `worker`, to which later releases have moved it."""
     return f"this release does the work in {worker}" if worker in vars(class_of(method)) else None
+
+
+def has_no_patch(_: Any) -> str:
+    """For a row that is there so that `status` does not call its codebase protected."""
+    return NO_PATCH

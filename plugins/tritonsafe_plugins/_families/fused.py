@@ -1,4 +1,4 @@
-"""The `Assigner` that each fused one starts from. It takes a whole batch on a GPU, or none of it."""
+"""The `Assigner` that each fused one starts from. It takes a whole batch, and only on a GPU."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Fused(Assigner):
 
     @abc.abstractmethod
     def ks(self, given: Given) -> Iterable[int]:
-        """Each k that stock may give to `torch.topk`, or none if the kernels do not suit the call."""
+        """Each k that stock may give to `torch.topk`, or none if the call is not for us."""
 
     @classmethod
     def example(cls, row: str, stock: Any) -> Any:
@@ -82,12 +82,3 @@ class Fused(Assigner):
 
     def launch(self, batch: Any, rules: Any) -> Any:
         return self.kernel("triton", batch.scores.device, batch, rules)
-
-    def methods(self, names: str) -> dict[str, Any]:
-        return {name: without_no_grad(x) for name, x in super().methods(names).items()}
-
-
-def without_no_grad(function: Any) -> Any:
-    """The function under that decorator. Any other may change the result, and stays."""
-    is_torchs = getattr(function, "__globals__", {}).get("__name__") == "torch.utils._contextlib"
-    return function.__wrapped__ if is_torchs else function

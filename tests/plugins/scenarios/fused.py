@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import dataclasses
 
 import torch
 
@@ -35,31 +34,36 @@ def few_boxes(prepare):
     return [attempt(as_on_cuda, call) for call in calls]
 
 
+@contextlib.contextmanager
+def _deterministic(is_on=True):
+    torch.use_deterministic_algorithms(is_on)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def deterministic(prepare):
     """torch then fills new memory with NaN."""
-    call = prepare("duplicates", 30, 0, None)
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.use_deterministic_algorithms, False)
-        torch.use_deterministic_algorithms(True)
-        return as_on_cuda(call)
+    with _deterministic():
+        return as_on_cuda(prepare("duplicates", 30, 0, None))
 
 
 def costs(prepare, workloads, within=()):
     """For each workload its costs and its result, once the checks of a first call are over."""
-    as_on_cuda(prepare("trained", 3, 0, None))
+
+    def counted(workload, is_deterministic):
+        call = prepare("trained", workload, 0, None)
+        with _deterministic(is_deterministic), cuda_semantics.as_on_cuda():  # noqa: SIM117
+            with gpu_costs.counting(within=within) as found:
+                return found, call()
+
+    counted(crowds.SMALL_BATCHES["few"], False)
     found = {}
     for name, workload in workloads.items():
-        call = prepare("trained", workload, 0, None)
-        with cuda_semantics.as_on_cuda(), gpu_costs.counting(within=within) as counted:
-            result = call()
-        with contextlib.ExitStack() as stack:
-            stack.callback(torch.use_deterministic_algorithms, False)
-            torch.use_deterministic_algorithms(True)
-            stack.enter_context(cuda_semantics.as_on_cuda())
-            again = stack.enter_context(gpu_costs.counting(within=within))
-            call()
-        counted.deterministic = again.deterministic
-        found[name] = dataclasses.asdict(counted), result
+        own, result = counted(workload, False)
+        own.deterministic = counted(workload, True)[0].deterministic
+        found[name] = own, result
     return found
 
 

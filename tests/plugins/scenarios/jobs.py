@@ -16,6 +16,8 @@ from plugins.scenarios.common import digest
 
 SIDE, PROBES_ANCHORS = 160, 1344
 
+IS_FUSED = "TEST_CUDA" in os.environ or torch.cuda.is_available()
+
 #: Every batch is of one class of size.
 COUNTS = dict.fromkeys(range(4), 40)
 
@@ -24,7 +26,7 @@ def _spoiled(name, spoil):
     how = os.environ.get("TEST_OURS")
     if not how:
         return contextlib.nullcontext()
-    module, _, kind = name.rpartition(".")
+    module, _, kind = f"tritonsafe_plugins._adapters.{name}".rpartition(".")
     kind = getattr(__import__(module, fromlist=[kind]), kind)
     ours = kind.ours
 
@@ -44,9 +46,8 @@ def case_ultralytics():
     settings = {"data": data_sets.yolo("data", SIDE, COUNTS, (8, 40)), "model": "yolo11n.yaml"}
     settings.update(OFFLINE, epochs=3, imgsz=SIDE, batch=2, nbs=2, mosaic=0, scale=0, translate=0)
     settings.update(device=0 if torch.cuda.is_available() else "cpu", project=Path.cwd() / "runs")
-    with _spoiled(
-        "tritonsafe_plugins._adapters.ultralytics.assigner.YoloAssigner", lambda x: x[2].mul_(2)
-    ):
+    name = "fused.FusedYolo" if IS_FUSED else "assigner.YoloAssigner"
+    with _spoiled(f"ultralytics.{name}", lambda x: x[2].mul_(2)):
         yolo_train(settings)
     saved = torch.load("runs/train/weights/last.pt", "cpu", weights_only=False)
     return digest(saved["model"].state_dict().values())
@@ -74,8 +75,7 @@ def case_mmdet():
         config[part] = None
     config.update(work_dir="runs", randomness={"seed": 0}, log_level="WARNING")
     config.train_cfg.max_epochs, config.param_scheduler = 2, []
-    with _spoiled(
-        "tritonsafe_plugins._adapters.mmdet.dynamic_k.SoftLabel", lambda x: x.max_overlaps.div_(2)
-    ):
+    spoiled = _spoiled("mmdet.dynamic_k.SoftLabel", lambda x: x.max_overlaps.div_(2))
+    with _spoiled("mmdet.heads.RtmdetTargets", lambda x: x[4][0].div_(2)) if IS_FUSED else spoiled:
         model = Runner.from_cfg(config).train()
     return digest(x.cpu() for x in model.state_dict().values())

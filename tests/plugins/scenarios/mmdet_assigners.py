@@ -126,7 +126,7 @@ def _narrow(folder, name):
     return api.detector(folder, name, stacked_convs=1, feat_channels=32)
 
 
-def _shipped(folder, name):
+def shipped(folder, name):
     model = api.Config.fromfile(f"{api.CONFIGS}/{folder}/{name}").model
     model.backbone.init_cfg = None
     return api.build_detector(model).train()
@@ -155,15 +155,15 @@ def case_tood_model():
 
 def case_yolox_model():
     name = "yolox_nano_8x8_300e_coco.py" if api.IS_V2 else "yolox_nano_8xb8-300e_coco.py"
-    return _trained(_shipped("yolox", name))
+    return _trained(shipped("yolox", name))
 
 
 def case_rtmdet_model():
-    return _trained(_shipped("rtmdet", "rtmdet_tiny_8xb32-300e_coco.py"))
+    return _trained(shipped("rtmdet", "rtmdet_tiny_8xb32-300e_coco.py"))
 
 
 def case_rtmdet_under_a_cap():
-    model = _shipped("rtmdet", "rtmdet_tiny_8xb32-300e_coco.py")
+    model = shipped("rtmdet", "rtmdet_tiny_8xb32-300e_coco.py")
     sample = api.DetDataSample(metainfo={"img_shape": (640, 640), "pad_shape": (640, 640)})
     scene = crowds.image("tiny", 15_000, side=640, classes=80)
     sample.gt_instances = api.InstanceData(bboxes=scene.boxes, labels=scene.labels)

@@ -1,6 +1,7 @@
 """The targets that mmdet 3's shipped heads make for a batch, as their losses ask for them."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 from mmdet.structures.mask import BitmapMasks
@@ -13,7 +14,7 @@ from support import crowds
 
 def _head(folder, name, classes, **train_cfg):
     model = api.Config.fromfile(f"{api.CONFIGS}/{folder}/{name}").model
-    model.train_cfg.update(train_cfg)
+    model.train_cfg = {**model.get("train_cfg", {}), **train_cfg} or None
     model.bbox_head.update(num_classes=classes, train_cfg=model.train_cfg, in_channels=32)
     model.bbox_head.update(stacked_convs=1, feat_channels=32)
     return api.build_detector(model.bbox_head)
@@ -138,9 +139,47 @@ OTHERS = {
 globals().update(fused.cases({**HEADS, **OTHERS}, within=("get_targets", "multi_apply", "run")))
 
 
-def case_rtmdet_model():
-    return fused.as_on_cuda(mmdet_assigners.case_rtmdet_model)
+def _changed(change):
+    return fused.as_on_cuda(rtmdet("trained", 30, 0, None, change=change))
 
 
-def case_yolox_model():
-    return fused.as_on_cuda(mmdet_assigners.case_yolox_model)
+def _subclassed(part, **methods):
+    part.__class__ = type("Fork", (type(part),), methods)
+
+
+def case_own_iou():
+    def halved(self, *boxes, **options):
+        return api.assigners.BboxOverlaps2D()(*boxes, **options) / 2
+
+    return _changed(lambda head: _subclassed(head.assigner.iou_calculator, __call__=halved))
+
+
+def case_own_sampler():
+    def sample(self, assigned, *rest):
+        assigned.gt_inds[::2] = 0
+        return type(self).__base__.sample(self, assigned, *rest)
+
+    return _changed(lambda head: _subclassed(head.sampler, sample=sample))
+
+
+def case_own_head():
+    def single(self, scores, *rest, **options):
+        return type(self).__base__._get_targets_single(self, -scores, *rest, **options)
+
+    return _changed(lambda head: _subclassed(head, _get_targets_single=single))
+
+
+def case_k_of_16():
+    return _changed(lambda head: setattr(head.assigner, "topk", 16))
+
+
+def case_crowd():
+    """A step of the whole detector, which has no room for stock's assigner."""
+    model = mmdet_assigners.shipped("rtmdet", "rtmdet_tiny_8xb32-300e_coco.py")
+    samples = []
+    for name, count in (("calm.png", 3), ("crowd.png", 10_000)):
+        shapes = dict.fromkeys(("img_shape", "pad_shape"), (64, 64))
+        samples.append(api.DetDataSample(metainfo={"img_path": name, **shapes}))
+        (samples[-1].gt_instances,) = _truth([crowds.image("tiny", count, side=64)])
+    with mock.patch("tritonsafe._dispatch.headroom.has_room", lambda size, _: size < 10**9):
+        return fused.as_on_cuda(lambda: list(model(torch.rand(2, 3, 64, 64), samples, mode="loss")))

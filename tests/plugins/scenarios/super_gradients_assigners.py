@@ -36,7 +36,3 @@ def case_model():
         return {"total": loss(model(torch.rand(2, 3, 128, 128)), targets)[0]}
 
     return train(model, losses, steps=2)
-
-
-def case_fused_model():
-    return fused.as_on_cuda(case_model)

@@ -1,6 +1,7 @@
 """YOLOX's `get_assignments`, and a whole model."""
 
 import inspect
+from unittest import mock
 
 import torch
 from yolox import models
@@ -77,5 +78,19 @@ def case_model():
     return train(torch.nn.ModuleList([neck, head]), losses, steps=2)
 
 
-def case_fused_model():
-    return fused.as_on_cuda(case_model)
+def case_own_loss():
+    """It keeps a count, as Wise-IoU keeps a mean. So a trial must not run it twice."""
+    stock, calls = type(Head(1, 1 / 64).iou_loss), []
+
+    def forward(self, *boxes, stock=stock.forward):
+        calls.append(self)
+        return stock(self, *boxes) * len(calls)
+
+    with mock.patch.object(stock, "forward", forward):
+        return fused.as_on_cuda(head("trained", 30, 0, None))
+
+
+def case_little_room():
+    """There is room for stock's assigner, but there would not be if the padding were boxes."""
+    with mock.patch("tritonsafe._dispatch.headroom.has_room", lambda size, _: size < 2 * 10**7):
+        return fused.as_on_cuda(head("trained", 9, 0, None))

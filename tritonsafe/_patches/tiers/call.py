@@ -64,10 +64,16 @@ class Call:
         if isinstance(choice, contest.Contest):
             result = choice.run(self.as_called)
         elif choice == "ours" and (result := self._run_fast()) is not FAILED:
-            return self._reported(result, "ours") if self.is_short else result
+            return self._reported(result, "ours") if self._was_short() else result
         elif self.fits:
             result = self.ladder.attempt_stock(self.as_called)
         return self._rescue() if result is FAILED else result
+
+    def _was_short(self) -> bool:
+        """A fused head's need may have counted its padding, until ours had counted its boxes."""
+        if self.is_short and (needs := self.substitute.stock_bytes(*self.args)) < self.needs:
+            self.needs, self.is_short = needs, not headroom.has_room(needs, self.device)
+        return self.is_short
 
     def _choose(self) -> str | contest.Contest:
         """What goes first: "ours", "stock", or a trial's call of both."""
@@ -209,7 +215,9 @@ class Call:
             usage.left_to_stock(reason)
             return
         if reason and self.substitute._is_fused:
-            log.warn_once((usage.name, "not fused"), f"{usage.name} is not fused, because {reason}")
+            log.warn_once(
+                (usage.name, reason, "not fused"), f"{usage.name} is not fused, because {reason}"
+            )
             return
         usage.tier = "rescue" if reason else "fast"
         if reason and reason != recognition.ROUNDS_DIFFERENTLY:  # which loses no fast path

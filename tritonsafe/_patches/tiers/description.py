@@ -37,7 +37,7 @@ class Description(abc.ABC):
     #: Whether `in_pieces` can only take a batch apart, and not one image.
     _pieces_are_images = False
     #: Whether `ours` is for a GPU alone, and goes in front of other substitutes. The caller's own
-    #: call reaches those, and they answer for the patch's tier and for any rescue that `ours` lacks.
+    #: call reaches those, and they answer for the patch's tier and for all other rescues.
     _is_fused = False
 
     @abc.abstractmethod

@@ -21,7 +21,7 @@ NO_ROOM = "the probes ran out of memory"
 
 
 class _Comparing(threading.local):
-    """A context in which ours is compared with the stock code, so no substitute stands in for that."""
+    """Within this, the stock code is being compared with, so substitutes inside it give way."""
 
     depth = 0
 

@@ -17,8 +17,13 @@ from tritonsafe_plugins._adapters.mmdet.dynamic_k import SimOta, SoftLabel
 from tritonsafe_plugins._families import scenes
 from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.dynamic_k import memory
-from tritonsafe_plugins._families.dynamic_k.fused import FusedHead, class_targets, places_of
-from tritonsafe_plugins._families.fused import NARROW, without_no_grad
+from tritonsafe_plugins._families.dynamic_k.fused import (
+    FusedHead,
+    class_targets,
+    places_of,
+    without_no_grad,
+)
+from tritonsafe_plugins._families.fused import NARROW
 
 #: The least union of `bbox_overlaps`.
 _LEAST_UNION = 1e-6

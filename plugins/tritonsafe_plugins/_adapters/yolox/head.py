@@ -1,4 +1,4 @@
-"""`get_losses` for a whole batch. Its loop is not a function of its own, so ours has the losses too."""
+"""`get_losses` for a whole batch. Its loop is no function of its own, so ours has the losses."""
 
 from __future__ import annotations
 
@@ -15,8 +15,12 @@ from tritonsafe_plugins._adapters.yolox.assigner import YoloxAssigner, corners_o
 from tritonsafe_plugins._families import scenes
 from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.dynamic_k import memory
-from tritonsafe_plugins._families.dynamic_k.fused import FusedHead, class_targets, places_of
-from tritonsafe_plugins._families.fused import without_no_grad
+from tritonsafe_plugins._families.dynamic_k.fused import (
+    FusedHead,
+    class_targets,
+    places_of,
+    without_no_grad,
+)
 from tritonsafe_plugins._families.lists import numbered
 
 _BOX_WEIGHT = 5.0
@@ -38,8 +42,9 @@ class YoloxLosses(FusedHead):
         return assigner.rules_of(YoloxAssigner(method, self.owner).traits)
 
     def shape(self, given: Given) -> tuple[int, ...]:
-        """With the padding, since counting the boxes takes a host sync."""
-        return (*given.labels.shape[:2], given.predicted.shape[1])
+        """At first with the padding, since counting the boxes takes a host sync."""
+        boxes = max(self.counts, default=given.labels.shape[1])
+        return len(given.labels), boxes, given.predicted.shape[1]
 
     def most(self, given: Given) -> int:
         head, labels, predicted = self.owner, given.labels, given.predicted

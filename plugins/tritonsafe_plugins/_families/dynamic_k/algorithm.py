@@ -1,4 +1,4 @@
-"""The matching of one image, on a list of pairs. `tritonsafe_kernels` describes its rules.
+"""The matching of one image, on a list of pairs. `tritonsafe_kernels` has its rules.
 
 Any pair may win, however far apart. But one that is not in the list costs at least a known floor.
 So the list settles every choice below that floor, and only the rest need a whole row or column.

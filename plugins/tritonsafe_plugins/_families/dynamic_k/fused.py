@@ -39,6 +39,11 @@ class FusedHead(Fused):
         )
         return range(1, self.most(given) + 1) if is_usual else ()
 
+    def methods(self, names: str) -> dict[str, Any]:
+        """Only those in force, since no known one calls the one that it overrides."""
+        found = {name: getattr(self.owner, name, None) for name in names.split()}
+        return {name: without_no_grad(x) for name, x in found.items() if x is not None}
+
     def stock_bytes(self, given: Given) -> float:
         """That of the fullest image, since stock takes one at a time."""
         _, boxes, anchors = self.shape(given)
@@ -47,6 +52,12 @@ class FusedHead(Fused):
     def finish(self, given: Given) -> None:
         for count in self.counts:
             count_boxes(count)
+
+
+def without_no_grad(function: Any) -> Any:
+    """The function under that decorator. Any other may change the result, and stays."""
+    is_torchs = getattr(function, "__globals__", {}).get("__name__") == "torch.utils._contextlib"
+    return function.__wrapped__ if is_torchs else function
 
 
 def places_of(mask: Tensor, count: int) -> Any:

@@ -1,4 +1,4 @@
-"""The assignment of a padded batch, on a list of pairs. `tritonsafe_kernels` describes its rules."""
+"""The assignment of a padded batch, on a list of pairs. `tritonsafe_kernels` has its rules."""
 
 from __future__ import annotations
 
