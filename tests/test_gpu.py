@@ -1,12 +1,15 @@
 """What only a GPU can show. The op tests also run on the GPU wherever there is one."""
 
+import warnings
+
 import pytest
 import torch
 
 import tritonsafe
-from support import matching
+from support import assigning, crowds, matching
 from support.compare import assert_same
-from tritonsafe._dispatch import headroom
+from tritonsafe._dispatch import headroom, ties
+from tritonsafe._ops.fused import DYNAMIC_K, TASK_ALIGNED
 
 pytestmark = pytest.mark.needs("cuda", "triton")
 
@@ -96,3 +99,28 @@ def test_the_free_memory_counts_torchs_cache_and_not_its_tensors():
     assert before - headroom._free_on_gpu(0) == pytest.approx(2**30, rel=0.1)
     del ballast
     assert abs(before - headroom._free_on_gpu(0)) < 2**27
+
+
+@pytest.mark.skipif(bool(torch.version.hip), reason="AMD's ties vary")
+def test_topk_takes_the_lowest_of_tied_indices(device):
+    assert [k for k in range(1, 16) if not ties.are_lowest_first(device, k)] == []
+
+
+@pytest.mark.parametrize("size", crowds.BATCHES)
+@pytest.mark.parametrize(
+    ("op", "make"), [(TASK_ALIGNED, assigning.padded), (DYNAMIC_K, assigning.listed)]
+)
+def test_a_fused_assigner_is_exact_and_free_of_races_and_waits_once(op, make, size, device):
+    for seed in range(6):
+        batch, rules = make(seed, crowds.BATCHES[size])
+        batch = batch._make(x if x is None else x.to(device) for x in batch)
+        with torch.autocast("cuda"):
+            expected = op("torch", device, batch, rules)
+            for _ in range(5):
+                assert_same(op("triton", device, batch, rules), expected)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode("warn")
+                op("triton", device, batch, rules)
+                torch.cuda.set_sync_debug_mode("default")
+        assert sum("called a synchronizing" in str(x.message) for x in caught) == 1

@@ -22,6 +22,7 @@ if __name__ == "__main__":
             found[name] = {
                 "kernels": [*map(facts, first)],
                 "expected": counts[name] if isinstance(counts, dict) else counts,
+                "first variants": len({k.asm["ttir"] for k in first}),
                 "variants": len({k.asm["ttir"] for k in kernels}),
             }
     print(json.dumps(found))

@@ -110,6 +110,24 @@ FAULTS = {
         "tl.store(best + group, _keys(values, pair, live), live)",
         "compiled/test_pairs.py::test_odd_lists",
     ),
+    "the last of tied anchors is claimed": (
+        "claims/kernel.py",
+        "place ^ LOW_BITS",
+        "place ^ LOW_BITS ^ 1",
+        "compiled/test_fused.py::test_task_aligned",
+    ),
+    "the zeros that a top-k takes are not listed": (
+        "task_aligned/kernel.py",
+        "is_inside | (number < first)",
+        "is_inside",
+        "compiled/test_fused.py::test_task_aligned",
+    ),
+    "a cost's bounds have no slack": (
+        "dynamic_k/kernel.py",
+        "slack = max(2.0**-10, 4 * torch.finfo(batch.scores.dtype).eps)",
+        "slack = 0.0",
+        "compiled/test_fused.py::test_dynamic_k",
+    ),
     "a false promise of alignment": (
         "stack/kernel.py",
         "address % VECTOR_BYTES or ",

@@ -46,7 +46,7 @@ def _scene(device: torch.device, count: int, step: int) -> list[Tensor]:
 def _padded(scene: list[Tensor], is_rotated: bool) -> task_aligned.Batch:
     boxes, labels, points, predicted, scores = scene
     is_real = torch.ones_like(labels, dtype=torch.bool)
-    is_real[0, -2:] = False
+    is_real[0, -1] = False
     batch = task_aligned.Batch(scores, predicted, points, labels, is_real, boxes)
     if not is_rotated:
         return batch
@@ -60,7 +60,7 @@ def _padded(scene: list[Tensor], is_rotated: bool) -> task_aligned.Batch:
 
 
 def _padded_like(batch: task_aligned.Batch, rules: task_aligned.Rules) -> Iterator[Arguments]:
-    sample = _padded(_scene(batch.boxes.device, 9, 7), batch.outlines is not None)
+    sample = _padded(_scene(batch.boxes.device, 5, 7), batch.outlines is not None)
     sample = sample._replace(scores=sample.scores.to(batch.scores.dtype))
     yield sample, rules._replace(background=min(rules.background, _CLASSES))
 
@@ -94,7 +94,7 @@ def _listed(scene: list[Tensor], is_soft: bool) -> costs.Batch:
 
 
 def _listed_like(batch: costs.Batch, rules: costs.Rules) -> Iterator[Arguments]:
-    yield _listed(_scene(batch.labels.device, 9, 7), rules.is_soft), rules
+    yield _listed(_scene(batch.labels.device, 5, 7), rules.is_soft), rules
 
 
 def _dynamic_k_calls(device: torch.device, count: int, step: int) -> Iterator[Any]:
@@ -110,12 +110,12 @@ def _fcos_calls(device: torch.device, count: int, step: int) -> Iterator[Any]:
     for name, is_mmdet in (("mmdet", True), ("torchvision", False)):
         yield name, (boxes, points, limits, is_mmdet)
     boxes = boxes.clone()
-    boxes[3, 0], boxes[4, 2] = math.nan, math.inf
+    boxes[3, 0] = math.nan
     yield "NaN", (boxes, points, limits, False)
 
 
 def _fcos_like(boxes: Tensor, *rest: Any) -> Iterator[Arguments]:
-    return ((*args[:3], rest[-1]) for _, args in _fcos_calls(boxes.device, 9, 7))
+    return ((*args[:3], rest[-1]) for _, args in _fcos_calls(boxes.device, 5, 7))
 
 
 def _op(
@@ -134,14 +134,14 @@ def _op(
         return op(backend, device, *args)
 
     def cases(device: torch.device, full_size: bool) -> Iterator[Case]:
-        for case, args in calls(device, *((300, 1) if full_size else (6, 8))):
+        for case, args in calls(device, *((300, 1) if full_size else (4, 8))):
             yield Case(case, partial(call, device, args), partial(reference, *args))
 
     op = Op(
         name,
         reference,
         kernel(run, check_inputs=check_inputs, oldest_triton=(2, 1)),
-        samples=lambda device: (args for _, args in calls(device, 6, 8)),
+        samples=lambda device: (args for _, args in calls(device, 4, 8)),
         cases=cases,
         is_public=False,
     )

@@ -12,11 +12,11 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 import torch
 
 import tritonsafe
+from tritonsafe_bench.cases import heads
 from tritonsafe_bench.cases.frameworks import missing
+from tritonsafe_bench.cases.heads import Run
 from tritonsafe_bench.cases.scenes import MOSAIC, Images, centred
 from tritonsafe_bench.contest import OURS, Case, Contender, Contest
-
-Run = Callable[[], Any]
 
 _FIVE_LEVELS = (8, 16, 32, 64, 128)
 
@@ -84,8 +84,7 @@ def _mmdet_fcos(images: Images, device: torch.device) -> Run:
 
 
 def _yolox(images: Images, device: torch.device) -> Run:
-    models, scene = importlib.import_module("yolox.models"), images.scene(device)
-    head = (getattr(models, "YOLOXHead", None) or models.YoloxHead)(images.classes, 1 / 64)
+    head, scene = heads.yolox_head(images), images.scene(device)
     x_shifts, y_shifts = (scene.points / scene.strides[:, None] - 0.5).t()[:, None]
     given = {
         "batch_idx": 0,
@@ -126,7 +125,7 @@ class _Work(NamedTuple):
     name: str
     make: Callable[[Images, torch.device], Run]
     #: About the most that any release of the stock code needs.
-    bytes_per_pair: int
+    bytes_per_pair: float
     inputs: Sequence[Images]
     reads_predictions: bool = True
 
@@ -140,6 +139,9 @@ def _five_levels() -> list[Images]:
 
 
 _BATCHES = [Images(MOSAIC), Images([*MOSAIC[:-1], 500]), Images([*MOSAIC[1:4], 1000], 1280, 15)]
+
+#: A head holds the pairs of one of its images at a time.
+_OF_ONE = 1 / len(MOSAIC)
 
 _WORK = [
     _Work("ultralytics", "TaskAlignedAssigner", _ultralytics, 40, [Images([7] * 4), *_BATCHES]),
@@ -160,17 +162,27 @@ _WORK = [
         "YOLO-NAS",
         _yolo_nas,
         140,
-        [Images([7] * 4), Images([*MOSAIC[2:5], 300])],
+        [Images([7] * 4), Images([*MOSAIC[2:5], 300]), *_BATCHES[:2]],
     ),
+    _Work("mmdet", "RTMDet targets", heads.rtmdet_targets, _OF_ONE * 2000, _BATCHES[:2]),
+    _Work("mmdet", "YOLOX losses", heads.mmdet_yolox_losses, _OF_ONE * 1100, _BATCHES[:2]),
+    _Work("yolox", "losses", heads.yolox_losses, _OF_ONE * 1100, _BATCHES[:2]),
     _Work("torchvision", "FCOS", _torchvision_fcos, 40, _five_levels(), False),
 ]
-_STEP = _Work(
-    "ultralytics", "YOLO26n step", _yolo26_step, 100, [Images([600] * 4, is_trained=False)]
-)
+_STEPS = [
+    _Work("ultralytics", "YOLO26n step", _yolo26_step, 100, [Images([600] * 4, is_trained=False)]),
+    _Work(
+        "mmdet",
+        "RTMDet-tiny step",
+        heads.rtmdet_step,
+        _OF_ONE * 2000,
+        [Images(MOSAIC, is_trained=False)],
+    ),
+]
 
 
 def _contest(work: _Work, images: Images, device: torch.device) -> Contest:
-    run, needs = work.make(images, device), images.pairs * work.bytes_per_pair
+    run, needs = work.make(images, device), int(images.pairs * work.bytes_per_pair)
 
     def patch() -> None:
         tritonsafe.activate()
@@ -181,8 +193,8 @@ def _contest(work: _Work, images: Images, device: torch.device) -> Contest:
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
-    for work in (*_WORK, _STEP):
-        op, name = "training" if work is _STEP else "assigners", f"{work.module} {work.name}"
+    for work in (*_WORK, *_STEPS):
+        op, name = "training" if work in _STEPS else "assigners", f"{work.module} {work.name}"
         if importlib.util.find_spec(work.module) is None:
             yield Case(op, name, partial(missing, work.module))
             continue

@@ -32,7 +32,7 @@ def key_of(value: tl.tensor, place: tl.tensor) -> tl.tensor:
     """A positive int64 that is greater for a greater value, and then for an earlier place."""
     bits = value.to(tl.int32, bitcast=True)
     rank = tl.where(bits < 0, -(bits & LOW_BITS), bits).to(tl.int64) + 0x7F800001
-    return (rank << 31) | (LOW_BITS - place).to(tl.int64)
+    return (rank << 31) | (place ^ LOW_BITS).to(tl.int64)
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def _read(
     words, counts = state + tl.where(cell < 0, ~cell, cell).to(tl.int64) * 3, cell >= 0
     if WON:
         claims, best = tl.load(words), tl.load(words + 1)
-        winner = tl.where(claims == ABOVE_ALL, LOW_BITS - (best & LOW_BITS), claims - 1)
+        winner = tl.where(claims == ABOVE_ALL, ~best & LOW_BITS, claims - 1)
         counts = winner == pair
     return words, counts & (pair < end)
 
@@ -151,7 +151,7 @@ def targets_kernel(  # type: ignore[no-untyped-def]
     live = cell < count
     won = tl.load(state + cell * 3 + 2, live, other=0)
     first = (cell.to(tl.int32) // anchors).to(tl.int64) * per_image
-    box, has_box = tl.where(won > 0, (won >> 32) - 1, first), live & ((won > 0) | (per_image > 0))
+    box, has_box = tl.where(won > 0, (won >> 32) - 1, first), live & (won + per_image > 0)
     label = tl.load(box_labels + box, has_box, other=0)
     tl.store(numbers + cell, box - first, live)
     tl.store(is_foreground + cell, won > 0, live)

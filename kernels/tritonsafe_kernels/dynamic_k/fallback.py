@@ -14,10 +14,10 @@ def _rounded(x: Tensor, rules: Rules) -> Tensor:
 
 
 def _near_and_favoured(batch: Batch, rules: Rules, boxes: Tensor) -> tuple[Tensor, Tensor]:
-    points, reach = batch.priors.split(2, 1)
+    points, reach = batch.priors.chunk(2, 1)
 
     def is_within(low: Tensor, high: Tensor) -> Tensor:
-        return ((points > low) & (points < high)).all(-1)
+        return ((low < points) & (high > points)).all(-1)
 
     in_box, centres = (
         is_within(*batch.corners[boxes, None].split(2, -1)),

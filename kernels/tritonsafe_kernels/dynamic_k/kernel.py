@@ -166,7 +166,7 @@ def ious_kernel(  # type: ignore[no-untyped-def]
         top = tl.max(best, 0)
         value = tl.maximum((top >> 31) - 0x7F800001, 0).to(tl.int32).to(tl.float32, bitcast=True)
         tl.store(top_ious + box * most + place, value)
-        rest, at = tl.zeros((BLOCK,), tl.int64), (LOW_BITS - (top & LOW_BITS)) % BLOCK
+        rest, at = tl.zeros((BLOCK,), tl.int64), (~top & LOW_BITS) % BLOCK
         while (at < end) & (top > 0):
             anchor = at + lane * BLOCK
             cells = image * anchors + tl.minimum(anchor, end - 1)
@@ -193,7 +193,7 @@ def sweep_kernel(  # type: ignore[no-untyped-def]
     least_union, iou_weight, eps, soft_radius, class_weight, penalty, slack, largest,
     SOFT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A mark above 1 is a cost's bits, counted down, so that the greatest is the cheapest."""
+    """A mark above 1 is a cost's bits, inverted, so that the greatest is the cheapest."""
     box = tl.program_id(0).to(tl.int64)
     image, label, own = tl.load(images + box), tl.load(labels + box), boxes + box * 7
     is_odd = tl.zeros((BLOCK,), tl.int32) + ((label < 0) | (label >= classes)).to(tl.int32)
@@ -217,7 +217,7 @@ def sweep_kernel(  # type: ignore[no-untyped-def]
         total, iou_cost = tl.load(totals + cell), multiply(-log(iou + eps), iou_weight)
         cost = multiply(total - absent + present, class_weight) + iou_cost
         size = multiply(total + size, class_weight) + tl.abs(iou_cost) + 1.0
-        extra = tl.where(SOFT | (in_box & at_centre), 0.0, penalty)
+        extra = tl.where(in_box & at_centre, 0.0, penalty)
         if SOFT:
             across, down = tl.load(prior) - tl.load(own + 4), tl.load(prior + 1) - tl.load(own + 5)
             far = distance_cost(across, down, tl.load(prior + 2), soft_radius)
@@ -230,10 +230,10 @@ def sweep_kernel(  # type: ignore[no-untyped-def]
         cheapest = smaller(cheapest, tl.where(is_near, high, INF))
         is_listed = is_near & (low <= limit)
         if step == MARK:
-            own_mark = LOW_BITS - high.to(tl.int32, bitcast=True)
+            own_mark = high.to(tl.int32, bitcast=True) ^ LOW_BITS
             tl.atomic_max(marks + cell, own_mark, is_listed, sem="relaxed")
         if step >= COUNT:
-            is_listed |= is_near & (low <= (LOW_BITS - mark).to(tl.float32, bitcast=True))
+            is_listed |= is_near & (low <= (mark ^ LOW_BITS).to(tl.float32, bitcast=True))
             count = tl.sum(is_listed.to(tl.int32), 0)
             if (step == WRITE) & (count > 0):
                 place = slot + tl.cumsum(is_listed.to(tl.int32), 0) - 1
@@ -244,11 +244,8 @@ def sweep_kernel(  # type: ignore[no-untyped-def]
             slot += count
         start += BLOCK
     if step == LIMIT:  # the k-th cheapest of the lanes' cheapest is no less than the box's k-th
-        bits, kth, wanted = (
-            cheapest.to(tl.int32, bitcast=True),
-            -1,
-            tl.load(facts + box * FACTS + MOST_K),
-        )
+        bits, wanted = cheapest.to(tl.int32, bitcast=True), tl.load(facts + box * FACTS + MOST_K)
+        kth = wanted * 0 - 1
         while (wanted > 0) & (kth < 0x7F800000):
             kth = tl.min(tl.where(bits > kth, bits, 0x7F800000), 0)
             wanted -= tl.sum((bits == kth).to(tl.int32), 0)
@@ -282,6 +279,8 @@ def _exact_ks(facts: Tensor, known: Any, top_ious: Tensor, rules: Rules) -> Tens
 
 def assign(batch: Batch, rules: Rules, scratch: int) -> Optional[Targets]:
     """None if the input has NaN, a huge number or a label out of range, or too few candidates."""
+    if not (1 / limits.LARGEST < rules.eps < 1 and abs(rules.penalty) < limits.LARGEST):
+        return None
     (count, anchors, classes), rows = batch.scores.shape, len(batch.labels)
     device, cell_count, dropped = batch.labels.device, count * anchors, _DROPPED[rules.rounding]
     boxes = torch.cat([batch.corners, batch.centres, batch.areas[:, None]], 1)

@@ -28,8 +28,8 @@ def fcos_kernel(  # type: ignore[no-untyped-def]
     x, y, own = tl.load(points + point * 2), tl.load(points + point * 2 + 1), limits + point * 3
     radius, least, most = tl.load(own), tl.load(own + 1), tl.load(own + 2)
     best, winner, box = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32), 0
+    row = boxes
     while box < box_count:
-        row = boxes + box.to(tl.int64) * 4
         x1, y1, x2, y2 = tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
         u, v, area = multiply(x1 + x2, 0.5), multiply(y1 + y2, 0.5), multiply(x2 - x1, y2 - y1)
         suits = (x - x1 > 0) & (y - y1 > 0) & (x2 - x > 0) & (y2 - y > 0)
@@ -44,7 +44,7 @@ def fcos_kernel(  # type: ignore[no-untyped-def]
             merit = multiply(tl.where(suits, 1.0, 0.0), VAST - area)
         is_better = (box == 0) | (merit > best) | ((merit != merit) & (best == best))
         best, winner = tl.where(is_better, merit, best), tl.where(is_better, box, winner)
-        box += 1
+        box, row = box + 1, row + 4
     tl.store(winners + number, winner, number < point_count)
     tl.store(are_unmatched + number, best == -VAST if MMDET else best < 1e-5, number < point_count)
 

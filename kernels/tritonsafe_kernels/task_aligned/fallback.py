@@ -63,7 +63,7 @@ def _is_inside(batch: Batch, rules: Rules, image: int) -> Tensor:
         sides = batch.outlines[image, :, 1::2, None] - origin
         along = ((batch.points - origin) * sides).sum(-1)
         return ((along >= 0) & (along <= (sides * sides).sum(-1))).all(1)
-    low, high = batch.boxes[image, :, None].split(2, -1)
+    low, high = batch.boxes[image, :, None].chunk(2, -1)
     least, length = rules.growth
     if least:
         centre, sides = (low + high) / 2, high - low
@@ -96,7 +96,7 @@ def _assign_image(batch: Batch, rules: Rules, image: int) -> Targets:
     is_inside = _is_inside(batch, rules, image) & batch.is_real[image, :, None]
     is_measured = torch.ones_like(is_inside) if rules.compares_all_pairs else is_inside
     box, anchor = is_measured.nonzero().unbind(1)
-    measure = batch.rotated_iou or (lambda *lists: _iou(*lists, rules))
+    measure = batch.rotated_iou or (lambda own, other: _iou(own, other, rules))
     iou = boxes.new_zeros(is_inside.shape)
     iou[box, anchor] = measure(boxes[box], predicted[anchor])
     metric = batch.scores[image].t()[labels].pow(rules.alpha) * iou.pow(rules.beta)

@@ -108,7 +108,7 @@ def inside_kernel(  # type: ignore[no-untyped-def]
     label, is_real, own = tl.load(labels + box), tl.load(are_real + box) != 0, boxes + box * 4
     is_odd = tl.zeros((BLOCK,), tl.int32) + ((label < 0) | (label >= classes)).to(tl.int32)
     label = tl.minimum(tl.maximum(label, 0), classes - 1)
-    start, end, slot = 0, tl.where(is_real | ALL_PAIRS, anchors, first), 0
+    start, end, slot = 0, anchors if ALL_PAIRS else tl.where(is_real, anchors, first), 0
     if room > 0:
         slot = start_of(ends, box)
     while start < end:
@@ -122,8 +122,8 @@ def inside_kernel(  # type: ignore[no-untyped-def]
             corner = outlines + box * 8
             is_inside = _projects_onto(x, y, corner, corner + 2)
             is_inside &= _projects_onto(x, y, corner, corner + 6)
-        is_inside &= is_real & (number < anchors)
-        is_measured = (is_inside | ALL_PAIRS) & (number < anchors)
+        is_inside &= number < tl.where(is_real, anchors, 0)
+        is_measured = number < anchors if ALL_PAIRS else is_inside
         is_listed = is_inside | (number < first)
         if tl.max((is_measured | is_listed).to(tl.int32), 0) > 0:
             cell, iou = first_cell + anchor, tl.zeros((BLOCK,), tl.float32)

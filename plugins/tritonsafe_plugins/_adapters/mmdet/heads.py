@@ -257,6 +257,11 @@ class YoloxTargets(_Head):
     def code(self) -> dict[str, Any]:
         return {**super().code(), "multi_apply": self.scope["multi_apply"]}
 
+    def most(self, given: Given) -> int:
+        objectness, cells = given.objectness, given.predicted.shape[:2]
+        is_usual = (objectness.shape, objectness.dtype) == (cells, given.scores.dtype)
+        return super().most(given) if is_usual and given.priors.shape == (*cells, 4) else 0
+
     def stock(self, given: Given) -> Any:
         arguments = (getattr(given, name) for name in self._ARGUMENTS)
         return self.scope["multi_apply"](functools.partial(self.method, given.owner), *arguments)
@@ -286,7 +291,10 @@ class YoloxTargets(_Head):
             class_weight=assigner.cls_weight,
             penalty=self.assigner.constant("INF"),
         )
-        counts = found.is_foreground.sum(1).tolist()
+        differences = (priors != priors[0]).sum()[None]
+        *counts, differ = torch.cat([found.is_foreground.sum(1), differences]).tolist()
+        if differ:
+            raise Mismatch("the images have priors of their own")
         won = places_of(found.is_foreground, sum(counts))
         labels, ious = found.labels.view(-1)[won], found.weights.view(-1)[won]
         boxes, offsets = found.corners.view(-1, 4)[won], logits.new_zeros((len(won), 4))
