@@ -115,6 +115,18 @@ def test_odd_input_is_declined_with_no_access_out_of_bounds(gpu, field, value):
         assert op.is_accelerated(pretend_gpu.DEVICE)
 
 
+def test_padding_counts_where_all_pairs_are_compared(gpu):
+    """It wins an anchor that two boxes claim, and its class's NaN spreads over its image."""
+    batch, rules = assigning.padded(0, crowds.Workload((9, 2), 128))
+    rules = rules._replace(k=13, compares_all_pairs=True)
+    batch.boxes[1, :2], batch.labels[1, :2] = torch.tensor([40.0, 40, 80, 80]), 1
+    batch.predicted[1] = batch.boxes[1, 5] = batch.boxes[1, 6] = torch.tensor([41.0, 41, 80, 80])
+    assert assert_as_torch(TASK_ALIGNED, batch, rules).box[1].unique().tolist() == [0, 5]
+    batch.scores[1, -1, 0] = math.nan
+    with pytest.raises(Declined):
+        run(TASK_ALIGNED, batch, rules)
+
+
 def test_a_box_with_no_candidates_is_an_error_in_sim_ota_and_so_is_declined(gpu):
     batch, rules = assigning.listed(0, crowds.Workload((3, 2), 128))
     batch = spoiled(batch._replace(scores=batch.scores.float().sigmoid()), "is_valid", False)

@@ -124,6 +124,15 @@ def test_float_rules(opcode, a, b, expected):
 
 
 @pytest.mark.parametrize(
+    ("a", "expected"), [(2.9, 2), (-2.9, -2), (NAN, 0), (INF, 2**31 - 1), (-1e10, -(2**31))]
+)
+def test_a_float_is_cut_to_an_integer_and_saturates(a, expected):
+    x = torch.tensor([float(a)])
+    run_ptx("ld.global.b32 %r1, [%rd0]; cvt.rzi.s32.f32 %r2, %r1; st.global.b32 [%rd0], %r2;", x)
+    assert x.view(torch.int32).item() == expected
+
+
+@pytest.mark.parametrize(
     ("step", "expected"),
     [
         ("shfl.sync.idx.b32 %r1, %r0, 3, 0x181F, -1;", lambda i: i // 8 * 8 + 3),

@@ -149,9 +149,9 @@ def test_padding_is_not_logged_as_a_crowd(framework, name):
     assert_fused(fused, "dynamic_k", 1)
 
 
-@pytest.mark.needs("mmdet")
-def test_a_crowd_is_logged_as_a_rescue_and_its_image_is_named():
-    run = processes.run_scenario("mmdet_heads", "crowd", TEST_GPU="kernels")
+@each({"mmdet": ["crowd"]})
+def test_a_crowd_is_logged_as_a_rescue_and_its_image_is_named(framework, name):
+    run = processes.run_scenario("mmdet_heads", name, TEST_GPU="kernels")
     assert run["crowd"].value == ["loss_cls", "loss_bbox"], run["crowd"].trace
     assert_fused(run["crowd"], "dynamic_k", 1)
     (rescue,) = (line for line in run.log.splitlines() if "2 images x 10,000 boxes" in line)

@@ -12,7 +12,6 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map
 
 _ENTROPIES = "binary_cross_entropy", "binary_cross_entropy_with_logits"
 _BY_PLACE = "pow", "sigmoid", "log", "exp", "atan", "cos", "sin", *_ENTROPIES
@@ -29,6 +28,13 @@ _LARGE = 2**24
 
 def _is_floating(x):
     return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def _converted(x, dtype):
+    """torch's `tree_map` would hold large tensors in a cycle."""
+    if isinstance(x, tuple):
+        return tuple(_converted(item, dtype) for item in x)
+    return x.to(dtype) if _is_floating(x) else x
 
 
 def _top_k(x, k, dim=-1, largest=True, sorted=True):
@@ -62,12 +68,12 @@ def _sum(x, dims, keepdim=False):
 
 def _in_float64(op, args, kwargs):
     """Rounded once. This also stands in for the float16 ops that older CPUs' torch lacks."""
-    dtypes = [x.dtype for x in tree_flatten(args)[0] if _is_floating(x)]
+    dtypes = [x.dtype for x in args if _is_floating(x)]
     dtype = torch.promote_types(dtypes[0], dtypes[min(1, len(dtypes) - 1)])
-    found = op(*tree_map(lambda x: x.double() if _is_floating(x) else x, args), **kwargs)
+    found = op(*_converted(args, torch.float64), **kwargs)
     if op._schema.name.endswith("_"):
         return args[0].copy_(found)
-    return tree_map(lambda x: x.to(dtype) if _is_floating(x) else x, found)
+    return _converted(found, dtype)
 
 
 def _elementwise(op, args, kwargs):
@@ -105,7 +111,7 @@ class _Autocast(TorchFunctionMode):
         if torch.is_autocast_enabled() and name == "binary_cross_entropy":
             raise RuntimeError("binary_cross_entropy is unsafe to autocast")
         if torch.is_autocast_enabled() and _AUTOCAST_TO_FLOAT32.fullmatch(name):
-            args = tree_map(lambda x: x.float() if _is_floating(x) and x.itemsize < 4 else x, args)
+            args = [x.float() if _is_floating(x) and x.itemsize < 4 else x for x in args]
         return function(*args, **kwargs or {})
 
 

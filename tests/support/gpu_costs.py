@@ -6,13 +6,12 @@ the model has the fewest. Our kernels' launches, bytes and instructions come fro
 
 import contextlib
 import dataclasses
+import math
 import sys
-import traceback
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten
 
 from support import cuda_semantics, ptx
 
@@ -67,13 +66,11 @@ class Costs:
         self.deterministic += count + when_deterministic
 
 
-def _bytes(values):
+def _bytes(x):
     """Each element once, however it is expanded."""
-    tensors = (x for x in tree_flatten(values)[0] if isinstance(x, torch.Tensor))
-    return sum(
-        x.element_size() * torch.Size(n for n, s in zip(x.shape, x.stride()) if s).numel()
-        for x in tensors
-    )
+    if isinstance(x, torch.Tensor):
+        return x.element_size() * math.prod(n for n, step in zip(x.shape, x.stride()) if step)
+    return sum(map(_bytes, x)) if isinstance(x, (list, tuple)) else 0
 
 
 def _add(costs, op, args, result, number):
@@ -102,6 +99,13 @@ def _add(costs, op, args, result, number):
         costs.torch_bytes += _bytes((args[name.startswith("new_") or "_like" in name :], result))
 
 
+def _is_within(functions):
+    frame = sys._getframe(1)
+    while frame and frame.f_code.co_name not in (*functions, "_call_impl"):
+        frame = frame.f_back
+    return frame and frame.f_code.co_name in functions
+
+
 def _one_hot(labels, num_classes):
     """On a GPU it does not look at the labels' range."""
     return labels.new_zeros((*labels.shape, num_classes)).scatter_(-1, labels[..., None], 1)
@@ -117,10 +121,7 @@ def counting(largest=None, within=()):
     costs, is_uploading, numbers = Costs(), [], [None]
 
     def account():
-        """The innermost function that is named decides."""
-        names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
-        name = within and next((x for x in names if x in (*within, "_call_impl")), None)
-        return costs if not is_uploading and (not within or name in within) else Costs()
+        return Costs() if is_uploading or (within and not _is_within(within)) else costs
 
     class Count(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):

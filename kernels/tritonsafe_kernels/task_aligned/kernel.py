@@ -108,7 +108,13 @@ def inside_kernel(  # type: ignore[no-untyped-def]
     label, is_real, own = tl.load(labels + box), tl.load(are_real + box) != 0, boxes + box * 4
     is_odd = tl.zeros((BLOCK,), tl.int32) + ((label < 0) | (label >= classes)).to(tl.int32)
     label = tl.minimum(tl.maximum(label, 0), classes - 1)
-    start, end, slot = 0, anchors if ALL_PAIRS else tl.where(is_real, anchors, first), 0
+    matters = is_real
+    if ALL_PAIRS:  # stock measures the padding too, but a row that repeats the last wins nothing
+        last = box - (tl.program_id(0) % per_image > 0).to(tl.int64)
+        matters |= (last == box) | (tl.load(labels + last) != label)
+        for side in tl.static_range(4):
+            matters |= tl.load(boxes + last * 4 + side) != tl.load(own + side)
+    start, end, slot = 0, tl.where(matters, anchors, first), 0
     if room > 0:
         slot = start_of(ends, box)
     while start < end:

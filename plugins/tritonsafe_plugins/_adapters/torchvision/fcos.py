@@ -70,23 +70,25 @@ class FcosLoss(Assigner):
 
     def ours(self, given: Given) -> Any:
         every = [target["boxes"] for target in given.targets]
+        is_fused = fcos.has_kernel(*every, *given.anchors)
+        if not (is_fused or torch.cat([x.flatten() for x in every]).abs().lt(LARGEST).all()):
+            raise Mismatch("a box is not finite, or is too large")
         return _loss(
-            given, [self._match(*pair, given.levels) for pair in zip(every, given.anchors)]
+            given,
+            [self._match(*pair, given.levels, is_fused) for pair in zip(every, given.anchors)],
         )
 
     @torch.no_grad()
-    def _match(self, boxes: Tensor, anchors: Tensor, levels: list[int]) -> Any:
+    def _match(self, boxes: Tensor, anchors: Tensor, levels: list[int], is_fused: bool) -> Any:
         if boxes.numel() == 0:
             return anchors.new_full((len(anchors),), -1, dtype=torch.int64)
         require_float32(boxes=boxes)
         points, sizes = (anchors[:, :2] + anchors[:, 2:]) / 2, anchors[:, 2] - anchors[:, 0]
         limits = torch.stack([sizes * self.owner.center_sampling_radius, sizes * 4, sizes * 8], 1)
         limits[: levels[0], 1], limits[-levels[-1] :, 2] = 0, math.inf
-        if fcos.has_kernel(boxes, anchors):
+        if is_fused:
             box, is_background = fcos.in_one_launch(boxes, points, limits, is_mmdet=False)
             return box.masked_fill_(is_background, -1)
-        if not boxes.abs().lt(LARGEST).all():
-            raise Mismatch("a box is not finite, or is too large")
         centres = (boxes[:, :2] + boxes[:, 2:]) / 2
 
         def suits(box: Tensor, point: Tensor, farthest: Tensor) -> Tensor:
