@@ -217,7 +217,7 @@ def sweep_kernel(  # type: ignore[no-untyped-def]
         total, iou_cost = tl.load(totals + cell), multiply(-log(iou + eps), iou_weight)
         cost = multiply(total - absent + present, class_weight) + iou_cost
         size = multiply(total + size, class_weight) + tl.abs(iou_cost) + 1.0
-        extra = tl.where(in_box & at_centre, 0.0, penalty)
+        extra = 0.0 if SOFT else tl.where(in_box & at_centre, 0.0, penalty)
         if SOFT:
             across, down = tl.load(prior) - tl.load(own + 4), tl.load(prior + 1) - tl.load(own + 5)
             far = distance_cost(across, down, tl.load(prior + 2), soft_radius)
@@ -257,12 +257,13 @@ def sweep_kernel(  # type: ignore[no-untyped-def]
 
 def _is_usual(facts: Any, rules: Rules, classes: int) -> bool:
     """Whether stock takes these boxes with no error, and would add up their costs as torch will."""
-    image, near, least_k, _, listed, is_odd = facts[facts[:, IMAGE.value] >= 0].T
+    image, near, least_k, most_k, listed, is_odd = facts[facts[:, IMAGE.value] >= 0].T
     boxes = np.bincount(image)[image]
     lacks_candidates = (least_k > near) & ((near > 0) | (not rules.is_soft))
     # A GPU adds up 64 classes or more in another order if there are under 16 pairs.
     is_in_doubt = (classes >= 64) & (near * boxes < 16) & (listed > least_k * (boxes == 1))
-    is_unusual = (is_odd > 0) | lacks_candidates | is_in_doubt
+    # In half precision IoUs can exceed 1. Ties are known only for a k up to `most`.
+    is_unusual = (is_odd > 0) | lacks_candidates | is_in_doubt | (most_k > rules.most)
     return not is_unusual.any() and listed.sum(dtype=np.int64) <= limits.MOST
 
 
