@@ -1,7 +1,7 @@
 """The fused assigners, as compiled PTX in the real frameworks, beside stock under CUDA's semantics.
 
 With `TEST_FULL_SIZE=1` the costs are those of the batches in docs/performance.md, and `-s` shows
-them. Stock's RTMDet then needs 12 GB.
+them. Stock's assigners then need over 10 GB.
 """
 
 import functools

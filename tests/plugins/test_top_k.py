@@ -52,19 +52,20 @@ if not IS_MMDET_2:
     ASSIGNERS["mmdet"] += ["soft_label", "soft_label_with_masks"]
     MODELS["mmdet"] += ["rtmdet_model"]
 
-#: With the kernels, the most launches and host syncs, at any number of boxes up to a large crowd.
+#: With the kernels on lists, the most launches and host syncs, at any number of boxes up to a large
+#: crowd. The fused assigners stand aside, since a CPU's ties are not CUDA's.
 ON_A_GPU = {
-    "ultralytics": {"detect": (230, 2), "second_top_k": (275, 3), "rotated": (290, 3)},
+    "ultralytics": {"detect": (240, 2), "second_top_k": (285, 3), "rotated": (300, 3)},
     "mmdet": {
-        "soft_label": (250, 5),
-        "sim_ota": (305, 6),
-        "atss": (80, 0),
-        "tood": (110, 2),
-        "fcos": (50, 2),
+        "soft_label": (275, 7),
+        "sim_ota": (325, 9),
+        "atss": (85, 1),
+        "tood": (115, 3),
+        "fcos": (10, 0),
     },
-    "super_gradients": {"batched": (215, 2)},
-    "yolox": {"sim_ota": (250, 6)},
-    "torchvision": {"fcos": (120, 3)},
+    "super_gradients": {"batched": (220, 2)},
+    "yolox": {"sim_ota": (270, 6)},
+    "torchvision": {"fcos": (25, 0)},
 }
 
 
@@ -172,7 +173,8 @@ def test_on_a_gpu_the_kernels_give_stocks_bits_in_few_launches_and_syncs(framewo
     for name in names:
         outcome, costs = run[f"{name}_scenes"], run[f"{name}_costs"]
         assert_unchanged(runs(framework)[0][f"{name}_scenes"], outcome)
-        assert outcome.ran["ptx claim_kernel"] >= len(outcome.value)
+        kernel = "fcos_kernel" if name == "fcos" else "claim_kernel"
+        assert outcome.ran[f"ptx {kernel}"] >= len(outcome.value)
         assert costs.error is None, costs.trace
         most_launches, most_syncs = ON_A_GPU[framework][name]
         for launches, syncs in costs.value[0].values():
