@@ -133,9 +133,15 @@ class RtmdetTargets(_Head):
     table, need, kind, most_is = "mmdet:rtmdet_head", memory.RTMDET, SoftLabel, "topk"
 
     def run(self, given: Given, as_called: Callable[[], Any]) -> Any:
-        """Stock joins the levels in its caller's lists, so ours reads copies of those."""
-        self.lists = given.anchors, given.flags
-        return super().run(given.but(anchors=[*given.anchors], flags=[*given.flags]), as_called)
+        """Stock joins the levels in its caller's lists, and a trial may call it more than once."""
+        self.lists = anchors, flags = given.anchors, given.flags
+        given = given.but(anchors=[*anchors], flags=[*flags])
+
+        def afresh() -> Any:
+            anchors[:], flags[:] = given.anchors, given.flags
+            return as_called()
+
+        return super().run(given, afresh)
 
     def finish(self, given: Given) -> None:
         super().finish(given)
