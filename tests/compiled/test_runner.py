@@ -127,9 +127,9 @@ def test_float_rules(opcode, a, b, expected):
     ("a", "expected"), [(2.9, 2), (-2.9, -2), (NAN, 0), (INF, 2**31 - 1), (-1e10, -(2**31))]
 )
 def test_a_float_is_cut_to_an_integer_and_saturates(a, expected):
-    x = torch.tensor([float(a)])
-    run_ptx("ld.global.b32 %r1, [%rd0]; cvt.rzi.s32.f32 %r2, %r1; st.global.b32 [%rd0], %r2;", x)
-    assert x.view(torch.int32).item() == expected
+    x = torch.tensor([a, 7.0])
+    run_ptx("ld.global.b32 %r1, [%rd0]; cvt.rzi.s32.f32 %r2, %r1; st.global.b32 [%rd0+4], %r2;", x)
+    assert x.view(torch.int32)[1] == expected
 
 
 @pytest.mark.parametrize(

@@ -69,12 +69,10 @@ def test_status_says_for_each_op_why_it_has_no_kernel(
     monkeypatch.setattr("tritonsafe._status.default_device", lambda: pretend_gpu.DEVICE)
     with pretend_gpu.pretending():
         for op, candidates in tritonsafe.status()["ops"].items():
-            expected, problem = (
-                matching_says if op == "match_boxes" else the_rest_say,
-                candidates[0]["problem"],
-            )
+            is_public, problem = OPS[op].is_public, candidates[0]["problem"]
+            expected = matching_says if op == "match_boxes" or not is_public else the_rest_say
             assert expected in problem if expected else problem is None
-            assert has_kernel(op, pretend_gpu.DEVICE) == (problem is None)
+            assert not is_public or has_kernel(op, pretend_gpu.DEVICE) == (problem is None)
 
 
 @pytest.mark.needs("match_kernel")

@@ -135,3 +135,8 @@ def test_a_forced_kernel_names_the_input_that_it_refuses(device):
 def test_bad_registrations(arguments, error, message):
     with pytest.raises(error, match=message):
         tritonsafe.register(**{"op": "nonzero", "function": abs, "name": "mine", **arguments})
+
+
+def test_an_op_that_is_not_public_takes_no_implementation():
+    with pytest.raises(ValueError, match="dynamic_k"):
+        tritonsafe.register("dynamic_k", print, name="mine")

@@ -39,10 +39,11 @@ def test_every_kernel_is_compiled(launches):
     assert {kernel["name"] for kernel in each_kernel(launches).values()} == defined
 
 
-def test_no_spills(launches):
-    """An older ptxas chooses to spill two words of some kernels."""
+def test_no_spills(launches, target):
+    """An older ptxas chooses to spill two words of some kernels. AMD's GPUs never run a sweep."""
     most = 0 if features.triton_version() >= (3, 6) else 8
     spilling = [name for name, k in each_kernel(launches).items() if k["spills"] > most]
+    spilling = [name for name in spilling if target != "gfx942" or "sweep_kernel" not in name]
     features.assert_figure(not spilling, spilling)
 
 

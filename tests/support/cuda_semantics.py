@@ -10,8 +10,12 @@ import re
 from unittest import mock
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+try:
+    from torch.overrides import TorchFunctionMode
+    from torch.utils._python_dispatch import TorchDispatchMode
+except ImportError:  # the tests that use these need "dispatch_modes"
+    TorchFunctionMode = TorchDispatchMode = object
 
 _ENTROPIES = "binary_cross_entropy", "binary_cross_entropy_with_logits"
 _BY_PLACE = "pow", "sigmoid", "log", "exp", "atan", "cos", "sin", *_ENTROPIES

@@ -11,7 +11,6 @@ import sys
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import cuda_semantics, ptx
 
@@ -123,7 +122,7 @@ def counting(largest=None, within=()):
     def account():
         return Costs() if is_uploading or (within and not _is_within(within)) else costs
 
-    class Count(TorchDispatchMode):
+    class Count(cuda_semantics.TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **kwargs or {})
             _add(account(), op, args, result, numbers[0])

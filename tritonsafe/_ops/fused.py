@@ -130,12 +130,14 @@ def _op(
             raise Declined("the batch has NaN, a huge number, or boxes that meet too few anchors")
         return found
 
-    def call(device: torch.device, args: Arguments, backend: str) -> Any:
-        return op(backend, device, *args)
+    def call(like: Tensor, args: Arguments, backend: str) -> Any:
+        return op(backend, like.device, *args)
 
     def cases(device: torch.device, full_size: bool) -> Iterator[Case]:
         for case, args in calls(device, *((300, 1) if full_size else (4, 8))):
-            yield Case(case, partial(call, device, args), partial(reference, *args))
+            yield Case(
+                case, partial(call, torch.empty(0, device=device), args), partial(reference, *args)
+            )
 
     op = Op(
         name,

@@ -1,7 +1,7 @@
 """Estimates of the parts of a cost, inside a kernel.
 
-They choose which pairs torch is to measure, and never reach a result. They have only arithmetic that
-is correctly rounded, so their errors are the same on any device. A test holds those to the slack.
+They choose which pairs torch is to measure, and never reach a result. They have only correctly
+rounded arithmetic, so their errors are the same on any device. A test holds those to the slack.
 """
 
 import triton

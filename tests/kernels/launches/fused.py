@@ -14,9 +14,10 @@ def unwritten(call):
     """No kernel runs, so the counts that the launcher reads must say that there are pairs."""
 
     def launch(n):
-        with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_ones):  # noqa: SIM117
-            with mock.patch.object(dynamic_k, "_is_usual", lambda *_: True):
-                call(n, n % 3 + 1, n * 9 + 11)
+        usual = mock.patch.object(dynamic_k, "_is_usual", lambda *_: True)
+        free = mock.patch.object(costs, "cost", lambda *arguments: arguments[-2])
+        with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_ones), usual, free:
+            call(n, n % 3 + 1, n * 9 + 11)
 
     return launch
 
