@@ -11,6 +11,7 @@ import pytest
 
 from support import processes
 from support.compare import assert_same, assert_unchanged
+from support.features import each
 
 pytestmark = [
     pytest.mark.slow,
@@ -43,17 +44,6 @@ OTHER_CASES = {"mmdet": ["k_of_16"], "yolox": ["little_room"]}
 
 KINDS = "float32", "float16", "bfloat16", "few", "deterministic"
 COSTS = "full_costs" if os.environ.get("TEST_FULL_SIZE") else "costs"
-
-
-def each(table):
-    return pytest.mark.parametrize(
-        ("framework", "name"),
-        [
-            pytest.param(framework, name, marks=pytest.mark.needs(framework))
-            for framework, names in table.items()
-            for name in names
-        ],
-    )
 
 
 def beside_stock(module, *cases, **variables):

@@ -42,9 +42,9 @@ def test_every_patch_for_this_version_applies(runs):
     is_v3 = importlib.util.find_spec("mmengine") is not None
     states = [p["state"] for p in runs[1]["patches"] if p["target"].startswith("mmdet")]
     assert collections.Counter(states) == {
-        "applied": 14 + 2 * is_v3,
-        "waiting": 10 - 2 * is_v3,
-        "skipped": 2,
+        "applied": 14 + 4 * is_v3,
+        "waiting": 11 - 3 * is_v3,
+        "skipped": 3 - is_v3,
     }
 
 

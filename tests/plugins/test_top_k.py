@@ -12,6 +12,7 @@ import pytest
 
 from support import processes
 from support.compare import assert_same, assert_unchanged
+from support.features import each
 
 pytestmark = pytest.mark.needs("linux")
 
@@ -67,17 +68,6 @@ ON_A_GPU = {
     "yolox": {"sim_ota": (270, 6)},
     "torchvision": {"fcos": (25, 0)},
 }
-
-
-def each(table):
-    return pytest.mark.parametrize(
-        ("framework", "name"),
-        [
-            pytest.param(framework, name, marks=pytest.mark.needs(framework))
-            for framework, names in table.items()
-            for name in names
-        ],
-    )
 
 
 def every_framework(test):

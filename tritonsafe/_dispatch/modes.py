@@ -167,11 +167,8 @@ def without_subclass(x: Tensor) -> Tensor:
     return x.as_subclass(Tensor) if type(x) is not Tensor and has_plain_arithmetic(x) else x
 
 
-class _CalledByFramework(threading.local):
-    """A context for ops that run on a framework's behalf.
-
-    There, a `TRITONSAFE_BACKEND` that cannot run gives way to torch, where a direct call raises.
-    """
+class Depth(threading.local):
+    """A context, and how many times this thread is inside it."""
 
     depth = 0
 
@@ -182,4 +179,6 @@ class _CalledByFramework(threading.local):
         self.depth -= 1
 
 
-called_by_framework = _CalledByFramework()
+#: For ops that run on a framework's behalf. There, a `TRITONSAFE_BACKEND` that cannot run gives way
+#: to torch, where a direct call raises.
+called_by_framework = Depth()

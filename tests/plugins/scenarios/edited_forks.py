@@ -47,13 +47,11 @@ def _rescues(call, places):
 
 
 def _of_assigners(framework):
-    done, batch = [], crowds.batch
+    done = []
     for prepare, *places in framework():
         if framework is top_k_forks.ultralytics:
             places += _methods(places[0][0], "iou_calculation pair_overlaps")
-        with mock.patch.object(
-            crowds, "batch", lambda kind, counts, **x: batch(kind, counts[-1:], **x)
-        ):
+        with mock.patch.object(crowds, "workload", lambda count: crowds.Workload((count,))):
             call = prepare("tiny", BOXES, 1, False)
         done += _rescues(call, places)
     return done

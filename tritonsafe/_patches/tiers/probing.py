@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from functools import partial
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from tritonsafe._dispatch import random_state, verification
+from tritonsafe._dispatch import modes, random_state, verification
 from tritonsafe._errors import Mismatch, RequestedError, summary
 from tritonsafe._patches.tiers.description import Description
 from tritonsafe._patches.usage import PatchCall, Usage
@@ -19,20 +18,8 @@ from tritonsafe_kernels.errors import is_out_of_memory, reraise_interruption
 #: Unlike any other reason, it says nothing about the code.
 NO_ROOM = "the probes ran out of memory"
 
-
-class _Comparing(threading.local):
-    """Within this, the stock code is being compared with, so substitutes inside it give way."""
-
-    depth = 0
-
-    def __enter__(self) -> None:
-        self.depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        self.depth -= 1
-
-
-comparing = _Comparing()
+#: Within this, the stock code is being compared with, so substitutes inside it give way.
+comparing = modes.Depth()
 
 
 def probe(substitute: Description, way: str) -> str | None:
