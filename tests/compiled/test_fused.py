@@ -142,6 +142,13 @@ def test_a_box_with_no_candidates_is_an_error_in_sim_ota_and_so_is_declined(gpu)
     assert found.is_foreground.any(1).tolist() == [True, False]
 
 
+def test_ious_that_add_up_to_more_than_their_number_are_declined(gpu):
+    batch, rules = one_box([1.0] * 13, 40)
+    assert assert_as_torch(DYNAMIC_K, batch, rules).is_foreground.sum() == 13
+    with pytest.raises(Declined):
+        run(DYNAMIC_K, batch._replace(areas=batch.areas * 0.8), rules)
+
+
 def test_a_choice_among_few_pairs_of_many_classes_is_declined(gpu):
     """A GPU adds up their classes in another order than a list's."""
     batch, rules = one_box([0.6, 0.6], 2)
