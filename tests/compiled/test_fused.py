@@ -142,9 +142,11 @@ def test_a_box_with_no_candidates_is_an_error_in_sim_ota_and_so_is_declined(gpu)
     assert found.is_foreground.any(1).tolist() == [True, False]
 
 
-def test_ious_that_add_up_to_more_than_their_number_are_declined(gpu):
+def test_ious_above_1_may_raise_k_only_as_far_as_ties_are_known(gpu):
     batch, rules = one_box([1.0] * 13, 40)
     assert assert_as_torch(DYNAMIC_K, batch, rules).is_foreground.sum() == 13
+    found = assert_as_torch(DYNAMIC_K, batch._replace(areas=batch.areas * 0.9), rules)
+    assert found.is_foreground.sum() == 14
     with pytest.raises(Declined):
         run(DYNAMIC_K, batch._replace(areas=batch.areas * 0.8), rules)
 

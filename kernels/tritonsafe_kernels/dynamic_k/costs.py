@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+#: Up to this k, torch's ties can be known. In half precision IoUs can exceed 1, and k their number.
+LARGEST_K = 15
+
 #: With fewer rows than this, torch may add up each one in another order.
 _LEAST_ROWS = 64
 

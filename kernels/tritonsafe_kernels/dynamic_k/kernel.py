@@ -262,8 +262,7 @@ def _is_usual(facts: Any, rules: Rules, classes: int) -> bool:
     lacks_candidates = (least_k > near) & ((near > 0) | (not rules.is_soft))
     # A GPU adds up 64 classes or more in another order if there are under 16 pairs.
     is_in_doubt = (classes >= 64) & (near * boxes < 16) & (listed > least_k * (boxes == 1))
-    # In half precision IoUs can exceed 1. Ties are known only for a k up to `most`.
-    is_unusual = (is_odd > 0) | lacks_candidates | is_in_doubt | (most_k > rules.most)
+    is_unusual = (is_odd > 0) | lacks_candidates | is_in_doubt | (most_k > costs.LARGEST_K)
     return not is_unusual.any() and listed.sum(dtype=np.int64) <= limits.MOST
 
 

@@ -37,8 +37,6 @@ def sim_ota(kind, count, seed, half):
 
 def head(kind, count, seed, half):
     """The losses, and their gradients, which show each target. Its trainer narrows the labels too."""
-    if half == torch.bfloat16 and kind == "tiny":  # its corners give IoUs far above 1
-        kind = "duplicates"
     workload = crowds.workload(count, (11, 1, 80)[seed % 3])
     images, model = workload.images(kind, seed), Head(workload.classes, 1 / 64)
     model.use_l1, dtype = seed % 2 == 0, half or torch.float32

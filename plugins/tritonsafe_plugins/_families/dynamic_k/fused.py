@@ -11,6 +11,7 @@ from torch import Tensor
 from tritonsafe._ops.fused import DYNAMIC_K
 from tritonsafe.plugin import count_boxes
 from tritonsafe_kernels.claims.fallback import MOST
+from tritonsafe_kernels.dynamic_k.costs import LARGEST_K
 from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.dynamic_k import algorithm
 from tritonsafe_plugins._families.fused import NARROW, Fused
@@ -37,7 +38,7 @@ class FusedHead(Fused):
             and algorithm.has_float32_penalties()
             and algorithm.adds_as_stock_does(self.owner.num_classes, predicted.device)
         )
-        return range(1, self.most(given) + 1) if is_usual else ()
+        return range(1, LARGEST_K + 1) if is_usual and 0 < self.most(given) <= LARGEST_K else ()
 
     def methods(self, names: str) -> dict[str, Any]:
         """Only those in force, since no known one calls the one that it overrides."""
