@@ -78,6 +78,8 @@ def test_nan_is_left_to_the_lists_and_gives_stocks_bits(framework, name):
     assert_unchanged(stock, fused)
     kernel = FUSED[framework][name][0]
     assert bool(fused.ran[f"{kernel}/triton"]) == (kernel == "fcos")
+    finder = {"task_aligned": "inside", "dynamic_k": "sweep", "fcos": "fcos"}[kernel]
+    assert fused.ran[f"ptx {finder}_kernel"]
 
 
 def assert_costs(stock, fused, most_launches=None, most_syncs=None):

@@ -9,7 +9,7 @@ one more than the number of the pair that claims it, or above all if several do.
 This compiles from Triton 2.1.
 """
 
-from typing import NamedTuple, Optional, Tuple
+from typing import Optional, Tuple
 
 import torch
 import triton
@@ -163,17 +163,12 @@ def targets_kernel(  # type: ignore[no-untyped-def]
     tl.store(weights + place, won.to(tl.int32).to(tl.float32, bitcast=True), won > 0)
 
 
-class Claims(NamedTuple):
+class Claims:
     """A list of pairs, for a batch of `(images, anchors)`."""
 
-    shape: Tuple[int, int]
-    ends: Tensor
-    cells: Tensor
-    state: Tensor
-
-    @classmethod
-    def of(cls, shape: Tuple[int, int], ends: Tensor, cells: Tensor) -> "Claims":
-        return cls(shape, ends, cells, ends.new_zeros((*shape, 3)))
+    def __init__(self, shape: Tuple[int, int], ends: Tensor, cells: Tensor) -> None:
+        self.shape, self.ends, self.cells = shape, ends, cells
+        self.state = ends.new_zeros((*shape, 3))
 
     def _for_each_box(self, kernel: object, *args: object, **constants: object) -> None:
         lists = self.ends, self.cells
@@ -214,7 +209,3 @@ class Claims(NamedTuple):
         programs = triton.cdiv(count, BLOCK)
         launch(targets_kernel, programs, boxes.device, *arguments, COLUMNS=columns, BLOCK=BLOCK)
         return found
-
-
-def boxes_of_pairs(ends: Tensor, total: int) -> Tensor:
-    return torch.searchsorted(ends, torch.arange(total, device=ends.device), right=True)

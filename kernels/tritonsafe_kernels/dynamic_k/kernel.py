@@ -324,7 +324,7 @@ def assign(batch: Batch, rules: Rules, scratch: int) -> Optional[Targets]:
 
     box, cells, ious, is_favoured = sweep(WRITE, ends, total)
     merits = -costs.cost(batch, rules, scratch, box, cells.long(), ious, is_favoured)
-    claims = Claims.of((count, anchors), ends, cells)
+    claims = Claims((count, anchors), ends, cells)
     claims.claim(merits, merits, _exact_ks(facts, known, top_ious, rules))
     claims.settle(ious)
     return claims.targets(aligned(batch.corners), labels, classes)

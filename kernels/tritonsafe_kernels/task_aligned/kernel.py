@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tritonsafe_kernels.claims import fallback as limits
 from tritonsafe_kernels.claims.fallback import Targets
-from tritonsafe_kernels.claims.kernel import Claims, boxes_of_pairs, start_of
+from tritonsafe_kernels.claims.kernel import Claims, start_of
 from tritonsafe_kernels.culling.device import aligned
 from tritonsafe_kernels.launching import launch
 from tritonsafe_kernels.memory import unfilled
@@ -189,12 +189,13 @@ def assign(batch: Batch, rules: Rules) -> Optional[Targets]:
         return None
     cells, ious, scores = visit(total)
     if batch.rotated_iou is not None:
-        pairs = boxes[boxes_of_pairs(ends, total)], predicted[cells.clamp(min=0).long()]
+        box = torch.searchsorted(ends, torch.arange(total, device=device), right=True)
+        pairs = boxes[box], predicted[cells.clamp(min=0).long()]
         ious = batch.rotated_iou(*pairs).masked_fill(cells < 0, 0)
         if not ((ious >= 0) & (ious <= 2)).all():
             return None
     metrics = scores.view(batch.scores.dtype).pow(rules.alpha) * ious.pow(rules.beta)
-    claims = Claims.of((images, anchors), ends, cells)
+    claims = Claims((images, anchors), ends, cells)
     claims.claim(metrics, ious, rules.k, rules.least_metric)
     claims.settle(ious, metrics, rules.second_k, float(rules.eps), rules.divides_first)
     return claims.targets(boxes, labels, rules.background, per_image, classes)

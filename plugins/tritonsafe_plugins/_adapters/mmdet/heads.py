@@ -62,8 +62,11 @@ class _Head(FusedHead):
     def settings(self) -> Any:
         return super().settings(), self.assigner.settings()
 
+    def box_counts(self, given: Given) -> list[int]:
+        return [len(x.bboxes) for x in given.truth]
+
     def shape(self, given: Given) -> tuple[int, ...]:
-        return len(given.truth), max(len(x.bboxes) for x in given.truth), given.predicted.shape[1]
+        return len(given.truth), max(self.box_counts(given)), given.predicted.shape[1]
 
     def most(self, given: Given) -> int:
         assigner, (images, anchors, _) = self.owner.assigner, given.predicted.shape
@@ -82,8 +85,7 @@ class _Head(FusedHead):
             and getattr(getattr(assigner, "iou_calculator", None), "dtype", "fp16") != "fp16"
             and min(getattr(assigner, name, 0) for name in ("iou_weight", "cls_weight")) >= 0
         )
-        self.counts = [len(boxes) for boxes, _ in truth]
-        return getattr(assigner, self.most_is, 0) if is_usual and any(self.counts) else 0
+        return getattr(assigner, self.most_is, 0) if is_usual and any(self.box_counts(given)) else 0
 
     def probe_of_batch(self) -> Given:
         every, kind = scenes.with_an_empty_image(self.probe_device), self.scope["InstanceData"]
@@ -102,7 +104,7 @@ class _Head(FusedHead):
 
     def assign(self, given: Given, priors: Tensor, is_valid: Tensor, **rules: Any) -> Any:
         """The kernels' targets, and each box's number in its image."""
-        counts, device = [len(x.bboxes) for x in given.truth], priors.device
+        counts, device = self.box_counts(given), priors.device
         table = [image for image, count in enumerate(counts) for _ in range(count)]
         table += (number for count in counts for number in range(count))
         images, numbers = device_table(table, device).view(2, -1)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from tritonsafe.plugin import Mismatch
 from tritonsafe_kernels.dynamic_k.costs import Batch, Rules
 from tritonsafe_plugins._adapters.yolox import assigner
 from tritonsafe_plugins._adapters.yolox.assigner import YoloxAssigner, corners_of
 from tritonsafe_plugins._families import scenes
 from tritonsafe_plugins._families.arguments import Given
+from tritonsafe_plugins._families.assigner import require_float32
 from tritonsafe_plugins._families.dynamic_k import memory
 from tritonsafe_plugins._families.dynamic_k.fused import (
     FusedHead,
@@ -32,6 +32,9 @@ class YoloxLosses(FusedHead):
     table, need, attributes, unread = "yolox:head", memory.SIM_OTA, "num_classes use_l1", "logger"
     helpers = f"get_assignments get_l1_target {YoloxAssigner.helpers}"
 
+    #: The boxes of each image, once `ours` has read them from the device.
+    counts: Sequence[int] = ()
+
     def code(self) -> dict[str, Any]:
         """A trial runs the losses twice, and a fork's may keep a running mean."""
         return {**super().code(), "iou_loss": self.owner.iou_loss.forward}
@@ -40,6 +43,9 @@ class YoloxLosses(FusedHead):
     def rules(self) -> Any:
         method = without_no_grad(type(self.owner).get_assignments)
         return assigner.rules_of(YoloxAssigner(method, self.owner).traits)
+
+    def box_counts(self, given: Given) -> Sequence[int]:
+        return self.counts
 
     def shape(self, given: Given) -> tuple[int, ...]:
         """At first with the padding, since counting the boxes takes a host sync."""
@@ -103,8 +109,7 @@ class YoloxLosses(FusedHead):
         (images, anchors, _), rows = given.predicted.shape, given.labels.flatten(0, 1)
         predicted, truth = given.predicted.flatten(0, 1), rows[:, 1:]
         areas, predicted_areas = truth[:, 2:].prod(1), predicted[:, 2:4].prod(1)
-        if areas.dtype != torch.float32:
-            raise Mismatch(f"the areas are {areas.dtype}, not float32")
+        require_float32(areas=areas)
         is_real = numbered(given.labels.shape[1], counts) < counts[:, None]
         chances = given.predicted[..., 4:].float().sigmoid()
         batch = Batch(

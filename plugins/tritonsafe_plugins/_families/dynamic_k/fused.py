@@ -22,8 +22,9 @@ class FusedHead(Fused):
 
     kernel = DYNAMIC_K
 
-    #: The boxes of each image, once they are known on the host.
-    counts: Sequence[int] = ()
+    @abc.abstractmethod
+    def box_counts(self, given: Given) -> Sequence[int]:
+        """Those of each image."""
 
     @abc.abstractmethod
     def most(self, given: Given) -> int:
@@ -51,7 +52,7 @@ class FusedHead(Fused):
         return self.need.stock(boxes, anchors, self.owner.num_classes)
 
     def finish(self, given: Given) -> None:
-        for count in self.counts:
+        for count in self.box_counts(given):
             count_boxes(count)
 
 
