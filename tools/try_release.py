@@ -40,7 +40,10 @@ SCENES = {
         "torchvision_models:hard_input ssd",
         "torchvision_assigners:*_scenes *_autocast",
     ],
-    "ultralytics": ["ultralytics_assigners:*_scenes *_autocast", "release_scenes:rotated_nms"],
+    "ultralytics": [
+        "ultralytics_assigners:*_scenes *_autocast",
+        "release_scenes:rotated_nms polygons",
+    ],
     "yolox": ["yolox_assigners:*_scenes *_autocast"],
 }
 

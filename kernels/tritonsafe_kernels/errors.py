@@ -29,7 +29,9 @@ def is_out_of_memory(error: BaseException) -> bool:
         type(error).__name__ == "OutOfMemoryError"
         or any(phrase in str(error).lower() for phrase in _NO_MEMORY)
     )
-    return (is_worded_so or isinstance(error, MemoryError)) and not _interruption_in(error)
+    is_opencvs = type(error).__module__ == "cv2" and "Insufficient memory" in str(error)
+    is_so = is_worded_so or is_opencvs or isinstance(error, MemoryError)
+    return is_so and not _interruption_in(error)
 
 
 def reraise_interruption(error: BaseException) -> None:

@@ -5,14 +5,17 @@ What a row names is in `_adapters`, which builds on `_families`. Both load with 
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 from tritonsafe._patches.expect import Check, expect
-from tritonsafe._patches.types import Fuse, Later, Patch, Replace, UnderCompile
+from tritonsafe._patches.types import Fuse, Intercept, Later, Patch, Replace, UnderCompile
 
 CROWDED = "its boxes x anchors tensors overflow memory on a crowded image, and slow each step"
 BY_IMAGE = "it assigns one image at a time, with thousands of launches and many host syncs"
 MASKS = "it holds a mask for each positive, several times over, until the backward pass"
+FLOATS = "it makes floats of all its masks at once"
+PAIRS = "its objects x objects tensors overflow memory on a crowded image"
+PASTING = "on a GPU it takes up to 4 GB besides the pasted masks"
 ONLY_COUNTS = "labels that failed to load go unnoticed; this only counts boxes"
 OTHER_DEVICE = "it indexes a CPU tensor with an index or a mask on the GPU"
 
@@ -51,6 +54,18 @@ def in_row_chunks(target: str, params: str, only: str) -> Replace:
     reason = "nonzero fails on a ready matrix of over INT_MAX elements"
     in_chunks = Later(f"{__name__}._families.matching.algorithm:in_row_chunks")
     return Replace(target, reason, in_chunks, expect(params=params, only=only), "break")
+
+
+def thresholded(target: str, upsample: str, per_pixel: int, threshold: str) -> Intercept:
+    """A function that calls `upsample` on masks, and goes on to the expression `threshold`."""
+    deferring = Later(f"{__name__}._families.upsampling:deferring", (per_pixel,))
+    return Intercept(target, FLOATS, {upsample: deferring}, later("checks:contains", threshold))
+
+
+def pasting(masks: Any, size: Sequence[int]) -> float:
+    """detectron2's and mmdet's bytes: the result, and on a GPU the grids of 2^28 pixels at a time."""
+    pixels = len(masks) * int(size[0]) * int(size[1])
+    return pixels + (0 if masks.device.type == "cpu" else 13 * min(pixels, 2**28))
 
 
 def needs(patches: Sequence[Patch], *either: str) -> list[tuple[str | None, ...]]:

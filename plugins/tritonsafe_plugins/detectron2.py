@@ -1,8 +1,17 @@
-"""detectron2: anchor matching without the matrix, and `nonzero` past INT_MAX."""
+"""detectron2: anchor matching without the matrix, masks, and `nonzero` past INT_MAX."""
 
-from tritonsafe import Plugin, Replace
+from tritonsafe import InPieces, Plugin, Replace
 from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import in_row_chunks, later, matching, needs
+from tritonsafe_plugins import (
+    FLOATS,
+    ONLY_COUNTS,
+    PASTING,
+    in_row_chunks,
+    later,
+    matching,
+    needs,
+    pasting,
+)
 
 _ANCHORS, _PROPOSALS = "self.anchor_matcher", "self.proposal_matcher"
 _UPRIGHT, _ROTATED = "pairwise_iou", "pairwise_iou_rotated"
@@ -33,11 +42,29 @@ _PATCHES = [
         expect(params="x", uses="nonzero", only="torch jit is_scripting dim unsqueeze unbind"),
         under_compile="break",
     ),
+    InPieces(
+        "detectron2.structures.masks:BitMasks.crop_and_resize",
+        FLOATS,
+        "boxes self",
+        lambda self: 4 * self.tensor.numel(),
+    ),
+    InPieces(
+        "detectron2.layers.mask_ops:paste_masks_in_image",
+        PASTING,
+        "masks boxes",
+        lambda masks, image_shape: pasting(masks, image_shape),
+        "Lower TEST.DETECTIONS_PER_IMAGE, or raise MODEL.ROI_HEADS.SCORE_THRESH_TEST",
+    ),
 ]
+_COUNTING = Replace(
+    "detectron2.data.build:get_detection_dataset_dicts",
+    ONLY_COUNTS,
+    later("detectron2:check_labels"),
+)
 
 plugin = Plugin(
     "detectron2",
-    _PATCHES,
+    [*_PATCHES, _COUNTING],
     images=later("detectron2:images"),
     log=later("detectron2:log", "detectron2"),
     needs=needs(_PATCHES, "nonzero_tuple|"),

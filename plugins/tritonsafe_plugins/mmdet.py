@@ -1,8 +1,24 @@
 """mmdet 3, the onedl fork and mmdet 2, which differ in where things are kept."""
 
-from tritonsafe import Guard, Intercept, Plugin, Replace
+from math import prod
+from typing import Any
+
+from tritonsafe import Guard, InPieces, Intercept, Plugin, Replace
 from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import BY_IMAGE, MASKS, OTHER_DEVICE, adapted, batched, later, needs
+from tritonsafe_plugins import (
+    BY_IMAGE,
+    FLOATS,
+    MASKS,
+    ONLY_COUNTS,
+    OTHER_DEVICE,
+    PASTING,
+    adapted,
+    batched,
+    later,
+    needs,
+    pasting,
+    thresholded,
+)
 
 _V3, _V2 = "mmdet.models.task_modules.assigners", "mmdet.core.bbox.assigners"
 _NMS = "mmdet.models.layers.bbox_nms", "mmdet.core.post_processing.bbox_nms"
@@ -10,6 +26,14 @@ _CODERS = "mmdet.models.task_modules.coders", "mmdet.core.bbox.coder"
 _DENSE, _ROI = "mmdet.models.dense_heads", "mmdet.models.roi_heads"
 _PRED = "priors=priors,predicted=bboxes,scores=scores"
 _GT, _EMPTY = "boxes=bboxes,labels=labels,masks=masks ignored=bboxes", "it fails on no rows"
+
+
+def _rescaling(self: Any, scale: Any) -> float:
+    if not isinstance(scale, (int, float)):
+        sides = self.height, self.width
+        scale = min(max(scale) / max(sides), min(scale) / min(sides))
+    return float(2 * self.masks.size * scale**2)
+
 
 # fmt: off
 _ASSIGNERS = [
@@ -65,9 +89,37 @@ _HEADS = [
     Intercept(f"{_DENSE}.yolox_head:YOLOXHead.loss_by_feat", BY_IMAGE,
         {"multi_apply": later("mmdet.heads:YoloxTargets.in_place_of")}),
 ]
+_BITMAPS = [f"mmdet.{home}.mask.structures:BitmapMasks" for home in ("structures", "core")]
+_TWICE, _SMALLER = "it holds every mask twice", "Use a smaller scale, or poly2mask=False"
+_FCN = f"{_ROI}.mask_heads.fcn_mask_head"
+_MASKS = [
+    *(row for bitmaps in _BITMAPS for row in (
+        InPieces(f"{bitmaps}.crop_and_resize", FLOATS, "bboxes self[inds]",
+            lambda self, inds: 5 * len(inds) * self.height * self.width),
+        *(InPieces(f"{bitmaps}.{name}", _TWICE, "self", lambda self, out_shape: 2 * len(self) * prod(out_shape), _SMALLER)
+            for name in ("resize", "pad")),
+        InPieces(f"{bitmaps}.rescale", _TWICE, "self", _rescaling, _SMALLER),
+        InPieces(f"{bitmaps}.flip", _TWICE, "self", lambda self: 2 * self.masks.size, _SMALLER),
+    )),
+    InPieces(f"{_FCN}:FCNMaskHead._predict_by_feat_single", PASTING, "mask_preds bboxes labels",
+        lambda mask_preds, img_meta: pasting(mask_preds, img_meta["ori_shape"]),
+        "Lower test_cfg.rcnn.max_per_img, or raise its score_thr"),
+    InPieces(f"{_FCN}:_do_paste_mask", PASTING, "masks boxes",
+        lambda masks, img_h, img_w, skip_empty: 0 if skip_empty else 12 * len(masks) * int(img_h) * int(img_w)),
+    thresholded(f"{_DENSE}.rtmdet_ins_head:RTMDetInsHead._bbox_mask_post_process", "F.interpolate", 9,
+        "masks > cfg.mask_thr_binary"),
+    *(thresholded(f"{_DENSE}.solov2_head:SOLOV2Head.{name}", "F.interpolate", 5, "mask_preds > cfg.mask_thr")
+        for name in ("_predict_by_feat_single", "_get_results_single")),
+]
+_COUNTING = [
+    Intercept("mmdet.datasets.base_det_dataset:BaseDetDataset.full_init", ONLY_COUNTS,
+        {"self.filter_data()": later("mmdet.run:check_labels")}),
+    Intercept("mmdet.datasets.coco:CocoDataset.load_annotations", ONLY_COUNTS,
+        {"COCO(ann_file)": later("mmdet.run:check_coco")}),
+]
 _NEEDS = needs(_PATCHES, "SimOTAAssigner.assign|SimOTAAssigner._assign|",
     "TaskAlignedAssigner.assign|", "FCOSHead._get_targets_single|FCOSHead._get_target_single",
     "DynamicSoftLabelAssigner.assign|", "RTMDetInsHead.loss_mask_by_feat|",
     "MaskPointHead.loss_and_target|MaskPointHead.loss")
-plugin = Plugin("mmdet", [*_PATCHES, *_HEADS], later("mmdet.environment:diagnose"),
+plugin = Plugin("mmdet", [*_PATCHES, *_HEADS, *_MASKS, *_COUNTING], later("mmdet.environment:diagnose"),
     images=later("mmdet.run:images"), log=later("mmdet.run:log", "mmdet"), needs=_NEEDS)

@@ -1,8 +1,13 @@
-"""torchvision: anchor matching in the R-CNNs, RetinaNet, SSD and FCOS, and `batched_nms`."""
+"""torchvision: anchor matching, masks, empty targets and `batched_nms`."""
 
-from tritonsafe import Plugin, Replace
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from tritonsafe import InPieces, Plugin, Replace
 from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import ONLY_COUNTS, adapted, in_row_chunks, later, matching, needs
+from tritonsafe_plugins import FLOATS, ONLY_COUNTS, adapted, in_row_chunks, later, matching, needs
 
 _HOME = "torchvision.models.detection"
 
@@ -36,6 +41,33 @@ _PATCHES = [
     ),
 ]
 
+
+def _resizing(image: Any, self_min_size: Any, self_max_size: Any, target: Any) -> float:
+    """Floats at both sizes, and the result."""
+    sides = image.shape[-2:]
+    scale = min(self_min_size / min(sides), self_max_size / max(sides))
+    return float(target["masks"].numel() * (4 + 5 * scale**2))
+
+
+# fmt: off
+_MASKS = [
+    InPieces(f"{_HOME}.transform:_resize_image_and_masks", FLOATS, "target.masks", _resizing,
+        "Lower the model's min_size and max_size, or crop the image"),
+    InPieces(f"{_HOME}.roi_heads:project_masks_on_boxes", FLOATS, "boxes gt_masks[matched_idxs]",
+        lambda gt_masks: 4 * gt_masks.numel()),
+    InPieces(f"{_HOME}.roi_heads:paste_masks_in_image", "it holds every pasted mask twice", "masks boxes",
+        lambda masks, img_shape: 8 * len(masks) * prod(img_shape),
+        "Lower box_detections_per_img, or raise box_score_thresh"),
+]
+_MODELS = "generalized_rcnn:GeneralizedRCNN", "retinanet:RetinaNet", "fcos:FCOS", "ssd:SSD"
+_EMPTY = [
+    *(Replace(f"{_HOME}.{model}.forward", "it refuses `torch.as_tensor([])` for no objects",
+        later("torchvision.empty:forward"), expect(params="self images targets")) for model in _MODELS),
+    Replace("torchvision.ops.boxes:masks_to_boxes", "it fails on a blank mask",
+        later("torchvision.empty:masks_to_boxes"), expect(params="masks", uses="where")),
+]
+# fmt: on
+
 _COUNTING = Replace(
     f"{_HOME}.transform:GeneralizedRCNNTransform.forward",
     ONLY_COUNTS,
@@ -45,7 +77,7 @@ _COUNTING = Replace(
 
 plugin = Plugin(
     "torchvision",
-    [*_PATCHES, _COUNTING],
+    [*_PATCHES, *_MASKS, *_EMPTY, _COUNTING],
     images=later("torchvision.matching:images"),
-    needs=needs(_PATCHES, "FCOS.compute_loss|"),
+    needs=needs([*_PATCHES, *_MASKS], "FCOS.compute_loss|"),
 )

@@ -21,7 +21,7 @@ HELPERS = (
 
 def test_the_public_names():
     of_ops = {name for names in tritonsafe._OPS.values() for name in names}
-    assert set(tritonsafe.__all__) == {*RELEASED.split(), *of_ops}
+    assert set(tritonsafe.__all__) == {*RELEASED.split(), *of_ops, "InPieces", "in_pieces"}
     assert all(getattr(tritonsafe, name).__doc__ for name in tritonsafe.__all__)
     assert tritonsafe.plugin.__all__ == HELPERS.split()
 

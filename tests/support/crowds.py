@@ -5,6 +5,7 @@ import os
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from support import pairs
@@ -109,3 +110,29 @@ def centred(corners):
 def squares(scene, size):
     half = scene.strides[:, None] * size / 2
     return torch.cat([scene.points - half, scene.points + half], 1)
+
+
+def blobs(count, side, largest, seed=0, points=1000):
+    """Wavy polygons as ultralytics' loader has them, with radii from 3 to `largest`."""
+    chance, angle = np.random.default_rng(seed), np.linspace(0, 2 * np.pi, points)
+    radius = np.exp(chance.uniform(np.log(3), np.log(largest), (count, 1)))
+    radius = radius * (1 + 0.3 * np.sin(angle * chance.integers(2, 7, (count, 1))))
+    around = radius[..., None] * np.stack([np.cos(angle), np.sin(angle)], -1)
+    return (chance.uniform(0, side, (count, 1, 2)) + around).astype(np.float32)
+
+
+def hard_polygons(most=300, scenes=40):
+    """An image's size, its polygons and a ratio. They cross themselves and the image's edges."""
+    chance = np.random.default_rng(0)
+    for seed in range(scenes):
+        ratio, count = [4, 4, 1, 2, 3, 8][seed % 6], min(most, [1, 9, 40, 200, 300][seed % 5])
+        size = tuple(int(x) * ratio + (seed % 7 == 6) for x in chance.integers(8, 50, 2))
+        polygons = blobs(count, max(size), 60, seed, points=[4, 30, 1000][seed // 6 % 3])
+        if seed % 4 == 1:
+            polygons = chance.permuted(polygons[:, :40], axis=1) * 1.5 - 20
+        polygons[::7] = polygons[::7, :1]  # dots, whose masks may be blank
+        yield (
+            size,
+            polygons.clip(0, size[::-1]).astype(np.float32) if seed % 2 == 0 else polygons,
+            ratio,
+        )

@@ -11,7 +11,7 @@ from tritonsafe import _boot
 from tritonsafe._code import changes
 from tritonsafe._errors import Mismatch, summary
 from tritonsafe._patches.expect import Search, Structure, places_of
-from tritonsafe._patches.types import Guard, Patch, Plugin, Replace, loaded
+from tritonsafe._patches.types import Guard, InPieces, Patch, Plugin, Replace, loaded
 from tritonsafe._reporting import log
 
 if TYPE_CHECKING:  # this module loads with torch, and what runs a patch loads with the patch
@@ -113,6 +113,10 @@ class LivePatch:
             waits = self.module.startswith("torch.") and patch.under_compile == "stock"
             make = self._replacing
             changes.replace(functions[0], owner, partial(_OnFirstCall, make) if waits else make)
+        elif isinstance(patch, InPieces):
+            if reason := patch.why_not_for(changes.stock_copy(functions[0])):
+                raise Mismatch(reason)
+            changes.replace(functions[0], owner, self._replacing)
         else:
             from tritonsafe._patches import hooks
 
@@ -122,7 +126,12 @@ class LivePatch:
     def _replacing(self, stock: FunctionType) -> changes.Hook:
         from tritonsafe._patches.replacing import Replacing
 
-        return Replacing(stock, loaded(self.patch.replacement), self.usage)  # type: ignore[attr-defined]
+        patch: Any = self.patch
+        if isinstance(patch, InPieces):
+            from tritonsafe._patches.pieces.running import Piecewise
+
+            return Replacing(stock, Piecewise(patch, stock), self.usage)
+        return Replacing(stock, loaded(patch.replacement), self.usage)
 
 
 class _OnFirstCall:

@@ -17,8 +17,8 @@ class Substitute(Description):
     code runs as stock while it fits. The rescue tier takes over when it does not: with `ours` if
     the probes agree, or else with `in_pieces` if they agree with that.
 
-    Each method takes the arguments of the call, of which at least one is a tensor, or a
-    `SimpleNamespace` that holds one. None may change them, so that another can take over from it.
+    Each method takes the arguments of the call. Its device is that of the first tensor among them,
+    or in a `SimpleNamespace`. No method may change them, so that another can take over from it.
     """
 
     def __call__(self, *args: Any, as_called: Callable[[], Any] | None = None) -> Any:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import logging
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Callable, Iterable, Literal, Mapping, Sequence, get_args
+from typing import Any, Callable, Iterable, Literal, Mapping, NamedTuple, Sequence, get_args
 
 from tritonsafe._code import discovery
 from tritonsafe._patches.expect import Check, Structure
@@ -45,9 +46,11 @@ class Patch:
         form = r"[\w.]+:([\w.]+|\*)" if isinstance(self, Guard) else r"[\w.]+:[\w.]+"
         if not isinstance(self.target, str) or not re.fullmatch(form, self.target):
             raise ValueError(f"target must be 'module:qualname', got {self.target!r}")
-        for name in ("check", "substitute", "replacement", "fused"):
+        for name in ("check", "substitute", "need", "replacement", "fused"):
             value = getattr(self, name, callable)
-            if not callable(value) and not (name in ("check", "substitute") and value is None):
+            if not callable(value) and not (
+                name in ("check", "substitute", "need") and value is None
+            ):
                 raise TypeError(f"{name} must be callable, got {value!r}")
         if (way := getattr(self, "under_compile", "stock")) not in get_args(UnderCompile):
             raise ValueError(f"under_compile must be one of {get_args(UnderCompile)}, got {way!r}")
@@ -119,6 +122,55 @@ class Fuse(Patch):
         _require_expressions(self.producer, self.consumer)
 
 
+class Split(NamedTuple):
+    """One word of `InPieces.split`."""
+
+    name: str
+    key: str | None
+    axis: int
+    index: str | None
+
+
+def parameters_of(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+@dataclass(frozen=True)
+class InPieces(Patch):
+    """When a function does not fit in memory, run it on some of its rows at a time.
+
+    It must keep no state, and treat each row on its own, which is checked at each rescue.
+    """
+
+    #: The parameters that have a row for each object, between spaces. `masks:1` has them on axis 1,
+    #: `target.masks` is one key of a dict, and `masks[index]` is a table that `index` chooses from.
+    split: str
+    #: The function's peak in bytes, from those of its parameters that this one names.
+    need: Callable[..., float] | None = None
+    #: What the user can change if the result itself does not fit.
+    advice: str = ""
+    check: Check | None = None
+    #: The fewest rows that a piece may have, or a function that finds them from the stock one.
+    least: int | Callable[[Any], int] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.splits()
+
+    def splits(self) -> list[Split]:
+        words = self.split.split() if isinstance(self.split, str) else []
+        found = [re.fullmatch(r"(\w+)(?:\[(\w+)]|(?:\.(\w+))?(?::(\d))?)", x) for x in words]
+        if not (found and all(found)):
+            raise ValueError(f"split must name parameters, as 'masks boxes', got {self.split!r}")
+        return [Split(x[1], x[3], int(x[4] or 0), x[2]) for x in found if x]
+
+    def why_not_for(self, function: Any) -> str | None:
+        named = {name for x in self.splits() for name in (x.name, x.index) if name}
+        named.update(parameters_of(self.need) if self.need else ())
+        missing = sorted(named.difference(parameters_of(function)))
+        return f"it has no parameter {', '.join(missing)}" if missing else None
+
+
 @dataclass(frozen=True)
 class Plugin:
     """The patches for one codebase: the object that a `tritonsafe.plugins` entry point names."""
@@ -144,8 +196,9 @@ class Plugin:
             raise ValueError(f"name must be letters, digits, '.', '_' and '-', got {self.name!r}")
         object.__setattr__(self, "patches", tuple(self.patches))
         for patch in self.patches:
-            if not isinstance(patch, (Guard, Replace, Intercept, Fuse)):
-                raise TypeError(f"patches must be Guard, Replace, Intercept or Fuse, got {patch!r}")
+            if not isinstance(patch, (Guard, Replace, Intercept, Fuse, InPieces)):
+                kinds = "Guard, Replace, Intercept, Fuse or InPieces"
+                raise TypeError(f"patches must be {kinds}, got {patch!r}")
         known = {None, *(name for patch in self.patches for name in names_of(patch.target))}
         for need in needs_of(self):
             if not (any(need) and known.issuperset(need)):

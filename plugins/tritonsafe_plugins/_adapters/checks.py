@@ -38,6 +38,11 @@ def takes(row: str, check: Any, method: Any) -> Any:
     return None
 
 
+def has_parameters(names: str, method: Any) -> str | None:
+    missing = [name for name in names.split() if name not in parameters_of(method)]
+    return f"it has no parameter {', '.join(missing)}" if missing else None
+
+
 def does_the_work(worker: str, method: Any) -> str | None:
     """Whether the class of `method` has no `worker`, to which later releases have moved it."""
     return f"this release does the work in {worker}" if worker in vars(class_of(method)) else None

@@ -16,6 +16,10 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence, Tuple
 
 from torch.utils.data import DataLoader
 
+from tritonsafe._reporting import log
+from tritonsafe.plugin import count_boxes
+from tritonsafe_kernels.errors import ignoring
+
 #: A name, and a number of boxes.
 Image = Tuple[str, int]
 
@@ -77,13 +81,27 @@ def _names_in(frame: FrameType) -> set[str]:
 
 def variables(*names: str) -> Iterator[list[Any]]:
     """Their values, in each calling function that has them all."""
-    if (recalled := _recalled.get()) and names == (recalled.name,):
-        yield from recalled.values
+    return ([*found.values()] for found in scopes(*names) if len(found) == len(names))
+
+
+def scopes(*names: str) -> Iterator[dict[str, Any]]:
+    """Those that it has, for each calling function that has any."""
+    if (recalled := _recalled.get()) and recalled.name in names:
+        yield from ({recalled.name: value} for (value,) in recalled.values)
     for frame in callers():
-        if _names_in(frame).issuperset(names):
+        if _names_in(frame).intersection(names):
             found = _variables_of(frame)
-            if all(name in found for name in names):
-                yield [found[name] for name in names]
+            if own := {name: found[name] for name in names if name in found}:
+                yield own
+
+
+def check_labels(labelled: Iterable[Image]) -> None:
+    """Warns of each crowded image of a data set. Every rank builds the same one."""
+    if not log.rank():
+        with ignoring(AttributeError, LookupError, TypeError):  # a fork's own labels
+            for name, count in labelled:
+                if count:
+                    count_boxes(count, name)
 
 
 def data_sets(frames: Iterable[FrameType]) -> Iterator[Any]:
@@ -101,7 +119,9 @@ def by_id(image_id: Any) -> str:
 
 
 def about(boxes: float, batch: Sequence[Image]) -> list[Image]:
-    """Those within a factor of two of `boxes`, or of the fullest if that has fewer."""
+    """Those within a factor of two of `boxes`, or of the fullest if that has fewer; or the only one."""
+    if len(batch) == 1 and boxes:
+        return list(batch)
     wanted = min(boxes, max((count for _, count in batch), default=0))
     return [(name, count) for name, count in batch if wanted / 2 <= count <= wanted * 2]
 

@@ -1,4 +1,5 @@
 import hashlib
+import importlib
 import math
 
 import torch
@@ -12,6 +13,14 @@ def digest(tensors):
     for x in tensors:
         found.update(b"none" if x is None else x.detach().contiguous().numpy().tobytes())
     return found.hexdigest()
+
+
+def yolo_module(name):
+    """Before 8.0.136 they were in `ultralytics.yolo`."""
+    try:
+        return importlib.import_module(f"ultralytics.{name}")
+    except ModuleNotFoundError:
+        return importlib.import_module(f"ultralytics.yolo.{name.replace('models.yolo', 'v8')}")
 
 
 def train(model, losses_of, steps=3):

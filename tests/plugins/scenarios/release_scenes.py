@@ -6,6 +6,8 @@ from functools import partial
 import torch
 
 from plugins.scenarios import rotated_boxes
+from plugins.scenarios.common import yolo_module
+from support import crowds
 
 
 def case_rotated_nms():
@@ -15,6 +17,15 @@ def case_rotated_nms():
     deciding = api.metrics.batch_probiou(ranked, ranked).triu(1).amax(0)[-6:].tolist()
     calls = [*rotated_boxes.hard(720).values(), *((boxes, scores, x) for x in deciding)]
     return [api.nms(*call) for call in calls]
+
+
+def case_polygons():
+    found = []
+    for size, polygons, ratio in crowds.hard_polygons(most=255):
+        masks, order = yolo_module("data.utils").polygons2masks_overlap(size, polygons, ratio)
+        each = yolo_module("data.utils").polygons2masks(size, polygons, 1, ratio)
+        found += map(torch.tensor, (masks, order, each))
+    return found
 
 
 def _encoded(package):

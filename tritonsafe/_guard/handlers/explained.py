@@ -61,8 +61,7 @@ def rank(function: Any, /, *args: Any, **kwargs: Any) -> Any:
                 add_note(
                     error,
                     f"{function.__name__} was asked for {int(k):,} of only {count:,} candidates, "
-                    f"in {tuple(x.shape)}. An object that is tiny or outside the image has few "
-                    "anchors near it. Only the code can say what fewer should mean: bound k, as "
-                    f"with `min(k, x.size({axis}))`, and handle no candidates at all.",
+                    f"in {tuple(x.shape)}. Only the code can say what fewer should mean. To keep "
+                    f"them all, bound k, as with `min(k, x.size({axis}))`.",
                 )
         raise

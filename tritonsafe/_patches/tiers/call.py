@@ -13,15 +13,14 @@ from torch import Tensor
 
 from tritonsafe import _settings
 from tritonsafe._dispatch import headroom, modes, random_state, verification
-from tritonsafe._errors import Mismatch, add_note, summary
+from tritonsafe._errors import Mismatch
 from tritonsafe._patches.ladder import FAILED, Ladder, Way, tensors_in
+from tritonsafe._patches.rescue import IN_PIECES, OWN_CODE, Load, reason_of
 from tritonsafe._patches.tiers import contest, recognition, trials
 from tritonsafe._patches.tiers.description import Description
 from tritonsafe._patches.tiers.probing import NO_ROOM, comparing, probe
 from tritonsafe._patches.usage import current_call
-from tritonsafe._reporting import images, log
-from tritonsafe._reporting.repairs import call_site, record_repair
-from tritonsafe_kernels.errors import is_out_of_memory
+from tritonsafe._reporting import log
 
 #: On a CPU, a call for which stock needs this much goes to ours with no trial. Ours is quicker
 #: there in every bench case, and one call of stock's would take much of the time for trials.
@@ -29,6 +28,9 @@ CPU_TRIALS_BELOW = 2**27
 
 #: A CPU may kill a process that takes too much, so a trial needs this many times stock's memory.
 _CPU_TRIAL_ROOM = 4
+
+#: It stands for the tensors of a call that has only NumPy arrays.
+_ON_THE_HOST = torch.empty(0, device="cpu")
 
 
 class Call:
@@ -45,7 +47,7 @@ class Call:
         self.tensors = [x for x in self.args if isinstance(x, Tensor)]
         for fields in (vars(x) for x in self.args if isinstance(x, SimpleNamespace)):
             self.tensors += tensors_in(fields.values(), depth=2)
-        self.tensor = self.tensors[0]
+        self.tensor = self.tensors[0] if self.tensors else _ON_THE_HOST
         self.device = self.tensor.device
         self.record = trials.record_of(type(self.substitute), str(self.device))
         #: Whether the stock code may be tried, and whether it is expected to run out of memory.
@@ -54,7 +56,7 @@ class Call:
         with self.ladder:
             result = self._climb()
             if self.is_fast and self.ladder.fault("ours"):
-                reason = _reason(self.ladder.failures["ours"])
+                reason = reason_of(self.ladder.failures["ours"])
                 recognition.end_fast_tier(self.substitute, self.device, reason)
                 self._set_tier(reason)
             return result
@@ -168,20 +170,13 @@ class Call:
                     continue
                 if (result := ladder.attempt(way, partial(function, *self.args))) is not FAILED:
                     return self._reported(result, way)
-            reasons.append(_reason(ladder.failures[way]))
-        message = f"{substitute.describe(*self.args)} cannot be rescued: "
-        message += "; ".join(dict.fromkeys(reasons))
-        if boxes := substitute.box_count(*self.args):
-            message += images.listed(images.find(boxes))
-        if error := ladder.shortage():
-            add_note(error, message)
-            try:
-                raise error
-            finally:
-                del error  # or it would hold this frame in a cycle
-        name = self.usage.name
-        log.warn_once((name, "no rescue"), f"{name} may run out of memory, and {message}")
-        return ladder.attempt_stock(self.as_called, may_fail=False)
+            reasons.append(reason_of(ladder.failures[way]))
+        return self._load().refuse(ladder, reasons, self.as_called)
+
+    def _load(self) -> Load:
+        substitute = self.substitute
+        size, boxes = substitute.describe(*self.args), substitute.box_count(*self.args)
+        return Load(substitute.op, size, self.needs, self.device, boxes)
 
     def _why_it_cannot_rescue(self, way: str) -> str | None:
         """Unknown code is probed each time, since it may have settings that the plugin lacks."""
@@ -194,18 +189,8 @@ class Call:
         )
 
     def _reported(self, result: Any, way: str) -> Any:
-        needs, error = self.needs, self.ladder.failures.get("stock")
-        if error is not None:
-            cause = "ran out of memory" if is_out_of_memory(error) else "overflowed INT_MAX"
-        elif needs == math.inf:
-            cause = "are past the stock code's limit"
-        else:
-            size = f"{needs / 1e9:,.1f} GB" if needs >= 1e9 else f"{math.ceil(needs / 1e6)} MB"
-            cause = f"need about {size}, which is more than is free"
-        done = "used tritonsafe's own code" if way == "ours" else "ran the stock code in pieces"
-        detail = f"{self.substitute.describe(*self.args)} {cause}; {done}"
-        boxes = self.substitute.box_count(*self.args)
-        record_repair(self.substitute.op, detail, call_site(), error, boxes=boxes, is_rescue=True)
+        done = OWN_CODE if way == "ours" else IN_PIECES
+        self._load().report(self.ladder.failures.get("stock"), done)
         self.ladder.call.was_left_to_stock = False
         return result
 
@@ -235,11 +220,3 @@ class Call:
             if not modes.has_plain_arithmetic(x):
                 return f"a {type(x).__name__} may have arithmetic of its own"
         return None
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, Mismatch):
-        return str(error)
-    if is_out_of_memory(error):
-        return "tritonsafe's attempt ran out of memory too"
-    return f"the plugin's code raised {summary(error)}"

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from tritonsafe._patches.expect import mentioned
+from tritonsafe._patches.pieces.joining import runs
 from tritonsafe.plugin import add_note
 from tritonsafe_kernels.errors import reraise_interruption
 from tritonsafe_plugins._adapters import checks
 from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.mask_loss.loss import MaskLoss, scattered
-from tritonsafe_plugins._families.mask_loss.pieces import Piece, runs
+from tritonsafe_plugins._families.mask_loss.pieces import Piece
 
 Function = Callable[..., Any]
 

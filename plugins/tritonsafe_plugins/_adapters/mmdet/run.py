@@ -28,6 +28,22 @@ def _batch() -> list[batches.Image]:
     return []
 
 
+def _labelled(info: dict[str, Any]) -> batches.Image:
+    return _name(info), sum(not x.get("ignore_flag") for x in info["instances"])
+
+
+def check_labels(infos: Any) -> Any:
+    """As a data set is built."""
+    batches.check_labels(map(_labelled, infos))
+    return infos
+
+
+def check_coco(coco: Any) -> Any:
+    """The same for mmdet 2."""
+    batches.check_labels((coco.imgs[x]["file_name"], len(y)) for x, y in coco.imgToAnns.items())
+    return coco
+
+
 def _parts(data_set: Any) -> list[Any]:
     """Those that it repeats, joins or mixes."""
     return list(getattr(data_set, "datasets", ())) or [
@@ -47,8 +63,7 @@ def _annotations(data_set: Any) -> Iterator[batches.Image]:
     if parts := _parts(data_set):
         yield from (image for part in parts for image in _annotations(part))
     elif hasattr(data_set, "get_data_info"):
-        for info in map(data_set.get_data_info, range(len(data_set))):
-            yield _name(info), sum(not x.get("ignore_flag") for x in info["instances"])
+        yield from map(_labelled, map(data_set.get_data_info, range(len(data_set))))
     else:  # mmdet 2
         for number, info in enumerate(data_set.data_infos):
             path = os.path.join(data_set.img_prefix or "", info["filename"])
@@ -65,6 +80,11 @@ def _sources(sample: batches.Image) -> list[batches.Image]:
 
 
 def images(boxes: float) -> list[batches.Image]:
+    for (sample,) in batches.variables("results"):
+        if isinstance(sample, dict) and "img_shape" in sample:  # it is in the loader
+            return [(_name(sample), int(boxes))]
+    for meta, _ in batches.variables("img_meta", "rescale"):  # it is being predicted
+        return [(_name(meta), int(boxes))]
     samples = batches.about(boxes, _batch())
     return [x for sample in samples for x in _sources(sample)] if boxes else samples
 

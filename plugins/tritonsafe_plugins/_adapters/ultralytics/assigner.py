@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import torch
 from torch import Tensor
 
+from tritonsafe._patches.rescue import has_room
 from tritonsafe.plugin import Mismatch, count_boxes, report_repair
 from tritonsafe_kernels.errors import is_out_of_memory
-from tritonsafe_plugins._adapters.ultralytics import candidates, probing, run
+from tritonsafe_plugins._adapters.ultralytics import candidates, overlaps, probing
 from tritonsafe_plugins._families import lists
 from tritonsafe_plugins._families.adapter import RuleSet, known
 from tritonsafe_plugins._families.arguments import Given, class_of
 from tritonsafe_plugins._families.assigner import require_float32
 from tritonsafe_plugins._families.task_aligned import algorithm, memory
 from tritonsafe_plugins._families.task_aligned.algorithm import Pairs
-from tritonsafe_plugins._families.task_aligned.assigner import TaskAligned, part
-
-#: What the stock IoU functions need for each pair.
-_IOU_BYTES = 200
+from tritonsafe_plugins._families.task_aligned.assigner import TaskAligned
 
 
 def count_if_empty(stock: Any, assigner: Any, *args: Any, **extra: Any) -> Any:
@@ -60,10 +58,6 @@ class YoloAssigner(TaskAligned):
         for owner in owners:
             vars(owner).update(vars(kind()))
         return [cls(stock, owner, row) for owner in owners]
-
-    def run(self, given: Given, as_called: Callable[[], Any]) -> Any:
-        run.check_data_set(self.owner, self.method.__globals__["__name__"])
-        return super().run(given, as_called)
 
     @property
     def known(self) -> Any:  # type: ignore[override]
@@ -131,26 +125,15 @@ class YoloAssigner(TaskAligned):
 
     def _overlaps(self, given: Given, pairs: Pairs) -> Any:
         """In one call, as stock does it, unless that does not fit."""
-        images, count, anchors = pairs.shape
-        dense = 5 * images * count * anchors * ("passes_scores" in self.traits)
-        if self.fits(len(pairs.row) * _IOU_BYTES + dense, given.boxes):
+        if has_room(overlaps.stock_bytes(given, pairs), given.boxes.device):
             try:
                 return self._iou(given, pairs.image, pairs.box, pairs.anchor)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
         detail = f"the overlaps of {len(pairs.row):,} pairs were computed in pieces"
-        report_repair(self.op, detail, boxes=count)
-        found, step = [], max(1, self.scratch // (anchors * _IOU_BYTES))
-        starts = [(image, start) for image in range(images) for start in range(0, count, step)]
-        rows = [*(image * count + start for image, start in starts), images * count]
-        edges = torch.searchsorted(pairs.row, pairs.row.new_tensor(rows)).tolist()
-        for (image, start), first, end in zip(starts, edges, edges[1:]):
-            if first < end:
-                some = part(given, image, slice(start, start + step))
-                box, anchor = pairs.box[first:end] - start, pairs.anchor[first:end]
-                found.append(self._iou(some, box * 0, box, anchor))
-        return torch.cat(found)
+        report_repair(self.op, detail, boxes=pairs.shape[1])
+        return overlaps.in_pieces(self._iou, given, pairs, self.scratch, self.is_repeatable())
 
     def _iou(self, given: Given, image: Tensor, box: Tensor, anchor: Tensor) -> Any:
         assigner, traits = given.owner, self.traits

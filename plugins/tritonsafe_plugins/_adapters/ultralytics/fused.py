@@ -6,7 +6,7 @@ from typing import Any, Iterator
 
 import torch
 
-from tritonsafe_plugins._adapters.ultralytics import candidates, run
+from tritonsafe_plugins._adapters.ultralytics import candidates
 from tritonsafe_plugins._adapters.ultralytics.assigner import YoloAssigner
 from tritonsafe_plugins._families import scenes
 from tritonsafe_plugins._families.adapter import RuleSet
@@ -24,10 +24,6 @@ class FusedYolo(FusedTaskAligned, YoloAssigner):
         columns = 5 if "rotated" in self.listed_traits else 4
         shapes = given.boxes.shape[2], given.scores.shape[2]
         return not given.extra and shapes == (columns, self.owner.num_classes)
-
-    def finish(self, given: Given) -> None:
-        run.check_data_set(self.owner, self.method.__globals__["__name__"])
-        super().finish(given)
 
     def rule_sets(self) -> Iterator[RuleSet]:
         if "rotated" in self.listed_traits:

@@ -6,16 +6,20 @@ import copy
 import traceback
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from tritonsafe._dispatch import headroom, random_state
+from tritonsafe._patches.pieces.joining import runs
+from tritonsafe._patches.rescue import has_room
+from tritonsafe._patches.tiers.probing import probe
 from tritonsafe_kernels.errors import ignoring, is_out_of_memory
 from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.mask_loss.loss import MaskLoss, scattered
-from tritonsafe_plugins._families.mask_loss.pieces import Piece, runs
+from tritonsafe_plugins._families.mask_loss.pieces import Piece
+from tritonsafe_plugins._families.neighbourhoods import Neighbourhood, everything, neighbourhoods
 
 Function = Callable[..., Any]
 
@@ -40,7 +44,7 @@ def retry(stock: Function, loss: Any, *args: Any) -> Any:
         _errors.reset(token)
 
 
-def _cropping(method: Function) -> tuple[bool, int]:
+def cropping(method: Function) -> tuple[bool, int]:
     """Whether `crop_mask` works in place, as from 8.4.83, and the fewest masks for a piece.
 
     From 8.3.215 to 8.4.82 it rounds the boxes when there are under 50.
@@ -53,6 +57,10 @@ def _cropping(method: Function) -> tuple[bool, int]:
     return False, 1
 
 
+def fewest_masks(function: Function) -> int:
+    return cropping(function)[1]
+
+
 class BatchMaskLoss(MaskLoss):
     """`is_positive`, `objects` and `boxes` are for each image and anchor.
 
@@ -61,6 +69,8 @@ class BatchMaskLoss(MaskLoss):
     """
 
     crops_in_place, has_maps = False, True
+    #: Whether a piece is given only a window of the features. None until the probes have said.
+    has_windows: bool | None = None
 
     def run(self, given: Given, as_called: Callable[[], Any]) -> Any:
         # `overlap` is an argument before 8.4.
@@ -68,22 +78,37 @@ class BatchMaskLoss(MaskLoss):
         given.counts = given.is_positive.sum(1).tolist()
         most = self.stock_bytes(given.features, given.weights, given)
         if most >= self.least_bytes and not headroom.has_room(most, given.features.device):
-            self.crops_in_place, _ = _cropping(self.method)
+            self.crops_in_place, _ = cropping(self.method)
         return super().run(given, as_called)
+
+    def fits(self, size: float, like: Tensor) -> bool:
+        """Under `ulimit -v`, stock would work for seconds before it found that it did not."""
+        is_hopeless = like.device.type == "cpu" and not has_room(0.75 * size, like.device)
+        return not is_hopeless and super().fits(size, like)
+
+    def in_pieces(self, stock: Function, scratch: int, *args: Any) -> Tensor:
+        """On a CPU, windows are far less work. On a GPU they would be more launches."""
+        if self.has_windows is None and args[2].owner is self.owner:
+            trying = copy.copy(self)
+            trying.has_windows = args[0].device.type == "cpu" and cropping(self.method)[1] == 1
+            self.has_windows = trying.has_windows and not probe(trying, "in_pieces")
+        return super().in_pieces(stock, scratch, *args)
 
     def bytes_per_pixel(self, has_gradients: bool) -> tuple[float, float]:
         kept, working = (8, 8) if self.crops_in_place else (9, 12)
         return (kept, working) if has_gradients else (0, kept + working)
 
     def pieces(self, stock: Function, most: int, given: Given) -> Iterator[Piece]:
-        def share(image: int, anchors: Tensor, features: Tensor, weights: Tensor) -> Any:
+        def share(image: int, near: Neighbourhood, features: Tensor, weights: Tensor) -> Any:
             """The loss is a mean, here over a batch of one image that has only these anchors."""
+            anchors, *window = near
             count, objects = len(anchors), given.objects[image, anchors]
+            masks = given.masks[(..., *window)] if self.has_windows else given.masks
             if self.has_maps:
-                masks = given.masks[image][None]
+                masks = masks[image][None]
             else:
                 own = (given.images.view(-1) == image).nonzero()[:, 0]
-                masks = given.masks[own[objects.to(own.device)]]
+                masks = masks[own[objects.to(own.device)]]
                 objects = torch.arange(count, device=objects.device)
             part = given.but(
                 counts=[count],
@@ -93,15 +118,27 @@ class BatchMaskLoss(MaskLoss):
                 boxes=given.boxes[image, anchors][None],
                 images=given.images.new_zeros((count, 1)),
             )
+            if self.has_windows:
+                part.boxes, part.size = _within(near, part.boxes, given)
+                features = features[(..., *window)]
             return stock(features, weights[:, anchors], part) * (count / sum(given.counts))
 
-        counts, (_, least) = given.counts, _cropping(self.method)
+        counts, (_, least) = given.counts, cropping(self.method)
+        shape = given.features.shape[-2:]
         if any(counts[len(given.masks) :]) and self._stops_at_last_mask():
             counts = counts[: len(given.masks)]
         for image, count in enumerate(counts):
             rows, anchors = slice(image, image + 1), given.is_positive[image].nonzero()[:, 0]
-            for run in runs(count, most, least):
-                yield Piece((rows, rows), partial(share, image, anchors[run]))
+            whole = everything(torch.arange(count, device=anchors.device), shape)
+            groups: Iterable[Neighbourhood] = [whole] * bool(count)
+            if self.has_windows and count:
+                groups = neighbourhoods(_on_features(given.boxes[image, anchors], given), shape)
+            for group in groups:
+                own = anchors[group.members]
+                for run in runs(len(own), most * whole.pixels // group.pixels, least):
+                    yield Piece(
+                        (rows, rows), partial(share, image, group._replace(members=own[run]))
+                    )
 
     def _stops_at_last_mask(self) -> bool:
         """Before 8.4.96 it leaves out each image whose number is not that of a mask."""
@@ -127,7 +164,29 @@ class BatchMaskLoss(MaskLoss):
             overlap=self.has_maps,
         )
         features, weights = scattered(3, 32, 10, 12, seed=2), scattered(3, 150, 32, seed=3)
+        given.features = features
         yield features.requires_grad_(), weights.requires_grad_(), given
+        if self.has_windows:  # the same boxes, spread over features that are larger than a window
+            masks, features = given.masks.repeat(1, 4, 4), features.detach().repeat(1, 1, 4, 4)
+            boxes = given.boxes + (scattered(3, 150, 2, seed=5).abs() * 160).repeat(1, 1, 2)
+            given = given.but(masks=masks, features=features, boxes=boxes, size=given.size * 4)
+            yield features.requires_grad_(), weights, given
+
+
+def _on_features(boxes: Tensor, given: Given) -> Any:
+    """With stock's rounding, which decides the pixels at a box's edge."""
+    height, width = given.features.shape[-2:]
+    return boxes / given.size[[1, 0, 1, 0]] * boxes.new_tensor([width, height] * 2)
+
+
+def _within(window: Neighbourhood, boxes: Tensor, given: Given) -> tuple[Tensor, Tensor]:
+    """The boxes and the image's size, as if the window were the image. The loss is then the same."""
+    boxes, size, scaled = boxes.clone(), given.size.float().clone(), _on_features(boxes, given)
+    for axis, span in enumerate((window.columns, window.rows)):
+        if span.stop - span.start < given.features.shape[-1 - axis]:
+            boxes[..., axis::2] = scaled[..., axis::2] - span.start
+            size[1 - axis] = span.stop - span.start
+    return boxes, size
 
 
 class ImageMaskLoss(MaskLoss):

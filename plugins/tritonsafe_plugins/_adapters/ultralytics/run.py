@@ -9,15 +9,11 @@ import weakref
 from types import FrameType
 from typing import Any
 
-import torch
+from torch.utils.data import Dataset
 
-from tritonsafe.plugin import count_boxes
-from tritonsafe_kernels.errors import ignoring
 from tritonsafe_plugins._adapters import logs
 from tritonsafe_plugins._families import batches
 
-#: The assigners that have looked for data sets, and the data sets that they found.
-_checked: weakref.WeakSet[Any] = weakref.WeakSet()
 _counts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
@@ -33,36 +29,39 @@ def _labelled(data_set: Any) -> dict[str, int]:
     return _counts[data_set]
 
 
-def check_data_set(assigner: Any, module: str) -> None:
-    """Each is checked once. A mosaic crops a faulty image, and may never show all its boxes."""
-    if assigner in _checked:
-        return
-    _checked.add(assigner)
-    distributed = torch.distributed
-    if distributed.is_available() and distributed.is_initialized() and distributed.get_rank():
-        return
-    with ignoring(AttributeError, LookupError, TypeError):  # a fork's own labels
-        for data_set in batches.data_sets(_trainers_frames(module.partition(".")[0])):
-            if data_set in _checked:
-                continue
-            _checked.add(data_set)
-            for label in data_set.labels:
-                if count := len(label["cls"]):
-                    count_boxes(count, label["im_file"])
+def check_labels(stock: Any, data_set: Any, /, *args: Any, **options: Any) -> None:
+    """As a data set is built. A mosaic crops a faulty image, and may never show all its boxes."""
+    stock(data_set, *args, **options)
+    batches.check_labels((x["im_file"], len(x["cls"])) for x in data_set.labels)
 
 
 def images(boxes: float) -> list[batches.Image]:
-    for (batch,) in batches.variables("batch"):
-        if isinstance(batch, dict) and "im_file" in batch:
-            names = list(map(str, batch["im_file"]))
-            counts = batch["batch_idx"].view(-1).long().cpu().bincount(minlength=len(names))
-            samples = batches.about(boxes, list(zip(names, counts.tolist())))
-            return [x for sample in samples for x in _sources(sample)] if boxes else samples
+    """The nearest caller that has a batch, a sample in the loader, or an image to predict."""
+    for found in batches.scopes("batch", "labels", "img_path", "i", "self"):
+        owner = found.get("self")
+        if isinstance(found.get("img_path"), str):
+            return [(found["img_path"], int(boxes))]
+        for x in (found.get("batch"), found.get("labels")):
+            if isinstance(x, dict) and "im_file" in x:
+                samples = batches.about(boxes, _samples(x, boxes))
+                return [one for sample in samples for one in _sources(sample)] if boxes else samples
+        if isinstance(paths := getattr(owner, "batch", None), tuple) and "i" in found:
+            return [(paths[0][found["i"]], int(boxes))]
     return []
 
 
+def _samples(batch: dict[str, Any], boxes: float) -> list[batches.Image]:
+    if isinstance(batch["im_file"], str):  # the loader may have taken its labels out
+        return [(batch["im_file"], len(batch["cls"]) if "cls" in batch else int(boxes))]
+    names = list(map(str, batch["im_file"]))
+    counts = batch["batch_idx"].view(-1).long().cpu().bincount(minlength=len(names))
+    return list(zip(names, counts.tolist()))
+
+
 def _sources(sample: batches.Image) -> list[batches.Image]:
-    for data_set in batches.data_sets(batches.callers()):
+    owners = (found["self"] for found in batches.scopes("self"))
+    loading = [x for x in owners if issubclass(type(x), Dataset)]
+    for data_set in (*loading, *batches.data_sets(batches.callers())):
         if sample[0] in _labelled(data_set):
             return batches.unmixed(sample, _labelled(data_set))
     return [sample]

@@ -7,7 +7,6 @@ gradients, so it computes nothing again, and cannot run short where the forward 
 from __future__ import annotations
 
 import collections
-import math
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import torch
@@ -19,12 +18,6 @@ class Piece(NamedTuple):
     rows: Sequence[slice]
     #: Given those rows, its share of the loss.
     loss: Callable[..., Tensor]
-
-
-def runs(count: int, most: int, least: int = 1) -> list[slice]:
-    """Even runs of at most `most` rows, unless that would make them shorter than `least`."""
-    parts = min(math.ceil(count / most), max(1, count // least))
-    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
 def total(pieces: Iterable[Piece], inputs: Sequence[Tensor]) -> Tensor:

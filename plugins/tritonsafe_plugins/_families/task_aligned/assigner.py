@@ -61,7 +61,7 @@ class TaskAligned(Assigner):
         return tuple(map(torch.cat, zip(*found)))
 
 
-def part(given: Given, image: int, boxes: slice) -> Given:
+def part(given: Given, image: int, boxes: slice | Tensor) -> Given:
     """The extra arguments are per image, and per box too if their names start with `gt_`."""
     one = slice(image, image + 1)
     extra = {k: x[one, boxes] if k.startswith("gt_") else x[one] for k, x in given.extra.items()}

@@ -1,0 +1,67 @@
+"""Images with no objects, boxes with no area, and masks with no pixels."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonsafe.plugin import add_note, report_repair
+from tritonsafe_plugins._families import batches
+from tritonsafe_plugins._families.targets import no_rows
+
+
+def _shaped(image: Tensor, target: Any) -> Any:
+    if not (isinstance(target, dict) and isinstance(target.get("boxes"), Tensor)):
+        return target
+    if target["boxes"].numel():
+        return target
+    rows = {"boxes": (4,), "masks": tuple(image.shape[-2:]), "keypoints": (1, 3)}
+    new = {key: no_rows(target[key], row) for key, row in rows.items() if key in target}
+    if "labels" in target:
+        new["labels"] = no_rows(target["labels"], (), torch.int64)
+    changed = [f"{key} {tuple(target[key].shape)}" for key in new if new[key] is not target[key]]
+    if not changed:
+        return target
+    report_repair("targets", f"an image has empty {', '.join(changed)}; took that for no objects")
+    return {**target, **new}
+
+
+def forward(stock: Any, model: Any, images: Any, targets: Any) -> Any:
+    if not isinstance(targets, (list, tuple)) or len(targets) != len(images):
+        return stock(model, images, targets)
+    if any(
+        x.get("boxes") is not None and not len(x["boxes"]) for x in targets if isinstance(x, dict)
+    ):
+        targets = list(map(_shaped, images, targets))
+    try:
+        return stock(model, images, targets)
+    except (AssertionError, ValueError) as error:
+        if found := re.search(r"positive height and width.* at index (\d+)", str(error)):
+            image_id = targets[int(found[1])].get("image_id")
+            name = "a target with no image_id" if image_id is None else batches.by_id(image_id)
+            add_note(
+                error,
+                f"that box, which has been resized, is in {name}. Mend its label, or drop it with `torchvision.ops.remove_small_boxes`.",
+            )
+        raise
+
+
+def masks_to_boxes(stock: Any, masks: Tensor) -> Any:
+    """Before 0.26 a blank mask raises. Since then its box is zeros."""
+    try:
+        return stock.__func__(masks)
+    except RuntimeError as error:
+        if (
+            "numel() == 0" not in str(error)
+            and "no elements" not in str(error)
+            and "identity" not in str(error)
+        ):
+            raise
+    report_repair(
+        "masks_to_boxes", f"{tuple(masks.shape)} has a blank mask; gave it a box of zeros"
+    )
+    zeros = torch.zeros((1, 4), device=masks.device)
+    return torch.cat([stock.__func__(mask[None]) if mask.any() else zeros for mask in masks])

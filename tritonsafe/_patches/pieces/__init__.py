@@ -1,0 +1,1 @@
+"""Running a function on some of its rows at a time, for `InPieces`."""
