@@ -108,8 +108,8 @@ _MASKS = [
         lambda masks, img_h, img_w, skip_empty: 0 if skip_empty else 12 * len(masks) * int(img_h) * int(img_w)),
     thresholded(f"{_DENSE}.rtmdet_ins_head:RTMDetInsHead._bbox_mask_post_process", "F.interpolate", 9,
         "masks > cfg.mask_thr_binary"),
-    *(thresholded(f"{_DENSE}.solov2_head:SOLOV2Head.{name}", "F.interpolate", 5, "mask_preds > cfg.mask_thr")
-        for name in ("_predict_by_feat_single", "_get_results_single")),
+    thresholded(f"{_DENSE}.solov2_head:SOLOV2Head._predict_by_feat_single", "F.interpolate", 5,
+        "mask_preds > cfg.mask_thr"),
 ]
 _COUNTING = [
     Intercept("mmdet.datasets.base_det_dataset:BaseDetDataset.full_init", ONLY_COUNTS,

@@ -41,7 +41,7 @@ def post_process(stock: Any, processor: Any, /, *args: Any, **extra: Any) -> Any
             raise Mismatch("apply_non_overlapping_constraints compares all the masks")
         advice = "Pass fewer prompts at a time, or multimask_output=False"
         return [
-            joined(partial(part, image), len(x), each[image], advice=advice)
+            joined(partial(part, image), len(x), each[image], device, advice=advice)
             if len(x) > 2
             else part(image, slice(None))
             for image, x in enumerate(masks)

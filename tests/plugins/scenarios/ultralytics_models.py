@@ -76,8 +76,8 @@ def case_epochs():
     return weights
 
 
-def yolo_train(settings):
-    argv = ["yolo", "train", *(f"{name}={value}" for name, value in settings.items())]
+def yolo_train(settings, mode="train"):
+    argv = ["yolo", mode, *(f"{name}={value}" for name, value in settings.items())]
     command = shutil.which("yolo", path=Path(sys.executable).parent)
     with mock.patch("ultralytics.cfg.ARGV", argv), contextlib.suppress(SystemExit):
         runpy.run_path(command, run_name="__main__")

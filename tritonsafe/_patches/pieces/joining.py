@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe import _settings
 from tritonsafe._dispatch import random_state
-from tritonsafe._errors import Mismatch, add_note, has_note
+from tritonsafe._errors import Mismatch, add_note
 from tritonsafe._patches.pieces.rows import Rows, take
+from tritonsafe._patches.pieces.sizes import runs, shrinking
 from tritonsafe._patches.rescue import has_room
 from tritonsafe._reporting import images
 from tritonsafe_kernels.errors import is_out_of_memory
@@ -28,24 +28,15 @@ _SAMPLED = 8
 _DEPENDENT = "its rows depend on each other, so pieces would give another result"
 
 
-def runs(count: int, most: int, least: int = 1) -> list[slice]:
-    """Even runs of at most `most` rows, unless that would make them shorter than `least`."""
-    parts = min(math.ceil(count / most), max(1, count // least))
-    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
-
-
 def joined(
-    part: Callable[[Rows], Any], count: int, row_bytes: float, least: int = 1, advice: str = ""
+    part: Callable[[Rows], Any], count: int, row_bytes: float, device: torch.device, least: int = 1, advice: str = ""
 ) -> Any:
-    """The result for all `count` rows. Pieces that run out of memory are made smaller."""
-    most = max(1, min(int(_settings.current.scratch / max(1, row_bytes)), count // 2))
-    while True:
-        try:
-            return _Joining(count, runs(count, most, least), least, advice).run(part)
-        except Exception as error:
-            if most <= least or has_note(error) or not is_out_of_memory(error):
-                raise
-        most = max(1, most // 4)
+    """The result for all `count` rows."""
+
+    def attempt(most: int) -> Any:
+        return _Joining(count, runs(count, most, least), least, advice).run(part)
+
+    return shrinking(attempt, count // 2, row_bytes, device)
 
 
 class _Joining:

@@ -53,7 +53,7 @@ class Piecewise:
             patch = self.patch
             each = self._need(given.part(slice(1))) if patch.need else self._weight(given, call)
             least = patch.least if isinstance(patch.least, int) else loaded(patch.least)(function)
-            return joined(call, given.count, each, least, patch.advice)
+            return joined(call, given.count, each, device, least, patch.advice)
 
         need, device = 0.0, given.device()
         if given.count and self.patch.need:

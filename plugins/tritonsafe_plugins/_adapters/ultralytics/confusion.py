@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import itertools
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe import _settings
-from tritonsafe._patches.pieces.joining import runs
+from tritonsafe._patches.pieces.sizes import runs, shrinking
 from tritonsafe._patches.pieces.rows import take
 from tritonsafe._patches.rescue import OWN_CODE, Load
 from tritonsafe.plugin import Mismatch
@@ -72,7 +72,8 @@ def process(stock: Any, matrix: Any, /, *args: Any) -> Any:
     def rescue() -> None:
         if getattr(matrix, "matches", None) is not None:
             raise Mismatch("visualize=True keeps each match")
-        matrix.matrix += _counts(function, matrix, named, _find_rules(function, matrix, named))
+        counts = partial(_counts, function, matrix, named, _find_rules(function, matrix, named))
+        matrix.matrix += shrinking(counts, detections, labels * _PAIR_BYTES, load.device)
 
     labels, detections = len(image.true_classes), len(image.classes)
     size, need = f"{labels:,} labels x {detections:,} detections", labels * detections * _PAIR_BYTES
@@ -80,7 +81,7 @@ def process(stock: Any, matrix: Any, /, *args: Any) -> Any:
     return load.run(lambda: function(matrix, *args), rescue, OWN_CODE)
 
 
-def _counts(function: Any, matrix: Any, named: dict[str, Any], rules: _Rules) -> Array:
+def _counts(function: Any, matrix: Any, named: dict[str, Any], rules: _Rules, most: int = 16) -> Array:
     image, limits = _Image.of(named), {**vars(matrix), **named}
     least = _USUAL_CONFIDENCE if rules.raises_confidence else limits["conf"]
     kept = (image.scores > least).nonzero()[:, 0]
@@ -91,7 +92,7 @@ def _counts(function: Any, matrix: Any, named: dict[str, Any], rules: _Rules) ->
     above = np.nextafter(np.float32([limits["iou_thres"]]), np.float32(2))
     claims = Claims(labels, above, is_greedy=True)
     label, best = np.full(len(kept), -1), np.zeros(len(kept))
-    for some in runs(len(kept), max(1, _settings.current.scratch // (labels * _PAIR_BYTES))):
+    for some in runs(len(kept), most):
         iou = overlaps(image.true_boxes, boxes[some]).cpu().numpy()
         best[some] = iou.max(0)
         is_above = best[some] >= above

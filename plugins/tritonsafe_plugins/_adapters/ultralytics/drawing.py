@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe import _settings
-from tritonsafe._patches.pieces.joining import runs
+from tritonsafe._patches.pieces.sizes import runs, shrinking
 from tritonsafe._patches.pieces.rows import take
 from tritonsafe._patches.rescue import OWN_CODE, Load
 from tritonsafe.plugin import Mismatch
@@ -32,14 +32,14 @@ def masks(stock: Any, annotator: Any, /, *args: Any) -> Any:
     count, each = len(given.masks), pixels * (_BYTES if given.im_gpu is None else _OLD_BYTES)
 
     def rescue() -> None:
-        most = max(1, _settings.current.scratch // (pixels * _OLD_BYTES))
-        _paint(function, annotator, given, most, _scales_masks(function, annotator, given))
+        paint = partial(_paint, function, annotator, given, _scales_masks(function, annotator, given))
+        shrinking(paint, count, pixels * _OLD_BYTES, load.device)
 
     load = Load("draw_masks", f"{count:,} masks", count * each, given.masks.device, count)
     return load.run(lambda: function(annotator, *args), rescue, OWN_CODE)
 
 
-def _paint(function: Any, annotator: Any, given: Given, most: int, scales_masks: bool) -> None:
+def _paint(function: Any, annotator: Any, given: Given, scales_masks: bool, most: int) -> None:
     """Each mask dims the image, and a pixel gains the brightest of its masks' colours."""
     scope, device = function.__globals__, given.masks.device
     image = np.array(annotator.im) if annotator.pil else annotator.im
@@ -86,7 +86,7 @@ def _scales_masks(function: Any, annotator: Any, given: Given) -> bool:
     for scales in (True,) if given.im_gpu is None else (True, False):
         if (
             abs(
-                painted(lambda x, scales=scales: _paint(function, x, probe, 4, scales)) - expected
+                painted(lambda x, scales=scales: _paint(function, x, probe, scales, 4)) - expected
             ).max()
             <= 1
         ):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._dispatch import headroom, random_state
-from tritonsafe._patches.pieces.joining import runs
+from tritonsafe._patches.pieces.sizes import runs
 from tritonsafe._patches.rescue import has_room
 from tritonsafe._patches.tiers.probing import probe
 from tritonsafe_kernels.errors import ignoring, is_out_of_memory
@@ -83,7 +83,7 @@ class BatchMaskLoss(MaskLoss):
 
     def fits(self, size: float, like: Tensor) -> bool:
         """Under `ulimit -v`, stock would work for seconds before it found that it did not."""
-        is_hopeless = like.device.type == "cpu" and not has_room(0.75 * size, like.device)
+        is_hopeless = like.device.type == "cpu" and not has_room(size, like.device)
         return not is_hopeless and super().fits(size, like)
 
     def in_pieces(self, stock: Function, scratch: int, *args: Any) -> Tensor:

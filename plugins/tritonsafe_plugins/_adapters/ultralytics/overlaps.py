@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.joining import runs
+from tritonsafe._patches.pieces.sizes import runs
 from tritonsafe_plugins._families.arguments import Given
-from tritonsafe_plugins._families.neighbourhoods import Neighbourhood, neighbourhoods
+from tritonsafe_plugins._families.neighbourhoods import neighbourhoods
+from tritonsafe_plugins._families.memory import PIECE
 from tritonsafe_plugins._families.task_aligned.algorithm import Pairs
 from tritonsafe_plugins._families.task_aligned.assigner import part
 
@@ -19,6 +21,9 @@ _IOU_BYTES = 200
 #: YOLO26's segment assigner compares the masks of each box's best anchors, at most this many.
 _ANCHORS_WITH_MASKS = 30
 
+#: This many boxes of an image go through the stock code too, as a check on the windows.
+_SAMPLED = 8
+
 
 def _pixels(given: Given) -> int:
     masks = given.extra.get("gt_masks")
@@ -26,7 +31,7 @@ def _pixels(given: Given) -> int:
 
 
 def _mask_bytes(boxes: int, anchors: int, pixels: int) -> int:
-    return pixels * (4 * boxes + 5 * min(anchors, _ANCHORS_WITH_MASKS * boxes))
+    return pixels * (5 * boxes + 13 * min(anchors, _ANCHORS_WITH_MASKS * boxes))
 
 
 def stock_bytes(given: Given, pairs: Pairs) -> int:
@@ -39,75 +44,99 @@ def stock_bytes(given: Given, pairs: Pairs) -> int:
     return need
 
 
-def in_pieces(
-    iou: Callable[..., Tensor], given: Given, pairs: Pairs, scratch: int, is_known: bool
-) -> Tensor:
+def in_pieces(iou: Callable[..., Tensor], given: Given, pairs: Pairs, scratch: int, is_known: bool) -> Tensor:
     """Some boxes of one image at a time. `iou` takes a call, and its pairs' three indices."""
     images, count, anchors = pairs.shape
-    found = given.boxes.new_empty(len(pairs.row))
+    pixels, found = _pixels(given), []
+    each = anchors * (5 if pixels else _IOU_BYTES) + _mask_bytes(1, anchors, pixels)
+
+    def stock(image: int, box: Tensor, anchor: Tensor) -> Tensor:
+        members, places, counts = box.unique_consecutive(return_inverse=True, return_counts=True)
+        ends, pieces = [0, *counts.cumsum(0).tolist()], []
+        for run in runs(len(members), max(1, scratch // each)):
+            own = slice(ends[run.start], ends[run.stop])
+            some = part(given, image, members[run])
+            pieces.append(iou(some, box[own] * 0, places[own] - run.start, anchor[own]))
+        return torch.cat(pieces)
+
     edges = torch.searchsorted(pairs.row, torch.arange(images + 1).to(pairs.row) * count).tolist()
     for image, (first, end) in enumerate(zip(edges, edges[1:])):
         box, anchor = pairs.box[first:end], pairs.anchor[first:end]
-        has_windows = is_known and _pixels(given) and given.boxes.device.type == "cpu"
         if first == end:
             continue
-        groups = _near(given, image, box, anchor, scratch) if has_windows else [None]
-        for group in groups:
-            members = box.unique() if group is None else group.members
-            pixels = _pixels(given) if group is None else group.pixels
-            each = anchors * (5 if pixels else _IOU_BYTES) + _mask_bytes(1, anchors, pixels)
-            for run in runs(len(members), max(1, scratch // each)):
-                places = box.new_full((count,), -1)
-                places[members[run]] = torch.arange(run.stop - run.start, device=box.device)
-                own = (places[box] >= 0).nonzero()[:, 0]
-                some = _part(given, image, members[run], group)
-                found[first + own] = iou(some, own * 0, places[box[own]], anchor[own]).to(found)
-    return found
+        if is_known and pixels and box.device.type == "cpu":  # a GPU would pay for the launches
+            ours = _in_windows(given, image, box, anchor, scratch)
+            sampled = torch.isin(box, box[:: len(box) // _SAMPLED + 1])
+            if torch.allclose(ours[sampled], stock(image, box[sampled], anchor[sampled])):
+                found.append(ours)
+                continue
+        found.append(stock(image, box, anchor))
+    return torch.cat(found)
 
 
-def _near(
-    given: Given, image: int, box: Tensor, anchor: Tensor, scratch: int
-) -> Iterator[Neighbourhood]:
-    """A box's window holds its mask, and the boxes that its anchors predict."""
-    masks, (members, counts) = given.extra["gt_masks"], box.unique_consecutive(return_counts=True)
-    corners = (given.predicted[image, anchor] * given.extra["mask_scale"][image]).split(
-        counts.tolist()
-    )
-    reach = torch.stack([torch.cat([x[:, :2].amin(0), x[:, 2:].amax(0)]) for x in corners]).float()
-    for run in runs(len(members), max(1, scratch // _pixels(given) // 16)):
-        some = masks[image : image + 1, members[run]][0].view(torch.uint8)
-        for axis, is_set in enumerate((some.amax(1), some.amax(2))):
-            places = torch.arange(is_set.shape[1])
-            lowest = torch.where(is_set.bool(), places, len(places)).amin(1)
-            reach[run, axis] = reach[run, axis].minimum(lowest)
-            reach[run, axis + 2] = reach[run, axis + 2].maximum((is_set * places).amax(1))
-    for group in neighbourhoods(reach, masks.shape[-2:]):
-        yield group._replace(members=members[group.members])
+def _in_windows(given: Given, image: int, box: Tensor, anchor: Tensor, scratch: int) -> Tensor:
+    """The mean of box and mask IoU. Stock compares all masks with all, over the whole image.
+
+    An intersection needs only the pixels near the object, and an area those near the prediction.
+    """
+    assigner, extra = given.owner, given.extra
+    iou = assigner.iou_calculation(given.boxes[image, box], given.predicted[image, anchor])
+    chosen = _best_pairs(given, image, box, anchor, iou, scratch)
+    anchors, of_anchor = anchor[chosen].unique(return_inverse=True)
+    objects, of_object = box[chosen].unique(return_inverse=True)
+    proto, weights = extra["proto"][image], extra["pd_coef"][image, anchors]
+    corners = given.predicted[image, anchors] * extra["mask_scale"][image]
+
+    def truth(objects: Tensor, *window: slice) -> Any:
+        return extra["gt_masks"][(slice(image, image + 1), objects, *window)][0]
+
+    def count(boxes: Tensor, anchors: Tensor, objects: Tensor | None = None) -> Tensor:
+        """Each anchor's pixels that are near its entry in `boxes`, and in its object's mask."""
+        found = torch.zeros(len(boxes))
+        for members, rows, columns in neighbourhoods(boxes, proto.shape[1:]):
+            features = proto[:, rows, columns]
+            y, x = (torch.arange(span.start, span.stop) for span in (rows, columns))
+            for some in members.split(max(1, min(scratch, PIECE) // (6 * features[0].numel()))):
+                left, top, right, bottom = corners[anchors[some], :, None].unbind(1)
+                masks = (weights[anchors[some]] @ features.flatten(1) > 0).view(-1, len(y), len(x))
+                masks &= ((x >= left) & (x < right))[:, None]
+                masks &= ((y >= top) & (y < bottom))[..., None]
+                if objects is not None:
+                    masks &= truth(objects[some], rows, columns)
+                found[some] = _pixel_counts(masks)
+        return found
+
+    extents, areas = torch.zeros(len(objects), 4), torch.zeros(len(objects))
+    for run in runs(len(objects), max(1, min(scratch, PIECE) // _pixels(given))):
+        masks = truth(objects[run])
+        extents[run], areas[run] = _extents(masks), _pixel_counts(masks)
+    shared = count(extents[of_object], of_anchor, box[chosen])
+    union = areas[of_object] + count(corners, torch.arange(len(anchors)))[of_anchor] - shared
+    of_masks = torch.zeros_like(iou).index_put_((chosen,), (shared / union.clamp(min=1)).to(iou))
+    return (iou + of_masks) / 2  # type: ignore[no-any-return]
 
 
-def _part(given: Given, image: int, boxes: Tensor, window: Neighbourhood | None) -> Given:
-    if window is None:
-        return part(given, image, boxes)
-    extra, one = dict(given.extra), slice(image, image + 1)
-    masks = extra.pop("gt_masks")[one, boxes, window.rows, window.columns]
-    some = part(given.but(extra=extra), image, boxes)
-    some.extra.update(
-        gt_masks=masks,
-        proto=some.extra["proto"][..., window.rows, window.columns],
-        mask_scale=_IntoWindow(some.extra["mask_scale"], window),
-    )
-    return some
+def _best_pairs(given: Given, image: int, box: Tensor, anchor: Tensor, iou: Tensor, scratch: int) -> Tensor:
+    """Those whose masks count. They come from stock's own rows, since `topk` breaks ties by place."""
+    assigner, anchors = given.owner, len(given.points)
+    scores = given.scores[image, anchor, given.labels[image, box, 0].long()]
+    metric = scores.pow(assigner.alpha) * iou.pow(assigner.beta) + assigner.eps
+    is_chosen = torch.zeros_like(box, dtype=torch.bool)
+    for run in runs(int(box[-1]) + 1, max(1, min(scratch, PIECE) // (5 * anchors))):
+        own = slice(*torch.searchsorted(box, box.new_tensor([run.start, run.stop])).tolist())
+        rows, at = iou.new_zeros(run.stop - run.start, anchors), (box[own] - run.start, anchor[own])
+        best = rows.index_put_(at, metric[own].to(rows)).topk(min(3 * assigner.topk, anchors)).indices
+        is_chosen[own] = torch.zeros_like(rows, dtype=torch.bool).scatter_(1, best, True)[at]
+    return is_chosen.nonzero()[:, 0]
 
 
-class _IntoWindow:
-    """For `boxes * mask_scale[images]`. Moving the boxes themselves would round their IoUs anew."""
+def _pixel_counts(masks: Tensor) -> Tensor:
+    """torch's sum of bools would first make them 64 bits wide."""
+    return torch.from_numpy(masks.flatten(1).numpy().view(np.uint8).sum(1, np.int32)).float()
 
-    def __init__(self, scale: Tensor, window: Neighbourhood) -> None:
-        self.scale, self.window = scale, window
 
-    def __getitem__(self, images: Tensor) -> _IntoWindow:
-        return _IntoWindow(self.scale[images], self.window)
-
-    def __rmul__(self, boxes: Tensor) -> Any:
-        corner = [self.window.columns.start, self.window.rows.start]
-        return boxes * self.scale - boxes.new_tensor(corner * 2)
+def _extents(masks: Tensor) -> Tensor:
+    """The corners around each mask's pixels."""
+    columns, rows = (masks.view(torch.uint8).amax(axis) for axis in (1, 2))
+    lasts = [(x * torch.arange(x.shape[1])).amax(1) for x in (columns, rows)]
+    return torch.stack([columns.argmax(1), rows.argmax(1), *lasts], 1).float()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+from functools import partial
 from types import FunctionType
 from typing import Any, Callable
 
@@ -16,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe import _settings
-from tritonsafe._patches.pieces.joining import joined, runs
+from tritonsafe._patches.pieces.joining import joined
+from tritonsafe._patches.pieces.sizes import runs, shrinking
 from tritonsafe._patches.pieces.rows import Rows, take
 from tritonsafe._patches.rescue import IN_PIECES, Load, has_room
 from tritonsafe.plugin import Mismatch
@@ -100,18 +101,19 @@ def process(stock: Any, validator: Any, /, *args: Any) -> Any:
     labels, predictions = len(image.labelled), len(image.predicted)
     size = f"{labels:,} labels x {predictions:,} predictions"
     load = Load("match_predictions", size, image.stock_bytes(), image.predicted.device, labels)
-    return load.run(
-        lambda: function(validator, *args),
-        lambda: _in_blocks(function, validator, image),
-        IN_PIECES,
-    )
+
+    def rescue() -> Any:
+        """A piece is as many predictions as it has room for, with as many labels' masks."""
+        each = labels * image.pair_bytes + image.pixels * (_FROM_A_MAP + 8)
+        attempt = partial(_in_blocks, function, validator, image)
+        return shrinking(attempt, max(labels, predictions), each, load.device)
+
+    return load.run(lambda: function(validator, *args), rescue, IN_PIECES)
 
 
-def _in_blocks(function: Any, validator: Any, image: _Image) -> Any:
-    half, count = _settings.current.scratch // 2, len(image.labelled)
-    most = half // (image.pixels * (_FROM_A_MAP + 4)) if image.pixels else count
-    labels = runs(count, max(1, most))
-    most = max(1, half // (image.pixels * 4 + count * image.pair_bytes))
+def _in_blocks(function: Any, validator: Any, image: _Image, most: int) -> Any:
+    count = len(image.labelled)
+    labels = runs(count, most if image.pixels else count)
     is_greedy, device = _find_rule(function, validator, image.predicted.device)
     thresholds = validator.iouv.cpu().numpy()
     claims: dict[int, Claims] = {}
@@ -194,7 +196,7 @@ def prepare(stock: Any, validator: Any, image: int, batch: dict[str, Any]) -> An
 
     def rescue() -> Any:
         own = (images == image).nonzero()[:, 0]
-        return joined(lambda rows: part(own, rows), len(own), each, advice="Lower imgsz")
+        return joined(lambda rows: part(own, rows), len(own), each, masks.device, advice="Lower imgsz")
 
     def part(own: Tensor, rows: Rows) -> Any:
         some = {**batch, "batch_idx": torch.full_like(images, -1).index_fill_(0, own[rows], image)}

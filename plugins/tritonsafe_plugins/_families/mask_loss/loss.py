@@ -10,8 +10,8 @@ from typing import Any, Callable, Iterable, NoReturn
 import torch
 from torch import Tensor
 
+from tritonsafe._patches.pieces.sizes import shrinking
 from tritonsafe.plugin import Mismatch
-from tritonsafe_kernels.errors import is_out_of_memory
 from tritonsafe_plugins._families import batches
 from tritonsafe_plugins._families.adapter import Adapter
 from tritonsafe_plugins._families.arguments import Given
@@ -91,17 +91,10 @@ class MaskLoss(Adapter):
         return math.inf
 
     def in_pieces(self, stock: Callable[..., Tensor], scratch: int, *args: Any) -> Tensor:
-        """Less than the scratch bound may be left, so pieces that fail are made smaller."""
         features, _, given = args
         each = sum(self.bytes_per_pixel(has_gradients=True)) * math.prod(features.shape[-2:])
-        most = max(1, min(int(scratch / each), max(given.counts)))
-        while True:
-            try:
-                return total(self.pieces(stock, most, given), args[:2])
-            except (RuntimeError, MemoryError) as error:
-                if most == 1 or not is_out_of_memory(error):
-                    raise
-            most = max(1, most // 4)
+        count = min(int(scratch / each), max(given.counts))
+        return shrinking(lambda most: total(self.pieces(stock, most, given), args[:2]), count, each, features.device)
 
 
 def scattered(*shape: int, seed: int) -> Tensor:

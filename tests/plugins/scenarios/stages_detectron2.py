@@ -1,0 +1,18 @@
+import torch
+from detectron2.layers import paste_masks_in_image
+from detectron2.structures import BitMasks, Boxes
+
+from plugins.scenarios.stages import both_ways, capped, filled, small_boxes
+
+
+def case_targets():
+    boxes = small_boxes(300, 512)
+    masks = BitMasks(filled(boxes, 512))
+    return both_ways(80, lambda: masks.crop_and_resize(boxes + 2, 28))
+
+
+def case_too_many_masks():
+    def postprocess(input_per_image):
+        return paste_masks_in_image(torch.rand(500, 28, 28), Boxes(small_boxes(500, 999)), (999, 999))
+
+    return capped(200, lambda: postprocess({"file_name": "crowd.png"}))

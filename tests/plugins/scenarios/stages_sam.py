@@ -1,0 +1,24 @@
+import numpy as np
+import torch
+
+from plugins.scenarios import sam_models
+from plugins.scenarios.stages import both_ways, small_boxes
+
+IMAGE = np.random.RandomState(0).randint(256, size=(900, 1200, 3), dtype=np.uint8)
+
+
+def _areas(result):
+    """A product of matrices rounds by its shape, so a few pixels may differ."""
+    return torch.as_tensor(result[0]).flatten(2).sum(2)
+
+
+def case_sam():
+    predictor, boxes = sam_models.sam_predictor(), small_boxes(40, 128)
+    predictor.set_image(IMAGE)
+    return both_ways(420, lambda: predictor.predict_torch(None, None, boxes), _areas)
+
+
+def case_sam2():
+    predictor, boxes = sam_models.sam2_predictor(), small_boxes(40, 128)
+    predictor.set_image(IMAGE)
+    return both_ways(420, lambda: predictor._predict(None, None, boxes), _areas)
