@@ -1,6 +1,6 @@
 """detectron2: anchor matching without the matrix, masks, and `nonzero` past INT_MAX."""
 
-from tritonsafe import InPieces, Plugin, Replace
+from tritonsafe import Guard, InPieces, Plugin, Replace
 from tritonsafe._patches.expect import expect
 from tritonsafe_plugins import (
     FLOATS,
@@ -56,6 +56,14 @@ _PATCHES = [
         "Lower TEST.DETECTIONS_PER_IMAGE, or raise MODEL.ROI_HEADS.SCORE_THRESH_TEST",
     ),
 ]
+_OLD_NUMPY = [
+    Guard(
+        f"detectron2.structures.masks:{name}",
+        "it uses np.bool, which NumPy 1.24 to 1.26 lack",
+        later("checks:contains", "np.bool"),
+    )
+    for name in ("polygons_to_bitmask", "PolygonMasks.nonempty")
+]
 _COUNTING = Replace(
     "detectron2.data.build:get_detection_dataset_dicts",
     ONLY_COUNTS,
@@ -64,7 +72,7 @@ _COUNTING = Replace(
 
 plugin = Plugin(
     "detectron2",
-    [*_PATCHES, _COUNTING],
+    [*_PATCHES, *_OLD_NUMPY, _COUNTING],
     images=later("detectron2:images"),
     log=later("detectron2:log", "detectron2"),
     needs=needs(_PATCHES, "nonzero_tuple|"),

@@ -99,6 +99,8 @@ _MASKS = [
         *(InPieces(f"{bitmaps}.{name}", _TWICE, "self", lambda self, out_shape: 2 * len(self) * prod(out_shape), _SMALLER)
             for name in ("resize", "pad")),
         InPieces(f"{bitmaps}.rescale", _TWICE, "self", _rescaling, _SMALLER),
+        InPieces(f"{bitmaps}.__getitem__", _TWICE, "index",
+            lambda self, index: 2 * len(index) * self.height * self.width * (index.itemsize > 1), _SMALLER),
         InPieces(f"{bitmaps}.flip", _TWICE, "self", lambda self: 2 * self.masks.size, _SMALLER),
     )),
     InPieces(f"{_FCN}:FCNMaskHead._predict_by_feat_single", PASTING, "mask_preds bboxes labels",

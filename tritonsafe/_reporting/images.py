@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple, Sequence
 
 from tritonsafe._reporting import log
@@ -44,3 +45,7 @@ def listed_once(images: Sequence[Image]) -> str:
     if new and len(_named) == LIMIT:
         return f"{listed(new)}. That makes {LIMIT}, so no more are named: see `tritonsafe scan`"
     return listed(new)
+
+
+if hasattr(os, "register_at_fork"):  # a loader's worker names the image of its own rescue
+    os.register_at_fork(after_in_child=_named.clear)

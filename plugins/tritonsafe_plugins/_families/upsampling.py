@@ -70,8 +70,11 @@ class _Deferred:
         return _Deferred(lambda rows: step(self._part(rows)), load, self._error)
 
     def _whole(self) -> Any:
-        whole = joined(self._part, self._count, self._load.need / self._count, self._load.device, advice=_ADVICE)
-        self._load.report(self._error, IN_PIECES)
+        load = self._load
+        whole = joined(
+            self._part, self._count, load.need / self._count, load.device, advice=_ADVICE
+        )
+        load.report(self._error, IN_PIECES)
         return whole
 
     @property

@@ -58,7 +58,9 @@ def coco(folder, side, counts, sizes):
         for label, low, size in _drawn(root / f"{name}.png", side, count, sizes, seed):
             place = {"bbox": [*low, *size], "area": size.prod(), "iscrowd": 0}
             place["segmentation"] = [_outline(low, size).ravel().tolist()]
-            boxes.append({"id": len(boxes) + 1, "image_id": seed, "category_id": label + 1, **place})
+            boxes.append(
+                {"id": len(boxes) + 1, "image_id": seed, "category_id": label + 1, **place}
+            )
     classes = [{"id": 1, "name": "red"}, {"id": 2, "name": "cyan"}]
     labels = {"images": images, "annotations": boxes, "categories": classes, "info": {}}
     (root / "labels.json").write_text(json.dumps(labels))

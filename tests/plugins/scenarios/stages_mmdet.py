@@ -1,10 +1,13 @@
 import copy
 
 import cv2
+import numpy as np
 import torch
+from mmdet.datasets import CocoDataset
 from mmdet.models import dense_heads
 from mmdet.models.roi_heads.mask_heads import fcn_mask_head
 
+from plugins.scenarios import data_sets
 from plugins.scenarios import mmdet_api as api
 from plugins.scenarios.stages import both_ways, capped, filled, small_boxes
 
@@ -39,7 +42,9 @@ def case_flipping():
 def case_pasting():
     """As a GPU does it, on whole images."""
     masks = torch.rand(100, 1, 28, 28)
-    return both_ways(200, lambda: fcn_mask_head._do_paste_mask(masks, BOXES[:100], 512, 512, False)[0])
+    return both_ways(
+        200, lambda: fcn_mask_head._do_paste_mask(masks, BOXES[:100], 512, 512, False)[0]
+    )
 
 
 def case_too_many_masks():
@@ -48,7 +53,10 @@ def case_too_many_masks():
     head = fcn_mask_head.FCNMaskHead(num_convs=0, num_classes=1)
     meta = {"scale_factor": (2, 2), "ori_shape": (999, 999), "img_path": "crowd.png"}
     given = torch.rand(600, 1, 28, 28), BOXES.clone(), torch.zeros(600).long(), meta
-    return capped(200, lambda: head._predict_by_feat_single(*given, api.Config({"mask_thr_binary": 0.5}), True))
+    return capped(
+        200,
+        lambda: head._predict_by_feat_single(*given, api.Config({"mask_thr_binary": 0.5}), True),
+    )
 
 
 def _predicted(folder, name, **test):
@@ -75,7 +83,9 @@ def _predicted(folder, name, **test):
 def case_rtmdet():
     if not hasattr(dense_heads, "RTMDetInsHead"):
         return ABSENT
-    return _predicted("rtmdet", "rtmdet-ins_tiny_8xb32-300e_coco.py", score_thr=0, mask_thr_binary=0.3)
+    return _predicted(
+        "rtmdet", "rtmdet-ins_tiny_8xb32-300e_coco.py", score_thr=0, mask_thr_binary=0.3
+    )
 
 
 @torch.no_grad()
@@ -85,3 +95,14 @@ def case_solov2():
     options = {"score_thr": 0, "filter_thr": 0, "mask_thr": 0.3}
     path = "solov2", "solov2-light_r18_fpn_ms-3x_coco.py"
     return _predicted(*path, **options)
+
+
+def case_choosing():
+    return both_ways(240, lambda: MASKS[np.arange(600)].masks)
+
+
+def case_warning():
+    labels = str(data_sets.coco("faulty", 64, {"calm": 3, "faulty": 15_000}, (4, 9)))
+    classes = {"classes": ("red", "cyan")}
+    options = classes if api.IS_V2 else {"metainfo": classes, "data_prefix": {"img": ""}}
+    return len(CocoDataset(ann_file=labels, pipeline=[], **options))

@@ -25,7 +25,9 @@ def case_resizing():
 
 def case_projecting():
     matched = torch.randint(800, (128,))
-    return both_ways(80, lambda: roi_heads.project_masks_on_boxes(MASKS, BOXES[matched] + 2, matched, 28))
+    return both_ways(
+        80, lambda: roi_heads.project_masks_on_boxes(MASKS, BOXES[matched] + 2, matched, 28)
+    )
 
 
 def case_pasting():
@@ -51,7 +53,9 @@ def _models():
     yield detection.MaskRCNN(backbone(), 2, **few)
     yield detection.KeypointRCNN(backbone(), 2, num_keypoints=2, **few)
     yield detection.RetinaNet(backbone(), 2, anchor_generator=anchors, **sizes)
-    yield detection.ssd.SSD(backbone_for_ssd(backbone()), detection.anchor_utils.DefaultBoxGenerator([[2]]), (64, 64), 2)
+    yield detection.ssd.SSD(
+        backbone_for_ssd(backbone()), detection.anchor_utils.DefaultBoxGenerator([[2]]), (64, 64), 2
+    )
     if hasattr(detection, "FCOS"):
         wide = backbone()
         wide.add_module("wider", torch.nn.Conv2d(8, 32, 1))
@@ -68,7 +72,12 @@ def _losses(empty):
     """Of a batch with one empty image, and of one with nothing else."""
     boxes = torch.tensor([[4.0, 4, 30, 30]])
     keypoints = torch.tensor([[[10.0, 10, 1], [20, 20, 1]]])
-    full = {"boxes": boxes, "labels": torch.tensor([1]), "masks": filled(boxes, 64), "keypoints": keypoints}
+    full = {
+        "boxes": boxes,
+        "labels": torch.tensor([1]),
+        "masks": filled(boxes, 64),
+        "keypoints": keypoints,
+    }
     found = []
     for model in _models():
         for targets in ([full, empty(full)], [empty(full), empty(full)]):
@@ -95,7 +104,12 @@ def case_empty_lists():
 def case_no_width():
     boxes = torch.tensor([[4.0, 4, 30, 30], [9, 9, 9, 20]])
     targets = [
-        {"boxes": x, "labels": torch.ones(len(x)).long(), "masks": filled(x, 64), "image_id": torch.tensor(n)}
+        {
+            "boxes": x,
+            "labels": torch.ones(len(x)).long(),
+            "masks": filled(x, 64),
+            "image_id": torch.tensor(n),
+        }
         for n, x in ((7, boxes[:1]), (42, boxes))
     ]
     return next(_models())(list(torch.rand(2, 3, 64, 64)), targets)

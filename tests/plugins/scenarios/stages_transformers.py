@@ -26,7 +26,9 @@ def _model(name):
     options = {"backbone_config": backbone, "num_labels": 2}
     if name == "Mask2Former":
         options.update(encoder_layers=1, decoder_layers=2, num_queries=10, train_num_points=64)
-        return transformers.Mask2FormerForUniversalSegmentation(transformers.Mask2FormerConfig(**options))
+        return transformers.Mask2FormerForUniversalSegmentation(
+            transformers.Mask2FormerConfig(**options)
+        )
     decoder = transformers.DetrConfig(decoder_layers=1, num_queries=10, backbone_config=backbone)
     config = transformers.MaskFormerConfig(decoder_config=decoder, **options)
     return transformers.MaskFormerForInstanceSegmentation(config)

@@ -14,7 +14,9 @@ from plugins.scenarios.stages import both_ways, capped, filled, small_boxes, sum
 from support import crowds
 
 cv2.setNumThreads(0)
-data, ops, metrics, plotting = map(yolo_module, ("data.utils", "utils.ops", "utils.metrics", "utils.plotting"))
+data, ops, metrics, plotting = map(
+    yolo_module, ("data.utils", "utils.ops", "utils.metrics", "utils.plotting")
+)
 
 SIDE = 640
 
@@ -62,13 +64,17 @@ def scene(count):
     predicted = boxes[of] + torch.randn(len(of), 4, generator=chance) * 1.5
     guessed = torch.where(torch.rand(len(of), generator=chance) < 0.9, classes[of], classes[of] * 0)
     scores = torch.linspace(0.9, 0.01, len(of))
-    return SimpleNamespace(boxes=boxes, classes=classes, predicted=predicted, guessed=guessed, scores=scores)
+    return SimpleNamespace(
+        boxes=boxes, classes=classes, predicted=predicted, guessed=guessed, scores=scores
+    )
 
 
 def arguments(found, is_rotated=False):
     boxes, predicted, angles = found.boxes, found.predicted, ()
     if is_rotated:
-        boxes, predicted = (torch.cat([crowds.centred(x), x[:, :1] * 0 + 0.3], 1) for x in (boxes, predicted))
+        boxes, predicted = (
+            torch.cat([crowds.centred(x), x[:, :1] * 0 + 0.3], 1) for x in (boxes, predicted)
+        )
         angles = (predicted[:, 4:],)
     preds = {"bboxes": predicted, "conf": found.scores, "cls": found.guessed}
     rows = torch.cat([predicted[:, :4], found.scores[:, None], found.guessed[:, None], *angles], 1)
@@ -108,11 +114,15 @@ def case_poses():
         return ABSENT
     given, scoring.sigma = arguments(found), np.full(5, 0.2)
     true, predicted = (
-        torch.nn.functional.pad(x[:, [0, 1, 2, 1, 0, 3, 2, 3, 0, 1]].view(-1, 5, 2), (0, 1), value=1)
+        torch.nn.functional.pad(
+            x[:, [0, 1, 2, 1, 0, 3, 2, 3, 0, 1]].view(-1, 5, 2), (0, 1), value=1
+        )
         for x in (found.boxes, found.predicted)
     )
     given["batch"]["keypoints"], given["preds"]["keypoints"] = true, predicted
-    return both_ways(80, lambda: call(scoring._process_batch, gt_kpts=true, pred_kpts=predicted, **given))
+    return both_ways(
+        80, lambda: call(scoring._process_batch, gt_kpts=true, pred_kpts=predicted, **given)
+    )
 
 
 def case_masks():
@@ -179,9 +189,14 @@ def case_copy_paste():
 
 def _decoded(name, count, **options):
     """In whole numbers, so that the product is the same in any order."""
-    protos, weights = torch.randint(-9, 9, (32, 40, 40)).float(), torch.randint(-9, 9, (count, 32)).float()
+    protos, weights = (
+        torch.randint(-9, 9, (32, 40, 40)).float(),
+        torch.randint(-9, 9, (count, 32)).float(),
+    )
     boxes, function = small_boxes(count, 320, sizes=(20, 200)), getattr(ops, name, None)
-    if function is None or (name == "process_mask_native" and "h * w" in inspect.getsource(function)):
+    if function is None or (
+        name == "process_mask_native" and "h * w" in inspect.getsource(function)
+    ):
         return ABSENT
     size = function(protos, weights[:1], boxes[:1], (320, 320), **options).element_size()
     cap = int(count * 320**2 * size / 1e6) + 130
@@ -222,7 +237,10 @@ def case_saved_masks():
 def case_drawing():
     if ".sum(0) * 2" in inspect.getsource(plotting.Annotator.masks):  # before 8.0.79
         return ABSENT
-    masks, image = filled(small_boxes(300, 320, sizes=(10, 60)), 320).float(), torch.rand(3, 320, 320)
+    masks, image = (
+        filled(small_boxes(300, 320, sizes=(10, 60)), 320).float(),
+        torch.rand(3, 320, 320),
+    )
     colours = torch.randint(256, (300, 3)).tolist()
 
     def draw():
@@ -249,7 +267,38 @@ def case_plot():
     def draw():
         with tempfile.TemporaryDirectory() as folder:
             path, own = Path(folder, "plot.png"), {key: x.clone() for key, x in labels.items()}
-            call(plot, labels=own, images=torch.ones(1, 3, 256, 256), fname=path, names={0: "a"}, **own)
+            call(
+                plot,
+                labels=own,
+                images=torch.ones(1, 3, 256, 256),
+                fname=path,
+                names={0: "a"},
+                **own,
+            )
             return summed_up(cv2.imread(str(path)))
 
     return both_ways(100, draw)
+
+
+def case_segment_assigner():
+    """YOLO26's, with masks that are not within their boxes, and predictions of every size."""
+    kind = getattr(yolo_module("utils.loss"), "SegmentLoss26", None)
+    if kind is None:
+        return ABSENT
+    model = yolo_module("nn.tasks").SegmentationModel("yolo26n-seg.yaml", nc=2, verbose=False)
+    model.args, count = yolo_module("cfg").get_cfg(), 900
+    boxes, numbers = small_boxes(count, 384, sizes=(6, 60)), torch.zeros(16, 96, 96)
+    for number, mask in enumerate(filled(boxes / 4 + 1, 96), 1):
+        numbers[1][mask.bool()] = number
+    batch = {"batch_idx": torch.ones(count), "cls": torch.arange(count) % 2.0, "masks": numbers}
+    batch["bboxes"] = crowds.centred(boxes) / 384
+    features = [torch.zeros(16, 1, 384 // x, 384 // x) for x in (8, 16, 32)]
+    preds = {
+        "feats": features,
+        "boxes": torch.rand(16, 4, 3024) ** 3 * 9,
+        "scores": torch.randn(16, 2, 3024),
+        "mask_coefficient": torch.randint(-3, 4, (16, 32, 3024)).float(),
+        "proto": torch.randint(-3, 4, (16, 32, 96, 96)).float(),
+    }
+    loss = kind(model)
+    return both_ways(170, lambda: loss.get_assigned_targets_and_loss(preds, batch)[:2])

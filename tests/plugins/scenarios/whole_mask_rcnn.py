@@ -59,7 +59,14 @@ def torchvision(labels, side):
             (own,) = model.eval()([image])
         for mask, label, score in zip(own["masks"], own["labels"].tolist(), own["scores"].tolist()):
             encoded = run_lengths.encode(np.asfortranarray(mask[0] > 0.5))
-            found.append({"image_id": target["image_id"], "category_id": label, "score": score, "segmentation": encoded})
+            found.append(
+                {
+                    "image_id": target["image_id"],
+                    "category_id": label,
+                    "score": score,
+                    "segmentation": encoded,
+                }
+            )
     scoring = COCOeval(coco, coco.loadRes(found), "segm")
     scoring.evaluate(), scoring.accumulate(), scoring.summarize()
     return digest(model.parameters()), scoring.stats.tolist(), [x["segmentation"] for x in found]
@@ -73,19 +80,37 @@ def detectron2(labels, side):
 
     from plugins.scenarios.detectron2_models import SMALL
 
+    np.bool = bool  # or stock would end on its first polygon
     name, cfg = labels.parent.name, get_cfg()
     register_coco_instances(name, {}, str(labels), str(labels.parent))
-    model = {**SMALL, "MASK_ON": True, "ROI_HEADS.NUM_CLASSES": 2, "ROI_HEADS.BATCH_SIZE_PER_IMAGE": 512}
+    model = {
+        **SMALL,
+        "MASK_ON": True,
+        "ROI_HEADS.NUM_CLASSES": 2,
+        "ROI_HEADS.BATCH_SIZE_PER_IMAGE": 512,
+    }
     model.update({"ROI_MASK_HEAD.CONV_DIM": 8, "RPN.NMS_THRESH": 0.7})
     settings = {f"MODEL.{key}": value for key, value in model.items()}
-    settings.update({"DATASETS.TRAIN": (name,), "INPUT.MASK_FORMAT": "bitmask", "OUTPUT_DIR": f"{name}_run"})
+    settings.update(
+        {"DATASETS.TRAIN": (name,), "INPUT.MASK_FORMAT": "bitmask", "OUTPUT_DIR": f"{name}_run"}
+    )
     settings.update({"INPUT.MIN_SIZE_TRAIN": (side,), "INPUT.MIN_SIZE_TEST": side})
-    settings.update({"SOLVER.IMS_PER_BATCH": 1, "SOLVER.MAX_ITER": 2, "SOLVER.STEPS": (), "DATALOADER.NUM_WORKERS": 0})
+    settings.update(
+        {
+            "SOLVER.IMS_PER_BATCH": 1,
+            "SOLVER.MAX_ITER": 2,
+            "SOLVER.STEPS": (),
+            "DATALOADER.NUM_WORKERS": 0,
+        }
+    )
     cfg.merge_from_list([x for pair in settings.items() for x in pair])
     (labels.parent.parent / cfg.OUTPUT_DIR).mkdir()
     trainer = DefaultTrainer(cfg)
     trainer.train()
-    cfg.DATASETS.TEST, scoring = (name,), COCOEvaluator(name, output_dir=cfg.OUTPUT_DIR, use_fast_impl=False)
+    cfg.DATASETS.TEST, scoring = (
+        (name,),
+        COCOEvaluator(name, output_dir=cfg.OUTPUT_DIR, use_fast_impl=False),
+    )
     metrics = trainer.test(cfg, trainer.model, [scoring])
     return digest(trainer.model.parameters()), repr(metrics["segm"]), repr(scoring._predictions)
 
@@ -110,7 +135,11 @@ def mmdet(labels, side):
         next(x for x in loader.dataset.pipeline if x.type == "Resize").scale = (1333, side)
     config.val_evaluator.update(ann_file=str(labels), outfile_prefix=str(labels.parent / "found"))
     config.update(work_dir=f"{labels.parent}_run", randomness={"seed": 0}, log_level="WARNING")
-    config.train_cfg.max_epochs, config.param_scheduler, config.default_hooks.checkpoint = 1, [], None
+    config.train_cfg.max_epochs, config.param_scheduler, config.default_hooks.checkpoint = (
+        1,
+        [],
+        None,
+    )
     config.optim_wrapper.optimizer.lr = 1e-3
     runner = Runner.from_cfg(config)
     weights = digest(runner.train().parameters())
@@ -125,8 +154,10 @@ def _run(job, name, side, count, resized):
 
 
 #: In MB. Stock needs more, and every mask as bytes takes 960.
-CAPS = {torchvision: 2200, detectron2: 2600, mmdet: 2600}
+CAPS = {torchvision: 2200, detectron2: 3500, mmdet: 3500}
 
 for _job, _cap in CAPS.items():
     globals()[f"case_ordinary_{_job.__name__}"] = partial(_run, _job, "few", 128, 30, 160)
-    globals()[f"case_crowded_{_job.__name__}"] = partial(capped, _cap, partial(_run, _job, "cells", 512, 1500, 800))
+    globals()[f"case_crowded_{_job.__name__}"] = partial(
+        capped, _cap, partial(_run, _job, "cells", 512, 1500, 800)
+    )

@@ -47,9 +47,14 @@ def crowded(task):
     runs, model = Path("runs", task).resolve(), _checkpoint(task)
     common = {"model": model, "project": runs, "device": "cpu", "exist_ok": True}
     commands = {
-        "train": {"data": data, "epochs": 1, "batch": 2, **STILL, **OFFLINE, "plots": True},
+        "train": {"data": data, "epochs": 1, "batch": 2, **STILL, **OFFLINE, "max_det": 1000},
         "val": {"data": data, "conf": 1e-6},
-        "predict": {"source": f"{task}/images/crowd.png", "conf": 1e-6, "max_det": 1000},
+        "predict": {
+            "source": f"{task}/images/crowd.png",
+            "conf": 1e-6,
+            "max_det": 1000,
+            "save": True,
+        },
     }
     results = {"train": "weights/last.pt", "val": "confusion_matrix.png", "predict": "crowd.jpg"}
     ended = {}
@@ -62,11 +67,16 @@ def crowded(task):
 def ordinary(task):
     """The weights, the metrics and the predictions."""
     data = data_sets.yolo(f"few_{task}", 128, dict(enumerate([5, 0, 20, 150])), (20, 40), task)
-    model, common = YOLO(_checkpoint(task)), {"conf": 1e-6, "imgsz": 128, "project": Path("few").resolve()}
+    model, common = (
+        YOLO(_checkpoint(task)),
+        {"conf": 1e-6, "imgsz": 128, "project": Path("few").resolve()},
+    )
     model.train(data=data, epochs=1, batch=2, nbs=2, close_mosaic=0, **common, **OFFLINE)
     metrics = model.val(data=data, **common)
     (found,) = model.predict(f"few_{task}/images/3.png", **common)
-    parts = (x.data for x in (found.boxes, found.masks, found.keypoints, found.obb) if x is not None)
+    parts = (
+        x.data for x in (found.boxes, found.masks, found.keypoints, found.obb) if x is not None
+    )
     return {
         "weights": digest(model.model.state_dict().values()),
         "metrics": json.dumps(metrics.results_dict, default=float),
@@ -75,7 +85,9 @@ def ordinary(task):
     }
 
 
-globals().update({f"case_{x.__name__}_{task}": partial(x, task) for x in (ordinary, crowded) for task in TASKS})
+globals().update(
+    {f"case_{x.__name__}_{task}": partial(x, task) for x in (ordinary, crowded) for task in TASKS}
+)
 
 
 def case_worker():

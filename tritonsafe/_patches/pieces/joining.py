@@ -29,7 +29,12 @@ _DEPENDENT = "its rows depend on each other, so pieces would give another result
 
 
 def joined(
-    part: Callable[[Rows], Any], count: int, row_bytes: float, device: torch.device, least: int = 1, advice: str = ""
+    part: Callable[[Rows], Any],
+    count: int,
+    row_bytes: float,
+    device: torch.device,
+    least: int = 1,
+    advice: str = "",
 ) -> Any:
     """The result for all `count` rows."""
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.sizes import runs, shrinking
 from tritonsafe._patches.pieces.rows import take
+from tritonsafe._patches.pieces.sizes import runs, shrinking
 from tritonsafe._patches.rescue import OWN_CODE, Load
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins._families.arguments import parameters_of
@@ -81,7 +81,9 @@ def process(stock: Any, matrix: Any, /, *args: Any) -> Any:
     return load.run(lambda: function(matrix, *args), rescue, OWN_CODE)
 
 
-def _counts(function: Any, matrix: Any, named: dict[str, Any], rules: _Rules, most: int = 16) -> Array:
+def _counts(
+    function: Any, matrix: Any, named: dict[str, Any], rules: _Rules, most: int = 16
+) -> Array:
     image, limits = _Image.of(named), {**vars(matrix), **named}
     least = _USUAL_CONFIDENCE if rules.raises_confidence else limits["conf"]
     kept = (image.scores > least).nonzero()[:, 0]

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.sizes import runs, shrinking
 from tritonsafe._patches.pieces.rows import take
+from tritonsafe._patches.pieces.sizes import runs, shrinking
 from tritonsafe._patches.rescue import OWN_CODE, Load
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins._families.arguments import Given, parameters_of
@@ -32,7 +32,9 @@ def masks(stock: Any, annotator: Any, /, *args: Any) -> Any:
     count, each = len(given.masks), pixels * (_BYTES if given.im_gpu is None else _OLD_BYTES)
 
     def rescue() -> None:
-        paint = partial(_paint, function, annotator, given, _scales_masks(function, annotator, given))
+        paint = partial(
+            _paint, function, annotator, given, _scales_masks(function, annotator, given)
+        )
         shrinking(paint, count, pixels * _OLD_BYTES, load.device)
 
     load = Load("draw_masks", f"{count:,} masks", count * each, given.masks.device, count)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tritonsafe._patches.pieces.sizes import runs
 from tritonsafe_plugins._families.arguments import Given
-from tritonsafe_plugins._families.neighbourhoods import neighbourhoods
 from tritonsafe_plugins._families.memory import PIECE
+from tritonsafe_plugins._families.neighbourhoods import neighbourhoods
 from tritonsafe_plugins._families.task_aligned.algorithm import Pairs
 from tritonsafe_plugins._families.task_aligned.assigner import part
 
@@ -44,7 +44,9 @@ def stock_bytes(given: Given, pairs: Pairs) -> int:
     return need
 
 
-def in_pieces(iou: Callable[..., Tensor], given: Given, pairs: Pairs, scratch: int, is_known: bool) -> Tensor:
+def in_pieces(
+    iou: Callable[..., Tensor], given: Given, pairs: Pairs, scratch: int, is_known: bool
+) -> Tensor:
     """Some boxes of one image at a time. `iou` takes a call, and its pairs' three indices."""
     images, count, anchors = pairs.shape
     pixels, found = _pixels(given), []
@@ -116,7 +118,9 @@ def _in_windows(given: Given, image: int, box: Tensor, anchor: Tensor, scratch: 
     return (iou + of_masks) / 2  # type: ignore[no-any-return]
 
 
-def _best_pairs(given: Given, image: int, box: Tensor, anchor: Tensor, iou: Tensor, scratch: int) -> Tensor:
+def _best_pairs(
+    given: Given, image: int, box: Tensor, anchor: Tensor, iou: Tensor, scratch: int
+) -> Tensor:
     """Those whose masks count. They come from stock's own rows, since `topk` breaks ties by place."""
     assigner, anchors = given.owner, len(given.points)
     scores = given.scores[image, anchor, given.labels[image, box, 0].long()]
@@ -125,7 +129,9 @@ def _best_pairs(given: Given, image: int, box: Tensor, anchor: Tensor, iou: Tens
     for run in runs(int(box[-1]) + 1, max(1, min(scratch, PIECE) // (5 * anchors))):
         own = slice(*torch.searchsorted(box, box.new_tensor([run.start, run.stop])).tolist())
         rows, at = iou.new_zeros(run.stop - run.start, anchors), (box[own] - run.start, anchor[own])
-        best = rows.index_put_(at, metric[own].to(rows)).topk(min(3 * assigner.topk, anchors)).indices
+        best = (
+            rows.index_put_(at, metric[own].to(rows)).topk(min(3 * assigner.topk, anchors)).indices
+        )
         is_chosen[own] = torch.zeros_like(rows, dtype=torch.bool).scatter_(1, best, True)[at]
     return is_chosen.nonzero()[:, 0]
 

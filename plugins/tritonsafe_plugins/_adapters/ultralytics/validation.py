@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from tritonsafe._patches.pieces.joining import joined
-from tritonsafe._patches.pieces.sizes import runs, shrinking
 from tritonsafe._patches.pieces.rows import Rows, take
+from tritonsafe._patches.pieces.sizes import runs, shrinking
 from tritonsafe._patches.rescue import IN_PIECES, Load, has_room
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins._families.arguments import parameters_of
@@ -196,7 +196,9 @@ def prepare(stock: Any, validator: Any, image: int, batch: dict[str, Any]) -> An
 
     def rescue() -> Any:
         own = (images == image).nonzero()[:, 0]
-        return joined(lambda rows: part(own, rows), len(own), each, masks.device, advice="Lower imgsz")
+        return joined(
+            lambda rows: part(own, rows), len(own), each, masks.device, advice="Lower imgsz"
+        )
 
     def part(own: Tensor, rows: Rows) -> Any:
         some = {**batch, "batch_idx": torch.full_like(images, -1).index_fill_(0, own[rows], image)}

@@ -94,7 +94,12 @@ class MaskLoss(Adapter):
         features, _, given = args
         each = sum(self.bytes_per_pixel(has_gradients=True)) * math.prod(features.shape[-2:])
         count = min(int(scratch / each), max(given.counts))
-        return shrinking(lambda most: total(self.pieces(stock, most, given), args[:2]), count, each, features.device)
+        return shrinking(
+            lambda most: total(self.pieces(stock, most, given), args[:2]),
+            count,
+            each,
+            features.device,
+        )
 
 
 def scattered(*shape: int, seed: int) -> Tensor:
