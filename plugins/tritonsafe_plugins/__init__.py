@@ -63,7 +63,7 @@ def thresholded(target: str, upsample: str, per_pixel: int, threshold: str) -> I
 
 
 def pasting(masks: Any, size: Sequence[int]) -> float:
-    """detectron2's and mmdet's bytes: the result, and on a GPU the grids of 2^28 pixels at a time."""
+    """detectron2's and mmdet's bytes: the result, and on a GPU the grids of 2^28 pixels."""
     pixels = len(masks) * int(size[0]) * int(size[1])
     return pixels + (0 if masks.device.type == "cpu" else 13 * min(pixels, 2**28))
 

@@ -92,24 +92,27 @@ _HEADS = [
 _BITMAPS = [f"mmdet.{home}.mask.structures:BitmapMasks" for home in ("structures", "core")]
 _TWICE, _SMALLER = "it holds every mask twice", "Use a smaller scale, or poly2mask=False"
 _FCN = f"{_ROI}.mask_heads.fcn_mask_head"
+_OF_BITMAPS: list[tuple[str, str, str, Any]] = [
+    ("crop_and_resize", FLOATS, "bboxes self[inds]",
+        lambda self, inds: 5 * len(inds) * self.height * self.width),
+    ("__getitem__", _TWICE, "index",  # of numbers, and not of bools
+        lambda self, index: 2 * len(index) * self.height * self.width * (index.itemsize > 1)),
+    ("rescale", _TWICE, "self", _rescaling),
+    ("resize", _TWICE, "self", lambda self, out_shape: 2 * len(self) * prod(out_shape)),
+    ("pad", _TWICE, "self", lambda self, out_shape: 2 * len(self) * prod(out_shape)),
+    ("flip", _TWICE, "self", lambda self: 2 * self.masks.size),
+]
 _MASKS = [
-    *(row for bitmaps in _BITMAPS for row in (
-        InPieces(f"{bitmaps}.crop_and_resize", FLOATS, "bboxes self[inds]",
-            lambda self, inds: 5 * len(inds) * self.height * self.width),
-        *(InPieces(f"{bitmaps}.{name}", _TWICE, "self", lambda self, out_shape: 2 * len(self) * prod(out_shape), _SMALLER)
-            for name in ("resize", "pad")),
-        InPieces(f"{bitmaps}.rescale", _TWICE, "self", _rescaling, _SMALLER),
-        InPieces(f"{bitmaps}.__getitem__", _TWICE, "index",
-            lambda self, index: 2 * len(index) * self.height * self.width * (index.itemsize > 1), _SMALLER),
-        InPieces(f"{bitmaps}.flip", _TWICE, "self", lambda self: 2 * self.masks.size, _SMALLER),
-    )),
+    *(InPieces(f"{bitmaps}.{name}", reason, split, need, _SMALLER)
+        for bitmaps in _BITMAPS for name, reason, split, need in _OF_BITMAPS),
     InPieces(f"{_FCN}:FCNMaskHead._predict_by_feat_single", PASTING, "mask_preds bboxes labels",
         lambda mask_preds, img_meta: pasting(mask_preds, img_meta["ori_shape"]),
         "Lower test_cfg.rcnn.max_per_img, or raise its score_thr"),
     InPieces(f"{_FCN}:_do_paste_mask", PASTING, "masks boxes",
-        lambda masks, img_h, img_w, skip_empty: 0 if skip_empty else 12 * len(masks) * int(img_h) * int(img_w)),
-    thresholded(f"{_DENSE}.rtmdet_ins_head:RTMDetInsHead._bbox_mask_post_process", "F.interpolate", 9,
-        "masks > cfg.mask_thr_binary"),
+        lambda masks, img_h, img_w, skip_empty:
+            0 if skip_empty else 12 * len(masks) * int(img_h) * int(img_w)),
+    thresholded(f"{_DENSE}.rtmdet_ins_head:RTMDetInsHead._bbox_mask_post_process",
+        "F.interpolate", 9, "masks > cfg.mask_thr_binary"),
     thresholded(f"{_DENSE}.solov2_head:SOLOV2Head._predict_by_feat_single", "F.interpolate", 5,
         "mask_preds > cfg.mask_thr"),
 ]
@@ -123,5 +126,6 @@ _NEEDS = needs(_PATCHES, "SimOTAAssigner.assign|SimOTAAssigner._assign|",
     "TaskAlignedAssigner.assign|", "FCOSHead._get_targets_single|FCOSHead._get_target_single",
     "DynamicSoftLabelAssigner.assign|", "RTMDetInsHead.loss_mask_by_feat|",
     "MaskPointHead.loss_and_target|MaskPointHead.loss")
-plugin = Plugin("mmdet", [*_PATCHES, *_HEADS, *_MASKS, *_COUNTING], later("mmdet.environment:diagnose"),
-    images=later("mmdet.run:images"), log=later("mmdet.run:log", "mmdet"), needs=_NEEDS)
+plugin = Plugin("mmdet", [*_PATCHES, *_HEADS, *_MASKS, *_COUNTING],
+    later("mmdet.environment:diagnose"), images=later("mmdet.run:images"),
+    log=later("mmdet.run:log", "mmdet"), needs=_NEEDS)

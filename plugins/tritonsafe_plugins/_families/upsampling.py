@@ -95,7 +95,7 @@ class _Deferred:
         return self.then(lambda x: x > threshold)._whole()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
         return getattr(self._whole(), name)
 

@@ -1,14 +1,17 @@
 """No boxes for SAM, and a thin image for the heads that keep their best 300 anchors."""
 
 import importlib
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
+from plugins.scenarios.stages import both_ways
+
 THIN = 32, 320  # 210 anchors
 
 
-def _sam(build, predictor, **sizes):
+def _sam(build, predictor):
     """The real predictor, with a model of random weights."""
     from ultralytics.models import sam
     from ultralytics.models.sam import build as builders
@@ -36,17 +39,13 @@ def case_sam2():
 
 
 def case_sam_on_a_large_image():
-    from types import SimpleNamespace
-
     from ultralytics.models import sam
-
-    from plugins.scenarios.stages import both_ways
 
     predicting = sam.Predictor(overrides={"conf": 0.0})
     predicting.model, predicting.batch = SimpleNamespace(mask_threshold=0.0), [["large.png"]]
     found, image = (torch.randn(60, 64, 64), torch.rand(60)), np.zeros((1500, 1500, 3), np.uint8)
     return both_ways(
-        600,
+        400,
         lambda: predicting.postprocess(found, torch.zeros(1, 3, 256, 256), [image])[0].masks.data,
     )
 

@@ -24,6 +24,11 @@ def summed_up(x):
     return [summed_up(value) for value in x] if isinstance(x, (list, tuple)) else x
 
 
+def areas(masks):
+    """For results that may round differently in pieces, by a few pixels."""
+    return torch.as_tensor(masks).flatten(-2).sum(-1)
+
+
 def capped(megabytes, call):
     gc.collect()
     try:

@@ -9,7 +9,7 @@ from mmdet.models.roi_heads.mask_heads import fcn_mask_head
 
 from plugins.scenarios import data_sets
 from plugins.scenarios import mmdet_api as api
-from plugins.scenarios.stages import both_ways, capped, filled, small_boxes
+from plugins.scenarios.stages import areas, both_ways, capped, filled, small_boxes
 
 cv2.setNumThreads(0)
 
@@ -76,7 +76,7 @@ def _predicted(folder, name, **test):
         given = copy.deepcopy(outputs)  # SOLOv2 changes them
         return head.predict_by_feat(*given, batch_img_metas=[meta], rescale=True)[0].masks
 
-    return both_ways(250, predict)
+    return both_ways(250, predict, areas)
 
 
 @torch.no_grad()

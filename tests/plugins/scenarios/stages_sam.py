@@ -1,15 +1,13 @@
 import numpy as np
-import torch
 
 from plugins.scenarios import sam_models
-from plugins.scenarios.stages import both_ways, small_boxes
+from plugins.scenarios.stages import areas, both_ways, small_boxes
 
 IMAGE = np.random.RandomState(0).randint(256, size=(900, 1200, 3), dtype=np.uint8)
 
 
 def _areas(result):
-    """A product of matrices rounds by its shape, so a few pixels may differ."""
-    return torch.as_tensor(result[0]).flatten(2).sum(2)
+    return areas(result[0])
 
 
 def case_sam():

@@ -21,7 +21,7 @@ cv2.setNumThreads(0)  # under a cap on addresses, each thread's heap would count
 
 #: For each task: the model, and the caps in MB of its three commands.
 TASKS = {
-    "detect": ("yolo11n", 1700, 600, 500),
+    "detect": ("yolo11n", 1250, 350, 500),
     "segment": ("yolo26n-seg", 2200, 1000, 1000),
     "pose": ("yolo26n-pose", 1700, 700, 500),
     "obb": ("yolo11n-obb", 1700, 600, 500),
@@ -72,8 +72,15 @@ def ordinary(task):
         {"conf": 1e-6, "imgsz": 128, "project": Path("few").resolve()},
     )
     model.train(data=data, epochs=1, batch=2, nbs=2, close_mosaic=0, **common, **OFFLINE)
-    metrics = model.val(data=data, **common)
     (found,) = model.predict(f"few_{task}/images/3.png", **common)
+    labels = Path(f"few_{task}/labels/3.txt")  # its own predictions, so that the metrics are not 0
+    labels.unlink(), found[:40].save_txt(labels)
+    rows = [x.split() for x in labels.read_text().splitlines()]
+    labels.write_text(
+        "\n".join(" ".join([x[0], *(str(min(1, max(0, float(y)))) for y in x[1:])]) for x in rows)
+    )
+    metrics = model.val(data=data, **common)
+    assert metrics.box.map50 > 0
     parts = (
         x.data for x in (found.boxes, found.masks, found.keypoints, found.obb) if x is not None
     )

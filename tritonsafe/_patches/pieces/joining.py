@@ -23,7 +23,8 @@ from tritonsafe._patches.rescue import has_room
 from tritonsafe._reporting import images
 from tritonsafe_kernels.errors import is_out_of_memory
 
-_SAMPLED = 8
+#: The rows that are checked. If they would not fit at once, they are several samples.
+_SAMPLED = 12
 
 _DEPENDENT = "its rows depend on each other, so pieces would give another result"
 
@@ -53,16 +54,22 @@ class _Joining:
             size += 1
         if size >= count or len(pieces) < 2:
             raise Mismatch("it has too few rows to take apart")
-        self.sampled = [(count - 1) * place // (size - 1) for place in range(size)]
+        several = min(math.ceil(_SAMPLED / size), count // size)
+        spread = [(count - 1) * place // (size * several - 1) for place in range(size * several)]
+        self.samples = [spread[first::several] for first in range(several)]
+        #: The rows of the sample that is being compared.
+        self.sampled = self.samples[0]
 
     def run(self, part: Callable[[Rows], Any]) -> Any:
         with random_state.undone() as drawn:
-            sample = part(self.sampled)
+            first, *others = map(part, self.samples)
         if drawn:
             raise Mismatch("it draws random numbers, so pieces would give another result")
         whole = None
         for rows in self.pieces:
-            whole = self._add(whole, part(rows), sample, rows)
+            whole = self._add(whole, part(rows), first, rows)
+        for self.sampled, sample in zip(self.samples[1:], others):
+            self._add(None, whole, sample, slice(0, self.count))
         return whole
 
     def _add(self, whole: Any, piece: Any, sample: Any, rows: slice) -> Any:
@@ -109,6 +116,8 @@ class _Joining:
         here, there = self._shared(rows)
         for a, b in zip(here, there):
             _require_close(take(piece, slice(a, a + 1), axis), take(sample, slice(b, b + 1), axis))
+        if piece.shape[axis] == self.count:  # it is only being compared
+            return piece
         if whole is None:
             shape = (*piece.shape[:axis], self.count, *piece.shape[axis + 1 :])
             whole = allocated(shape, piece, self.count, self.advice)

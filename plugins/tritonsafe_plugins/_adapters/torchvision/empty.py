@@ -44,7 +44,8 @@ def forward(stock: Any, model: Any, images: Any, targets: Any) -> Any:
             name = "a target with no image_id" if image_id is None else batches.by_id(image_id)
             add_note(
                 error,
-                f"that box, which has been resized, is in {name}. Mend its label, or drop it with `torchvision.ops.remove_small_boxes`.",
+                f"that box, which has been resized, is in {name}. Mend its label, or drop it "
+                "with `torchvision.ops.remove_small_boxes`.",
             )
         raise
 

@@ -25,6 +25,13 @@ def prompts(stock: Any, predictor: Any, /, *args: Any) -> Any:
     return tuple(result[:0] for result in results)
 
 
+def scale_masks(stock: Any, masks: Any, shape: Any, /, *rest: Any) -> Any:
+    if masks.dim() != 4 or masks.shape[1] or masks.shape[2:] == tuple(shape[:2]):
+        return stock(masks, shape, *rest)
+    report_repair("interpolate", f"{tuple(masks.shape)} has no masks to scale; returned none")
+    return masks.new_zeros((len(masks), 0, *shape[:2]))
+
+
 def _keep_all(wanted: int, anchors: int) -> None:
     report_repair("topk", f"the best {wanted:,} of {anchors:,} anchors were asked for; kept all")
 

@@ -38,15 +38,15 @@ def check_labels(stock: Any, data_set: Any, /, *args: Any, **options: Any) -> No
 def images(boxes: float) -> list[batches.Image]:
     """The nearest caller that has a batch, a sample in the loader, or an image to predict."""
     for found in batches.scopes("batch", "labels", "img_path", "i", "self"):
-        owner = found.get("self")
         if isinstance(found.get("img_path"), str):
             return [(found["img_path"], int(boxes))]
         for x in (found.get("batch"), found.get("labels")):
             if isinstance(x, dict) and "im_file" in x:
                 samples = batches.about(boxes, _samples(x, boxes))
                 return [one for sample in samples for one in _sources(sample)] if boxes else samples
-        if isinstance(paths := getattr(owner, "batch", None), tuple) and "i" in found:
-            return [(paths[0][found["i"]], int(boxes))]
+        predicted = getattr(found.get("self"), "__dict__", {}).get("batch")
+        if isinstance(predicted, tuple) and "i" in found:
+            return [(predicted[0][found["i"]], int(boxes))]
     return []
 
 
