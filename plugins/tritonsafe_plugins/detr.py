@@ -20,14 +20,17 @@ _LOSSES = [
     f"{_MODELS}.{name.lower()}.modeling_{name.lower()}:{name}Loss"
     for name in ("MaskFormer", "Mask2Former", "OneFormer", "Eomt")
 ]
+_PADS = expect(params="self masks_queries_logits mask_labels indices num_masks",
+    uses="_pad_images_to_max_in_batch")
 _PATCHES = [
-    *(Replace(f"{_MODELS}.{processor}.post_process_masks", FLOATS, later("transformers:post_process"),
-        later("checks:has_parameters", "masks original_sizes")) for processor in _PROCESSORS),
+    *(Replace(f"{_MODELS}.{processor}.post_process_masks", FLOATS,
+        later("transformers:post_process"), later("checks:has_parameters", "masks original_sizes"))
+        for processor in _PROCESSORS),
     *(Replace(f"{loss}.loss_masks", "it pads every image's masks to the fullest image's count",
-        later("transformers:loss_masks"), expect(params="self masks_queries_logits mask_labels indices num_masks",
-            uses="_pad_images_to_max_in_batch")) for loss in _LOSSES),
+        later("transformers:loss_masks"), _PADS) for loss in _LOSSES),
     *(Replace(f"{loss}.forward", "it refuses `torch.as_tensor([])` for no objects",
-        later("transformers:forward"), later("checks:has_parameters", "mask_labels class_labels")) for loss in _LOSSES),
+        later("transformers:forward"), later("checks:has_parameters", "mask_labels class_labels"))
+        for loss in _LOSSES),
 ]
 transformers = Plugin("transformers", _PATCHES, needs=[(patch.target, None) for patch in _PATCHES])
 

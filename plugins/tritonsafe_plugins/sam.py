@@ -33,7 +33,7 @@ _FEWER = "Pass fewer prompts at a time, or multimask_output=False"
 
 
 def _predicting(self: Any, point_coords: Any, boxes: Any, multimask_output: bool) -> float:
-    """For each prompt: the decoder's features, and then floats at the model's size and the image's."""
+    """For each prompt: the decoder's features, or floats at the model's size and the image's."""
     count = max((len(x) for x in (point_coords, boxes) if x is not None), default=1)
     pixels = max(map(prod, getattr(self, "_orig_hw", None) or [self.original_size]))
     return float(count * max(4e7, (3 if multimask_output else 1) * (4 * 1024**2 + 5 * pixels)))

@@ -55,14 +55,15 @@ _MASKS = [
         "Lower the model's min_size and max_size, or crop the image"),
     InPieces(f"{_HOME}.roi_heads:project_masks_on_boxes", FLOATS, "boxes gt_masks[matched_idxs]",
         lambda gt_masks: 4 * gt_masks.numel()),
-    InPieces(f"{_HOME}.roi_heads:paste_masks_in_image", "it holds every pasted mask twice", "masks boxes",
-        lambda masks, img_shape: 8 * len(masks) * prod(img_shape),
+    InPieces(f"{_HOME}.roi_heads:paste_masks_in_image", "it holds every pasted mask twice",
+        "masks boxes", lambda masks, img_shape: 8 * len(masks) * prod(img_shape),
         "Lower box_detections_per_img, or raise box_score_thresh"),
 ]
 _MODELS = "generalized_rcnn:GeneralizedRCNN", "retinanet:RetinaNet", "fcos:FCOS", "ssd:SSD"
 _EMPTY = [
     *(Replace(f"{_HOME}.{model}.forward", "it refuses `torch.as_tensor([])` for no objects",
-        later("torchvision.empty:forward"), expect(params="self images targets")) for model in _MODELS),
+        later("torchvision.empty:forward"), expect(params="self images targets"))
+        for model in _MODELS),
     Replace("torchvision.ops.boxes:masks_to_boxes", "it fails on a blank mask",
         later("torchvision.empty:masks_to_boxes"), expect(params="masks", uses="where")),
 ]

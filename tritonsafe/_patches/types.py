@@ -128,7 +128,7 @@ class Split(NamedTuple):
     name: str
     key: str | None
     axis: int
-    index: str | None
+    chooser: str | None
 
 
 def parameters_of(function: Any) -> list[str]:
@@ -165,7 +165,7 @@ class InPieces(Patch):
         return [Split(x[1], x[3], int(x[4] or 0), x[2]) for x in found if x]
 
     def why_not_for(self, function: Any) -> str | None:
-        named = {name for x in self.splits() for name in (x.name, x.index) if name}
+        named = {name for x in self.splits() for name in (x.name, x.chooser) if name}
         named.update(parameters_of(self.need) if self.need else ())
         missing = sorted(named.difference(parameters_of(function)))
         return f"it has no parameter {', '.join(missing)}" if missing else None

@@ -119,7 +119,7 @@ def by_id(image_id: Any) -> str:
 
 
 def about(boxes: float, batch: Sequence[Image]) -> list[Image]:
-    """Those within a factor of two of `boxes`, or of the fullest if that has fewer; or the only one."""
+    """The only one, or those within a factor of two of `boxes` or else of the fullest."""
     if len(batch) == 1 and boxes:
         return list(batch)
     wanted = min(boxes, max((count for _, count in batch), default=0))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def no_rows(x: Any, row: tuple[int, ...], dtype: torch.dtype | None = None) -> Any:
-    """`x` itself, unless it is empty and has no rows of that many axes, or is floats for `dtype`."""
+    """`x` itself, unless it is empty and lacks the axes of a `row`, or is floats for `dtype`."""
     if not isinstance(x, Tensor) or x.numel():
         return x
     is_shaped = x.dim() == len(row) + 1 and not len(x)

@@ -68,7 +68,8 @@ class _Joining:
         whole = None
         for rows in self.pieces:
             whole = self._add(whole, part(rows), first, rows)
-        for self.sampled, sample in zip(self.samples[1:], others):
+        for sampled, sample in zip(self.samples[1:], others):
+            self.sampled = sampled
             self._add(None, whole, sample, slice(0, self.count))
         return whole
 

@@ -41,14 +41,14 @@ class CallRows:
 
     def _value(self, split: Split) -> Any:
         """What has its rows."""
-        value = self.named[split.index or split.name]
+        value = self.named[split.chooser or split.name]
         if split.key is None:
             return value
         return value.get(split.key) if isinstance(value, Mapping) else None
 
     def objects(self) -> int:
         """The rows, or the entries of a table that they choose from."""
-        return max([self.count, *(len(self.named[x.name]) for x in self.splits if x.index)])
+        return max([self.count, *(len(self.named[x.name]) for x in self.splits if x.chooser)])
 
     def device(self) -> torch.device:
         """A GPU, if a split argument is on one, or names one."""
@@ -66,9 +66,9 @@ class CallRows:
             if length != self.count:
                 continue
             some = take(self._value(split), rows, split.axis)
-            if split.index:
+            if split.chooser:
                 named[split.name] = named[split.name][some]
-                named[split.index] = _numbers_like(some)
+                named[split.chooser] = _numbers_like(some)
             elif split.key:
                 named[split.name] = copy.copy(named[split.name])
                 named[split.name][split.key] = some

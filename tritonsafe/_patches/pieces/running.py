@@ -90,7 +90,7 @@ class Piecewise:
 def _outline(x: Any) -> Hashable:
     if isinstance(x, (list, tuple, dict)):
         return tuple(map(_outline, x.values() if isinstance(x, dict) else x))
-    return x if isinstance(x, (int, float, str)) else getattr(x, "shape", type(x))
+    return x if isinstance(x, (int, float, str)) else str(getattr(x, "shape", type(x)))
 
 
 def _values(x: Any) -> int:

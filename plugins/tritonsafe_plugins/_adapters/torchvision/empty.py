@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import add_note, report_repair
+from tritonsafe_kernels.errors import is_out_of_memory
 from tritonsafe_plugins._families import batches
 from tritonsafe_plugins._families.targets import no_rows
 
@@ -55,11 +56,7 @@ def masks_to_boxes(stock: Any, masks: Tensor) -> Any:
     try:
         return stock.__func__(masks)
     except RuntimeError as error:
-        if (
-            "numel() == 0" not in str(error)
-            and "no elements" not in str(error)
-            and "identity" not in str(error)
-        ):
+        if is_out_of_memory(error) or masks.flatten(1).any(1).all():
             raise
     report_repair(
         "masks_to_boxes", f"{tuple(masks.shape)} has a blank mask; gave it a box of zeros"

@@ -91,7 +91,7 @@ def _counts(
     boxes, labels = torch.cat([image.boxes, image.angles], 1)[kept], len(image.true_classes)
     overlaps = function.__globals__["batch_probiou" if boxes.shape[1] == 5 else "box_iou"]
 
-    above = np.nextafter(np.float32([limits["iou_thres"]]), np.float32(2))
+    above = np.nextafter(np.array([limits["iou_thres"]], np.float32), np.float32(2))
     claims = Claims(labels, above, is_greedy=True)
     label, best = np.full(len(kept), -1), np.zeros(len(kept))
     for some in runs(len(kept), most):

@@ -101,9 +101,9 @@ class BatchMaskLoss(MaskLoss):
     def pieces(self, stock: Function, most: int, given: Given) -> Iterator[Piece]:
         def share(image: int, near: Neighbourhood, features: Tensor, weights: Tensor) -> Any:
             """The loss is a mean, here over a batch of one image that has only these anchors."""
-            anchors, *window = near
+            anchors, window = near.members, (..., near.rows, near.columns)
             count, objects = len(anchors), given.objects[image, anchors]
-            masks = given.masks[(..., *window)] if self.has_windows else given.masks
+            masks = given.masks[window] if self.has_windows else given.masks
             if self.has_maps:
                 masks = masks[image][None]
             else:
@@ -120,7 +120,7 @@ class BatchMaskLoss(MaskLoss):
             )
             if self.has_windows:
                 part.boxes, part.size = _within(near, part.boxes, given)
-                features = features[(..., *window)]
+                features = features[window]
             return stock(features, weights[:, anchors], part) * (count / sum(given.counts))
 
         counts, (_, least) = given.counts, cropping(self.method)
@@ -180,7 +180,7 @@ def _on_features(boxes: Tensor, given: Given) -> Any:
 
 
 def _within(window: Neighbourhood, boxes: Tensor, given: Given) -> tuple[Tensor, Tensor]:
-    """The boxes and the image's size, as if the window were the image. The loss is then the same."""
+    """The boxes and the image's size, as if the window were the image, for the same loss."""
     boxes, size, scaled = boxes.clone(), given.size.float().clone(), _on_features(boxes, given)
     for axis, span in enumerate((window.columns, window.rows)):
         if span.stop - span.start < given.features.shape[-1 - axis]:

@@ -121,7 +121,7 @@ def _in_windows(given: Given, image: int, box: Tensor, anchor: Tensor, scratch: 
 def _best_pairs(
     given: Given, image: int, box: Tensor, anchor: Tensor, iou: Tensor, scratch: int
 ) -> Tensor:
-    """Those whose masks count. They come from stock's own rows, since `topk` breaks ties by place."""
+    """Those whose masks count. The rows are stock's, since `topk` breaks ties by place."""
     assigner, anchors = given.owner, len(given.points)
     scores = given.scores[image, anchor, given.labels[image, box, 0].long()]
     metric = scores.pow(assigner.alpha) * iou.pow(assigner.beta) + assigner.eps

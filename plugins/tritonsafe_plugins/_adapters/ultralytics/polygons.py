@@ -101,7 +101,7 @@ class _Polygons(Adapter):
         return len(polygons)
 
     def probes(self) -> Iterator[tuple[Any, ...]]:
-        """Over 127 that overlap, so that bytes could wrap. Some are dots, and some leave the image."""
+        """Over 127 that overlap, so that bytes could wrap. Some are dots, or leave the image."""
         chance = np.random.RandomState(0)
         corners = chance.uniform(-1, 1, (200, 4, 2)) * chance.choice([0.3, 4, 20], (200, 1, 1))
         polygons = (corners + chance.uniform(-4, 44, (200, 1, 2))).astype(np.float32).repeat(2, 1)

@@ -152,7 +152,11 @@ def _with_matcher(match: Matcher, function: Any, validator: Any, args: list[Any]
     found = []  # before 8.0.151 the matching is written out, after one call for the IoUs
 
     def noting(iou: Any) -> Any:
-        return lambda *x, **named: found.append(iou(*x, **named)) or found[-1]
+        def call(*args: Any, **options: Any) -> Any:
+            found.append(iou(*args, **options))
+            return found[-1]
+
+        return call
 
     names = {"box_iou", "mask_iou", "kpt_iou"} & function.__globals__.keys()
     _with_globals(function, {x: noting(function.__globals__[x]) for x in names})(validator, *args)
