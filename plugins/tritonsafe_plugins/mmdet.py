@@ -1,5 +1,7 @@
 """mmdet 3, the onedl fork and mmdet 2, which differ in where things are kept."""
 
+from __future__ import annotations
+
 from math import prod
 from typing import Any
 

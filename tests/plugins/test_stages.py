@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from support import processes
+from support import memory, processes
 from support.compare import assert_same
 
 pytestmark = pytest.mark.needs("linux")
@@ -94,9 +94,7 @@ def is_absent(framework, case):
 @functools.lru_cache(maxsize=None)
 def runs(framework):
     name = "sam" if framework == "segment_anything" else framework
-    return processes.stock_and_patched(
-        f"stages_{name}", TRITONSAFE_SCRATCH_MB=16, OMP_NUM_THREADS=1
-    )
+    return processes.stock_and_patched(f"stages_{name}", TRITONSAFE_SCRATCH_MB=16, **memory.STRICT)
 
 
 def each(rows):

@@ -2,14 +2,14 @@
 
 import pytest
 
-from support import processes
+from support import memory, processes
 
 
 @pytest.mark.needs("ultralytics", "linux")
 @pytest.mark.slow
 def test_sam():
     stock, patched = processes.stock_and_patched(
-        "empty_ultralytics", "sam", "sam2", "sam_on_a_large_image"
+        "empty_ultralytics", "sam", "sam2", "sam_on_a_large_image", **memory.STRICT
     )
     for case in ("sam", "sam2"):
         *errors, one = stock[case].value

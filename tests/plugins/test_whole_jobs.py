@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from support import processes
+from support import memory, processes
 from support.compare import assert_unchanged
 
 pytestmark = [pytest.mark.needs("linux"), pytest.mark.slow]
@@ -20,16 +20,19 @@ YOLO = {
     "obb": ("train val predict", "assign nms"),
 }
 
+#: The ordinary ones go first, so that no import comes under a cap.
+YOLO_CASES = [f"{kind}_{task}" for kind in ("ordinary", "crowded") for task in YOLO]
+
 
 @functools.lru_cache(maxsize=None)
 def runs(module, *cases):
-    return processes.stock_and_patched(module, *cases, OMP_NUM_THREADS=1)
+    return processes.stock_and_patched(module, *cases, **memory.STRICT)
 
 
 @pytest.mark.needs("ultralytics")
 @pytest.mark.parametrize("task", YOLO)
 def test_yolo_has_stocks_weights_metrics_and_predictions(task):
-    both = runs("whole_ultralytics", *(f"ordinary_{x}" for x in YOLO))
+    both = runs("whole_ultralytics", *YOLO_CASES)
     stock, patched = (run[f"ordinary_{task}"] for run in both)
     assert_unchanged(stock, patched)
     assert patched.ran["ConfusionMatrix.process_batch"]
@@ -39,14 +42,15 @@ def test_yolo_has_stocks_weights_metrics_and_predictions(task):
 @pytest.mark.needs("ultralytics")
 @pytest.mark.parametrize("task", YOLO)
 def test_yolo_gets_through_5000_objects_under_a_cap(task):
-    """In a process of its own, since memory that an earlier job has freed is not capped."""
-    both = runs("whole_ultralytics", f"crowded_{task}")
+    both = runs("whole_ultralytics", *YOLO_CASES)
     stock, patched = (run[f"crowded_{task}"] for run in both)
     dying, repairs = (x.split() for x in YOLO[task])
     assert [mode for mode, ended in stock.value.items() if not ended] == dying
     assert patched.value == {"train": True, "val": True, "predict": True}, patched.trace
     assert all(patched.ran[f"repaired {op}"] for op in repairs), patched.ran
-    assert "crowd.png (5,000 boxes)" in both[1].log and "calm.png (" not in both[1].log
+    assert (
+        f"{task}/images/crowd.png (5,000 boxes)" in both[1].log and "calm.png (" not in both[1].log
+    )
 
 
 @pytest.mark.needs("ultralytics")

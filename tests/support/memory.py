@@ -8,6 +8,14 @@ from types import SimpleNamespace
 
 _PR_SET_THP_DISABLE = 41  # transparent huge pages
 
+#: For a process whose caps are close: freed memory goes back, and a thread has no heap of its own.
+STRICT = {
+    "MALLOC_MMAP_THRESHOLD_": 2**20,
+    "MALLOC_ARENA_MAX": 1,
+    "OMP_NUM_THREADS": 1,
+    "POLARS_MAX_THREADS": 1,
+}
+
 
 def _bytes(field):
     return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024

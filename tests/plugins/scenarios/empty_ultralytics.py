@@ -54,6 +54,8 @@ def _thin(kind, name):
     model = getattr(importlib.import_module("ultralytics.nn.tasks"), kind)(
         name, nc=1, verbose=False
     )
+    if "v10" in name:
+        model.end2end = True  # the newest releases use NMS unless they are told
     with torch.no_grad():
         return tuple(model.eval()(torch.rand(1, 3, *THIN))[0].shape[:2])
 

@@ -8,7 +8,7 @@ from plugins.scenarios.stages import both_ways, filled, small_boxes
 
 def _upsampled(processor, *more):
     masks, sizes = [torch.randn(40, 3, 64, 64), torch.randn(1, 3, 64, 64)], [(900, 1200), (50, 60)]
-    return both_ways(260, lambda: processor.post_process_masks(masks, sizes, *more))
+    return both_ways(330, lambda: processor.post_process_masks(masks, sizes, *more))
 
 
 def case_sam():

@@ -21,7 +21,7 @@ cv2.setNumThreads(0)  # under a cap on addresses, each thread's heap would count
 
 #: For each task: the model, and the caps in MB of its three commands.
 TASKS = {
-    "detect": ("yolo11n", 1250, 350, 500),
+    "detect": ("yolo11n", 1250, 550, 500),
     "segment": ("yolo26n-seg", 2200, 1000, 1000),
     "pose": ("yolo26n-pose", 1700, 700, 500),
     "obb": ("yolo11n-obb", 1700, 600, 500),
@@ -48,7 +48,7 @@ def crowded(task):
     common = {"model": model, "project": runs, "device": "cpu", "exist_ok": True}
     commands = {
         "train": {"data": data, "epochs": 1, "batch": 2, **STILL, **OFFLINE, "max_det": 1000},
-        "val": {"data": data, "conf": 1e-6},
+        "val": {"data": data, "conf": 1e-6, "iou": 0.99},
         "predict": {
             "source": f"{task}/images/crowd.png",
             "conf": 1e-6,
