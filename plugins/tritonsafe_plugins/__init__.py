@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from tritonsafe._patches.expect import Check, expect
-from tritonsafe._patches.types import Fuse, Intercept, Later, Patch, Replace, UnderCompile
+from tritonsafe._patches.types import Fuse, Guard, Intercept, Later, Patch, Replace, UnderCompile
 
 CROWDED = "its boxes x anchors tensors overflow memory on a crowded image, and slow each step"
 BY_IMAGE = "it assigns one image at a time, with thousands of launches and many host syncs"
@@ -60,6 +60,11 @@ def thresholded(target: str, upsample: str, per_pixel: int, threshold: str) -> I
     """A function that calls `upsample` on masks, and goes on to the expression `threshold`."""
     deferring = Later(f"{__name__}._families.upsampling:deferring", (per_pixel,))
     return Intercept(target, FLOATS, {upsample: deferring}, later("checks:contains", threshold))
+
+
+def no_patch(target: str) -> Guard:
+    """A gap, which is named so that `status` does not call its codebase protected."""
+    return Guard(target, CROWDED, later("checks:has_no_patch"))
 
 
 def pasting(masks: Any, size: Sequence[int]) -> float:

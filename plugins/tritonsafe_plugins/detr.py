@@ -2,7 +2,7 @@
 
 from tritonsafe import Plugin, Replace
 from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import FLOATS, later, thresholded
+from tritonsafe_plugins import FLOATS, later, no_patch, thresholded
 
 _MODELS = "transformers.models"
 
@@ -15,6 +15,12 @@ _PROCESSORS = [
     "sam2.image_processing_sam2_fast:Sam2ImageProcessorFast",
     "sam2_video.video_processing_sam2_video:Sam2VideoVideoProcessor",
     "sam3.image_processing_sam3:Sam3ImageProcessor",
+]
+_INSTANCES = [
+    f"{name.lower()}.image_processing_{module}:{name}ImageProcessor{kind}"
+    for name in ("MaskFormer", "Mask2Former")
+    for kind, module in (("", name.lower()), ("Pil", f"pil_{name.lower()}"),
+        ("Fast", f"{name.lower()}_fast"))
 ]
 _LOSSES = [
     f"{_MODELS}.{name.lower()}.modeling_{name.lower()}:{name}Loss"
@@ -31,15 +37,19 @@ _PATCHES = [
     *(Replace(f"{loss}.forward", "it refuses `torch.as_tensor([])` for no objects",
         later("transformers:forward"), later("checks:has_parameters", "mask_labels class_labels"))
         for loss in _LOSSES),
+    *(thresholded(f"{_MODELS}.{name}.post_process_instance_segmentation",
+        "torch.nn.functional.interpolate", 4, "pred_masks[j] == 1") for name in _INSTANCES),
+    no_patch("transformers.loss.loss_for_object_detection:HungarianMatcher.forward"),
 ]
 transformers = Plugin("transformers", _PATCHES, needs=[(patch.target, None) for patch in _PATCHES])
 
-# From 1.9 it works in chunks of its own, and needs no patch.
+# From 1.9 it works in chunks of its own.
 _POST_PROCESSING = [
     "lwdetr:PostProcess.forward", "postprocess:PostProcess.forward",
     "postprocess:PostProcess._postprocess_masks",
 ]
 rfdetr = Plugin("rfdetr", [
-    thresholded(f"rfdetr.models.{target}", "F.interpolate", 5, "masks_i > 0.0")
-    for target in _POST_PROCESSING
-], needs=[])
+    *(thresholded(f"rfdetr.models.{target}", "F.interpolate", 5, "masks_i > 0.0")
+        for target in _POST_PROCESSING),
+    no_patch("rfdetr.models.matcher:HungarianMatcher.forward"),
+], needs=[("PostProcess.forward", "PostProcess._postprocess_masks"), "HungarianMatcher.forward"])

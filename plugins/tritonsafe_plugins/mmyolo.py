@@ -1,7 +1,7 @@
 """mmyolo: the YOLOv7 assigner of 0.2. Its batched assigners are listed only for `status`."""
 
 from tritonsafe import Guard, Plugin
-from tritonsafe_plugins import CROWDED, OTHER_DEVICE, later
+from tritonsafe_plugins import OTHER_DEVICE, later, no_patch
 
 _HOME = "mmyolo.models.task_modules.assigners"
 _YOLOV7 = f"{_HOME}.batch_yolov7_assigner:BatchYOLOv7Assigner.simota_assigner"
@@ -20,7 +20,7 @@ plugin = Plugin(
     "mmyolo",
     [
         Guard(_YOLOV7, OTHER_DEVICE, _HAS_THE_FAULT),
-        *(Guard(target, CROWDED, later("checks:has_no_patch")) for target in _BATCHED),
+        *map(no_patch, _BATCHED),
     ],
     needs=[(target, None) for target in _BATCHED],
 )

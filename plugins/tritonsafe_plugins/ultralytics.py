@@ -9,7 +9,16 @@ from typing import Callable
 from tritonsafe import InPieces, Intercept, Plugin, Replace
 from tritonsafe._patches.expect import Check, expect
 from tritonsafe._patches.types import Patch
-from tritonsafe_plugins import FLOATS, MASKS, ONLY_COUNTS, PAIRS, adapted, later, thresholded
+from tritonsafe_plugins import (
+    FLOATS,
+    MASKS,
+    ONLY_COUNTS,
+    PAIRS,
+    adapted,
+    later,
+    no_patch,
+    thresholded,
+)
 
 _UTILS, _DATA, _TASKS = "ultralytics.utils", "ultralytics.data", "ultralytics.models.yolo"
 _OLD_UTILS = "ultralytics.yolo.utils"
@@ -30,7 +39,7 @@ _POLYGONS = "it holds every object's mask several times over, and resizes a whol
 _EVERY_MASK = "it makes every object's mask at once"
 _THIN = "a thin image has fewer anchors than it keeps"
 _V10 = _THIN, later("ultralytics.empty:detections"), expect(params="preds max_det nc")
-_FEWER = "Lower max_det or imgsz, raise conf, or leave out retina_masks, save_json and save_txt"
+_FEWER = "Lower max_det, imgsz or batch, raise conf, or drop retina_masks, save_json and save_txt"
 
 #: From 8.3.30 `forward` only calls `_forward`, and from 8.0.196 the mask loss takes a whole batch.
 _WORKS = later("checks:does_the_work", "_forward")
@@ -147,4 +156,5 @@ plugin = Plugin("ultralytics", [*_TRAINING, *_LOADING, *_VALIDATION, *_PREDICTIO
     images=later("ultralytics.run:images"), log=later("ultralytics.run:log", "ultralytics"),
     needs=_NEEDS)
 
-doclayout = Plugin("doclayout-yolo", [Replace("doclayout_yolo.utils.ops:v10postprocess", *_V10)])
+doclayout = Plugin("doclayout-yolo", [Replace("doclayout_yolo.utils.ops:v10postprocess", *_V10),
+    no_patch("doclayout_yolo.utils.tal:TaskAlignedAssigner.forward")])

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import json
 import re
 
 import numpy as np
@@ -56,6 +57,8 @@ RESCUES = {
     "transformers": {
         "sam": "post_process_masks",
         "sam2": "post_process_masks",
+        "mask2former_instances": "upsample_masks",
+        "maskformer_instances": "upsample_masks",
         "mask2former": "loss_masks",
         "maskformer": "loss_masks",
     },
@@ -152,6 +155,23 @@ def test_a_result_that_cannot_fit_names_the_image_and_the_setting(framework, ima
     )
 
 
+@pytest.mark.needs("dispatch_modes")
+@pytest.mark.parametrize(
+    ("framework", "cases"),
+    each(
+        [
+            ("ultralytics", "boxes masks confusion process_mask drawing"),
+            ("torchvision", "resizing projecting pasting"),
+        ]
+    ),
+)
+def test_a_step_that_fits_has_stocks_launches_and_syncs(framework, cases):
+    cases = [case for case in cases.split() if not is_absent(framework, case)]
+    stock, patched = processes.stock_and_patched(f"stages_{framework}", *cases, TEST_COSTS="fits")
+    for case in cases:
+        assert patched[case].value == stock[case].value and stock[case].value[0][0], case
+
+
 @pytest.mark.needs("ultralytics")
 def test_polygons_have_stocks_masks_by_our_code():
     stock, patched = (run["hard_polygons"] for run in runs("ultralytics"))
@@ -212,3 +232,20 @@ def test_a_blank_mask_has_a_box_of_zeros():
     assert patched.value == [[1, 2, 4, 6], [0, 0, 0, 0], [3, 3, 3, 3]], patched.trace
     is_old = release("torchvision") < [0, 26]
     assert bool(stock.error) == bool(patched.ran["repaired masks_to_boxes"]) == is_old
+
+
+@pytest.mark.parametrize("framework", each([("transformers",), ("rfdetr",), ("doclayout_yolo",)]))
+def test_status_does_not_call_a_codebase_protected_for_its_post_processing(framework):
+    name = framework.replace("_", "-")
+    shown = processes.python(
+        "-m",
+        "tritonsafe",
+        "status",
+        "--json",
+        check=False,
+        TRITONSAFE_DISABLE="mmdet,ultralytics,sam,torchvision",
+    ).stdout
+    (verdict,) = (x for x in json.loads(shown)["verdicts"] if x["framework"] == name)
+    assert verdict["verdict"] == "partly protected"
+    (reason,) = verdict["reasons"]
+    assert "tritonsafe has no patch for this code" in reason

@@ -1,13 +1,15 @@
 """Masks that are upsampled as floats and then thresholded, in the middle of a larger function.
 
 `deferring` goes around the call that upsamples. If its floats do not fit, the call is put off, with
-each step after it. The threshold then runs them all on some masks at a time.
+each step after it. The threshold then runs them all on some masks at a time, and a loop through the
+masks on one at a time.
 """
 
 from __future__ import annotations
 
 import math
 import traceback
+from functools import cached_property
 from typing import Any, Callable
 
 from torch import Tensor
@@ -64,26 +66,41 @@ class _Deferred:
     def __init__(self, part: Callable[[Rows], Tensor], load: Load, error: Exception | None) -> None:
         self._part, self._load, self._error = part, load, error
         self._count = int(load.boxes)
+        #: The mask that was last read on its own, with its number.
+        self._last: tuple[int, Tensor] | None = None
 
     def then(self, step: Callable[[Tensor], Tensor], each: float = 0) -> _Deferred:
         load = self._load._replace(need=max(self._load.need, each * self._count))
         return _Deferred(lambda rows: step(self._part(rows)), load, self._error)
 
+    @cached_property
     def _whole(self) -> Any:
         load = self._load
-        whole = joined(
-            self._part, self._count, load.need / self._count, load.device, advice=_ADVICE
-        )
+        each = load.need / self._count
+        whole = joined(self._part, self._count, each, load.device, advice=_ADVICE)
         load.report(self._error, IN_PIECES)
         return whole
 
+    @cached_property
+    def _sides(self) -> list[int | None]:
+        """None for the axis of masks."""
+        two, three = (self._part([0] * count).shape for count in (2, 3))
+        return [a if a == b else None for a, b in zip(two, three)]
+
     @property
     def shape(self) -> tuple[int, ...]:
-        two, three = (self._part([0] * count).shape for count in (2, 3))
-        return tuple(a if a == b else self._count for a, b in zip(two, three))
+        return tuple(self._count if side is None else side for side in self._sides)
 
-    def __getitem__(self, key: Any) -> _Deferred:
-        return self.then(lambda x: x[key])
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, (Tensor, list)):
+            return self._whole[key]
+        if not (isinstance(key, int) and self._sides[0] is None):
+            return self.then(lambda x: x[key])
+        if self._last is None:
+            self._load.report(self._error, "made each as it was needed")
+        if self._last is None or self._last[0] != key:
+            self._last = key, self._part([key])[0]
+        return self._last[1]
 
     def sigmoid(self) -> _Deferred:
         return self.then(Tensor.sigmoid)
@@ -92,13 +109,13 @@ class _Deferred:
         return self.then(lambda x: x.squeeze(axis))
 
     def __gt__(self, threshold: float) -> Any:
-        return self.then(lambda x: x > threshold)._whole()
+        return self.then(lambda x: x > threshold)._whole
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        return getattr(self._whole(), name)
+        return getattr(self._whole, name)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*(x._whole() if isinstance(x, cls) else x for x in args), **(kwargs or {}))
+        return function(*(x._whole if isinstance(x, cls) else x for x in args), **(kwargs or {}))

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import os
 
 import numpy as np
 import torch
@@ -44,7 +45,21 @@ def _told(error):
     return " ".join(map(str, (*error.args, *getattr(error, "__notes__", ()))))
 
 
+def _costs(megabytes, call):
+    """Launches and host syncs with plenty of memory, and for `TEST_COSTS=both` with little."""
+    from support import gpu_costs
+
+    found = []
+    for way in [call, lambda: capped(megabytes, call)][: 1 + (os.environ["TEST_COSTS"] == "both")]:
+        with gpu_costs.counting() as costs:
+            way()
+        found.append((costs.launches, costs.syncs))
+    return found
+
+
 def both_ways(megabytes, call, view=summed_up):
+    if "TEST_COSTS" in os.environ:
+        return _costs(megabytes, call)
     results = []
     for way in (lambda: capped(megabytes, call), call):
         torch.manual_seed(1)

@@ -1,5 +1,7 @@
 """Small models with random weights."""
 
+from types import SimpleNamespace
+
 import torch
 import transformers
 
@@ -17,6 +19,24 @@ def case_sam():
 
 def case_sam2():
     return _upsampled(transformers.Sam2ImageProcessor())
+
+
+def _instances(processor):
+    classes = torch.randn(1, 60, 3)
+    classes[0, ::12, 0] = 9
+    outputs = SimpleNamespace(
+        class_queries_logits=classes, masks_queries_logits=torch.randn(1, 60, 32, 32) * 9
+    )
+    options = {"threshold": 0.9, "target_sizes": [(1500, 2000)]}
+    return both_ways(400, lambda: processor.post_process_instance_segmentation(outputs, **options))
+
+
+def case_mask2former_instances():
+    return _instances(transformers.Mask2FormerImageProcessor())
+
+
+def case_maskformer_instances():
+    return _instances(transformers.MaskFormerImageProcessor())
 
 
 def _model(name):

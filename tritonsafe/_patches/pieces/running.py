@@ -74,17 +74,17 @@ class Piecewise:
 
     def _weight(self, given: CallRows, call: Callable[[Rows], Any]) -> float:
         """One row's need. It is remembered for calls of the same shapes and plain arguments."""
-        weight = 0.0
-        with ignoring(Exception), random_state.undone(), torch.no_grad():
-            two = given.part([0, 1])
-            key = _outline(list(two.values()))
-            if key not in self.weights:
+        with ignoring(Exception):  # the call itself will say what is wrong
+            two = given.part(slice(2))
+            if (key := _outline(list(two.values()))) not in self.weights:
                 if len(self.weights) > _MOST_WEIGHTS:
                     self.weights.clear()
-                values = max(_values([two[x.name] for x in self.splits]), _values(call([0, 1])))
-                self.weights[key] = _BYTES_PER_VALUE * values / 2
-            weight = self.weights[key]
-        return weight
+                with random_state.undone(), torch.no_grad():
+                    made = _values(call([0, 1]))
+                taken = _values([two[x.name] for x in self.splits])
+                self.weights[key] = _BYTES_PER_VALUE * max(taken, made) / 2
+            return self.weights[key]
+        return 0
 
 
 def _outline(x: Any) -> Hashable:
