@@ -175,6 +175,21 @@ def test_an_argument_that_has_been_changed_is_not_changed_again():
     assert "already changed an argument" in told(caught.value) and x.tolist() == [0.5] * 20
 
 
+def test_an_argument_is_changed_once_though_the_pieces_start_again():
+    sizes = []
+
+    @in_pieces("x", need=lambda x: 1e18 * (len(x) == 80))
+    def halve(x):
+        x /= 2
+        sizes.append(len(x))
+        room_for(40 if sizes.count(40) < 2 else 10, x)
+        return x + 1
+
+    x = torch.ones(80)
+    assert halve(x).tolist() == [1.5] * 80 and x.tolist() == [0.5] * 80
+    assert sizes.count(40) == 2 and repaired() == [("halve", "rescue", 1)]
+
+
 def test_other_errors_pass_after_one_call():
     calls = []
 

@@ -12,6 +12,7 @@ import torch
 from tritonsafe import _settings
 from tritonsafe._code import changes
 from tritonsafe._dispatch import random_state
+from tritonsafe._patches.ladder import write_counts
 from tritonsafe._patches.pieces.joining import joined
 from tritonsafe._patches.pieces.rows import CallRows, Rows
 from tritonsafe._patches.replacing import Replacing
@@ -45,22 +46,24 @@ class Piecewise:
         function, surplus = self.function, args[len(self.positional) :]
         given = CallRows({**dict(zip(self.positional, args)), **kwargs}, self.splits)
 
-        def call(rows: Rows) -> Any:
-            named = given.part(rows)
-            return function(*map(named.pop, self.positional), *surplus, **named)
+        def run(named: dict[str, Any]) -> Any:
+            rest = {name: x for name, x in named.items() if name not in self.positional}
+            return function(*map(named.get, self.positional), *surplus, **rest)
 
         def rescue() -> Any:
-            patch = self.patch
-            each = self._need(given.part(slice(1))) if patch.need else self._weight(given, call)
+            patch, pieces = self.patch, _Pieces(run, given)
+            each = self._need(given.part(slice(1))) if patch.need else self._weight(given, run)
             least = patch.least if isinstance(patch.least, int) else loaded(patch.least)(function)
-            return joined(call, given.count, each, device, least, patch.advice)
+            result = joined(pieces, given.count, each, device, least, patch.advice)
+            pieces.write_back()
+            return result
 
         need, device = 0.0, given.device()
         if given.count and self.patch.need:
             with ignoring(AttributeError, LookupError, TypeError, ValueError):  # stock will say why
                 need = self._need(given.named)
         elif given.count >= _WORTH_WEIGHING and device.type == "cpu":
-            need = given.count * self._weight(given, call)
+            need = given.count * self._weight(given, run)
         longest = self.splits[given.lengths.index(given.count)]
         name = (longest.key or longest.name).replace("self", function.__qualname__.split(".")[0])
         size = f"{given.count:,} rows of {name}"
@@ -72,7 +75,7 @@ class Piecewise:
         need: Any = self.patch.need
         return float(need(*(named[name] for name in self.needs)))
 
-    def _weight(self, given: CallRows, call: Callable[[Rows], Any]) -> float:
+    def _weight(self, given: CallRows, run: Callable[[dict[str, Any]], Any]) -> float:
         """One row's need. It is remembered for calls of the same shapes and plain arguments."""
         with ignoring(Exception):  # the call itself will say what is wrong
             two = given.part(slice(2))
@@ -80,11 +83,41 @@ class Piecewise:
                 if len(self.weights) > _MOST_WEIGHTS:
                     self.weights.clear()
                 with random_state.undone(), torch.no_grad():
-                    made = _values(call([0, 1]))
+                    made = _values(run(given.part([0, 1])))
                 taken = _values([two[x.name] for x in self.splits])
                 self.weights[key] = _BYTES_PER_VALUE * max(taken, made) / 2
             return self.weights[key]
         return 0
+
+
+class _Pieces:
+    """Calls the function on some rows. mmdet's pasting also rescales its boxes, in place.
+
+    The samples, which are copies, show such an argument. Its rows are then changed only once all
+    the pieces have worked, since smaller ones may have to start again.
+    """
+
+    def __init__(self, run: Callable[[dict[str, Any]], Any], given: CallRows) -> None:
+        self.run, self.given = run, given
+        self.changed: set[str] = set()
+        self.pending: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def __call__(self, rows: Rows) -> Any:
+        named = self.given.part(rows)
+        if isinstance(rows, slice):
+            copies = {name: named[name].clone() for name in self.changed}
+            self.pending += [(named[name], copy) for name, copy in copies.items()]
+            return self.run({**named, **copies})
+        self.pending.clear()
+        own = [x.name for x in self.given.splits if isinstance(named[x.name], torch.Tensor)]
+        before = {name: write_counts([named[name]]) for name in own}
+        result = self.run(named)
+        self.changed.update(name for name in own if write_counts([named[name]]) != before[name])
+        return result
+
+    def write_back(self) -> None:
+        for rows, copy in self.pending:
+            rows.copy_(copy)
 
 
 def _outline(x: Any) -> Hashable:

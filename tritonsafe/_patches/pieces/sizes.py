@@ -8,7 +8,6 @@ from typing import Callable, TypeVar
 import torch
 
 from tritonsafe import _settings
-from tritonsafe._errors import has_note
 from tritonsafe._patches.rescue import has_room
 from tritonsafe_kernels.errors import is_out_of_memory
 
@@ -27,12 +26,12 @@ def shrinking(attempt: Callable[[int], T], count: int, row_bytes: float, device:
     Less than that may be left, so pieces that run out of memory are made smaller.
     """
     most = max(1, min(int(_settings.current.scratch / max(1, row_bytes)), count))
-    while most > 1 and not has_room(most * row_bytes, device):
+    while most > 1 and not has_room(2 * most * row_bytes, device):
         most //= 2
     while True:
         try:
             return attempt(most)
         except Exception as error:
-            if most == 1 or has_note(error) or not is_out_of_memory(error):
+            if most == 1 or not is_out_of_memory(error):
                 raise
         most = max(1, most // 4)
