@@ -8,6 +8,7 @@ from tritonsafe._dispatch import host_memory
 from tritonsafe._patches.substitute import Substitute
 from tritonsafe._patches.usage import Usage
 from tritonsafe._reporting import repairs
+from tritonsafe_plugins._adapters.ultralytics import assigner
 
 SCENE = "trained", 200, 0, False
 
@@ -19,7 +20,8 @@ def _rescued(call, room):
     repairs._forget()
     scratch = mock.patch.object(Substitute, "scratch", 10**7)
     short = mock.patch.object(host_memory, "has_room", lambda size: size < room)
-    with scratch, short, mock.patch("tritonsafe._reporting.log.warn") as warn:
+    few_pairs = mock.patch.object(assigner, "has_room", lambda size, _: size < room)
+    with scratch, short, few_pairs, mock.patch("tritonsafe._reporting.log.warn") as warn:
         found = call()
     assert tritonsafe.repairs()
     return found, expected, [logged.args[0] for logged in warn.call_args_list]

@@ -6,7 +6,6 @@ import functools
 import math
 from typing import Any, Iterator, Tuple
 
-import cv2
 import numpy as np
 import torch
 
@@ -43,6 +42,8 @@ def _outlines(polygons: Any) -> Iterator[Array]:
 
 def _windows(size: Any, polygons: Any, ratio: int, color: Any = 1) -> Iterator[Window]:
     """Each is drawn where it is, on one canvas, so that it is clipped as stock clips it."""
+    import cv2  # it comes with ultralytics
+
     canvas, (rows, columns) = np.zeros(size, np.uint8), (side // ratio for side in size)
     is_whole = canvas.shape == (rows * ratio, columns * ratio)
     for points in _outlines(polygons):
@@ -151,7 +152,7 @@ class OverlapMask(_Polygons):
         numbers: Array = np.zeros((size[0] // ratio, size[1] // ratio), dtype)
         room, areas, kept = self.scratch, [], {}
         for index, window in enumerate(_windows(size, polygons, ratio)):
-            areas.append(cv2.countNonZero(window[1]) if window[1].size else 0)
+            areas.append(np.count_nonzero(window[1]))
             if (room := room - window[1].size) > 0:
                 kept[index] = window
         order = np.argsort(-np.array(areas, np.uint))  # stock's are unsigned, so zeros come first
