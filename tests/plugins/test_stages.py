@@ -97,7 +97,9 @@ def is_absent(framework, case):
 @functools.lru_cache(maxsize=None)
 def runs(framework):
     name = "sam" if framework == "segment_anything" else framework
-    return processes.stock_and_patched(f"stages_{name}", TRITONSAFE_SCRATCH_MB=16, **memory.STRICT)
+    # A mask that one case frees must go back to the system, or the next case's cap would be looser.
+    strict = {**memory.STRICT, "MALLOC_MMAP_THRESHOLD_": 2**17}
+    return processes.stock_and_patched(f"stages_{name}", TRITONSAFE_SCRATCH_MB=16, **strict)
 
 
 def each(rows):
@@ -234,18 +236,12 @@ def test_a_blank_mask_has_a_box_of_zeros():
     assert bool(stock.error) == bool(patched.ran["repaired masks_to_boxes"]) == is_old
 
 
-@pytest.mark.parametrize("framework", each([("transformers",), ("rfdetr",), ("doclayout_yolo",)]))
-def test_status_does_not_call_a_codebase_protected_for_its_post_processing(framework):
-    name = framework.replace("_", "-")
-    shown = processes.python(
-        "-m",
-        "tritonsafe",
-        "status",
-        "--json",
-        check=False,
-        TRITONSAFE_DISABLE="mmdet,ultralytics,sam,torchvision",
-    ).stdout
-    (verdict,) = (x for x in json.loads(shown)["verdicts"] if x["framework"] == name)
-    assert verdict["verdict"] == "partly protected"
-    (reason,) = verdict["reasons"]
-    assert "tritonsafe has no patch for this code" in reason
+@pytest.mark.needs("transformers", "rfdetr", "doclayout_yolo")
+def test_status_does_not_call_a_codebase_protected_for_its_post_processing():
+    others = {"TRITONSAFE_DISABLE": "mmdet,ultralytics,sam,torchvision"}
+    shown = processes.python("-m", "tritonsafe", "status", "--json", check=False, **others).stdout
+    verdicts = {x["framework"]: x for x in json.loads(shown)["verdicts"]}
+    for name in ("transformers", "rfdetr", "doclayout-yolo"):
+        assert verdicts[name]["verdict"] == "partly protected"
+        (reason,) = verdicts[name]["reasons"]
+        assert "tritonsafe has no patch for this code" in reason

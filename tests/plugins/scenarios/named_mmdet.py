@@ -61,11 +61,12 @@ def _run_v2(model, labels, mosaic):
     if mosaic:
         mix = {"type": "Mosaic", "img_scale": (SIDE, SIDE), "center_ratio_range": (1, 1)}
         data = {"type": "MultiImageMixDataset", "dataset": data, "pipeline": [mix, *pack]}
+    logger = get_root_logger(os.path.join(OUTPUT, "train.log"))  # first, as in tools/train.py
     loader = build_dataloader(build_dataset(data), 1 if mosaic else 3, 0, dist=False, shuffle=False)
     runner = EpochBasedRunner(
         MMDataParallel(model),
         optimizer=torch.optim.SGD(model.parameters(), 1e-6),
-        logger=get_root_logger(os.path.join(OUTPUT, "train.log")),
+        logger=logger,
         max_epochs=1,
     )
     return lambda: runner.run([loader], [("train", 1)])
