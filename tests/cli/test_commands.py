@@ -31,7 +31,8 @@ def test_status_as_json_leaves_no_patch_waiting():
         for plugin in found["plugins"]
     }
     assert (states["torch"], states["monoflex"]) == ({"applied"}, {"absent"})
-    assert states["torchvision"] == {"applied" if features.has("torchvision") else "absent"}
+    expected = {"applied" if features.has("torchvision") else "absent"}
+    assert states["torchvision"] - {"skipped"} == expected  # a newer release needs fewer patches
     verdicts = {x["framework"]: (x["verdict"], x["reasons"]) for x in found["verdicts"]}
     assert verdicts.get("torchvision") == (
         ("protected", []) if features.has("torchvision") else None

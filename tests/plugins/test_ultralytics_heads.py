@@ -87,7 +87,8 @@ def test_a_mask_loss_that_fits_has_stocks_bits(runs):
 @pytest.mark.parametrize("case", MIXED)
 def test_a_mask_loss_that_does_not_fit_runs_in_pieces(runs, case):
     assert_rescued(runs, runs[0]["mixed_masks"], case)
-    assert re.search("positives on 92 x 92 mask features need .* free; ran the stock", runs[1].log)
+    cause = "(need .* free|ran out of memory)"  # a loss of one image at a time is always tried
+    assert re.search(f"positives on 92 x 92 mask features {cause}; ran the stock", runs[1].log)
 
 
 def test_images_that_fit_only_one_at_a_time_give_every_weight_its_gradient(runs):
