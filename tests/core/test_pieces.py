@@ -10,7 +10,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn import functional as F
 
 import tritonsafe
 from support import memory, processes
@@ -108,19 +107,29 @@ def test_a_call_that_fits_adds_no_op_and_no_sync():
 
 
 @pytest.mark.needs("linux")
-@pytest.mark.parametrize("need", [None, lambda masks, side: 5 * len(masks) * side**2])
-def test_on_a_cpu_the_peak_is_the_result_and_the_scratch_bound(need, configure):
-    configure(scratch_mb=16)
+def test_on_a_cpu_the_peak_is_the_result_and_the_scratch_bound(tmp_path):
+    """In a fresh process, since the peak depends on what earlier tests left in malloc's heap."""
+    program = """
+        import torch, tritonsafe
+        from support import memory
+        from tritonsafe._dispatch import host_memory
 
-    def upsample(masks, side):
-        return F.interpolate(masks[:, None], (side, side), mode="bilinear")[:, 0] > 0.5
+        def upsample(masks, side):
+            larger = torch.nn.functional.interpolate(masks[:, None], (side, side), mode="bilinear")
+            return larger[:, 0] > 0.5
 
-    masks = torch.rand(250, 16, 16)
-    expected = upsample(masks, 512)
-    with free(150e6), memory.peak() as used:
-        found = in_pieces("masks", need)(upsample)(masks, 512)
-    assert found.equal(expected) and repaired() == [("upsample", "rescue", 1)]
-    assert used.bytes < expected.numel() + 4 * 2**24  # malloc keeps a few freed pieces
+        masks = torch.rand(250, 16, 16)
+        expected = upsample(masks, 512)
+        host_memory.free_bytes = lambda: 150e6
+        for need in None, lambda masks, side: 5 * len(masks) * side**2:
+            with memory.peak() as used:
+                found = tritonsafe.in_pieces("masks", need)(upsample)(masks, 512)
+            assert found.equal(expected)
+            print(used.bytes - expected.numel())
+    """
+    done = processes.script(tmp_path, program, TRITONSAFE_SCRATCH_MB=16, **memory.STRICT)
+    weighed, declared = map(int, done.stdout.split())
+    assert max(weighed, declared) < 1.5 * 2**24 and "repaired upsample" in done.stderr
 
 
 def test_gradients_pass_through():
