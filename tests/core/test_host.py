@@ -4,6 +4,7 @@ import ast
 import contextlib
 import ctypes
 import functools
+import gc
 import itertools
 import random
 import signal
@@ -315,6 +316,19 @@ def test_threads_that_make_their_first_call_together_leave_the_filters_alone(kin
     finally:
         sys.setswitchinterval(interval)
     assert warnings.filters == before and ways == ["ours"] * 40
+
+
+def test_a_collection_may_start_another_parse_while_source_is_read(kind, framework):
+    """As when a finalizer lets another thread run. Python 3.11 has one depth count for both."""
+    function = framework(("LIMIT = 3", "LIMIT = 3\n" + "x = [1] * 2\n" * 1000))
+    thresholds = gc.get_threshold()
+    gc.set_threshold(700)  # Python's own
+    gc.callbacks.append(lambda *_: ast.parse("x"))
+    try:
+        assert run(kind(function)) == ["ours"] and gc.isenabled()
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
 
 
 def test_reading_source_shows_no_warning_again_and_hides_none(kind, framework):

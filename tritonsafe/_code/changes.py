@@ -16,6 +16,7 @@ import weakref
 from types import CodeType, FunctionType
 from typing import Any, Callable, Iterator, NamedTuple, Sequence, Tuple
 
+from tritonsafe._code.parsing import parse
 from tritonsafe._errors import Mismatch
 
 #: A global of each patched module: the table of hooks.
@@ -159,7 +160,7 @@ class _Interceptor(ast.NodeTransformer):
         self.generic_visit(node)
         if node not in self._keys:
             return node
-        call: Any = ast.parse(f"{HOOKS}[{self._keys[node]!r}]()", mode="eval").body
+        call = parse(f"{HOOKS}[{self._keys[node]!r}]()", mode="eval").body
         for part in ast.walk(call):
             ast.copy_location(part, node)
         call.args = [node]

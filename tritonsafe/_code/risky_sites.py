@@ -18,6 +18,7 @@ import sys
 from typing import Any
 
 from tritonsafe._code.families import CALLS, CLAMPS, NUMPY_RENAMED, RESHAPES
+from tritonsafe._code.parsing import parse
 from tritonsafe._code.shape_sources import sources_of_sizes
 from tritonsafe._errors import Mismatch
 
@@ -43,7 +44,7 @@ def rewrite(tree: ast.Module, filename: str) -> None:
     while start < len(tree.body) and getattr(tree.body[start], "module", "") == "__future__":
         start += 1
     if start < len(tree.body):
-        prologue = ast.parse(_PROLOGUE).body
+        prologue = parse(_PROLOGUE).body
         for node in (node for statement in prologue for node in ast.walk(statement)):
             ast.copy_location(node, tree.body[start])
         tree.body[start:start] = prologue

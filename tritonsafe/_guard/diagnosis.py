@@ -11,6 +11,7 @@ import traceback
 from typing import Any, Callable, NamedTuple
 
 from tritonsafe._code import families
+from tritonsafe._code.parsing import parse
 from tritonsafe._code.risky_sites import called_name, imports_a_renamed, is_literal
 from tritonsafe._guard import notes
 
@@ -87,7 +88,7 @@ def _span_of(frame: Any) -> tuple[int, int, int] | None:
 def _suspects(place: Place) -> list[Any]:
     """The expression that failed, or else all those on its line."""
     try:
-        tree = ast.parse("".join(linecache.getlines(place.file)))
+        tree = parse("".join(linecache.getlines(place.file)))
     except (SyntaxError, ValueError):
         return []
     nodes: list[Any] = [

@@ -11,6 +11,7 @@ from typing import Any, Callable, Iterable, NamedTuple, Optional
 
 from tritonsafe import _boot
 from tritonsafe._code import changes
+from tritonsafe._code.parsing import parse
 from tritonsafe._errors import no_warnings_from
 
 #: Given the stock function or class: why it is not the code that the patch expects, or None.
@@ -108,7 +109,7 @@ class Structure(NamedTuple):
             if not all(word.encode() in text for word in (self.function, *words)):
                 return False
             with no_warnings_from(path):
-                nodes = ast.walk(ast.parse(text, path))
+                nodes = ast.walk(parse(text, path))
         except FileNotFoundError:
             return False
         except (OSError, SyntaxError, ValueError) as error:

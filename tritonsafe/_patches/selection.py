@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 from typing import Any, Iterator
 
+from tritonsafe._code.parsing import parse
 from tritonsafe._errors import Mismatch
 
 
 def _reads_as(node: Any, text: str) -> bool:
-    wanted = ast.parse(text, mode="eval").body
+    wanted = parse(text, mode="eval").body
     return type(node) is type(wanted) and ast.dump(node) == ast.dump(wanted)
 
 

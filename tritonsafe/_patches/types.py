@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import inspect
 import logging
@@ -11,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Callable, Iterable, Literal, Mapping, NamedTuple, Sequence, get_args
 
 from tritonsafe._code import discovery
+from tritonsafe._code.parsing import parse
 from tritonsafe._patches.expect import Check, Structure
 
 #: What `torch.compile` does with a patch: leave it out, break the graph to run it, or trace it.
@@ -59,7 +59,7 @@ class Patch:
 def _require_expressions(*texts: str) -> None:
     for text in texts:
         try:
-            ast.parse(text, mode="eval")
+            parse(text, mode="eval")
         except (SyntaxError, TypeError):
             raise ValueError(f"expected the text of a Python expression, got {text!r}") from None
 
