@@ -1,8 +1,10 @@
-"""Explaining exceptions, and hiding warnings."""
+"""Explaining exceptions, and hiding the warnings and errors that are not the user's."""
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import gc
 import re
 import sys
 import warnings
@@ -63,3 +65,25 @@ def no_warnings_from(module: str) -> Iterator[None]:
     finally:
         with contextlib.suppress(ValueError):  # `resetwarnings` has taken it
             filters.remove(entry)
+
+
+def parse(text: str | bytes, filename: str = "<unknown>", mode: str = "exec") -> Any:
+    """`ast.parse`, without the warnings that the first compilation has shown.
+
+    In Python 3.11 a parse fails if a garbage collection lets another begin, so it is tried again.
+    """
+    has_paused = False
+    try:
+        while True:
+            try:
+                with no_warnings_from(filename):
+                    return ast.parse(text, filename, mode)
+            except SystemError as error:
+                if "recursion depth mismatch" not in str(error):
+                    raise
+                if gc.isenabled():
+                    has_paused = True
+                    gc.disable()
+    finally:
+        if has_paused:
+            gc.enable()

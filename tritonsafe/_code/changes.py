@@ -16,8 +16,7 @@ import weakref
 from types import CodeType, FunctionType
 from typing import Any, Callable, Iterator, NamedTuple, Sequence, Tuple
 
-from tritonsafe._code.parsing import parse
-from tritonsafe._errors import Mismatch
+from tritonsafe._errors import Mismatch, parse
 
 #: A global of each patched module: the table of hooks.
 HOOKS = "__tritonsafe_hooks__"

@@ -18,9 +18,8 @@ import sys
 from typing import Any
 
 from tritonsafe._code.families import CALLS, CLAMPS, NUMPY_RENAMED, RESHAPES
-from tritonsafe._code.parsing import parse
 from tritonsafe._code.shape_sources import sources_of_sizes
-from tritonsafe._errors import Mismatch
+from tritonsafe._errors import Mismatch, parse
 
 #: A global of each guarded module. Its trailing underscores exempt it from name mangling.
 RUNTIME = "__tritonsafe__"

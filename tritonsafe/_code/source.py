@@ -17,8 +17,7 @@ from types import CodeType
 from typing import Any, Callable, Dict, Iterator
 
 from tritonsafe._code import cache, risky_sites
-from tritonsafe._code.parsing import parse
-from tritonsafe._errors import Mismatch, no_warnings_from
+from tritonsafe._errors import Mismatch, no_warnings_from, parse
 
 #: Changes a function's definition in place, or raises `Mismatch`.
 Edit = Callable[[ast.FunctionDef], None]
@@ -61,13 +60,8 @@ def _pair(stock: CodeType, changed: CodeType) -> Pairs:
     return {a: b for old, new in groups.values() if len(old) == len(new) for a, b in zip(old, new)}
 
 
-def _parse(text: str | bytes, filename: str) -> Any:
-    with no_warnings_from(filename):  # the first compilation has shown them
-        return parse(text, filename)
-
-
 def _compile(tree: ast.Module, filename: str, flags: int) -> Any:
-    with no_warnings_from(filename):
+    with no_warnings_from(filename):  # the first compilation has shown them
         return compile(tree, filename, "exec", flags, dont_inherit=True)
 
 
@@ -99,7 +93,7 @@ def _compile_both(
 ) -> tuple[CodeType, CodeType]:
     """A whole file's stock code and guarded code."""
     try:
-        tree = _parse(text, filename)
+        tree = parse(text, filename)
         _rewrite_asserts(tree, text, filename, config)
         stock = _compile(tree, filename, flags)
         risky_sites.rewrite(tree, filename)
@@ -157,7 +151,7 @@ def _changed(
     filename, line, flags = code.co_filename, code.co_firstlineno, code.co_flags & _FUTURE_FLAGS
     if edit is None and not alone:
         return _guarded_file(text, filename, flags, config).get(code)
-    tree = _parse(text, filename)
+    tree = parse(text, filename)
     _prune(tree.body, line)
     if alone:
         tree.body = [node for node in tree.body if _contains(node, line)]

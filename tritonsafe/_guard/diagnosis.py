@@ -11,8 +11,8 @@ import traceback
 from typing import Any, Callable, NamedTuple
 
 from tritonsafe._code import families
-from tritonsafe._code.parsing import parse
 from tritonsafe._code.risky_sites import called_name, imports_a_renamed, is_literal
+from tritonsafe._errors import parse
 from tritonsafe._guard import notes
 
 _RENAMED = "|".join(families.NUMPY_RENAMED)

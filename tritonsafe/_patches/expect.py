@@ -11,8 +11,7 @@ from typing import Any, Callable, Iterable, NamedTuple, Optional
 
 from tritonsafe import _boot
 from tritonsafe._code import changes
-from tritonsafe._code.parsing import parse
-from tritonsafe._errors import no_warnings_from
+from tritonsafe._errors import parse
 
 #: Given the stock function or class: why it is not the code that the patch expects, or None.
 Check = Callable[[Any], Optional[str]]
@@ -108,8 +107,7 @@ class Structure(NamedTuple):
                 text = file.read()
             if not all(word.encode() in text for word in (self.function, *words)):
                 return False
-            with no_warnings_from(path):
-                nodes = ast.walk(parse(text, path))
+            nodes = ast.walk(parse(text, path))
         except FileNotFoundError:
             return False
         except (OSError, SyntaxError, ValueError) as error:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import ast
 from typing import Any, Iterator
 
-from tritonsafe._code.parsing import parse
-from tritonsafe._errors import Mismatch
+from tritonsafe._errors import Mismatch, parse
 
 
 def _reads_as(node: Any, text: str) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Callable, Iterable, Literal, Mapping, NamedTuple, Sequence, get_args
 
 from tritonsafe._code import discovery
-from tritonsafe._code.parsing import parse
+from tritonsafe._errors import parse
 from tritonsafe._patches.expect import Check, Structure
 
 #: What `torch.compile` does with a patch: leave it out, break the graph to run it, or trace it.
