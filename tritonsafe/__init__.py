@@ -52,6 +52,7 @@ _OPS = {
     "_ops.stack": ("Packed", "Padded", "pack", "stack"),
     "_ops.collate": ("Collate", "collate"),
     "_ops.fused": (),
+    "_ops.block_cost": (),
 }
 _boot.op_modules = [f"tritonsafe.{module}" for module in _OPS]
 

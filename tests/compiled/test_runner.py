@@ -83,6 +83,23 @@ def test_integers(gpu, dtype):
     assert torch.equal(out[3], a * b + a.abs() + (a >> 8).to(torch.int8))
 
 
+@triton.jit
+def convert(x, out, N: tl.constexpr):
+    at = tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(out + at, tl.load(x + at).to(out.dtype.element_ty))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_number_of_16_bits_and_those_between(gpu, dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    wide = every.float()
+    between = wide / 2 + wide.roll(1) / 2
+    for x, to in ((every, torch.float32), (between, dtype), (wide * 1.7, dtype)):
+        out = torch.zeros_like(x, dtype=to)
+        convert[(len(x) // 128,)](x, out, 128)
+        assert_same(out, x.to(to))
+
+
 def run_ptx(body, *args, warps=1, shared=0, **options):
     """`body` finds its arguments in %rd0 and up, and its thread's number in %r0."""
     params = ", ".join(f".param .u64 p{i}" for i in range(len(args)))

@@ -86,10 +86,29 @@ static inline float real(u32 word, int ftz) {
     return (union { u32 word; float x; }){word}.x;
 }
 
+CALLED float from_half(u16 word) {
+    int power = word >> 10 & 31, fraction = word & 1023;
+    float size = power ? ldexpf(1024 + fraction, power - 25) : ldexpf(fraction, -24);
+    return copysignf(power < 31 ? size : fraction ? NAN : INFINITY, word >> 15 ? -1 : 1);
+}
+
+/* To the nearest, and of two to the even one. A carry goes into the exponent. */
+CALLED u16 to_half(float x) {
+    if (isnan(x)) return 0x7FFF;
+    int power = MIN(MAX(ilogbf(x), -14), 16);
+    float word = (power + 14) * 1024 + rintf(ldexpf(fabsf(x), 10 - power));
+    return (signbit(x) ? 0x8000 : 0) | (u16)MIN(word, 0x7C00);
+}
+
 /* A GPU's arithmetic gives one NaN, whatever went in. */
 CALLED u32 bits(float x, int ftz) {
     u32 word = (union { float x; u32 word; }){x}.word;
     return x != x ? 0x7FFFFFFF : ftz && !(word & 0x7F800000) ? word & 0x80000000 : word;
+}
+
+CALLED u16 to_bfloat(float x) {
+    u32 word = bits(x, 0);
+    return isnan(x) ? 0x7FFF : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
 }
 
 /* -0 is below +0. NaN loses to a number, unless it `spreads`. */
