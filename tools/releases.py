@@ -13,11 +13,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Sequence
 
+#: The packages of RT-DETR, D-FINE, DEIM, DETR, Deformable-DETR and DINO.
+DETR_CHECKOUTS = "src", "engine", "models"
+
 #: The packages that have known code, and the plugin whose table holds it.
 PLUGINS = {
     **{name: name for name in ("detectron2", "maskrcnn_benchmark", "mmdet", "super_gradients")},
     **{name: name for name in ("torchvision", "ultralytics", "yolox")},
     "mmrotate": "mmdet",
+    **dict.fromkeys(("transformers", "rfdetr", *DETR_CHECKOUTS), "detr"),
     "sam2": "sam",
     "segment_anything": "sam",
 }
@@ -51,7 +55,7 @@ class Release:
         path = self.path or _download(f"{self.name}=={self.version}", into)
         if path.is_dir():
             commit, archive = self.version.rpartition("+")[2], into / "commit.tar"
-            _run("git", "-C", path, "archive", "-o", archive, commit, "*.py")
+            _run("git", "-C", path, "archive", "-o", archive, commit, *_patterns(path))
             path = archive
         try:
             shutil.unpack_archive(path, into, "zip" if path.suffix == ".whl" else None)
@@ -70,6 +74,11 @@ class Release:
         if known[0] == self.name and self.path and self.path.is_dir():
             return replace(self, version=known[1])
         return next((x for x in given if (x.name, x.version) == known), Release(*known, None))
+
+
+def _patterns(checkout: Path) -> list[str]:
+    """A DETR's scenes build its model from its own configuration."""
+    return ["*.py", *["configs"] * (checkout / "configs").is_dir()]
 
 
 def _download(requirement: str, into: Path) -> Path:

@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 
 import tritonsafe
-from releases import Refusal, definitions, locate, parsed
+from releases import DETR_CHECKOUTS, Refusal, definitions, locate, parsed
 from tritonsafe._code import changes
 from tritonsafe._patches.ladder import FAILED
 from tritonsafe._patches.tiers.call import Call
@@ -33,6 +33,7 @@ SCENES = {
     "maskrcnn_benchmark": ["relaug_statistics:matching"],
     "mmdet": ["mmdet_models:hard_input options", "mmdet_assigners:*_scenes *_autocast"],
     "mmrotate": ["mmrotate_models:max_iou"],
+    "rfdetr": ["detr_rfdetr:matchers steps"],
     "sam2": ["release_scenes:sam2"],
     "segment_anything": ["release_scenes:segment_anything"],
     "super_gradients": ["super_gradients_assigners:*_scenes *_autocast"],
@@ -40,11 +41,14 @@ SCENES = {
         "torchvision_models:hard_input ssd",
         "torchvision_assigners:*_scenes *_autocast",
     ],
+    "transformers": ["detr_transformers:matchers* steps"],
     "ultralytics": [
         "ultralytics_assigners:*_scenes *_autocast",
         "release_scenes:rotated_nms polygons",
+        "detr_ultralytics:matchers*",
     ],
     "yolox": ["yolox_assigners:*_scenes *_autocast"],
+    **{name: ["detr_checkouts:matchers steps"] for name in DETR_CHECKOUTS},
 }
 
 

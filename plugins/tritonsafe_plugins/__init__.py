@@ -8,7 +8,16 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from tritonsafe._patches.expect import Check, expect
-from tritonsafe._patches.types import Fuse, Guard, Intercept, Later, Patch, Replace, UnderCompile
+from tritonsafe._patches.types import (
+    Diagonals,
+    Fuse,
+    Guard,
+    Intercept,
+    Later,
+    Patch,
+    Replace,
+    UnderCompile,
+)
 
 CROWDED = "its boxes x anchors tensors overflow memory on a crowded image, and slow each step"
 BY_IMAGE = "it assigns one image at a time, with thousands of launches and many host syncs"
@@ -17,7 +26,12 @@ FLOATS = "it makes floats of all its masks at once"
 PAIRS = "its objects x objects tensors overflow memory on a crowded image"
 PASTING = "on a GPU it takes up to 4 GB besides the pasted masks"
 ONLY_COUNTS = "labels that failed to load go unnoticed; this only counts boxes"
+WHOLE_BATCH = "it compares every query with the boxes of the whole batch, or with their padding"
 OTHER_DEVICE = "it indexes a CPU tensor with an index or a mask on the GPU"
+
+
+#: `Plugin.images`, for code whose targets are a dict for each image.
+IN_TARGETS = Later(f"{__name__}._families.batches:in_targets")
 
 
 def later(path: str, *options: object) -> Later:
@@ -47,6 +61,24 @@ def matching(
     reason = "the boxes x anchors matrix of a crowded image overflows memory or nonzero"
     match, example = later(f"{adapters}:match"), later(f"{adapters}:example", iou)
     return Fuse(target, reason, iou, matcher, match, None, under_compile, substitute=example)
+
+
+def hungarian(target: str, adapter: str = "detr.matcher:DetrMatcher", check: Any = None) -> Replace:
+    """A DETR's matcher."""
+    return adapted(target, adapter, "", WHOLE_BATCH, check)
+
+
+def paired(target: str) -> Diagonals:
+    """A function that takes `torch.diag` of a matrix of IoUs."""
+    reason = "it builds a matches x matches matrix for its diagonal"
+    diagonal = Later(f"{__name__}._families.detr.pairs:diagonal")
+    return Diagonals(target, reason, "iou", "torch.diag", diagonal, under_compile="break")
+
+
+def denoising(target: str) -> Replace:
+    """The `forward` of a decoder that has `layers`, and takes the mask of denoising queries."""
+    reason = "the denoising queries of a crowded image overflow memory"
+    return Replace(target, reason, Later(f"{__name__}._families.detr.decoder:forward"))
 
 
 def in_row_chunks(target: str, params: str, only: str) -> Replace:

@@ -1,12 +1,25 @@
-"""transformers and rfdetr: upsampling masks, and the targets of Mask2Former and its kin."""
+"""transformers, rfdetr, and the checkouts of DETR's family, which are known by their structure."""
 
 from tritonsafe import Plugin, Replace
-from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import FLOATS, later, no_patch, thresholded
+from tritonsafe._patches.expect import Sites, expect
+from tritonsafe_plugins import FLOATS, IN_TARGETS, denoising, hungarian, later, paired, thresholded
 
-_MODELS = "transformers.models"
+_MODELS, _LOSS = "transformers.models", "transformers.loss.loss"
 
 # fmt: off
+_DETRS = [
+    *(hungarian(f"{_LOSS}_{name}HungarianMatcher.forward") for name in ("for_object_detection:",
+        "deformable_detr:DeformableDetr", "rt_detr:RTDetr", "lw_detr:LwDetr")),
+    *(hungarian(f"{_LOSS}_{name}HungarianMatcher.forward", "detr.matcher:OwnCosts")
+        for name in ("grounding_dino:GroundingDino", "rf_detr:RfDetr")),
+    *(paired(f"{_LOSS}_{name}") for name in ("for_object_detection:ImageLoss.loss_boxes",
+        "rt_detr:RTDetrLoss.loss_boxes", "rt_detr:RTDetrLoss.loss_labels_vfl",
+        "d_fine:DFineLoss.loss_local", "deimv2:Deimv2Loss.loss_labels_mal",
+        "lw_detr:LwDetrImageLoss.loss_boxes", "lw_detr:LwDetrImageLoss.loss_labels")),
+    *(denoising(f"{_MODELS}.{model}.modeling_{model}:{name}Decoder.forward") for model, name in (
+        ("rt_detr", "RTDetr"), ("rt_detr_v2", "RTDetrV2"), ("d_fine", "DFine"),
+        ("deimv2", "Deimv2"))),
+]
 _PROCESSORS = [
     "sam.image_processing_sam:SamImageProcessor",
     "sam.image_processing_pil_sam:SamImageProcessorPil",
@@ -39,17 +52,26 @@ _PATCHES = [
         for loss in _LOSSES),
     *(thresholded(f"{_MODELS}.{name}.post_process_instance_segmentation",
         "torch.nn.functional.interpolate", 4, "pred_masks[j] == 1") for name in _INSTANCES),
-    no_patch("transformers.loss.loss_for_object_detection:HungarianMatcher.forward"),
+    *_DETRS,
 ]
-transformers = Plugin("transformers", _PATCHES, needs=[(patch.target, None) for patch in _PATCHES])
+transformers = Plugin("transformers", _PATCHES, images=IN_TARGETS,
+    needs=[(patch.target, None) for patch in _PATCHES])
 
 # From 1.9 it works in chunks of its own.
 _POST_PROCESSING = [
     "lwdetr:PostProcess.forward", "postprocess:PostProcess.forward",
     "postprocess:PostProcess._postprocess_masks",
 ]
+_MATCHER, _PADDED = "rfdetr.models.matcher:HungarianMatcher", "_compute_compact_detection_cost_matrix"
 rfdetr = Plugin("rfdetr", [
     *(thresholded(f"rfdetr.models.{target}", "F.interpolate", 5, "masks_i > 0.0")
         for target in _POST_PROCESSING),
-    no_patch("rfdetr.models.matcher:HungarianMatcher.forward"),
-], needs=[("PostProcess.forward", "PostProcess._postprocess_masks"), "HungarianMatcher.forward"])
+    hungarian(f"{_MATCHER}.forward", check=later("checks:does_the_work", _PADDED)),
+    hungarian(f"{_MATCHER}.{_PADDED}", "detr.rfdetr:PaddedCosts"),
+    # From 1.9 it has no diagonals.
+    *(paired(f"rfdetr.models.{module}:SetCriterion.loss_{name}")
+        for module in ("lwdetr", "criterion") for name in ("labels", "boxes")),
+], images=IN_TARGETS, needs=[("HungarianMatcher.forward", f"HungarianMatcher.{_PADDED}")])
+
+_WORDS = "linear_sum_assignment .split(", "torch.diag( iou", "Decoder self.layers _mask points"
+forks = Plugin("detr", [], images=IN_TARGETS, structure=Sites(_WORDS, later("detr.forks:patches")))

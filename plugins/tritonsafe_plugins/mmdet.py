@@ -16,6 +16,7 @@ from tritonsafe_plugins import (
     PASTING,
     adapted,
     batched,
+    denoising,
     later,
     needs,
     pasting,
@@ -84,6 +85,7 @@ _PATCHES = [
     *(Intercept(f"{_ROI}.mask_heads.mask_point_head:MaskPointHead.{name}",
         "it gives NaN for no rows", {"self.loss_point": later("mmdet.empty:point_loss")})
         for name in ("loss_and_target", "loss")),
+    denoising("mmdet.models.layers.transformer.dino_layers:DinoTransformerDecoder.forward"),
 ]
 _HEADS = [
     batched(f"{_DENSE}.rtmdet_head:RTMDetHead.get_targets", "mmdet.heads:RtmdetTargets",
@@ -119,6 +121,9 @@ _MASKS = [
         "mask_preds > cfg.mask_thr"),
 ]
 _COUNTING = [
+    Replace(f"{_V3}.hungarian_assigner:HungarianAssigner.assign",
+        "a cost of NaN raises with no cause; this only adds a note", later("mmdet.run:explain_nan"),
+        later("checks:takes", "predicted truth meta", None)),
     Intercept("mmdet.datasets.base_det_dataset:BaseDetDataset.full_init", ONLY_COUNTS,
         {"self.filter_data()": later("mmdet.run:check_labels")}),
     Intercept("mmdet.datasets.coco:CocoDataset.load_annotations", ONLY_COUNTS,
@@ -127,6 +132,7 @@ _COUNTING = [
 _NEEDS = needs(_PATCHES, "SimOTAAssigner.assign|SimOTAAssigner._assign|",
     "TaskAlignedAssigner.assign|", "FCOSHead._get_targets_single|FCOSHead._get_target_single",
     "DynamicSoftLabelAssigner.assign|", "RTMDetInsHead.loss_mask_by_feat|",
+    "DinoTransformerDecoder.forward|",
     "MaskPointHead.loss_and_target|MaskPointHead.loss")
 plugin = Plugin("mmdet", [*_PATCHES, *_HEADS, *_MASKS, *_COUNTING],
     later("mmdet.environment:diagnose"), images=later("mmdet.run:images"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from tritonsafe import InPieces, Plugin, Replace
 from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import FLOATS, ONLY_COUNTS, adapted, in_row_chunks, later, matching, needs
+from tritonsafe_plugins import FLOATS, IN_TARGETS, ONLY_COUNTS, adapted, in_row_chunks, later, matching, needs
 
 _HOME = "torchvision.models.detection"
 
@@ -79,6 +79,6 @@ _COUNTING = Replace(
 plugin = Plugin(
     "torchvision",
     [*_PATCHES, *_MASKS, *_EMPTY, _COUNTING],
-    images=later("torchvision.matching:images"),
+    images=IN_TARGETS,
     needs=needs([*_PATCHES, *_MASKS], "FCOS.compute_loss|"),
 )

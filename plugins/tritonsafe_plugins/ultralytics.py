@@ -15,6 +15,7 @@ from tritonsafe_plugins import (
     ONLY_COUNTS,
     PAIRS,
     adapted,
+    hungarian,
     later,
     no_patch,
     thresholded,
@@ -101,6 +102,8 @@ _TRAINING = [
         for x in _LOSSES),
     Intercept(f"{_UTILS}.loss:SegmentLoss26.get_assigned_targets_and_loss", _EVERY_MASK,
         {"masks[:, None]": later("ultralytics.numbered:ForAssigner")}),
+    hungarian("ultralytics.models.utils.ops:HungarianMatcher.forward",
+        "ultralytics.matcher:YoloMatcher"),
 ]
 _VALIDATION = _in_both_homes(
     *(Replace(f"{_TASKS}.{name}Validator._process_batch", PAIRS,

@@ -126,7 +126,7 @@ def unnoticed():
     from tritonsafe_plugins._families import rounding
 
     with mock.patch.object(modes, "_dispatch_modes", lambda: 0):  # noqa: SIM117
-        with mock.patch.object(rounding, "_is_on_a_cpu", lambda x: False):
+        with mock.patch.object(rounding, "is_on_a_cpu", lambda x: False):
             yield
 
 

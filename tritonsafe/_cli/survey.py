@@ -19,12 +19,12 @@ import sys
 import tempfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 from tritonsafe._code import changes
 from tritonsafe._errors import summary
 from tritonsafe._patches import activation
-from tritonsafe._patches.expect import is_users
+from tritonsafe._patches.expect import Sites, is_users
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
 from tritonsafe._patches.tiers.recognition import why_not_fast, why_not_rescued
 from tritonsafe._status import status
@@ -93,12 +93,25 @@ def _recorded_version(package: str) -> str | None:
     )
 
 
+def _modules_in(folder: Path, package: str = "") -> Iterator[tuple[str, str]]:
+    """Their names and places. Only packages are entered, since other folders may hold data."""
+    for _, name, is_package in pkgutil.iter_modules([str(folder)]):
+        yield package + name, os.path.abspath(folder / name)
+        if is_package:
+            yield from _modules_in(folder / name, f"{package}{name}.")
+
+
 def search_path(live: LivePlugin) -> bool:
     """Whether the plugin's code may be here. Its structure is looked for, and nothing imported."""
     structure = live.plugin and live.plugin.structure
     if not structure:
         return True
-    for folder in filter(Path.is_dir, map(Path, sys.path)):
+    folders = list(filter(Path.is_dir, map(Path, sys.path)))
+    if isinstance(structure, Sites):
+        for name, place in (x for path in folders if is_users(str(path)) for x in _modules_in(path)):
+            live.found(structure, name, place)
+        return bool(live.patches)
+    for folder in folders:
         others = pkgutil.iter_modules([str(folder)]) if is_users(str(folder)) else ()
         for name in (structure.module, *(module.name for module in others)):
             if structure.is_at(place := os.path.abspath(folder.joinpath(*name.split(".")))):

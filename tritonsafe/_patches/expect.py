@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 from types import CodeType, ModuleType
-from typing import Any, Callable, Iterable, NamedTuple, Optional
+from typing import Any, Callable, Iterable, NamedTuple, Optional, Sequence
 
 from tritonsafe import _boot
 from tritonsafe._code import changes
@@ -102,19 +102,40 @@ class Structure(NamedTuple):
 
     def _is_in(self, path: str) -> bool:
         words = self.mentions.split()
-        try:
-            with open(path, "rb") as file:
-                text = file.read()
-            if not all(word.encode() in text for word in (self.function, *words)):
-                return False
-            nodes = ast.walk(parse(text, path))
-        except FileNotFoundError:
-            return False
-        except (OSError, SyntaxError, ValueError) as error:
-            _boot.reraise_interruption(error)
-            return False
+        nodes = ast.walk(tree) if (tree := _tree_of(path, [[self.function, *words]])) else ()
         functions = (x for x in nodes if isinstance(x, ast.FunctionDef) and x.name == self.function)
         return any(mentioned(function).issuperset(words) for function in functions)
+
+
+class Sites(NamedTuple):
+    """Code that may be in any of the user's modules. Its patches are made as it is found."""
+
+    #: A file is parsed only if it has all the words of one of these.
+    words: Sequence[str]
+    #: The patches for a module, given its name and its syntax tree.
+    patches: Callable[[str, ast.Module], Sequence[Any]]
+
+    def is_at(self, place: str) -> bool:
+        return bool(self.in_module("module", place))
+
+    def in_module(self, name: str, place: str) -> Sequence[Any]:
+        tree = _tree_of(f"{place}.py", map(str.split, self.words))
+        return self.patches(name, tree) if tree else ()
+
+
+def _tree_of(path: str, choices: Iterable[Sequence[str]]) -> ast.Module | None:
+    """If the file has every word of one of the choices."""
+    tree = None
+    try:
+        with open(path, "rb") as file:
+            text = file.read()
+        if any(all(word.encode() in text for word in words) for words in choices):
+            tree = parse(text, path)
+    except FileNotFoundError:
+        pass
+    except (OSError, SyntaxError, ValueError) as error:
+        _boot.reraise_interruption(error)
+    return tree
 
 
 def places_of(module: Any) -> list[str]:
@@ -138,13 +159,16 @@ class Search:
     For one that has only the usual name, the place is None. Any other is imported untouched.
     """
 
-    def __init__(self, structure: Structure, found: Callable[[str, str | None], None]) -> None:
+    def __init__(
+        self, structure: Structure | Sites, found: Callable[[str, str | None], None]
+    ) -> None:
         self.structure, self.found = structure, found
         self.watched: set[str] = set()
 
     def start(self) -> None:
         _boot.scouts.append(self._scout)
-        self._watch(self.structure.module)
+        if isinstance(self.structure, Structure):
+            self._watch(self.structure.module)
         for name, module in list(sys.modules.items()):
             is_ruled_out = name.startswith(("torch.", "numpy.", "tritonsafe"))
             places = () if is_ruled_out else places_of(module)

@@ -14,7 +14,7 @@ from tritonsafe._dispatch.modes import call_outside_graph, is_capturing, is_dyna
 from tritonsafe._errors import Mismatch
 from tritonsafe._patches import selection
 from tritonsafe._patches.ladder import PatchLadder
-from tritonsafe._patches.types import Fuse, Intercept, loaded
+from tritonsafe._patches.types import Diagonals, Fuse, Intercept, loaded
 from tritonsafe._patches.usage import Usage
 
 
@@ -28,9 +28,17 @@ def select(
             for text, handler in patch.handlers.items()
             for node in selection.occurrences(definition, text)
         ]
-    pair = Deferring(usage), Fusing(loaded(patch.fused), usage)
-    found = selection.producer_consumer_pairs(definition, patch.producer, patch.consumer)
-    return [chosen for nodes in found for chosen in zip(nodes, pair)]
+    if not isinstance(patch, Diagonals):
+        found = selection.producer_consumer_pairs(definition, patch.producer, patch.consumer)
+        sites = [(making, using, False) for making, using in found]
+    elif not (sites := selection.diagonals(definition, patch.producer, patch.consumer)):
+        raise Mismatch(f"it passes no `{patch.producer}` matrix straight to `{patch.consumer}`")
+    fusing = Fusing(loaded(patch.fused), usage)
+    return [
+        chosen
+        for making, using, is_pair in sites
+        for chosen in ((making, Deferring(usage, is_pair)), (using, fusing))
+    ]
 
 
 class _ExpressionHook:
@@ -79,11 +87,13 @@ class _Deferred:
 class Deferring(_ExpressionHook):
     """The hook around the producer."""
 
-    def __init__(self, usage: Usage) -> None:
-        self.usage = usage
+    def __init__(self, usage: Usage, is_pair: bool) -> None:
+        self.usage, self.is_pair = usage, is_pair
 
     def __call__(self, producer: Callable[..., Any]) -> Callable[..., Any]:
-        return producer if self.usage.how_to_run() == "stock" else _Producer(producer).defer
+        if self.usage.how_to_run() == "stock":
+            return producer
+        return FirstOf(producer).defer if self.is_pair else _Producer(producer).defer
 
 
 class Fusing(_ExpressionHook):
@@ -126,6 +136,19 @@ class _Producer:
 
     def defer(self, *args: Any) -> _Deferred:
         return _Deferred(self.producer, args)
+
+
+class FirstOf:
+    """A producer that returns a pair, as the fused code is given it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)[0]
+
+    def defer(self, *args: Any) -> tuple[_Deferred, None]:
+        return _Deferred(self, args), None
 
 
 class _Consumer:

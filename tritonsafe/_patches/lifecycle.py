@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable
 from tritonsafe import _boot
 from tritonsafe._code import changes
 from tritonsafe._errors import Mismatch, summary
-from tritonsafe._patches.expect import Search, Structure, places_of
+from tritonsafe._patches.expect import Search, Sites, Structure, places_of
 from tritonsafe._patches.types import Guard, InPieces, Patch, Plugin, Replace, loaded
 from tritonsafe._reporting import log
 
@@ -170,14 +170,21 @@ class LivePlugin:
         if plugin.structure is None:
             for patch in self.patches:
                 patch.start()
-        elif any(patch.state == "waiting" for patch in self.patches):
+        elif plugin.name.lower() not in self.disabled:
             self._search = Search(plugin.structure, partial(self.found, plugin.structure))
             self._search.start()
 
-    def found(self, structure: Structure, name: str, place: str | None) -> None:
+    def found(self, structure: Structure | Sites, name: str, place: str | None) -> None:
         """Module `name` has the structure at `place`. Start its patches, and those beside it."""
         own = [patch for patch in self.patches if patch.module == name]
-        if place is None:
+        if isinstance(structure, Sites):
+            if self.plugin and place and place not in (patch.place for patch in own):
+                new = [LivePatch(x, self, place) for x in structure.in_module(name, place)]
+                self.patches += new
+                self.plugin = replace(self.plugin, patches=[live.patch for live in self.patches])
+                for live in new:
+                    live.start()
+        elif place is None:
             lack = f"its {name} has no {structure.function} that mentions {structure.mentions}"
             for live in (patch for patch in own if patch.state == "waiting" and not patch.place):
                 live.state, live.detail = "skipped", f"it is another project's: {lack}"

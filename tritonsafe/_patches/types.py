@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterable, Literal, Mapping, NamedTuple, Sequen
 
 from tritonsafe._code import discovery
 from tritonsafe._errors import parse
-from tritonsafe._patches.expect import Check, Structure
+from tritonsafe._patches.expect import Check, Sites, Structure
 
 #: What `torch.compile` does with a patch: leave it out, break the graph to run it, or trace it.
 UnderCompile = Literal["stock", "break", "trace"]
@@ -122,6 +122,13 @@ class Fuse(Patch):
         _require_expressions(self.producer, self.consumer)
 
 
+class Diagonals(Fuse):
+    """A `Fuse` for each `consumer(f(a, b))` where `f` has `producer` in its name. It is not public.
+
+    `f` may also return a pair, of which only the first is read.
+    """
+
+
 class Split(NamedTuple):
     """One word of `InPieces.split`."""
 
@@ -189,7 +196,7 @@ class Plugin:
     #: tuple means that a release may have none of them.
     needs: Sequence[str | tuple[str | None, ...]] | None = None
     #: For code that has no fixed module name. The patches wait for a module that has it.
-    structure: Structure | None = None
+    structure: Structure | Sites | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w.-]+", self.name):
@@ -203,7 +210,7 @@ class Plugin:
         for need in needs_of(self):
             if not (any(need) and known.issuperset(need)):
                 raise ValueError(f"needs must name the targets of patches, got {need!r}")
-        if not isinstance(self.structure, (Structure, type(None))):
+        if not isinstance(self.structure, (Structure, Sites, type(None))):
             raise TypeError(f"structure must be a Structure, got {self.structure!r}")
 
     def for_fork(self, package: str, of: str | None = None) -> Plugin:

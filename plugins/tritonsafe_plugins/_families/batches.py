@@ -118,6 +118,28 @@ def by_id(image_id: Any) -> str:
     return f"image_id {image_id.item() if hasattr(image_id, 'item') else image_id}"
 
 
+def targets() -> Sequence[Mapping[str, Any]]:
+    """The nearest caller's, if they are a dict for each image, as in torchvision and DETR."""
+    for x in (x for found in scopes("targets", "labels") for x in found.values()):
+        is_list = isinstance(x, (list, tuple)) and x
+        if is_list and all(isinstance(one, Mapping) and "boxes" in one for one in x):
+            return x  # type: ignore[no-any-return]
+    return []
+
+
+def names_of(batch: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for place, target in enumerate(batch):
+        if isinstance(target.get("image_path"), str):
+            yield target["image_path"]
+        else:
+            yield by_id(target["image_id"]) if "image_id" in target else f"image {place} of the batch"
+
+
+def in_targets(boxes: float) -> list[Image]:
+    batch = targets()
+    return about(boxes, [(name, len(x["boxes"])) for name, x in zip(names_of(batch), batch)])
+
+
 def about(boxes: float, batch: Sequence[Image]) -> list[Image]:
     """The only one, or those within a factor of two of `boxes` or else of the fullest."""
     if len(batch) == 1 and boxes:

@@ -24,14 +24,14 @@ _STEP = 64
 
 def vectorised(function: Elementwise, values: Tensor) -> Tensor:
     """`function(values)`, with no element left to scalar code."""
-    if not _is_on_a_cpu(values):
+    if not is_on_a_cpu(values):
         return function(values)
     padded = torch.cat([values.flatten(), values.new_ones(-values.numel() % _STEP)])
     found = torch.cat([function(piece) for piece in padded.split(_GRAIN)])
     return found[: values.numel()].view(values.shape)
 
 
-def _is_on_a_cpu(x: Tensor) -> bool:
+def is_on_a_cpu(x: Tensor) -> bool:
     return not x.is_cuda
 
 
@@ -49,7 +49,7 @@ class Matrix:
 
     def in_tails(self, row: Tensor, column: Tensor) -> Tensor | None:
         """Which of these pairs may have other bits than `vectorised` gives. None if none has."""
-        if not (self.tails and _is_on_a_cpu(row)):
+        if not (self.tails and is_on_a_cpu(row)):
             return None
         starts = row.new_tensor([start // self.depth for start, _ in self.tails])
         ends = row.new_tensor([0, *(-(-end // self.depth) for _, end in self.tails)])

@@ -9,8 +9,10 @@ import sys
 import weakref
 from typing import Any, Iterator
 
+from tritonsafe_kernels.errors import ignoring
 from tritonsafe_plugins._adapters import logs
 from tritonsafe_plugins._families import batches
+from tritonsafe_plugins._families.detr import notes
 
 _counts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
@@ -87,6 +89,19 @@ def images(boxes: float) -> list[batches.Image]:
         return [(_name(meta), int(boxes))]
     samples = batches.about(boxes, _batch())
     return [x for sample in samples for x in _sources(sample)] if boxes else samples
+
+
+def explain_nan(stock: Any, assigner: Any, predicted: Any, truth: Any, *rest: Any, **extra: Any) -> Any:
+    """For `HungarianAssigner`, which is given one image."""
+    try:
+        return stock(assigner, predicted, truth, *rest, **extra)
+    except ValueError as error:
+        with ignoring(Exception):
+            (meta,) = rest
+            name = _name(meta) if {"img_path", "img_id"} & set(meta) else "this image"
+            predictions = [x[None] for x in predicted.values()]
+            notes.explain(error, predictions, [(name, truth.bboxes)], are_corners=True)
+        raise
 
 
 def log(package: str, record: logging.LogRecord) -> bool:

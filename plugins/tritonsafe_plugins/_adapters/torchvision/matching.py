@@ -9,7 +9,6 @@ from torch import Tensor
 
 from tritonsafe.plugin import count_boxes
 from tritonsafe_kernels.errors import reraise_interruption
-from tritonsafe_plugins._families import batches
 from tritonsafe_plugins._families.matching.algorithm import Matching, low_quality, match_indices
 
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
@@ -64,16 +63,6 @@ def count(stock: Callable[..., Any], transform: Any, images: Any, targets: Any) 
         if isinstance(target, dict) and isinstance(target.get("boxes"), Tensor):
             count_boxes(target["boxes"].numel() // 4)
     return stock(transform, images, targets)
-
-
-def images(boxes: float) -> list[batches.Image]:
-    for (targets,) in batches.variables("targets"):
-        if isinstance(targets, (list, tuple)) and all(
-            isinstance(x, dict) and "image_id" in x for x in targets
-        ):
-            batch = [(batches.by_id(x["image_id"]), x["boxes"].numel() // 4) for x in targets]
-            return batches.about(boxes, batch)
-    return []
 
 
 def example(_: str, stock: Any) -> Matching:

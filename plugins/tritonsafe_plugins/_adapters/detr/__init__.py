@@ -1,0 +1,1 @@
+"""The matchers of transformers, rfdetr and the checkouts, and finding the last."""

@@ -1,0 +1,40 @@
+"""Finding a DETR's matcher, diagonals and decoder in a module of the user's."""
+
+from __future__ import annotations
+
+import ast
+from typing import Iterator
+
+from tritonsafe._patches import selection
+from tritonsafe._patches.expect import mentioned
+from tritonsafe._patches.types import Patch
+from tritonsafe_plugins import denoising, hungarian, paired
+
+#: These have plugins of their own, though they too may be checkouts.
+_OTHERS = "mmdet", "rfdetr", "transformers", "ultralytics"
+
+_MASKS = {"attn_mask", "self_attn_mask", "tgt_mask"}
+
+
+def _functions(tree: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:
+    """Each with its class's name and a dot, or with nothing."""
+    for node in tree.body:
+        owner, body = (f"{node.name}.", node.body) if isinstance(node, ast.ClassDef) else ("", [node])
+        yield from ((owner, x) for x in body if isinstance(x, ast.FunctionDef))
+
+
+def patches(module: str, tree: ast.Module) -> list[Patch]:
+    found: list[Patch] = []
+    for owner, function in () if module.partition(".")[0] in _OTHERS else _functions(tree):
+        target, words = f"{module}:{owner}{function.name}", mentioned(function)
+        parameters = [x.arg for x in function.args.args]
+        is_forward = owner and function.name in ("forward", "__call__") and len(parameters) > 2
+        # Only a cost of the whole batch has to be split.
+        if is_forward and {"linear_sum_assignment", "split"} <= words:
+            found.append(hungarian(target))
+        elif is_forward and "Decoder" in owner and "layers" in words:
+            has_points = any("ref" in name and "points" in name for name in parameters)
+            found += [denoising(target)] * bool(has_points and _MASKS.intersection(parameters))
+        row = paired(target)
+        found += [row] * bool(selection.diagonals(function, row.producer, row.consumer))
+    return found

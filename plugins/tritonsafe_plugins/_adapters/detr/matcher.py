@@ -1,0 +1,202 @@
+"""A matcher that takes a dict of outputs, and a dict of targets for each image."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tritonsafe.plugin import Mismatch, count_boxes
+from tritonsafe_kernels.block_cost.fallback import Rules
+from tritonsafe_plugins._families import batches
+from tritonsafe_plugins._families.adapter import RuleSet
+from tritonsafe_plugins._families.arguments import Given, class_of, parameters_of
+from tritonsafe_plugins._families.detr import notes, scenes
+from tritonsafe_plugins._families.detr.matcher import Matcher, order_of_sum
+
+#: The originals' names, and transformers'.
+_LOGITS, _LABELS = ("pred_logits", "logits"), ("labels", "class_labels")
+
+#: A sample of a call has up to this many images, and boxes in each.
+_IMAGES, _BOXES = 3, 24
+
+
+def _first(among: Mapping[str, Any], *names: str, default: Any = None) -> Any:
+    return next((among[name] for name in names if name in among), default)
+
+
+def _given(outputs: Any, targets: Any, **fields: Any) -> Given:
+    """A fork may have other keys, which matter only to its own code."""
+    tensors = (x for x in outputs.values() if isinstance(x, Tensor) and x.dim() > 2)
+    labels = [_first(x, *_LABELS) for x in targets]
+    return Given(
+        predicted=outputs["pred_boxes"] if "pred_boxes" in outputs else next(tensors, None),
+        logits=_first(outputs, *_LOGITS),
+        labels=labels,
+        boxes=[x.get("boxes", own) for x, own in zip(targets, labels)],
+        outputs=outputs,
+        targets=targets,
+        **fields,
+    )
+
+
+def _rows(x: Any, count: int, rows: slice) -> Any:
+    """Of everything in `x` that has `count` of them."""
+    if isinstance(x, Mapping):
+        return {key: _rows(value, count, rows) for key, value in x.items()}
+    is_sequence = isinstance(x, (list, tuple)) and not all(isinstance(y, Mapping) for y in x)
+    has_rows = x.dim() if isinstance(x, Tensor) else is_sequence
+    return x[rows] if has_rows and len(x) == count else x
+
+
+class DetrMatcher(Matcher):
+    table = "detr:matcher"
+    attributes = (
+        "cost_class cost_bbox cost_giou class_cost bbox_cost giou_cost "
+        "use_focal_loss alpha focal_alpha gamma"
+    )
+    unread = (
+        "linear_sum_assignment box_area logger is_torch_tensor is_tf_tensor "
+        "_center_to_corners_format_numpy _center_to_corners_format_tf "
+        # These are for masks and keypoints, which ours does not take.
+        "point_sample batch_sigmoid_ce_loss batch_dice_loss compute_keypoint_matching_cost"
+    )
+
+    #: The call, if there is one, and its arguments after the targets.
+    given: Given | None = None
+    rest: Sequence[Any] = ()
+    extra: Mapping[str, Any] = {}
+
+    @classmethod
+    def call(cls, row: str, stock: Any, owner: Any, /, *args: Any, **extra: Any) -> Any:
+        outputs, targets, *rest = (*args, None, None)[: max(2, len(args))]
+        is_list = isinstance(targets, (list, tuple)) and targets
+        if is_list and all(isinstance(x, Mapping) for x in (outputs, *targets)):
+            given = _given(outputs, targets)
+            if all(isinstance(x, Tensor) and x.dim() for x in (given.predicted, *given.boxes)):
+                matcher = cls(stock, owner)
+                matcher.given, matcher.rest, matcher.extra = given, rest, extra
+                if boxes := matcher.box_count(given):
+                    count_boxes(boxes)
+                return matcher(given)
+        return stock(owner, *args, **extra)
+
+    @classmethod
+    def example(cls, row: str, stock: Any) -> Any:
+        """It raises for code that needs more than the probes have, so that `status` says so."""
+        kind = class_of(stock)
+        owner = kind.__new__(kind)
+        torch.nn.Module.__init__(owner)
+        usual = {"use_focal_loss": True} if "use_focal_loss" in stock.__code__.co_names else {}
+        usual.update(dict.fromkeys(cls.attributes.split()[:6], 2), alpha=0.25, focal_alpha=0.25)
+        vars(owner).update(usual, gamma=2, change_matcher=False, _compile_l1_cost=False)
+        matcher = cls(stock, owner)
+        matcher.rest = [2] * (parameters_of(stock)[2:3] == ("group_detr",))
+        matcher.comparable(matcher.stock(*next(matcher.probes())))
+        return matcher
+
+    def option(self, name: str, default: Any = None) -> Any:
+        return dict(zip(parameters_of(self.method)[2:], self.rest)).get(name, default)
+
+    def has_usual_costs(self) -> bool:
+        """Not so with masks or keypoints, D-FINE's several matches a box, or DEIMv2's last epochs."""
+        owner, given = vars(self.owner), self.given
+        has_changed = owner.get("change_matcher") and (
+            self.option("epoch", 0) >= owner["matcher_change_epoch"]
+        )
+        has_more = given and "masks" in self.method.__code__.co_consts and (
+            "masks" in given.targets[0] or "pred_keypoints" in given.outputs
+        )
+        return not (has_changed or has_more or self.option("return_topk"))
+
+    def settings(self) -> Any:
+        values = map(vars(self.owner).get, self.attributes.split())
+        return type(self.owner), self.has_usual_costs(), self.option("group_detr"), repr([*values])
+
+    def is_exact(self, given: Given) -> bool:
+        """LW-DETR rounds the distances of 16-bit boxes, and ours does not."""
+        is_narrow = given.predicted.dtype != torch.float32 and self.option("group_detr")
+        return self.has_usual_costs() and not is_narrow and super().is_exact(given)
+
+    def rule_sets(self) -> Iterator[RuleSet]:
+        for classes in ("focal", "", "focal of_logits", "focal of_logits picks_first"):
+            for guard in scenes.guards("generalized_box_iou", "box_iou"):
+                for result in ("", " in_dict"):
+                    for corners in ("clamps", ""):
+                        yield {"target": classes + result, "box_cxcywh_to_xyxy": corners, **guard}
+
+    def rules(self, given: Given) -> Rules:
+        owner = vars(self.owner)
+        weights = (_first(owner, f"cost_{name}", f"{name}_cost") for name in ("bbox", "giou"))
+        guard = next((x for x in scenes.EPSILONS if x in self.traits), "none")
+        order = order_of_sum(given.predicted.device, "cdist" in self.method.__code__.co_names)
+        return Rules(*weights, guard, scenes.EPSILONS.get(guard, 0), "clamps" in self.traits, order)
+
+    def class_weight(self) -> Any:
+        return _first(vars(self.owner), "cost_class", "class_cost")
+
+    def focal(self) -> tuple[float, float] | None:
+        owner = vars(self.owner)
+        if "focal" in self.traits and owner.get("use_focal_loss", True):
+            return _first(owner, "alpha", "focal_alpha", default=0.25), owner.get("gamma", 2.0)
+        return None
+
+    def stock(self, *args: Any) -> Any:
+        (given,) = args
+        arguments = given.outputs, given.targets, *self.rest
+        try:
+            return self.installed(given)(self.owner, *arguments, **self.extra)
+        except notes.ERRORS as error:
+            images = zip(batches.names_of(given.targets), given.boxes)
+            notes.explain(error, [given.predicted, given.logits], images)
+            raise
+
+    def ours(self, given: Given) -> Any:
+        if not self.has_usual_costs():
+            raise Mismatch("it has other costs than those of classes and boxes")
+        found = self.matches(given, self.option("group_detr", 1))
+        return {"indices": found} if "in_dict" in self.traits else found
+
+    def _is_sampled(self) -> bool:
+        return bool(self.given and (self._survey.unknown or not self.has_usual_costs()))
+
+    def cost_tolerance(self) -> float:
+        """A sample's pieces round differently, and may be in half precision."""
+        return 2e-3 * self._is_sampled()
+
+    def probes(self) -> Iterator[tuple[Given]]:
+        """Code that ours does not stand for may need any input, so it gets some of the call's."""
+        if self.given and self._is_sampled():
+            some = self._images(self.given, slice(_IMAGES))
+            targets = [_rows(x, len(y), slice(_BOXES)) for x, y in zip(some.targets, some.boxes)]
+            yield (_given(some.outputs, targets, is_probe=True),)
+            return
+        for (x,) in super().probes():
+            outputs = {**dict.fromkeys(_LOGITS, x.logits), "pred_boxes": x.predicted}
+            targets = [{**dict.fromkeys(_LABELS, a), "boxes": b} for a, b in zip(x.labels, x.boxes)]
+            yield (_given(outputs, targets, is_probe=True),)
+
+    def _images(self, given: Given, images: slice) -> Given:
+        outputs = _rows(given.outputs, len(given.targets), images)
+        return _given(outputs, given.targets[images], is_probe=given.is_probe)
+
+    def one_image(self, given: Given, image: int) -> Given:
+        return self._images(given, slice(image, image + 1))
+
+    def joined(self, given: Given, results: list[Any]) -> Any:
+        first = results[0]
+        if isinstance(first, dict):
+            return {key: self.joined(given, [x[key] for x in results]) for key in first}
+        if isinstance(first, tuple):
+            return tuple(self.joined(given, list(part)) for part in zip(*results))
+        if not (isinstance(first, list) and len(first) == 1):
+            raise Mismatch("its result is not a list with an item for each image")
+        return [x for (x,) in results]
+
+
+class OwnCosts(DetrMatcher):
+    """One that is known to have other costs, and so has no fast tier to lose."""
+
+    def has_usual_costs(self) -> bool:
+        return False

@@ -1,0 +1,101 @@
+"""A decoder whose denoising queries do not fit: two for each box of the fullest image, in every image.
+
+Most of the peak comes in the backward pass, where nothing can be tried again. So the need is
+estimated before the decoder runs. In a rescue, the backward pass recomputes each layer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from typing import Any, Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from tritonsafe._code import changes
+from tritonsafe._patches.ladder import tensors_in
+from tritonsafe._patches.rescue import Load, has_room
+from tritonsafe.plugin import Mismatch
+from tritonsafe_plugins._families import batches
+from tritonsafe_plugins._families.detr import memory
+
+#: Every batch has up to this many denoising queries, so no image is the cause of its need.
+_USUAL = 200
+
+_DONE = "the backward pass recomputes the decoder's layers, and attention takes two heads at a time"
+
+
+def forward(stock: Any, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The replacement."""
+    as_called = functools.partial(stock, decoder, *args, **kwargs)
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    masks = [x for x in tensors if x.dim() == 2 and x.shape[0] == x.shape[1] > _USUAL]
+    if not (masks and torch.is_grad_enabled() and isinstance(decoder.layers, nn.ModuleList)):
+        return as_called()
+    mask, layers, queries = masks[0], decoder.layers, len(masks[0])
+    features = next((x for x in tensors if x.dim() == 3 and queries in x.shape[:2]), None)
+    if features is None:
+        return as_called()
+    images, width = features.shape[:2].numel() // queries, features.shape[2]
+    need = memory.decoder(images, queries, width, len(layers), _kept_weights(layers[0]))
+    # The last query may look at any but the denoising ones. To count those takes a host sync.
+    if not has_room(need, mask.device) and mask[-1].count_nonzero() <= _USUAL:
+        return as_called()
+
+    def rescue() -> Any:
+        with _recomputing(layers, queries):
+            return as_called()
+
+    size = f"{images:,} x {queries:,} queries"
+    return Load("denoising", size, need, mask.device, math.inf).run(as_called, rescue, _DONE)
+
+
+def _kept_weights(layer: nn.Module) -> int:
+    """The bytes for each pair of queries. Autocast keeps the softmax's floats, and a copy."""
+    attention = next((x for x in layer.modules() if hasattr(x, "num_heads")), None)
+    way = getattr(getattr(attention, "config", None), "_attn_implementation", None)
+    is_fused = way not in (None, "eager") or _declines_weights(type(layer))
+    heads = getattr(attention, "num_heads", 8)
+    return 0 if is_fused else heads * (6 if torch.is_autocast_enabled() else 4)
+
+
+@functools.lru_cache(maxsize=16)
+def _declines_weights(layer: type) -> bool:
+    """Whether it passes `need_weights`. Before torch 2.1, attention with a mask keeps them anyway."""
+    constants = (x for f in changes.functions_of(layer) for x in f.__code__.co_consts)
+    is_passed = any(isinstance(x, tuple) and "need_weights" in x for x in constants)
+    return is_passed and torch.__version__ >= "2.1"
+
+
+@contextlib.contextmanager
+def _recomputing(layers: nn.ModuleList, queries: int) -> Iterator[None]:
+    if torch.__version__ < "1.13":
+        raise Mismatch("recomputing them needs torch 1.13")
+    if any(getattr(x, "track_running_stats", False) and x.training for x in layers.modules()):
+        raise Mismatch("the decoder's layers keep statistics, so they cannot run twice")
+    own = {layer: vars(layer).get("forward") for layer in layers}
+    try:
+        for layer in own:
+            layer.forward = functools.partial(_recomputed, layer.forward, queries)
+        yield
+    finally:
+        for layer, before in own.items():
+            vars(layer).pop("forward", None)
+            vars(layer).update({"forward": before} if before else {})
+
+
+def _recomputed(layer: Callable[..., Any], queries: int, /, *args: Any, **kwargs: Any) -> Any:
+    from tritonsafe_plugins._families.detr import attention
+
+    # That would run the layer again after the rescue has ended, and find other tensors.
+    if any(x.f_globals.get("__name__") == "torch.utils.checkpoint" for x in batches.callers()):
+        raise Mismatch("the decoder is already under a checkpoint")
+
+    def run(*_: Tensor) -> Any:
+        with attention.ByHeads(queries):
+            return attention.made(layer(*args, **kwargs))
+
+    # It finds the GPU whose random numbers it must repeat among its positional arguments.
+    return attention.checkpoint(run, *tensors_in([*args, *kwargs.values()]), use_reentrant=False)

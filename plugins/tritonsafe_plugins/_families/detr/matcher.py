@@ -1,0 +1,239 @@
+"""The Hungarian matcher, with each image's queries against its own boxes only.
+
+A `Given` has `logits` and `predicted` for the batch, and `labels` and `boxes` for each image.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+import itertools
+import math
+from types import FunctionType
+from typing import Any, Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritonsafe._dispatch import random_state
+from tritonsafe._ops.block_cost import BLOCK_COST
+from tritonsafe.plugin import Mismatch
+from tritonsafe_kernels.block_cost.fallback import Batch, Rules, total
+from tritonsafe_plugins._families import rounding
+from tritonsafe_plugins._families.adapter import Adapter
+from tritonsafe_plugins._families.arguments import Given
+from tritonsafe_plugins._families.detr import memory, scenes
+from tritonsafe_plugins._families.scenes import scrambled
+
+SOLVER = "linear_sum_assignment"
+
+
+class Matcher(Adapter):
+    """The installed solver is given the matrices that stock gives it, so it breaks ties alike."""
+
+    op = "hungarian"
+    probe_device: torch.device | str = "cpu"
+    #: Whether stock compares each query with its image's padded boxes, and not the whole batch's.
+    pads = False
+    #: In a probe, the solver's input since the last result.
+    _solved: tuple[Tensor, ...] = ()
+
+    @abc.abstractmethod
+    def rules(self, given: Given) -> Rules: ...
+
+    @abc.abstractmethod
+    def class_weight(self) -> float: ...
+
+    @abc.abstractmethod
+    def focal(self) -> tuple[float, float] | None:
+        """Its alpha and gamma, unless the class cost is a softmax."""
+
+    @abc.abstractmethod
+    def one_image(self, given: Given, image: int) -> Given: ...
+
+    @abc.abstractmethod
+    def joined(self, given: Given, results: list[Any]) -> Any:
+        """The batch's result, from each image's."""
+
+    @property
+    def traits(self) -> set[str]:
+        """Ours takes only known code, so no other is probed for them."""
+        if self._traits is None:
+            self._traits = self.listed_traits
+        return self._traits
+
+    def stock_bytes(self, given: Given) -> float:
+        images, queries = given.predicted.shape[:2]
+        return memory.matcher(images * queries, (max if self.pads else sum)(sizes_of(given)))
+
+    def describe(self, given: Given) -> str:
+        images, queries = given.predicted.shape[:2]
+        return f"{images:,} x {queries:,} queries x {sum(sizes_of(given)):,} boxes"
+
+    def box_count(self, given: Given) -> int:
+        return max(sizes_of(given))
+
+    def is_exact(self, given: Given) -> bool:
+        """On a CPU, only a square is the same wherever its element is."""
+        focal = self.focal()
+        return not (focal and focal[1] != 2 and rounding.is_on_a_cpu(given.predicted))
+
+    def probes(self) -> Iterator[tuple[Given]]:
+        """The first batch fills whole vectors, so its pieces round as the whole does.
+
+        The others have too few pairs for one, which shows where the code takes its sigmoid.
+        """
+        shapes = [([7, 0, 70, 1], 64, 3), *[([3], 5, 64)] * 3]
+        for seed, (sizes, queries, classes) in enumerate(shapes, 1):
+            predicted = scenes.boxes(len(sizes), queries, seed=1000 * seed)
+            predicted[:, -1] = predicted[:, -2]
+            predicted[:, 1, 2] *= -1 if "clamps" in self.traits else 1
+            logits = scrambled(len(sizes), queries, classes, seed=1100 * seed) * 18 - 6
+            labels = scrambled(sum(sizes), seed=1200 * seed).mul(classes).long()
+            made = logits, predicted, labels, scenes.boxes(sum(sizes), seed=1300 * seed)
+            logits, predicted, labels, boxes = (x.to(self.probe_device) for x in made)
+            given = Given(logits=logits, predicted=predicted, is_probe=True)
+            yield (given.but(labels=labels.split(sizes), boxes=boxes.split(sizes)),)
+
+    def installed(self, given: Given) -> Any:
+        """The stock method. In a probe, it is a copy whose costs are noted."""
+        method = self.method
+        if not (given.is_probe and SOLVER in method.__globals__):
+            return method
+        scope = {**method.__globals__, SOLVER: self.solver(given)}
+        noting = FunctionType(method.__code__, scope, None, method.__defaults__, method.__closure__)
+        noting.__kwdefaults__ = method.__kwdefaults__
+        return noting
+
+    def solver(self, given: Given) -> Any:
+        solve = self.method.__globals__[SOLVER]
+
+        def noting(costs: Any, *args: Any, **kwargs: Any) -> Any:
+            self._solved += (torch.as_tensor(costs),)
+            return solve(costs, *args, **kwargs)
+
+        return noting if given.is_probe else solve
+
+    def comparable(self, result: Any) -> Any:
+        """Most changes to a cost change no match, so a probe compares the costs too."""
+        solved, self._solved = self._solved, ()
+        return (result, Costs(solved, self.cost_tolerance())) if solved else result
+
+    def cost_tolerance(self) -> float:
+        return 0
+
+    def in_pieces(self, stock: Callable[..., Any], scratch: int, given: Given) -> Any:
+        """Each image gets the random numbers, such as a mask's points, that the batch would."""
+        *others, last = (self.one_image(given, n) for n in range(len(given.boxes)))
+        results = []
+        for image in others:
+            with random_state.undone():
+                results.append(stock(image))
+        return self.joined(given, [*results, stock(last)])
+
+    def matches(self, given: Given, groups: int = 1) -> list[tuple[Tensor, Tensor]]:
+        """Each image's queries and boxes. Each of the `groups` of queries is matched on its own."""
+        costs = self.costs(given).cpu()
+        if not math.isfinite(costs.numpy().sum()):  # which each codebase treats in its own way
+            raise Mismatch("a cost is not finite")
+        solve, step, found = self.solver(given), given.predicted.shape[1] // groups, []
+        for block in blocks_of(costs, sizes_of(given)):
+            parts = [solve(block[n * step : (n + 1) * step]) for n in range(groups)]
+            queries = np.concatenate([part[0] + n * step for n, part in enumerate(parts)])
+            boxes = np.concatenate([part[1] for part in parts])
+            found.append(tuple(torch.as_tensor(x, dtype=torch.int64) for x in (queries, boxes)))
+        return found  # type: ignore[return-value]
+
+    @torch.no_grad()
+    def costs(self, given: Given) -> Tensor:
+        """`(boxes, queries)`. An empty image borrows a box, so that NaN in its queries shows too."""
+        if self._survey.unknown:
+            raise Mismatch("the plugin does not know this matcher")
+        sizes, predicted = sizes_of(given), given.predicted
+        fullest, rows = sizes.index(max(sizes)), [max(1, size) for size in sizes]
+        labels, boxes = (
+            torch.cat([x if size else each[fullest][:1] for x, size in zip(each, sizes)])
+            for each in (given.labels, given.boxes)
+        )
+        if not _is_usual(given, labels, boxes):
+            raise Mismatch("its boxes or labels are of an unusual type, shape or device")
+        images = torch.tensor(np.repeat(np.arange(len(rows)), rows), device="cpu")
+        images = images.to(predicted.device, non_blocking=True)
+        by_class = self.class_weight() * self.class_costs(given, images, labels)
+        batch = Batch(predicted, boxes, images, by_class)
+        return BLOCK_COST(None, predicted.device, batch, self.rules(given))  # type: ignore[no-any-return]
+
+    def class_costs(self, given: Given, images: Tensor, labels: Tensor) -> Tensor:
+        """`(boxes, queries)`. They stay in torch, since no kernel of ours has its `log`'s bits."""
+
+        def picked(x: Tensor) -> Tensor:
+            return x.transpose(1, 2)[images, labels]
+
+        logits, focal = given.logits, self.focal()
+        if focal is None:
+            return -picked(logits.softmax(-1))
+        own = picked(logits) if "of_logits" in self.traits else None
+        if not rounding.is_on_a_cpu(logits):
+            chance = (picked(logits) if own is None else own).sigmoid()
+        elif own is not None and "picks_first" in self.traits:
+            chance = self._sigmoid_in_place(sizes_of(given), own, images)
+        else:
+            chance = picked(logits.flatten(0, 1).sigmoid().view(logits.shape))
+        (alpha, gamma), rest = focal, 1 - chance
+        if own is None:
+            of_hit, of_miss = (chance + 1e-8).log(), (rest + 1e-8).log()
+        else:
+            of_hit, of_miss = map(torch.nn.functional.logsigmoid, (own, -own))
+        return (1 - alpha) * chance**gamma * of_miss - alpha * rest**gamma * of_hit
+
+    def _sigmoid_in_place(self, sizes: list[int], logits: Tensor, images: Tensor) -> Tensor:
+        """As a CPU rounds it in stock's matrix of pairs."""
+        queries, starts = logits.shape[1], itertools.accumulate([0, *sizes])
+        columns = (np.arange(max(1, n)) + (0 if self.pads else x) for n, x in zip(sizes, starts))
+        column = torch.from_numpy(np.concatenate(list(columns))).repeat_interleave(queries)
+        row = (images[:, None] * queries + torch.arange(queries, device="cpu")).flatten()
+        matrix = rounding.Matrix(len(sizes) * queries, (max if self.pads else sum)(sizes))
+        return matrix.apply(torch.sigmoid, logits, row, column)
+
+
+def blocks_of(costs: Tensor, sizes: list[int]) -> list[Tensor]:
+    """Each image's `(queries, boxes)` part of `Matcher.costs`."""
+    starts, turned = itertools.accumulate([0, *(max(1, size) for size in sizes)]), costs.t()
+    return [turned[:, start : start + size] for start, size in zip(starts, sizes)]
+
+
+def sizes_of(given: Given) -> list[int]:
+    return [x.shape[0] for x in given.boxes]
+
+
+def _is_usual(given: Given, labels: Tensor, boxes: Tensor) -> bool:
+    predicted, floats = given.predicted, (torch.float32, torch.float16, torch.bfloat16)
+    return bool(
+        (boxes.dtype, boxes.device, boxes.shape[1:]) == (torch.float32, predicted.device, (4,))
+        and predicted.shape == (len(given.boxes), given.logits.shape[1], 4)
+        and predicted.dtype in floats
+        and given.logits.dtype in floats
+        and labels.dtype in (torch.int64, torch.int32)
+        and [x.shape for x in given.labels] == [x.shape[:1] for x in given.boxes]
+    )
+
+
+@functools.lru_cache(maxsize=None)
+def order_of_sum(device: torch.device, by_cdist: bool) -> int:
+    """`Rules.partner`, as this device adds up four terms in `cdist`, or else in `sum`."""
+    terms = (scrambled(64, 4, seed=5000) / 3).to(device)
+    found = torch.cdist(terms, terms[:1] * 0, p=1)[:, 0] if by_cdist else terms.sum(-1)
+    return next((x for x in (0, 1, 2) if total(terms.t(), x).equal(found)), 0)
+
+
+class Costs:
+    """In any order, since pieces take the images and the groups of queries in another."""
+
+    def __init__(self, solved: Sequence[Tensor], tolerance: float) -> None:
+        self.values = torch.cat([x.flatten().cpu().double() for x in solved]).sort().values
+        self.tolerance = tolerance
+
+    def __eq__(self, other: Any) -> bool:
+        own, theirs, slack = self.values, other.values, self.tolerance
+        return own.shape == theirs.shape and bool(own.allclose(theirs, slack, slack))

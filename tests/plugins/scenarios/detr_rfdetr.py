@@ -1,0 +1,35 @@
+"""rfdetr's matcher and criterion."""
+
+import torch
+from rfdetr.models.lwdetr import SetCriterion
+from rfdetr.models.matcher import HungarianMatcher
+
+from plugins.scenarios import detr_batches as made
+
+
+def matcher():
+    return HungarianMatcher(cost_class=2, cost_bbox=5, cost_giou=2)
+
+
+def outputs(logits, predicted):
+    return {"pred_logits": logits, "pred_boxes": predicted}
+
+
+def case_matchers():
+    """From 1.9.2 a single image is left to the stock code."""
+    calls = [(outputs(a, b), c, 2) for a, b, c in made.batches()]
+    return made.solved(matcher(), calls)
+
+
+def case_steps():
+    found = []
+    for way in ("ia_bce_loss", "use_varifocal_loss", "use_position_supervised_loss"):
+        criterion = SetCriterion(made.CLASSES, matcher(), {}, 0.25, ["labels", "boxes"], 3, **{way: True})
+        free = torch.nn.ParameterList([torch.randn(4, 90, made.CLASSES), made.boxes(4, 90)])
+
+        def loss(criterion=criterion, free=free):
+            losses = criterion(outputs(*free), made.targets([40, 0, 25, 31]))
+            return sum(x for name, x in losses.items() if name.startswith("loss"))
+
+        found.append(made.step(free, loss))
+    return found
