@@ -74,4 +74,5 @@ rfdetr = Plugin("rfdetr", [
 ], images=IN_TARGETS, needs=[("HungarianMatcher.forward", f"HungarianMatcher.{_PADDED}")])
 
 _WORDS = "linear_sum_assignment .split(", "torch.diag( iou", "Decoder self.layers _mask points"
-forks = Plugin("detr", [], images=IN_TARGETS, structure=Sites(_WORDS, later("detr.forks:patches")))
+family = Plugin("detr-family", [], images=IN_TARGETS,
+    structure=Sites(_WORDS, later("detr.forks:patches")))

@@ -47,7 +47,7 @@ def activate() -> None:
             return
         plugins = found = []
     for entry in discovery.entries("tritonsafe.plugins"):
-        found.append(LivePlugin(entry.name, disabled, _announce))
+        found.append(LivePlugin(entry, disabled, _announce))
         # The plugin's own package may be what is importing torch, and not be ready.
         package = entry.module.partition(".")[0]
         _boot.when_loaded((package,), functools.partial(_load, entry, found[-1], found))

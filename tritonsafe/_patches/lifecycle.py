@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from tritonsafe import _boot
 from tritonsafe._code import changes
+from tritonsafe._code.discovery import Entry
 from tritonsafe._errors import Mismatch, summary
 from tritonsafe._patches.expect import Search, Sites, Structure, places_of
 from tritonsafe._patches.types import Guard, InPieces, Patch, Plugin, Replace, loaded
@@ -16,6 +17,9 @@ from tritonsafe._reporting import log
 
 if TYPE_CHECKING:  # this module loads with torch, and what runs a patch loads with the patch
     from tritonsafe._patches.usage import Usage
+
+#: They give way to another plugin's, which a release that patches more must not switch off.
+_built_in: dict[FunctionType, list[LivePatch]] = {}
 
 
 class LivePatch:
@@ -52,7 +56,10 @@ class LivePatch:
 
             modules.release(self.module)
         while self.functions:
-            changes.undo(self.functions.pop(), self.plugin.name)
+            function = self.functions.pop()
+            changes.undo(function, self.plugin.name)
+            if self in _built_in.get(function, ()):
+                del _built_in[function]
         self.state, self.detail = state, detail
 
     def _on_import(self, module: ModuleType) -> None:
@@ -104,6 +111,9 @@ class LivePatch:
         ):
             raise Mismatch(reason)
 
+        if not (isinstance(patch, Guard) or self.plugin.is_built_in):
+            for rival in _built_in.pop(functions[0], ()):
+                rival.stop("skipped", f"plugin {owner} has already patched it")
         if isinstance(patch, Guard):
             from tritonsafe._guard.api import guard_each
 
@@ -122,6 +132,8 @@ class LivePatch:
 
             changes.intercept(functions[0], owner, partial(hooks.select, patch, self.usage))
         self.functions += functions
+        if self.plugin.is_built_in and not isinstance(patch, Guard):
+            _built_in.setdefault(functions[0], []).append(self)
 
     def _replacing(self, stock: FunctionType) -> changes.Hook:
         from tritonsafe._patches.replacing import Replacing
@@ -156,9 +168,10 @@ class _OnFirstCall:
 
 class LivePlugin:
     def __init__(
-        self, name: str, disabled: tuple[str, ...], on_first_call: Callable[[LivePatch], None]
+        self, entry: Entry, disabled: tuple[str, ...], on_first_call: Callable[[LivePatch], None]
     ) -> None:
-        self.name, self.disabled, self.on_first_call = name, disabled, on_first_call
+        self.name, self.disabled, self.on_first_call = entry.name, disabled, on_first_call
+        self.is_built_in = entry.module.startswith("tritonsafe_plugins.")
         self.plugin: Plugin | None = None
         self.patches: list[LivePatch] = []
         self.fault: str | None = None

@@ -18,7 +18,7 @@ from tritonsafe_bench.contest import Case
 #: On a GPU the bench stops after some minutes, so the ops that matter most go first.
 _FIRST, _LAST = (
     ["match_boxes", "nonzero", "masked_select"],
-    ["small", "plugins", "assigners", "rotated_nms", "mask_losses", "polygons", "training"],
+    ["small", "plugins", "assigners", "detr", "rotated_nms", "mask_losses", "polygons", "training"],
 )
 
 
@@ -51,6 +51,8 @@ def framework_versions() -> dict[str, str]:
         "mmdet",
         "onedl-mmdetection",
         "ultralytics",
+        "transformers",
+        "rfdetr",
         "super-gradients",
         "yolox",
         "pixeltable-yolox",

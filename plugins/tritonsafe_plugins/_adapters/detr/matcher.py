@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Iterator, Mapping, Sequence
 
 import torch
@@ -54,7 +55,7 @@ class DetrMatcher(Matcher):
     table = "detr:matcher"
     attributes = (
         "cost_class cost_bbox cost_giou class_cost bbox_cost giou_cost "
-        "use_focal_loss alpha focal_alpha gamma"
+        "use_focal_loss alpha focal_alpha gamma change_matcher matcher_change_epoch"
     )
     unread = (
         "linear_sum_assignment box_area logger is_torch_tensor is_tf_tensor "
@@ -96,27 +97,29 @@ class DetrMatcher(Matcher):
         matcher.comparable(matcher.stock(*next(matcher.probes())))
         return matcher
 
-    def option(self, name: str, default: Any = None) -> Any:
-        return dict(zip(parameters_of(self.method)[2:], self.rest)).get(name, default)
+    @functools.cached_property
+    def values(self) -> dict[str, Any]:
+        """The matcher's attributes, and the call's options, as far as it has them."""
+        found = {name: getattr(self.owner, name, None) for name in self.attributes.split()}
+        found.update(zip(parameters_of(self.method)[2:], self.rest))
+        return {name: x for name, x in found.items() if x is not None}
 
     def has_usual_costs(self) -> bool:
         """Not so with masks or keypoints, D-FINE's several matches a box, or DEIMv2's last epochs."""
-        owner, given = vars(self.owner), self.given
-        has_changed = owner.get("change_matcher") and (
-            self.option("epoch", 0) >= owner["matcher_change_epoch"]
-        )
-        has_more = given and "masks" in self.method.__code__.co_consts and (
-            "masks" in given.targets[0] or "pred_keypoints" in given.outputs
-        )
-        return not (has_changed or has_more or self.option("return_topk"))
+        values, given = self.values, self.given
+        if values.get("change_matcher") and values.get("epoch", 0) >= values["matcher_change_epoch"]:
+            return False
+        reads_more = given and "masks" in self.method.__code__.co_consts
+        has_more = reads_more and ("masks" in given.targets[0] or "pred_keypoints" in given.outputs)
+        return not (has_more or values.get("return_topk"))
 
     def settings(self) -> Any:
-        values = map(vars(self.owner).get, self.attributes.split())
-        return type(self.owner), self.has_usual_costs(), self.option("group_detr"), repr([*values])
+        values = map(self.values.get, self.attributes.split())
+        return type(self.owner), self.has_usual_costs(), repr([*values])
 
     def is_exact(self, given: Given) -> bool:
         """LW-DETR rounds the distances of 16-bit boxes, and ours does not."""
-        is_narrow = given.predicted.dtype != torch.float32 and self.option("group_detr")
+        is_narrow = given.predicted.dtype != torch.float32 and "group_detr" in self.values
         return self.has_usual_costs() and not is_narrow and super().is_exact(given)
 
     def rule_sets(self) -> Iterator[RuleSet]:
@@ -127,24 +130,24 @@ class DetrMatcher(Matcher):
                         yield {"target": classes + result, "box_cxcywh_to_xyxy": corners, **guard}
 
     def rules(self, given: Given) -> Rules:
-        owner = vars(self.owner)
-        weights = (_first(owner, f"cost_{name}", f"{name}_cost") for name in ("bbox", "giou"))
+        weights = (_first(self.values, f"cost_{name}", f"{name}_cost") for name in ("bbox", "giou"))
         guard = next((x for x in scenes.EPSILONS if x in self.traits), "none")
         order = order_of_sum(given.predicted.device, "cdist" in self.method.__code__.co_names)
         return Rules(*weights, guard, scenes.EPSILONS.get(guard, 0), "clamps" in self.traits, order)
 
     def class_weight(self) -> Any:
-        return _first(vars(self.owner), "cost_class", "class_cost")
+        return _first(self.values, "cost_class", "class_cost")
 
     def focal(self) -> tuple[float, float] | None:
-        owner = vars(self.owner)
-        if "focal" in self.traits and owner.get("use_focal_loss", True):
-            return _first(owner, "alpha", "focal_alpha", default=0.25), owner.get("gamma", 2.0)
+        values = self.values
+        if "focal" in self.traits and values.get("use_focal_loss", True):
+            return _first(values, "alpha", "focal_alpha", default=0.25), values.get("gamma", 2.0)
         return None
 
     def stock(self, *args: Any) -> Any:
         (given,) = args
-        arguments = given.outputs, given.targets, *self.rest
+        rest = [given.groups, *self.rest[1:]] if given.groups else self.rest
+        arguments = given.outputs, given.targets, *rest
         try:
             return self.installed(given)(self.owner, *arguments, **self.extra)
         except notes.ERRORS as error:
@@ -155,7 +158,7 @@ class DetrMatcher(Matcher):
     def ours(self, given: Given) -> Any:
         if not self.has_usual_costs():
             raise Mismatch("it has other costs than those of classes and boxes")
-        found = self.matches(given, self.option("group_detr", 1))
+        found = self.matches(given, given.groups or self.values.get("group_detr", 1))
         return {"indices": found} if "in_dict" in self.traits else found
 
     def _is_sampled(self) -> bool:
@@ -172,14 +175,15 @@ class DetrMatcher(Matcher):
             targets = [_rows(x, len(y), slice(_BOXES)) for x, y in zip(some.targets, some.boxes)]
             yield (_given(some.outputs, targets, is_probe=True),)
             return
+        groups = 2 if "group_detr" in self.values else None
         for (x,) in super().probes():
             outputs = {**dict.fromkeys(_LOGITS, x.logits), "pred_boxes": x.predicted}
             targets = [{**dict.fromkeys(_LABELS, a), "boxes": b} for a, b in zip(x.labels, x.boxes)]
-            yield (_given(outputs, targets, is_probe=True),)
+            yield (_given(outputs, targets, is_probe=True, groups=groups),)
 
     def _images(self, given: Given, images: slice) -> Given:
         outputs = _rows(given.outputs, len(given.targets), images)
-        return _given(outputs, given.targets[images], is_probe=given.is_probe)
+        return _given(outputs, given.targets[images], is_probe=given.is_probe, groups=given.groups)
 
     def one_image(self, given: Given, image: int) -> Given:
         return self._images(given, slice(image, image + 1))

@@ -84,7 +84,7 @@ class Matcher(Adapter):
 
         The others have too few pairs for one, which shows where the code takes its sigmoid.
         """
-        shapes = [([7, 0, 70, 1], 64, 3), *[([3], 5, 64)] * 3]
+        shapes = [([7, 0, 70, 1], 64, 3), *[([2], 6, 64)] * 4]
         for seed, (sizes, queries, classes) in enumerate(shapes, 1):
             predicted = scenes.boxes(len(sizes), queries, seed=1000 * seed)
             predicted[:, -1] = predicted[:, -2]
@@ -134,6 +134,8 @@ class Matcher(Adapter):
 
     def matches(self, given: Given, groups: int = 1) -> list[tuple[Tensor, Tensor]]:
         """Each image's queries and boxes. Each of the `groups` of queries is matched on its own."""
+        if given.predicted.shape[1] % groups:
+            raise Mismatch("its groups of queries are not of one size")
         costs = self.costs(given).cpu()
         if not math.isfinite(costs.numpy().sum()):  # which each codebase treats in its own way
             raise Mismatch("a cost is not finite")
