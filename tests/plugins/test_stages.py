@@ -240,8 +240,7 @@ def test_a_blank_mask_has_a_box_of_zeros():
 def test_status_does_not_call_a_codebase_protected_for_its_post_processing():
     others = {"TRITONSAFE_DISABLE": "mmdet,ultralytics,sam,torchvision"}
     shown = processes.python("-m", "tritonsafe", "status", "--json", check=False, **others).stdout
-    verdicts = {x["framework"]: x for x in json.loads(shown)["verdicts"]}
-    for name in ("transformers", "rfdetr", "doclayout-yolo"):
-        assert verdicts[name]["verdict"] == "partly protected"
-        (reason,) = verdicts[name]["reasons"]
-        assert "tritonsafe has no patch for this code" in reason
+    verdicts = {x["framework"]: (x["verdict"], x["reasons"]) for x in json.loads(shown)["verdicts"]}
+    assert verdicts["transformers"] == verdicts["rfdetr"] == ("protected", [])
+    verdict, (reason,) = verdicts["doclayout-yolo"]
+    assert verdict == "partly protected" and "tritonsafe has no patch for this code" in reason

@@ -99,6 +99,9 @@ class _Kernels(TorchDispatchMode):
             dims = args[1] or ()
             if len(dims) == 1 and args[0].numel() and args[0].shape[dims[0]] < 128:
                 return _sum(*args)
+        if name == "_cdist_forward" and args[2] == 1 and args[0].shape[-1] == 4:
+            a, b, c, d = (args[0][..., None, :] - args[1][..., None, :, :]).abs().unbind(-1)
+            return (a + c) + (b + d)  # a thread for each term, and then the threads in halves
         if name.rstrip("_") in _BY_PLACE and any(map(_is_floating, args)):
             return _elementwise(op, args, kwargs)
         try:

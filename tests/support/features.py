@@ -63,13 +63,14 @@ KNOWN = {
     "torchscript": lambda: hasattr(torch.jit, "script"),
     "linux": lambda: sys.platform == "linux",
     "installers": lambda: all([_module("build")(), _module("uv")(), shutil.which("git")]),
+    "detr_checkouts": lambda: "DETR_CHECKOUTS" in os.environ,
     "monoflex": lambda: "MONOFLEX_CHECKOUT" in os.environ,
     "relaug": lambda: "RELAUG_CHECKOUT" in os.environ,
     "yolov5": lambda: "YOLOV5_CHECKOUT" in os.environ,
     "yolov7": lambda: "YOLOV7_CHECKOUT" in os.environ,
     **{
         name: _module(name)
-        for name in (*FRAMEWORKS, "matplotlib", "numba", "onnx", "toolz", "IPython")
+        for name in (*FRAMEWORKS, "matplotlib", "numba", "onnx", "toolz", "IPython", "timm", "accelerate")
     },
 }
 

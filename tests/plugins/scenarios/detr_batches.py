@@ -15,6 +15,14 @@ CLASSES = 7
 #: The boxes of each image: usual, with empty images, more than there are queries, and alone.
 COUNTS = [7, 3, 12, 1], [0, 9, 0], [2, 130, 5], [11], [0, 0]
 
+_IS_FULL_SIZE = bool(os.environ.get("TEST_FULL_SIZE"))
+CROWD = [3, 2500 if _IS_FULL_SIZE else 600]
+
+
+def cap(usual, at_full_size):
+    """The megabytes in which `CROWD` is rescued."""
+    return at_full_size if _IS_FULL_SIZE else usual
+
 
 def boxes(*shape):
     """Centres and sizes, within the image."""
@@ -32,7 +40,7 @@ def targets(counts, labels="labels"):
 def batches(labels="labels", dtype=torch.float32):
     """Logits, predicted boxes and targets. Every other has twins, which tie, and is a strided view."""
     for number, counts in enumerate(COUNTS * 2):
-        truth, queries = targets(counts, labels), 78 + 2 * number
+        truth, queries = targets(counts, labels), 78 + 6 * number
         logits, predicted = torch.randn(len(counts), queries, CLASSES) * 3, boxes(len(counts), queries)
         logits, predicted = logits.to(dtype), predicted.to(dtype)
         if number % 2:
@@ -48,7 +56,7 @@ def solved(matcher, calls):
     solve = module.linear_sum_assignment
 
     def noting(costs):
-        seen.append((tuple(costs.shape), digest([costs + 0])))
+        seen.append((tuple(costs.shape), digest([torch.as_tensor(costs) + 0])))
         return solve(costs)
 
     calls = list(calls)

@@ -17,6 +17,7 @@ import torch
 import torchvision
 
 from plugins.scenarios import detr_batches as made
+from plugins.scenarios.stages import both_ways
 
 PACKAGE = next(filter(importlib.util.find_spec, ("models", "engine", "src")))
 ROOT = Path(importlib.util.find_spec(PACKAGE).origin).parents[1]
@@ -107,3 +108,10 @@ def case_matchers():
 def case_steps():
     model, loss = built()
     return made.step(model, partial(loss, [70, 0, 45]))
+
+
+def case_crowd():
+    """DETR and Deformable-DETR have no denoising queries."""
+    model, loss = built()
+    made.step(model, partial(loss, [3, 70]))
+    return both_ways(made.cap(700, 2600), partial(made.step, model, partial(loss, made.CROWD)))

@@ -5,6 +5,7 @@ from rfdetr.models.lwdetr import SetCriterion
 from rfdetr.models.matcher import HungarianMatcher
 
 from plugins.scenarios import detr_batches as made
+from plugins.scenarios.stages import both_ways
 
 
 def matcher():
@@ -33,3 +34,25 @@ def case_steps():
 
         found.append(made.step(free, loss))
     return found
+
+
+def _crowd(masks):
+    counts = [3, 900, 0, 5, 7, 2, 2, 2]
+    given, targets = outputs(torch.randn(8, 390, made.CLASSES), made.boxes(8, 390)), made.targets(counts)
+    if masks:
+        given["pred_masks"] = torch.randn(8, 390, 8, 8)
+        for target, count in zip(targets, counts):
+            target["masks"] = torch.rand(count, 8, 8) < 0.5
+
+    def match():
+        return [torch.stack(x).tolist() for x in matcher()(given, targets, 13)], torch.rand(1).item()
+
+    return both_ways(70, match)
+
+
+def case_crowd():
+    return _crowd(masks=False)
+
+
+def case_crowd_with_masks():
+    return _crowd(masks=True)

@@ -2,12 +2,13 @@
 
 import importlib
 from functools import partial
-from types import SimpleNamespace
+
 
 import torch
 import transformers
 
 from plugins.scenarios import detr_batches as made
+from support import gpu_costs
 
 _MATCHERS = {
     "for_object_detection": "",
@@ -91,3 +92,18 @@ def case_steps():
     networks = {name: model(name) for name in filter(has, MODELS)}
     counts = [40, 0, 25, 31, 28]
     return {name: made.step(x, partial(loss, x, counts)) for name, x in networks.items()}
+
+
+def case_costs():
+    """Launches and host syncs of RT-DETR's matcher and box loss, for 8 images of up to 150 boxes."""
+    criterion = importlib.import_module("transformers.loss.loss_rt_detr").RTDetrLoss
+    criterion, targets = criterion(transformers.RTDetrConfig()), made.targets([150, 0, 7, 40] * 2, "class_labels")
+    outputs = {"logits": torch.randn(8, 300, made.CLASSES), "pred_boxes": made.boxes(8, 300)}
+    indices, found = criterion.matcher(outputs, targets), []
+    for call in (criterion.matcher, partial(criterion.loss_boxes, indices=indices, num_boxes=1)):
+        call(outputs, targets)  # the probes, and the kernel's first use
+        with gpu_costs.counting() as costs:
+            call(outputs, targets)
+        # What counts as uploads here are the solver's results, which stay on the host.
+        found.append((costs.launches - costs.uploads, costs.syncs))
+    return found

@@ -5,6 +5,7 @@ import importlib
 import torch
 
 from plugins.scenarios import detr_batches as made
+from plugins.scenarios.stages import both_ways
 
 
 def matcher(use_fl=True):
@@ -32,3 +33,8 @@ def case_matchers():
 def case_matchers_under_autocast():
     with made.autocast() as dtype:
         return _matched(dtype)
+
+
+def case_crowd():
+    given = arguments(torch.randn(8, 300, made.CLASSES), made.boxes(8, 300), made.targets([2000, *[7] * 7]))
+    return both_ways(70, lambda: [torch.stack(x).tolist() for x in matcher()(*given)])

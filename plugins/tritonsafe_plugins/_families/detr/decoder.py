@@ -39,7 +39,7 @@ def forward(stock: Any, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
     if features is None:
         return as_called()
     images, width = features.shape[:2].numel() // queries, features.shape[2]
-    need = memory.decoder(images, queries, width, len(layers), _kept_weights(layers[0]))
+    need = memory.decoder(images, queries, width, len(layers), _kept_weights(layers[0], width))
     # The last query may look at any but the denoising ones. To count those takes a host sync.
     if not has_room(need, mask.device) and mask[-1].count_nonzero() <= _USUAL:
         return as_called()
@@ -52,12 +52,12 @@ def forward(stock: Any, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
     return Load("denoising", size, need, mask.device, math.inf).run(as_called, rescue, _DONE)
 
 
-def _kept_weights(layer: nn.Module) -> int:
+def _kept_weights(layer: nn.Module, width: int) -> int:
     """The bytes for each pair of queries. Autocast keeps the softmax's floats, and a copy."""
-    attention = next((x for x in layer.modules() if hasattr(x, "num_heads")), None)
+    attention = next((x for x in layer.modules() if "head_dim" in vars(x)), None)
     way = getattr(getattr(attention, "config", None), "_attn_implementation", None)
     is_fused = way not in (None, "eager") or _declines_weights(type(layer))
-    heads = getattr(attention, "num_heads", 8)
+    heads = width // attention.head_dim if attention is not None else 8
     return 0 if is_fused else heads * (6 if torch.is_autocast_enabled() else 4)
 
 

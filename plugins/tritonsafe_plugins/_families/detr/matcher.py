@@ -8,7 +8,6 @@ from __future__ import annotations
 import abc
 import functools
 import itertools
-import math
 from types import FunctionType
 from typing import Any, Callable, Iterator, Sequence
 
@@ -90,6 +89,8 @@ class Matcher(Adapter):
             predicted[:, -1] = predicted[:, -2]
             predicted[:, 1, 2] *= -1 if "clamps" in self.traits else 1
             logits = scrambled(len(sizes), queries, classes, seed=1100 * seed) * 18 - 6
+            if seed > 1:
+                logits = _rounded_by_place(logits.flatten())[:queries, None].repeat(1, 1, classes)
             labels = scrambled(sum(sizes), seed=1200 * seed).mul(classes).long()
             made = logits, predicted, labels, scenes.boxes(sum(sizes), seed=1300 * seed)
             logits, predicted, labels, boxes = (x.to(self.probe_device) for x in made)
@@ -136,16 +137,16 @@ class Matcher(Adapter):
         """Each image's queries and boxes. Each of the `groups` of queries is matched on its own."""
         if given.predicted.shape[1] % groups:
             raise Mismatch("its groups of queries are not of one size")
-        costs = self.costs(given).cpu()
-        if not math.isfinite(costs.numpy().sum()):  # which each codebase treats in its own way
+        costs = self.costs(given).cpu().numpy()
+        if not np.isfinite(costs).all():  # which each codebase treats in its own way
             raise Mismatch("a cost is not finite")
         solve, step, found = self.solver(given), given.predicted.shape[1] // groups, []
         for block in blocks_of(costs, sizes_of(given)):
             parts = [solve(block[n * step : (n + 1) * step]) for n in range(groups)]
             queries = np.concatenate([part[0] + n * step for n, part in enumerate(parts)])
             boxes = np.concatenate([part[1] for part in parts])
-            found.append(tuple(torch.as_tensor(x, dtype=torch.int64) for x in (queries, boxes)))
-        return found  # type: ignore[return-value]
+            found.append((torch.from_numpy(queries).long(), torch.from_numpy(boxes).long()))
+        return found
 
     @torch.no_grad()
     def costs(self, given: Given) -> Tensor:
@@ -175,34 +176,42 @@ class Matcher(Adapter):
         logits, focal = given.logits, self.focal()
         if focal is None:
             return -picked(logits.softmax(-1))
-        own = picked(logits) if "of_logits" in self.traits else None
-        if not rounding.is_on_a_cpu(logits):
-            chance = (picked(logits) if own is None else own).sigmoid()
-        elif own is not None and "picks_first" in self.traits:
-            chance = self._sigmoid_in_place(sizes_of(given), own, images)
-        else:
-            chance = picked(logits.flatten(0, 1).sigmoid().view(logits.shape))
+        own = picked(logits)
+        chance = self._cpu_sigmoid(given, own, images, picked) if rounding.is_on_a_cpu(own) else own.sigmoid()
         (alpha, gamma), rest = focal, 1 - chance
-        if own is None:
-            of_hit, of_miss = (chance + 1e-8).log(), (rest + 1e-8).log()
-        else:
+        if "of_logits" in self.traits:
             of_hit, of_miss = map(torch.nn.functional.logsigmoid, (own, -own))
+        else:
+            of_hit, of_miss = (chance + 1e-8).log(), (rest + 1e-8).log()
         return (1 - alpha) * chance**gamma * of_miss - alpha * rest**gamma * of_hit
 
-    def _sigmoid_in_place(self, sizes: list[int], logits: Tensor, images: Tensor) -> Tensor:
-        """As a CPU rounds it in stock's matrix of pairs."""
-        queries, starts = logits.shape[1], itertools.accumulate([0, *sizes])
-        columns = (np.arange(max(1, n)) + (0 if self.pads else x) for n, x in zip(sizes, starts))
-        column = torch.from_numpy(np.concatenate(list(columns))).repeat_interleave(queries)
+    def _cpu_sigmoid(self, given: Given, own: Tensor, images: Tensor, picked: Any) -> Tensor:
+        """It rounds by the place in stock's tensor, which has a column for each class or each box."""
+        logits, sizes, queries = given.logits, sizes_of(given), own.shape[1]
+        by_box = "picks_first" in self.traits
+        columns = (max if self.pads else sum)(sizes) if by_box else logits.shape[2]
+        matrix = rounding.Matrix(len(sizes) * queries, columns)
+        if not matrix.tails:
+            return rounding.vectorised(torch.sigmoid, own)
+        if not by_box:
+            return picked(logits.flatten(0, 1).sigmoid().view(logits.shape))  # type: ignore[no-any-return]
+        starts = itertools.accumulate([0, *sizes])
+        places = [np.arange(max(1, n)) + (0 if self.pads else x) for n, x in zip(sizes, starts)]
+        column = torch.from_numpy(np.concatenate(places)).repeat_interleave(queries)
         row = (images[:, None] * queries + torch.arange(queries, device="cpu")).flatten()
-        matrix = rounding.Matrix(len(sizes) * queries, (max if self.pads else sum)(sizes))
-        return matrix.apply(torch.sigmoid, logits, row, column)
+        return matrix.apply(torch.sigmoid, own, row, column)
 
 
-def blocks_of(costs: Tensor, sizes: list[int]) -> list[Tensor]:
+def blocks_of(costs: Any, sizes: list[int]) -> list[Any]:
     """Each image's `(queries, boxes)` part of `Matcher.costs`."""
-    starts, turned = itertools.accumulate([0, *(max(1, size) for size in sizes)]), costs.t()
+    starts, turned = itertools.accumulate([0, *(max(1, size) for size in sizes)]), costs.T
     return [turned[:, start : start + size] for start, size in zip(starts, sizes)]
+
+
+def _rounded_by_place(logits: Tensor) -> Tensor:
+    """Those first whose sigmoid is another in a CPU's scalar code than in its vector code."""
+    differs = torch.cat([x.sigmoid() for x in logits.split(7)]) != logits.sigmoid()
+    return torch.cat([logits[differs], logits])
 
 
 def sizes_of(given: Given) -> list[int]:
