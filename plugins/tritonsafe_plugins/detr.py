@@ -62,7 +62,12 @@ _POST_PROCESSING = [
     "lwdetr:PostProcess.forward", "postprocess:PostProcess.forward",
     "postprocess:PostProcess._postprocess_masks",
 ]
-_MATCHER, _PADDED = "rfdetr.models.matcher:HungarianMatcher", "_compute_compact_detection_cost_matrix"
+_MATCHER = "rfdetr.models.matcher:HungarianMatcher"
+_PADDED = "_compute_compact_detection_cost_matrix"
+_NEEDS = [
+    (f"{_MATCHER}.forward", f"{_MATCHER}.{_PADDED}"),
+    ("PostProcess.forward", "PostProcess._postprocess_masks", f"{_MATCHER}.{_PADDED}"),
+]
 rfdetr = Plugin("rfdetr", [
     *(thresholded(f"rfdetr.models.{target}", "F.interpolate", 5, "masks_i > 0.0")
         for target in _POST_PROCESSING),
@@ -71,7 +76,7 @@ rfdetr = Plugin("rfdetr", [
     # From 1.9 it has no diagonals.
     *(paired(f"rfdetr.models.{module}:SetCriterion.loss_{name}")
         for module in ("lwdetr", "criterion") for name in ("labels", "boxes")),
-], images=IN_TARGETS, needs=[("HungarianMatcher.forward", f"HungarianMatcher.{_PADDED}")])
+], images=IN_TARGETS, needs=_NEEDS)
 
 _WORDS = "linear_sum_assignment .split(", "torch.diag( iou", "Decoder self.layers _mask points"
 family = Plugin("detr-family", [], images=IN_TARGETS,

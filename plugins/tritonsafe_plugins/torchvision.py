@@ -7,7 +7,16 @@ from typing import Any
 
 from tritonsafe import InPieces, Plugin, Replace
 from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import FLOATS, IN_TARGETS, ONLY_COUNTS, adapted, in_row_chunks, later, matching, needs
+from tritonsafe_plugins import (
+    FLOATS,
+    IN_TARGETS,
+    ONLY_COUNTS,
+    adapted,
+    in_row_chunks,
+    later,
+    matching,
+    needs,
+)
 
 _HOME = "torchvision.models.detection"
 

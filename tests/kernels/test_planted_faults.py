@@ -98,6 +98,12 @@ FAULTS = {
         "ceiling * 0.5 >= best.repeat",
         "ops/test_match.py -k crowd",
     ),
+    "corners of 16 bits are not rounded": (
+        "block_cost/kernel.py",
+        "return _rounded(centre - reach, ROUNDING),",
+        "return centre - reach,",
+        "compiled/test_block_cost.py -k none-torch.float16",
+    ),
     "a point on an edge is inside": (
         "pairs/kernel.py",
         "x2 - ax1 > margin",

@@ -21,7 +21,7 @@ STRICT = {**memory.STRICT, "MALLOC_MMAP_THRESHOLD_": 2**17}
 
 #: Each scenario, with its framework and the cases that share a process.
 SCENARIOS = {
-    "transformers": ("transformers", "matchers matchers_under_autocast steps"),
+    "transformers": ("transformers", "matchers matchers_under_autocast box_losses steps"),
     "trouble": ("transformers", ""),
     "fork": ("transformers", ""),  # for SciPy
     "rfdetr": ("rfdetr", ""),
@@ -69,7 +69,15 @@ def test_the_solver_is_given_stocks_costs(scenario, case):
     assert not [x for x in patched.ran if x.startswith(("declined", "repaired"))]
 
 
-@each(("scenario", "patches"), ("transformers", 11), ("rfdetr", 1))
+@pytest.mark.needs("transformers")
+def test_the_box_loss_has_stocks_bits_in_each_dtype():
+    stock, patched = (run["box_losses"] for run in runs("transformers"))
+    assert stock.error is None, stock.trace
+    assert_unchanged(stock, patched)
+    assert patched.ran["ImageLoss.loss_boxes"] == 6
+
+
+@each(("scenario", "patches"), ("transformers", 6), ("rfdetr", 1))
 def test_a_step_has_stocks_loss_and_gradients(scenario, patches):
     stock, patched = runs(scenario)
     assert stock["steps"].error is None, stock["steps"].trace
@@ -95,14 +103,18 @@ def test_what_does_not_fit_is_rescued(scenario, case, op):
 @pytest.mark.needs("rfdetr")
 def test_masks_are_matched_an_image_at_a_time_on_the_batchs_random_points():
     stock, patched = (run["crowd_with_masks"] for run in runs("rfdetr"))
-    if not any(x["state"] == "applied" and "compact" in x["target"] for x in runs("rfdetr")[1]["patches"]):
+    if not any(
+        x["state"] == "applied" and "compact" in x["target"] for x in runs("rfdetr")[1]["patches"]
+    ):
         assert_rescued(stock, patched, "hungarian")
         assert not patched.ran["block_cost/torch"]
 
 
 @each(("scenario", "name"), ("trouble", "image_id 41"), ("mmdet", "1.png"))
 def test_the_crowded_image_is_named(scenario, name):
-    assert re.search(rf"repaired denoising .* Image: {name} \({CROWD} boxes\)", runs(scenario)[1].log)
+    assert re.search(
+        rf"repaired denoising .* Image: {name} \({CROWD} boxes\)", runs(scenario)[1].log
+    )
 
 
 @each(
@@ -143,36 +155,68 @@ def test_dropout_among_the_weights_is_repeated_in_the_backward_pass():
 
 
 @pytest.mark.needs("transformers")
-def test_status_finds_a_fork_and_gives_way_to_its_own_plugin(tmp_path):
-    def verdict(**variables):
-        others = "mmdet,ultralytics,sam,torchvision,transformers,rfdetr,doclayout-yolo"
-        done = processes.python("-m", "tritonsafe", "status", "--json", TRITONSAFE_DISABLE=others, **variables)
-        found = json.loads(done.stdout)
-        (own,) = (x["verdict"] for x in found["verdicts"] if x["framework"] == "detr-family")
-        states = {
-            (plugin["name"], x["target"].partition(":")[2]): x["state"]
-            for plugin in found["plugins"]
-            for x in plugin["patches"]
-            if x["target"].startswith("lab.")
-        }
-        return own, states
-
+def test_status_finds_a_fork_and_runs_no_script(tmp_path):
+    script = "open('ran', 'w')\ndef loss(a, b): return torch.diag(iou(a, b))"
+    others = "mmdet,ultralytics,sam,torchvision,transformers,rfdetr,doclayout-yolo"
+    shown = processes.python(
+        *("-m", "tritonsafe", "status", "--json"),
+        cwd=processes.write(tmp_path, {"train.py": script}),
+        PYTHONPATH=FORK,
+        TRITONSAFE_DISABLE=others,
+    ).stdout
+    found = json.loads(shown)
+    assert [x["verdict"] for x in found["verdicts"] if x["framework"] == "detr-family"] == [
+        "protected"
+    ]
+    (patches,) = (x["patches"] for x in found["plugins"] if x["name"] == "detr-family")
     names = "Pairing.forward", "QueryDecoder.forward", "box_loss", "relative_loss"
-    assert verdict(PYTHONPATH=FORK) == ("protected", {("detr-family", x): "applied" for x in names})
+    states = {x["target"].partition(":")[2]: x["state"] for x in patches}
+    assert states == dict.fromkeys(names, "applied") and not (tmp_path / "ran").exists()
 
+
+@pytest.mark.needs("transformers")
+def test_a_built_in_patch_gives_way_to_another_plugins_that_suits_the_code(tmp_path):
     source = """
-        from tritonsafe import Plugin, Replace
-        plugin = Plugin("lab", [Replace("lab.parts.pairing:Pairing.forward", "why", lambda *_: 7)])
+        from tritonsafe import Intercept, Plugin, Replace
+        plugin = Plugin("zoo", [
+            Replace("lab.parts.pairing:Pairing.forward", "why", lambda *_: 7),
+            Intercept("lab.parts.objective:box_loss", "why", {"absent": abs}),
+        ])
     """
-    path = os.pathsep.join(map(str, (FORK, processes.install_plugin(tmp_path, "zoo", source))))
-    code = "import torch, lab.parts.pairing as x; print(x.Pairing()(1, 2))"
-    assert processes.python("-c", code, PYTHONPATH=path).stdout == "7\n"
+    code = """
+        import torch, tritonsafe
+        tritonsafe.deactivate()
+        from lab.parts import objective, pairing
+        tritonsafe.activate()
+        (own,) = (x for x in tritonsafe.status()["plugins"] if x["name"] == "detr-family")
+        print(pairing.Pairing()(1, 2), sorted((x["target"], x["state"]) for x in own["patches"]))
+    """
+    processes.install_plugin(tmp_path, "zoo", source)
+    assert processes.script(tmp_path, code, PYTHONPATH=FORK).stdout.strip() == "7 " + str(
+        [
+            ("lab.parts.objective:box_loss", "applied"),
+            ("lab.parts.objective:relative_loss", "applied"),
+            ("lab.parts.pairing:Pairing.forward", "skipped"),
+        ]
+    )
+
+
+@pytest.mark.needs("transformers", "dynamo")
+def test_torch_compile():
+    stock, patched = (
+        x["compiled"] for x in processes.stock_and_patched("detr_transformers", "compiled")
+    )
+    assert stock.error is None, stock.trace
+    assert_unchanged(stock, patched)
+    assert patched.ran["block_cost/torch"] and patched.ran["RTDetrLoss.loss_labels_vfl"]
 
 
 @pytest.mark.needs("transformers", "match_kernel", "gcc")
 def test_on_a_gpu():
     cases = "matchers", "matchers_under_autocast", "costs"
-    stock, patched = processes.stock_and_patched("detr_transformers", *cases, TEST_GPU="kernels", TEST_CUDA=1)
+    stock, patched = processes.stock_and_patched(
+        "detr_transformers", *cases, TEST_GPU="kernels", TEST_CUDA=1
+    )
     for case in cases[:2]:
         assert stock[case].error is None, stock[case].trace
         assert_unchanged(stock[case], patched[case])
@@ -194,7 +238,9 @@ def test_a_fork_gets_its_own_result():
 @pytest.mark.needs("transformers")
 def test_one_rank_is_rescued_and_both_end_with_stocks_weights():
     def train(megabytes, **variables):
-        done = processes.python("-m", "plugins.scenarios.detr_two_ranks", megabytes, **STRICT, **variables)
+        done = processes.python(
+            "-m", "plugins.scenarios.detr_two_ranks", megabytes, **STRICT, **variables
+        )
         return re.findall(r"weights (\w+)", done.stdout), done.stderr
 
     (first, second), _ = train(10**6, TRITONSAFE_DISABLE=1)

@@ -70,7 +70,16 @@ KNOWN = {
     "yolov7": lambda: "YOLOV7_CHECKOUT" in os.environ,
     **{
         name: _module(name)
-        for name in (*FRAMEWORKS, "matplotlib", "numba", "onnx", "toolz", "IPython", "timm", "accelerate")
+        for name in (
+            *FRAMEWORKS,
+            "matplotlib",
+            "numba",
+            "onnx",
+            "toolz",
+            "IPython",
+            "timm",
+            "accelerate",
+        )
     },
 }
 

@@ -21,6 +21,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Iterator
 
+from tritonsafe._boot import OUR_PACKAGES
 from tritonsafe._code import changes
 from tritonsafe._errors import summary
 from tritonsafe._patches import activation
@@ -94,11 +95,12 @@ def _recorded_version(package: str) -> str | None:
 
 
 def _modules_in(folder: Path, package: str = "") -> Iterator[tuple[str, str]]:
-    """Their names and places. Only packages are entered, since other folders may hold data."""
+    """The names and places of those in its packages. Any other may be a script, not to be run."""
     for _, name, is_package in pkgutil.iter_modules([str(folder)]):
-        yield package + name, os.path.abspath(folder / name)
-        if is_package:
+        if is_package and name not in OUR_PACKAGES:
             yield from _modules_in(folder / name, f"{package}{name}.")
+        elif package:
+            yield package + name, os.path.abspath(folder / name)
 
 
 def search_path(live: LivePlugin) -> bool:
@@ -108,8 +110,9 @@ def search_path(live: LivePlugin) -> bool:
         return True
     folders = list(filter(Path.is_dir, map(Path, sys.path)))
     if isinstance(structure, Sites):
-        for name, place in (x for path in folders if is_users(str(path)) for x in _modules_in(path)):
-            live.found(structure, name, place)
+        for folder in (x for x in folders if is_users(str(x))):
+            for name, place in _modules_in(folder):
+                live.found(structure, name, place)
         return bool(live.patches)
     for folder in folders:
         others = pkgutil.iter_modules([str(folder)]) if is_users(str(folder)) else ()

@@ -102,7 +102,7 @@ class Structure(NamedTuple):
 
     def _is_in(self, path: str) -> bool:
         words = self.mentions.split()
-        nodes = ast.walk(tree) if (tree := _tree_of(path, [[self.function, *words]])) else ()
+        nodes = ast.walk(_parsed(_text_with(path, [[self.function, *words]]), path))
         functions = (x for x in nodes if isinstance(x, ast.FunctionDef) and x.name == self.function)
         return any(mentioned(function).issuperset(words) for function in functions)
 
@@ -116,26 +116,33 @@ class Sites(NamedTuple):
     patches: Callable[[str, ast.Module], Sequence[Any]]
 
     def is_at(self, place: str) -> bool:
-        return bool(self.in_module("module", place))
+        """Whether it may be. This imports nothing, since it runs under Python's import lock."""
+        return bool(_text_with(f"{place}.py", map(str.split, self.words)))
 
     def in_module(self, name: str, place: str) -> Sequence[Any]:
-        tree = _tree_of(f"{place}.py", map(str.split, self.words))
-        return self.patches(name, tree) if tree else ()
+        text = _text_with(path := f"{place}.py", map(str.split, self.words))
+        return self.patches(name, _parsed(text, path)) if text else ()
 
 
-def _tree_of(path: str, choices: Iterable[Sequence[str]]) -> ast.Module | None:
-    """If the file has every word of one of the choices."""
-    tree = None
+def _text_with(path: str, choices: Iterable[Sequence[str]]) -> bytes:
+    """A file's text if it has every word of one of the choices, and else none."""
     try:
         with open(path, "rb") as file:
             text = file.read()
-        if any(all(word.encode() in text for word in words) for words in choices):
-            tree = parse(text, path)
     except FileNotFoundError:
-        pass
-    except (OSError, SyntaxError, ValueError) as error:
+        return b""
+    except (OSError, ValueError) as error:
         _boot.reraise_interruption(error)
-    return tree
+        return b""
+    return text if any(all(x.encode() in text for x in words) for words in choices) else b""
+
+
+def _parsed(text: bytes, path: str) -> Any:
+    try:
+        return parse(text, path) if text else ast.Module([], [])
+    except (SyntaxError, ValueError) as error:
+        _boot.reraise_interruption(error)
+        return ast.Module([], [])
 
 
 def places_of(module: Any) -> list[str]:
@@ -181,6 +188,8 @@ class Search:
             _boot.unwatch(self.watched.pop(), self._executed)
 
     def _scout(self, name: str, folders: Any) -> None:
+        if name.partition(".")[0] in _boot.OUR_PACKAGES:
+            return
         for folder in filter(is_users, sys.path if folders is None else folders):
             if self.structure.is_at(os.path.join(folder, name.rpartition(".")[2])):
                 self._watch(name)

@@ -111,9 +111,24 @@ class LivePatch:
         ):
             raise Mismatch(reason)
 
-        if not (isinstance(patch, Guard) or self.plugin.is_built_in):
-            for rival in _built_in.pop(functions[0], ()):
-                rival.stop("skipped", f"plugin {owner} has already patched it")
+        is_claim = not isinstance(patch, Guard)
+        rivals = _built_in.pop(functions[0], []) if is_claim and not self.plugin.is_built_in else []
+        for rival in rivals:
+            rival.stop("skipped", f"plugin {owner} has already patched it")
+        try:
+            self._change(functions)
+        except Exception:
+            for rival in rivals:
+                rival.state = "waiting"
+                rival.start()
+            raise
+        self.functions += functions
+        if is_claim and self.plugin.is_built_in:
+            _built_in.setdefault(functions[0], []).append(self)
+
+    def _change(self, functions: list[FunctionType]) -> None:
+        patch: Any = self.patch
+        owner = self.plugin.name
         if isinstance(patch, Guard):
             from tritonsafe._guard.api import guard_each
 
@@ -131,9 +146,6 @@ class LivePatch:
             from tritonsafe._patches import hooks
 
             changes.intercept(functions[0], owner, partial(hooks.select, patch, self.usage))
-        self.functions += functions
-        if self.plugin.is_built_in and not isinstance(patch, Guard):
-            _built_in.setdefault(functions[0], []).append(self)
 
     def _replacing(self, stock: FunctionType) -> changes.Hook:
         from tritonsafe._patches.replacing import Replacing

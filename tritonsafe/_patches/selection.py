@@ -56,7 +56,7 @@ def producer_consumer_pairs(
     """The callables wherever the producer's result goes to the consumer, next, and nowhere else."""
     found, names = [], []
     for first, second in _neighbours(definition):
-        name, making = getattr(first.targets[0], "id", None), _callee(first.value, producer)
+        name, making = getattr(first.targets[0], "id", ""), _callee(first.value, producer)
         for call in ast.walk(second) if name and making else ():
             using = _callee(call, consumer)
             if using and [getattr(arg, "id", None) for arg in call.args] == [name]:  # type: ignore[attr-defined]
@@ -71,11 +71,12 @@ def producer_consumer_pairs(
 
 def _reads(node: ast.AST, name: str) -> list[ast.Name]:
     names = (x for x in ast.walk(node) if isinstance(x, ast.Name) and x.id == name)
-    return [x for x in names if not isinstance(x.ctx, ast.Store)]
+    updated = [x.target for x in ast.walk(node) if isinstance(x, ast.AugAssign)]
+    return [x for x in names if not isinstance(x.ctx, ast.Store) or x in updated]
 
 
 def _passed_on(definition: ast.FunctionDef) -> Iterator[tuple[ast.Name, tuple[ast.expr, bool]]]:
-    """The only reader of each `x = value` or `x, _ = value`, the value, and whether it is a pair."""
+    """Of each `x = value` or `x, _ = value`: its only reader, the value, and if that is a pair."""
     for first, second in _neighbours(definition):
         (target,) = first.targets
         parts = target.elts if isinstance(target, ast.Tuple) else [target]

@@ -66,7 +66,7 @@ def _loss(counts: Sequence[int], device: torch.device) -> Callable[[], Any]:
     }
 
     def run() -> Any:
-        loss = sum(criterion(outputs, targets).values())
+        loss: Any = sum(criterion(outputs, targets).values())
         return loss.detach(), torch.autograd.grad(loss, inputs)
 
     return run

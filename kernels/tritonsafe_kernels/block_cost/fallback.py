@@ -40,7 +40,7 @@ class Rules(NamedTuple):
 
 def total(terms: Tensor, partner: int) -> Tensor:
     """Of the four on axis 0."""
-    a, b, c, d = terms
+    a, b, c, d = terms.unbind()
     if partner:
         return (a + b).add_(c + d) if partner == 1 else (a + c).add_(b + d)
     return (a + b).add_(c).add_(d)
@@ -73,7 +73,8 @@ def _giou(own: Tensor, truth: Tensor, rules: Rules) -> Tensor:
     hull = width.mul_(height)
     if rules.guard == "yolo":
         union, hull = union.add_(rules.eps), hull.add_(rules.eps)
-    return overlap.div_(_guarded(union, rules)).sub_((hull - union).div_(_guarded(hull, rules)))
+    iou: Tensor = overlap.div_(_guarded(union, rules))
+    return iou.sub_((hull - union).div_(_guarded(hull, rules)))
 
 
 def costs(batch: Batch, rules: Rules, scratch: int) -> Tensor:
@@ -87,5 +88,7 @@ def costs(batch: Batch, rules: Rules, scratch: int) -> Tensor:
         giou = _giou(own[4:], truth[4:], rules)
         by_giou = (1 - giou) if rules.guard == "yolo" else giou.neg_()
         cost = total(own[:4].sub_(truth[:4]).abs_(), rules.partner).mul_(rules.l1_weight)
-        torch.add(cost.add_(batch.by_class[rows]), by_giou.mul_(rules.giou_weight), out=result[rows])
+        torch.add(
+            cost.add_(batch.by_class[rows]), by_giou.mul_(rules.giou_weight), out=result[rows]
+        )
     return result

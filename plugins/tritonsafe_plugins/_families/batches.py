@@ -132,7 +132,9 @@ def names_of(batch: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         if isinstance(target.get("image_path"), str):
             yield target["image_path"]
         else:
-            yield by_id(target["image_id"]) if "image_id" in target else f"image {place} of the batch"
+            yield (
+                by_id(target["image_id"]) if "image_id" in target else f"image {place} of the batch"
+            )
 
 
 def in_targets(boxes: float) -> list[Image]:

@@ -32,7 +32,11 @@ def boxes(*shape):
 
 def targets(counts, labels="labels"):
     return [
-        {"boxes": boxes(n), labels: torch.randint(CLASSES, (n,)), "image_id": torch.tensor([40 + i])}
+        {
+            "boxes": boxes(n),
+            labels: torch.randint(CLASSES, (n,)),
+            "image_id": torch.tensor([40 + i]),
+        }
         for i, n in enumerate(counts)
     ]
 
@@ -41,7 +45,10 @@ def batches(labels="labels", dtype=torch.float32):
     """Logits, predicted boxes and targets. Every other has twins, which tie, and is a strided view."""
     for number, counts in enumerate(COUNTS * 2):
         truth, queries = targets(counts, labels), 78 + 6 * number
-        logits, predicted = torch.randn(len(counts), queries, CLASSES) * 3, boxes(len(counts), queries)
+        logits, predicted = (
+            torch.randn(len(counts), queries, CLASSES) * 3,
+            boxes(len(counts), queries),
+        )
         logits, predicted = logits.to(dtype), predicted.to(dtype)
         if number % 2:
             for x in (*logits, *predicted, *(y[key] for y in truth for key in ("boxes", labels))):

@@ -17,7 +17,8 @@ import torch
 import torchvision
 
 from plugins.scenarios import detr_batches as made
-from plugins.scenarios.stages import both_ways
+from plugins.scenarios.stages import capped
+from support import memory
 
 PACKAGE = next(filter(importlib.util.find_spec, ("models", "engine", "src")))
 ROOT = Path(importlib.util.find_spec(PACKAGE).origin).parents[1]
@@ -43,10 +44,14 @@ def _import():
 
 def _from_yaml(side, config):
     paths = (ROOT / "configs" / f"{name}.yml" for name in ([config] if config else _CONFIGS))
-    settings = importlib.import_module(f"{PACKAGE}.core").YAMLConfig(str(next(filter(Path.exists, paths))))
+    settings = importlib.import_module(f"{PACKAGE}.core").YAMLConfig(
+        str(next(filter(Path.exists, paths)))
+    )
     for part in settings.yaml_cfg.values():
         if isinstance(part, dict):
-            part.update({"pretrained": False} if "pretrained" in part or "return_idx" in part else {})
+            part.update(
+                {"pretrained": False} if "pretrained" in part or "return_idx" in part else {}
+            )
             part.update({"multi_scale": None} if "multi_scale" in part else {})
             part.update({"eval_spatial_size": [side] * 2} if "eval_spatial_size" in part else {})
     settings.yaml_cfg["eval_spatial_size"] = [side] * 2
@@ -95,7 +100,11 @@ _import()
 
 
 def case_matchers():
-    (module,) = (x for name, x in sys.modules.items() if name.startswith(PACKAGE) and name.endswith(".matcher"))
+    (module,) = (
+        x
+        for name, x in sys.modules.items()
+        if name.startswith(PACKAGE) and name.endswith(".matcher")
+    )
     weights = {"cost_class": 2, "cost_bbox": 5, "cost_giou": 2}
     if PACKAGE == "models":
         kinds = [module.HungarianMatcher(**weights)]
@@ -111,7 +120,10 @@ def case_steps():
 
 
 def case_crowd():
-    """DETR and Deformable-DETR have no denoising queries."""
+    """With three quarters of the memory that the step takes when it has plenty."""
     model, loss = built()
     made.step(model, partial(loss, [3, 70]))
-    return both_ways(made.cap(700, 2600), partial(made.step, model, partial(loss, made.CROWD)))
+    step = partial(made.step, model, partial(loss, [*made.CROWD, 5, 2]))
+    with memory.peak() as used:
+        expected = step()
+    return [capped(used.bytes * 3 // 4 // 10**6, step), expected]

@@ -12,7 +12,10 @@ from plugins.scenarios.stages import both_ways, capped
 def _matching(kind):
     targets = made.targets([300, 0, 200, 250] * 2)
     guesses = {"pred_boxes": made.boxes(8, 500), "scores": torch.rand(8, 500, made.CLASSES)}
-    return lambda: ([torch.stack(x).tolist() for x in kind()(guesses, targets)], torch.rand(1).item())
+    return lambda: (
+        [torch.stack(x).tolist() for x in kind()(guesses, targets)],
+        torch.rand(1).item(),
+    )
 
 
 def case_matcher():
@@ -41,7 +44,9 @@ def decoder_loss(decoder, noised):
     targets, count = made.targets([3, noised // 2]), noised + 30
     mask = torch.zeros(count, count, dtype=torch.bool)
     mask[noised:, :noised] = True
-    return decoder(torch.rand(count, len(targets), 16), torch.rand(count, 2, 1), mask).square().mean()
+    return (
+        decoder(torch.rand(count, len(targets), 16), torch.rand(count, 2, 1), mask).square().mean()
+    )
 
 
 def _decoder_step(decoder, noised=1200):

@@ -12,7 +12,9 @@ from plugins.scenarios.stages import both_ways
 
 
 def model(full=False):
-    config = api.Config.fromfile(os.path.join(api.CONFIGS, "dino", "dino-4scale_r50_8xb2-12e_coco.py")).model
+    config = api.Config.fromfile(
+        os.path.join(api.CONFIGS, "dino", "dino-4scale_r50_8xb2-12e_coco.py")
+    ).model
     config.backbone.update(init_cfg=None)
     if not full:
         config.backbone.update(depth=18, base_channels=8, stem_channels=8)
@@ -47,7 +49,9 @@ def case_crowd():
 
 
 def case_nan_label():
-    loss(model(), [3, 7], spoil=lambda _, samples: samples[1].gt_instances.bboxes[4].fill_(torch.nan))
+    loss(
+        model(), [3, 7], spoil=lambda _, samples: samples[1].gt_instances.bboxes[4].fill_(torch.nan)
+    )
 
 
 def case_nan_pixel():

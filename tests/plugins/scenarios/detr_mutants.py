@@ -63,8 +63,12 @@ def _checked(forks):
         with fork, log.muted():
             expected, before = _outcome(stock), sum(x["count"] for x in tritonsafe.repairs())
             assert _outcome(patched) == expected
-            is_under = mock.patch.object(host_memory, "has_room", lambda size, room=room: size < room)
-            with is_under, mock.patch.object(pairs, "has_room", lambda x, _: host_memory.has_room(x)):
+            is_under = mock.patch.object(
+                host_memory, "has_room", lambda size, room=room: size < room
+            )
+            with is_under, mock.patch.object(
+                pairs, "has_room", lambda x, _: host_memory.has_room(x)
+            ):
                 assert _outcome(patched) == expected, "in a rescue"
         is_rescued = sum(x["count"] for x in tritonsafe.repairs()) > before
         counts["rescued" if is_rescued else "left" if expected[0] == "[" else "broken"] += 1

@@ -25,7 +25,9 @@ def case_matchers():
 def case_steps():
     found = []
     for way in ("ia_bce_loss", "use_varifocal_loss", "use_position_supervised_loss"):
-        criterion = SetCriterion(made.CLASSES, matcher(), {}, 0.25, ["labels", "boxes"], 3, **{way: True})
+        criterion = SetCriterion(
+            made.CLASSES, matcher(), {}, 0.25, ["labels", "boxes"], 3, **{way: True}
+        )
         free = torch.nn.ParameterList([torch.randn(4, 90, made.CLASSES), made.boxes(4, 90)])
 
         def loss(criterion=criterion, free=free):
@@ -38,14 +40,19 @@ def case_steps():
 
 def _crowd(masks):
     counts = [3, 900, 0, 5, 7, 2, 2, 2]
-    given, targets = outputs(torch.randn(8, 390, made.CLASSES), made.boxes(8, 390)), made.targets(counts)
+    given, targets = (
+        outputs(torch.randn(8, 390, made.CLASSES), made.boxes(8, 390)),
+        made.targets(counts),
+    )
     if masks:
         given["pred_masks"] = torch.randn(8, 390, 8, 8)
         for target, count in zip(targets, counts):
             target["masks"] = torch.rand(count, 8, 8) < 0.5
 
     def match():
-        return [torch.stack(x).tolist() for x in matcher()(given, targets, 13)], torch.rand(1).item()
+        return [torch.stack(x).tolist() for x in matcher()(given, targets, 13)], torch.rand(
+            1
+        ).item()
 
     return both_ways(70, match)
 

@@ -1,8 +1,8 @@
 """transformers' DETRs, narrow and with random weights."""
 
 import importlib
+import itertools
 from functools import partial
-
 
 import torch
 import transformers
@@ -34,7 +34,9 @@ def _matched(dtype=torch.float32):
     found = []
     for one, rest in (*map(matcher, kinds), *(matcher("rt_detr", **x) for x in others)):
         each = made.batches("class_labels", dtype)
-        found.append(made.solved(one, (({"logits": a, "pred_boxes": b}, c, *rest) for a, b, c in each)))
+        found.append(
+            made.solved(one, (({"logits": a, "pred_boxes": b}, c, *rest) for a, b, c in each))
+        )
     return found
 
 
@@ -47,12 +49,33 @@ def case_matchers_under_autocast():
         return _matched(dtype)
 
 
+def case_box_losses():
+    """Predictions of each dtype. Some equal their boxes, and some share an edge with them."""
+    kind = importlib.import_module("transformers.loss.loss_for_object_detection").ImageLoss
+    criterion, found = kind(None, made.CLASSES, 0.1, []), []
+    for count, dtype in itertools.product((65, 300), (torch.float32, torch.bfloat16, torch.half)):
+        (target,) = made.targets([count])
+        predicted = (target["boxes"] * (0.9 + torch.rand(count, 4) / 5)).to(dtype)
+        target["boxes"][::5], target["boxes"][1::5, ::2] = predicted[::5], predicted[1::5, ::2]
+        outputs, indices = {"pred_boxes": predicted.requires_grad_()[None]}, [torch.arange(count)]
+        loss = criterion.loss_boxes(outputs, [target], [indices * 2], count)["loss_giou"]
+        found.append((loss.detach(), torch.autograd.grad(loss, predicted)[0] + 0))
+    return found
+
+
+def case_compiled():
+    network = model("RTDetr")
+    return made.step(network, partial(loss, torch.compile(network, backend="eager"), [40, 0, 55]))
+
+
 def has(name):
     return hasattr(transformers, f"{name}Config")
 
 
 def model(name, **settings):
-    resnet = partial(transformers.ResNetConfig, embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4)
+    resnet = partial(
+        transformers.ResNetConfig, embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4
+    )
     options = {"num_labels": made.CLASSES, "d_model": 32, "num_queries": 30, "decoder_layers": 2}
     options.update(decoder_ffn_dim=64, auxiliary_loss=True)
     if name == "LwDetr":
@@ -97,7 +120,10 @@ def case_steps():
 def case_costs():
     """Launches and host syncs of RT-DETR's matcher and box loss, for 8 images of up to 150 boxes."""
     criterion = importlib.import_module("transformers.loss.loss_rt_detr").RTDetrLoss
-    criterion, targets = criterion(transformers.RTDetrConfig()), made.targets([150, 0, 7, 40] * 2, "class_labels")
+    criterion, targets = (
+        criterion(transformers.RTDetrConfig()),
+        made.targets([150, 0, 7, 40] * 2, "class_labels"),
+    )
     outputs = {"logits": torch.randn(8, 300, made.CLASSES), "pred_boxes": made.boxes(8, 300)}
     indices, found = criterion.matcher(outputs, targets), []
     for call in (criterion.matcher, partial(criterion.loss_boxes, indices=indices, num_boxes=1)):

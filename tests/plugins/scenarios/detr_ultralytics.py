@@ -36,5 +36,7 @@ def case_matchers_under_autocast():
 
 
 def case_crowd():
-    given = arguments(torch.randn(8, 300, made.CLASSES), made.boxes(8, 300), made.targets([2000, *[7] * 7]))
+    given = arguments(
+        torch.randn(8, 300, made.CLASSES), made.boxes(8, 300), made.targets([2000, *[7] * 7])
+    )
     return both_ways(70, lambda: [torch.stack(x).tolist() for x in matcher()(*given)])

@@ -19,7 +19,9 @@ _MASKS = {"attn_mask", "self_attn_mask", "tgt_mask"}
 def _functions(tree: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:
     """Each with its class's name and a dot, or with nothing."""
     for node in tree.body:
-        owner, body = (f"{node.name}.", node.body) if isinstance(node, ast.ClassDef) else ("", [node])
+        owner, body = (
+            (f"{node.name}.", node.body) if isinstance(node, ast.ClassDef) else ("", [node])
+        )
         yield from ((owner, x) for x in body if isinstance(x, ast.FunctionDef))
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -71,13 +72,13 @@ class DetrMatcher(Matcher):
 
     @classmethod
     def call(cls, row: str, stock: Any, owner: Any, /, *args: Any, **extra: Any) -> Any:
-        outputs, targets, *rest = (*args, None, None)[: max(2, len(args))]
+        targets = args[1] if len(args) > 1 else None
         is_list = isinstance(targets, (list, tuple)) and targets
-        if is_list and all(isinstance(x, Mapping) for x in (outputs, *targets)):
-            given = _given(outputs, targets)
+        if is_list and all(isinstance(x, Mapping) for x in (args[0], *args[1])):
+            given = _given(*args[:2])
             if all(isinstance(x, Tensor) and x.dim() for x in (given.predicted, *given.boxes)):
                 matcher = cls(stock, owner)
-                matcher.given, matcher.rest, matcher.extra = given, rest, extra
+                matcher.given, matcher.rest, matcher.extra = given, args[2:], extra
                 if boxes := matcher.box_count(given):
                     count_boxes(boxes)
                 return matcher(given)
@@ -89,9 +90,9 @@ class DetrMatcher(Matcher):
         kind = class_of(stock)
         owner = kind.__new__(kind)
         torch.nn.Module.__init__(owner)
-        usual = {"use_focal_loss": True} if "use_focal_loss" in stock.__code__.co_names else {}
-        usual.update(dict.fromkeys(cls.attributes.split()[:6], 2), alpha=0.25, focal_alpha=0.25)
-        vars(owner).update(usual, gamma=2, change_matcher=False, _compile_l1_cost=False)
+        weights = (name for name in cls.attributes.split() if "cost" in name)
+        vars(owner).update(dict.fromkeys(weights, 2), alpha=0.25, focal_alpha=0.25, gamma=2)
+        vars(owner).update(use_focal_loss=True, change_matcher=False, _compile_l1_cost=False)
         matcher = cls(stock, owner)
         matcher.rest = [2] * (parameters_of(stock)[2:3] == ("group_detr",))
         matcher.comparable(matcher.stock(*next(matcher.probes())))
@@ -105,13 +106,16 @@ class DetrMatcher(Matcher):
         return {name: x for name, x in found.items() if x is not None}
 
     def has_usual_costs(self) -> bool:
-        """Not so with masks or keypoints, D-FINE's several matches a box, or DEIMv2's last epochs."""
+        """Not with masks or keypoints, D-FINE's several matches a box, or DEIMv2's last epochs."""
         values, given = self.values, self.given
-        if values.get("change_matcher") and values.get("epoch", 0) >= values["matcher_change_epoch"]:
+        if (
+            values.get("change_matcher")
+            and values.get("epoch", 0) >= values["matcher_change_epoch"]
+        ):
             return False
-        reads_more = given and "masks" in self.method.__code__.co_consts
-        has_more = reads_more and ("masks" in given.targets[0] or "pred_keypoints" in given.outputs)
-        return not (has_more or values.get("return_topk"))
+        if given and "masks" in self.method.__code__.co_consts:
+            return not ("masks" in given.targets[0] or "pred_keypoints" in given.outputs)
+        return not values.get("return_topk")
 
     def settings(self) -> Any:
         values = map(self.values.get, self.attributes.split())
@@ -130,10 +134,10 @@ class DetrMatcher(Matcher):
                         yield {"target": classes + result, "box_cxcywh_to_xyxy": corners, **guard}
 
     def rules(self, given: Given) -> Rules:
-        weights = (_first(self.values, f"cost_{name}", f"{name}_cost") for name in ("bbox", "giou"))
+        l1, giou = (_first(self.values, f"cost_{x}", f"{x}_cost") for x in ("bbox", "giou"))
         guard = next((x for x in scenes.EPSILONS if x in self.traits), "none")
         order = order_of_sum(given.predicted.device, "cdist" in self.method.__code__.co_names)
-        return Rules(*weights, guard, scenes.EPSILONS.get(guard, 0), "clamps" in self.traits, order)
+        return Rules(l1, giou, guard, scenes.EPSILONS.get(guard, 0), "clamps" in self.traits, order)
 
     def class_weight(self) -> Any:
         return _first(self.values, "cost_class", "class_cost")

@@ -91,7 +91,9 @@ def images(boxes: float) -> list[batches.Image]:
     return [x for sample in samples for x in _sources(sample)] if boxes else samples
 
 
-def explain_nan(stock: Any, assigner: Any, predicted: Any, truth: Any, *rest: Any, **extra: Any) -> Any:
+def explain_nan(
+    stock: Any, assigner: Any, predicted: Any, truth: Any, *rest: Any, **extra: Any
+) -> Any:
     """For `HungarianAssigner`, which is given one image."""
     try:
         return stock(assigner, predicted, truth, *rest, **extra)

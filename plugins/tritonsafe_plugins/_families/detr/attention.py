@@ -29,7 +29,7 @@ _PRODUCTS = torch.bmm, torch.matmul, Tensor.bmm, Tensor.matmul, Tensor.__matmul_
 def _by_heads(piece: Piece, tensors: Sequence[Tensor]) -> Tensor:
     parts = enumerate(zip(*(x.flatten(0, -3).split(_HEADS_AT_ONCE) for x in tensors)))
     found = [checkpoint(piece, n * _HEADS_AT_ONCE, *x, use_reentrant=False) for n, x in parts]
-    return torch.cat(found).unflatten(0, tensors[0].shape[:-2])
+    return torch.cat(found).view(*tensors[0].shape[:-1], -1)
 
 
 def _part(x: Any, heads: Sequence[int], start: int, count: int) -> Any:
@@ -148,7 +148,9 @@ class ByHeads(TorchFunctionMode):
 
     def _is_square(self, queries: Tensor, keys: Tensor) -> bool:
         heads, sides = queries.shape[:-2], (self.queries,) * 2
-        return bool(heads) and heads == keys.shape[:-2] and (queries.size(-2), keys.size(-1)) == sides
+        return (
+            bool(heads) and heads == keys.shape[:-2] and (queries.size(-2), keys.size(-1)) == sides
+        )
 
 
 def _opened(function: Any) -> Any:
@@ -168,12 +170,15 @@ def _product(keys: Tensor, queries: Tensor, mask: Tensor | None = None) -> _Weig
     return _Weights(piece, (queries, keys), (*queries.shape[:-1], keys.shape[-1]))
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _fused(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     """It keeps its weights too, wherever torch has no kernel for the call."""
+    heads = q.shape[:2]
 
-    def piece(start: int, *parts: Tensor) -> Tensor:
-        mask = _part(attn_mask, q.shape[:2], start, len(parts[0]))
+    def piece(start: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mask = _part(attn_mask, heads, start, len(q))
         mask = mask if mask is None or mask.dim() < 3 else mask[None]
-        return F.scaled_dot_product_attention(*(x[None] for x in parts), mask, *args, **kwargs)[0]
+        return F.scaled_dot_product_attention(q[None], k[None], v[None], mask, *args, **kwargs)[0]
 
     return _by_heads(piece, (q, k, v))

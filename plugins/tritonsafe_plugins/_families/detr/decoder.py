@@ -1,4 +1,4 @@
-"""A decoder whose denoising queries do not fit: two for each box of the fullest image, in every image.
+"""A decoder whose denoising queries do not fit. Each image has two for each box of the fullest.
 
 Most of the peak comes in the backward pass, where nothing can be tried again. So the need is
 estimated before the decoder runs. In a rescue, the backward pass recomputes each layer.
@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from tritonsafe._code import changes
 from tritonsafe._patches.ladder import tensors_in
@@ -45,37 +46,49 @@ def forward(stock: Any, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
         return as_called()
 
     def rescue() -> Any:
-        with _recomputing(layers, queries):
+        with _recomputing(_parts([*decoder.children(), *args, *kwargs.values()]), queries):
             return as_called()
 
     size = f"{images:,} x {queries:,} queries"
     return Load("denoising", size, need, mask.device, math.inf).run(as_called, rescue, _DONE)
 
 
-def _kept_weights(layer: nn.Module, width: int) -> int:
+def _kept_weights(layer: Any, width: int) -> int:
     """The bytes for each pair of queries. Autocast keeps the softmax's floats, and a copy."""
-    attention = next((x for x in layer.modules() if "head_dim" in vars(x)), None)
+    attention: Any = next((x for x in layer.modules() if "head_dim" in vars(x)), None)
     way = getattr(getattr(attention, "config", None), "_attn_implementation", None)
-    is_fused = way not in (None, "eager") or _declines_weights(type(layer))
+    is_fused = way not in (None, "eager") or _declines_weights(layer.__class__)
     heads = width // attention.head_dim if attention is not None else 8
     return 0 if is_fused else heads * (6 if torch.is_autocast_enabled() else 4)
 
 
 @functools.lru_cache(maxsize=16)
-def _declines_weights(layer: type) -> bool:
-    """Whether it passes `need_weights`. Before torch 2.1, attention with a mask keeps them anyway."""
+def _declines_weights(layer: Any) -> bool:
+    """Whether it passes `need_weights`. Before torch 2.1, masked attention keeps them anyway."""
     constants = (x for f in changes.functions_of(layer) for x in f.__code__.co_consts)
     is_passed = any(isinstance(x, tuple) and "need_weights" in x for x in constants)
     return is_passed and torch.__version__ >= "2.1"
 
 
+def _parts(among: Iterable[Any]) -> list[nn.Module]:
+    """The layers, and the heads that are run between them. None is inside another."""
+    found = [x for x in among if isinstance(x, nn.Module)]
+    found = [
+        y for x in found for y in (x if isinstance(x, nn.ModuleList) else [x]) if y is not None
+    ]
+    inner = {z for x in found for y in x.children() for z in y.modules()}
+    return [x for x in found if x not in inner]
+
+
 @contextlib.contextmanager
-def _recomputing(layers: nn.ModuleList, queries: int) -> Iterator[None]:
+def _recomputing(parts: list[nn.Module], queries: int) -> Iterator[None]:
     if torch.__version__ < "1.13":
         raise Mismatch("recomputing them needs torch 1.13")
-    if any(getattr(x, "track_running_stats", False) and x.training for x in layers.modules()):
+    if any(
+        getattr(x, "track_running_stats", False) and x.training for y in parts for x in y.modules()
+    ):
         raise Mismatch("the decoder's layers keep statistics, so they cannot run twice")
-    own = {layer: vars(layer).get("forward") for layer in layers}
+    own = {layer: vars(layer).get("forward") for layer in parts}
     try:
         for layer in own:
             layer.forward = functools.partial(_recomputed, layer.forward, queries)
@@ -87,7 +100,7 @@ def _recomputing(layers: nn.ModuleList, queries: int) -> Iterator[None]:
 
 
 def _recomputed(layer: Callable[..., Any], queries: int, /, *args: Any, **kwargs: Any) -> Any:
-    from tritonsafe_plugins._families.detr import attention
+    from tritonsafe_plugins._families.detr import attention  # an older torch cannot import it
 
     # That would run the layer again after the rescue has ended, and find other tensors.
     if any(x.f_globals.get("__name__") == "torch.utils.checkpoint" for x in batches.callers()):
@@ -98,4 +111,4 @@ def _recomputed(layer: Callable[..., Any], queries: int, /, *args: Any, **kwargs
             return attention.made(layer(*args, **kwargs))
 
     # It finds the GPU whose random numbers it must repeat among its positional arguments.
-    return attention.checkpoint(run, *tensors_in([*args, *kwargs.values()]), use_reentrant=False)
+    return checkpoint(run, *tensors_in([*args, *kwargs.values()]), use_reentrant=False)

@@ -150,7 +150,7 @@ class Matcher(Adapter):
 
     @torch.no_grad()
     def costs(self, given: Given) -> Tensor:
-        """`(boxes, queries)`. An empty image borrows a box, so that NaN in its queries shows too."""
+        """`(boxes, queries)`. An empty image borrows a box, so that NaN in its queries shows."""
         if self._survey.unknown:
             raise Mismatch("the plugin does not know this matcher")
         sizes, predicted = sizes_of(given), given.predicted
@@ -177,7 +177,11 @@ class Matcher(Adapter):
         if focal is None:
             return -picked(logits.softmax(-1))
         own = picked(logits)
-        chance = self._cpu_sigmoid(given, own, images, picked) if rounding.is_on_a_cpu(own) else own.sigmoid()
+        chance = (
+            self._cpu_sigmoid(given, own, images, picked)
+            if rounding.is_on_a_cpu(own)
+            else own.sigmoid()
+        )
         (alpha, gamma), rest = focal, 1 - chance
         if "of_logits" in self.traits:
             of_hit, of_miss = map(torch.nn.functional.logsigmoid, (own, -own))
@@ -186,7 +190,7 @@ class Matcher(Adapter):
         return (1 - alpha) * chance**gamma * of_miss - alpha * rest**gamma * of_hit
 
     def _cpu_sigmoid(self, given: Given, own: Tensor, images: Tensor, picked: Any) -> Tensor:
-        """It rounds by the place in stock's tensor, which has a column for each class or each box."""
+        """It rounds by place in stock's tensor, which has a column for each class or each box."""
         logits, sizes, queries = given.logits, sizes_of(given), own.shape[1]
         by_box = "picks_first" in self.traits
         columns = (max if self.pads else sum)(sizes) if by_box else logits.shape[2]
@@ -197,8 +201,8 @@ class Matcher(Adapter):
             return picked(logits.flatten(0, 1).sigmoid().view(logits.shape))  # type: ignore[no-any-return]
         starts = itertools.accumulate([0, *sizes])
         places = [np.arange(max(1, n)) + (0 if self.pads else x) for n, x in zip(sizes, starts)]
-        column = torch.from_numpy(np.concatenate(places)).repeat_interleave(queries)
-        row = (images[:, None] * queries + torch.arange(queries, device="cpu")).flatten()
+        column = images.new_tensor(np.concatenate(places)).repeat_interleave(queries)
+        row = (images[:, None] * queries + torch.arange(queries, device=images.device)).flatten()
         return matrix.apply(torch.sigmoid, own, row, column)
 
 

@@ -43,7 +43,7 @@ class Pairs(Adapter):
     op, table, unread = "paired_iou", "detr:pairs", "box_area"
     has_trials = False
     #: Below this the matrix costs less than choosing.
-    least_bytes = memory.diagonal(64, has_gradient=True)
+    least_bytes = int(memory.diagonal(64, has_gradient=True))
 
     def __init__(self, iou: Any, *given: Tensor) -> None:
         self.iou, self.given, self.is_giou = iou, given, not isinstance(iou, FirstOf)
@@ -109,7 +109,8 @@ class Pairs(Adapter):
         return divisor + scenes.EPSILONS["adds"] if "adds" in self.traits else divisor
 
     def in_pieces(self, stock: Callable[..., Tensor], scratch: int, *args: Tensor) -> Tensor:
-        side = min(_BLOCK, max(1, math.isqrt(int(scratch / self.stock_bytes(*(x[:1] for x in args))))))
+        per_pair = self.stock_bytes(*(x[:1] for x in args))
+        side = min(_BLOCK, max(1, int(math.sqrt(scratch / per_pair))))
         return torch.cat([stock(*block) for block in zip(*(x.split(side) for x in args))])
 
 
