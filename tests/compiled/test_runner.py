@@ -89,8 +89,8 @@ def convert(x, out, N: tl.constexpr):
     tl.store(out + at, tl.load(x + at).to(out.dtype.element_ty))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_every_number_of_16_bits_and_those_between(gpu, dtype):
+def test_every_float16_and_the_numbers_between(gpu):
+    dtype = torch.float16
     every = torch.arange(-(2**15), 2**15).short().view(dtype)
     wide = every.float()
     between = wide / 2 + wide.roll(1) / 2

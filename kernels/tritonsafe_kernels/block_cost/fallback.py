@@ -48,14 +48,18 @@ def total(terms: Tensor, partner: int) -> Tensor:
 
 def _planes(boxes: Tensor, rules: Rules) -> Tensor:
     """Centres, sizes, two corners and the area, on axis 0. An inverted box has an area of NaN."""
-    given = boxes.movedim(-1, 0).contiguous()
+
+    def rounded(x: Tensor) -> Tensor:
+        """As torch does after each op on 16 bits, of which an older CPU build lacks some."""
+        return x if boxes.dtype == torch.float32 else x.to(boxes.dtype).float()
+
+    given = boxes.movedim(-1, 0).contiguous().float()
     centre, size = given[:2], given[2:]
-    reach = 0.5 * (size.clamp(min=0) if rules.clamps_sizes else size)
-    low, high = (centre - reach).float(), (centre + reach).float()
+    reach = rounded(0.5 * (size.clamp(min=0) if rules.clamps_sizes else size))
+    low, high = rounded(centre - reach), rounded(centre + reach)
     sides = high - low
-    width, height = size if rules.guard == "yolo" else sides
-    area = (width * height).float().masked_fill_(sides.amin(0) < 0, math.nan)
-    return torch.cat([given.float(), low, high, area[None]])
+    area = rounded(size[0] * size[1]) if rules.guard == "yolo" else sides[0] * sides[1]
+    return torch.cat([given, low, high, area.masked_fill_(sides.amin(0) < 0, math.nan)[None]])
 
 
 def _guarded(divisor: Tensor, rules: Rules) -> Tensor:

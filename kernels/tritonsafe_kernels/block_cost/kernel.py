@@ -22,8 +22,10 @@ _ROUNDING = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 def _rounded(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
     if ROUNDING == 1:
         x = x.to(tl.float16).to(tl.float32)
-    elif ROUNDING == 2:
-        x = x.to(tl.bfloat16).to(tl.float32)
+    elif ROUNDING == 2:  # by hand, since the interpreter truncates, and old GPUs have no bfloat16
+        bits = x.to(tl.int32, bitcast=True)
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+        x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
     return x
 
 

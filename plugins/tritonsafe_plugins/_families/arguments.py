@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any, Sequence
 
 from tritonsafe.plugin import Mismatch
+from tritonsafe_kernels.errors import ignoring
 
 
 class Given(SimpleNamespace):
@@ -79,3 +80,11 @@ def parameters_of(method: Any) -> tuple[str, ...]:
 
 def class_of(method: Any) -> Any:
     return method.__globals__[method.__qualname__.partition(".")[0]]
+
+
+@functools.lru_cache(maxsize=64)
+def has_text(function: Any, text: str) -> bool:
+    """For an estimate of memory alone. No result may rest on it."""
+    with ignoring(OSError):
+        return text in inspect.getsource(function)
+    return False

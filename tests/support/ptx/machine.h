@@ -106,11 +106,6 @@ CALLED u32 bits(float x, int ftz) {
     return x != x ? 0x7FFFFFFF : ftz && !(word & 0x7F800000) ? word & 0x80000000 : word;
 }
 
-CALLED u16 to_bfloat(float x) {
-    u32 word = bits(x, 0);
-    return isnan(x) ? 0x7FFF : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
-}
-
 /* -0 is below +0. NaN loses to a number, unless it `spreads`. */
 CALLED float extreme(float a, float b, int greatest, int spreads) {
     if (a != a || b != b) return spreads ? NAN : a != a ? b : a;

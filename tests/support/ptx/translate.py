@@ -54,11 +54,8 @@ _EXACT = {
         "isnan({a}) ? 0 : (s32)fmax(fmin({a}, 2147483647.0), -2147483648.0)"
     ),
     r"cvt\.f32\.f16": "bits(from_half({A}), 0)",
-    r"cvt\.f32\.bf16": "{A} << 16",
     r"cvt\.rn\.f16\.(?P<type>f32)": "to_half({a})",
-    r"cvt\.rn\.bf16\.(?P<type>f32)": "to_bfloat({a})",
     r"cvt\.rn\.f16x2\.(?P<type>f32)": "(u32)to_half({a}) << 16 | to_half({b})",
-    r"cvt\.rn\.bf16x2\.(?P<type>f32)": "(u32)to_bfloat({a}) << 16 | to_bfloat({b})",
     rf"(?P<op>add|sub|mul|div)\.rn{_F32}": "bits({a} {op} {b}, {ftz})",
     rf"(?P<op>add|sub){_F32}": "bits({a} {op} {b}, {ftz})",
     rf"fma\.rn{_F32}": "bits(fmaf({a}, {b}, {c}), {ftz})",

@@ -56,7 +56,8 @@ class DetrMatcher(Matcher):
     table = "detr:matcher"
     attributes = (
         "cost_class cost_bbox cost_giou class_cost bbox_cost giou_cost "
-        "use_focal_loss alpha focal_alpha gamma change_matcher matcher_change_epoch"
+        "use_focal_loss alpha focal_alpha gamma "
+        "change_matcher matcher_change_epoch mask_point_sample_ratio"
     )
     unread = (
         "linear_sum_assignment box_area logger is_torch_tensor is_tf_tensor "
@@ -113,7 +114,7 @@ class DetrMatcher(Matcher):
             and values.get("epoch", 0) >= values["matcher_change_epoch"]
         ):
             return False
-        if given and "masks" in self.method.__code__.co_consts:
+        if given and "mask_point_sample_ratio" in values:  # it is rfdetr's
             return not ("masks" in given.targets[0] or "pred_keypoints" in given.outputs)
         return not values.get("return_topk")
 
@@ -136,8 +137,11 @@ class DetrMatcher(Matcher):
     def rules(self, given: Given) -> Rules:
         l1, giou = (_first(self.values, f"cost_{x}", f"{x}_cost") for x in ("bbox", "giou"))
         guard = next((x for x in scenes.EPSILONS if x in self.traits), "none")
-        order = order_of_sum(given.predicted.device, "cdist" in self.method.__code__.co_names)
+        order = order_of_sum(given.predicted.device, self.uses_cdist())
         return Rules(l1, giou, guard, scenes.EPSILONS.get(guard, 0), "clamps" in self.traits, order)
+
+    def uses_cdist(self) -> bool:
+        return True
 
     def class_weight(self) -> Any:
         return _first(self.values, "cost_class", "class_cost")

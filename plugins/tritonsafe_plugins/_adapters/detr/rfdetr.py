@@ -24,6 +24,9 @@ class PaddedCosts(DetrMatcher):
         is_padded = self.given and "valid" in self.given.targets[0]
         return not (is_padded or vars(self.owner).get("_compile_l1_cost"))
 
+    def uses_cdist(self) -> bool:
+        return not hasattr(self.owner, "_resolve_l1_cost")
+
     def rule_sets(self) -> Iterator[RuleSet]:
         return (x for x in super().rule_sets() if x["target"].endswith("picks_first"))
 

@@ -9,7 +9,7 @@ import torch
 
 from tritonsafe_kernels.block_cost.fallback import Rules
 from tritonsafe_plugins._families.adapter import RuleSet
-from tritonsafe_plugins._families.arguments import Given
+from tritonsafe_plugins._families.arguments import Given, has_text
 from tritonsafe_plugins._families.detr.matcher import Matcher, order_of_sum, sizes_of
 
 
@@ -28,7 +28,7 @@ class YoloMatcher(Matcher):
 
     @property
     def pads(self) -> bool:  # type: ignore[override]
-        return "pad_sequence" in self.method.__code__.co_names
+        return has_text(getattr(self.method, "__func__", self.method), "pad_sequence")
 
     def is_exact(self, given: Given) -> bool:
         return given.logits.is_contiguous() and super().is_exact(given)

@@ -20,6 +20,7 @@ from tritonsafe._patches.ladder import tensors_in
 from tritonsafe._patches.rescue import Load, has_room
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins._families import batches
+from tritonsafe_plugins._families.arguments import has_text
 from tritonsafe_plugins._families.detr import memory
 
 #: Every batch has up to this many denoising queries, so no image is the cause of its need.
@@ -64,10 +65,9 @@ def _kept_weights(layer: Any, width: int) -> int:
 
 @functools.lru_cache(maxsize=16)
 def _declines_weights(layer: Any) -> bool:
-    """Whether it passes `need_weights`. Before torch 2.1, masked attention keeps them anyway."""
-    constants = (x for f in changes.functions_of(layer) for x in f.__code__.co_consts)
-    is_passed = any(isinstance(x, tuple) and "need_weights" in x for x in constants)
-    return is_passed and torch.__version__ >= "2.1"
+    """Before torch 2.1, masked attention keeps them anyway."""
+    declines = any(has_text(x, "need_weights=False") for x in changes.functions_of(layer))
+    return declines and torch.__version__ >= "2.1"
 
 
 def _parts(among: Iterable[Any]) -> list[nn.Module]:
