@@ -37,7 +37,7 @@ def case_autocast():
 
 def case_fused_attention():
     """What does not fit is the rest of the layers."""
-    network = api.model("RTDetr", d_model=128, decoder_layers=6, decoder_attention_heads=2)
+    network = api.model("DFine", d_model=128, decoder_layers=6, decoder_attention_heads=2)
     return _both_ways(230, network, [3, 3, 3, 300])
 
 

@@ -37,10 +37,10 @@ def forward(stock: Any, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not (masks and torch.is_grad_enabled() and isinstance(decoder.layers, nn.ModuleList)):
         return as_called()
     mask, layers, queries = masks[0], decoder.layers, len(masks[0])
-    features = next((x for x in tensors if x.dim() == 3 and queries in x.shape[:2]), None)
-    if features is None:
+    shapes = [x.shape for x in tensors if x.dim() == 3 and queries in x.shape[:2]]
+    if not shapes:
         return as_called()
-    images, width = features.shape[:2].numel() // queries, features.shape[2]
+    images, width = shapes[0][:2].numel() // queries, max(shape[2] for shape in shapes)
     need = memory.decoder(images, queries, width, len(layers), _kept_weights(layers[0], width))
     # The last query may look at any but the denoising ones. To count those takes a host sync.
     if not has_room(need, mask.device) and mask[-1].count_nonzero() <= _USUAL:

@@ -15,6 +15,8 @@ def diagonal(matches: int, has_gradient: bool) -> float:
 def decoder(images: int, queries: int, width: int, layers: int, weights: float) -> float:
     """What a step takes from the decoder on, with its loss and its backward pass.
 
-    `weights` is the bytes that a layer keeps for each pair of an image's queries.
+    `weights` is the bytes that a layer keeps for each pair of an image's queries. It has a margin,
+    because too low a figure ends the run, and too high a one only slows a step.
     """
-    return images * queries * (width * (160 * layers + 80) + weights * queries * (layers + 2))
+    per_query = width * (160 * layers + 80) + weights * queries * (layers + 2)
+    return 1.15 * images * queries * per_query
