@@ -21,7 +21,10 @@ STRICT = {**memory.STRICT, "MALLOC_MMAP_THRESHOLD_": 2**17}
 
 #: Each scenario, with its framework and the cases that share a process.
 SCENARIOS = {
-    "transformers": ("transformers", "matchers matchers_under_autocast box_losses steps"),
+    "transformers": (
+        "transformers",
+        "matchers matchers_under_autocast box_losses steps grounding_dino",
+    ),
     "trouble": ("transformers", ""),
     "fork": ("transformers", ""),  # for SciPy
     "rfdetr": ("rfdetr", ""),
@@ -89,6 +92,7 @@ def test_a_step_has_stocks_loss_and_gradients(scenario, patches):
     ("scenario", "case", "op"),
     *(("trouble", x, "denoising") for x in ("rt_detr", "d_fine", "autocast", "fused_attention")),
     ("trouble", "lw_detr", "paired_iou"),
+    ("transformers", "grounding_dino", "hungarian"),
     ("mmdet", "crowd", "denoising"),
     ("rfdetr", "crowd", "hungarian"),
     ("ultralytics", "crowd", "hungarian"),
@@ -199,6 +203,18 @@ def test_a_built_in_patch_gives_way_to_another_plugins_that_suits_the_code(tmp_p
             ("lab.parts.pairing:Pairing.forward", "skipped"),
         ]
     )
+
+
+@pytest.mark.needs("transformers")
+def test_one_of_a_forks_patches_is_switched_off_by_its_target():
+    code = """if True:
+        import torch, lab.parts.objective, tritonsafe
+        (own,) = (x for x in tritonsafe.status()["plugins"] if x["name"] == "detr-family")
+        print(*(x["state"] for x in own["patches"]))
+    """
+    off = "lab.parts.objective:box_loss"
+    done = processes.python("-c", code, PYTHONPATH=FORK, TRITONSAFE_DISABLE=off)
+    assert (done.stdout, done.stderr) == ("disabled applied\n", "")
 
 
 @pytest.mark.needs("transformers", "dynamo")

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import os
+import re
 import sys
 import threading
 
@@ -141,6 +142,9 @@ def unknown_disabled_names() -> list[str]:
     known = {plugin.name.lower() for plugin in plugins}
     choices = ", ".join(sorted(known))
     known.update(name for plugin in plugins for patch in plugin.patches for name in patch.names)
+    # A patch of any other package may yet be found by its structure.
+    packages = {patch.module.partition(".")[0] for plugin in plugins for patch in plugin.patches}
+    known.update(x for x in disabled if ":" in x and re.split("[.:]", x)[0] not in packages)
     return [
         f"TRITONSAFE_DISABLE names {name!r}, which is not a plugin or a patch; expected 1, or a "
         f"comma list of plugins ({choices}) or of patches as `tritonsafe status -v` lists them"

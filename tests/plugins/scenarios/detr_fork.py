@@ -10,7 +10,7 @@ from plugins.scenarios.stages import both_ways, capped
 
 
 def _matching(kind):
-    targets = made.targets([300, 0, 200, 250] * 2)
+    targets = made.targets([0, 0, 0, 300, 350, 250, 300, 300])
     guesses = {"pred_boxes": made.boxes(8, 500), "scores": torch.rand(8, 500, made.CLASSES)}
     return lambda: (
         [torch.stack(x).tolist() for x in kind()(guesses, targets)],

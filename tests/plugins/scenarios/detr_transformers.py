@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from plugins.scenarios import detr_batches as made
+from plugins.scenarios.stages import both_ways
 from support import gpu_costs
 
 _MATCHERS = {
@@ -61,6 +62,18 @@ def case_box_losses():
         loss = criterion.loss_boxes(outputs, [target], [indices * 2], count)["loss_giou"]
         found.append((loss.detach(), torch.autograd.grad(loss, predicted)[0] + 0))
     return found
+
+
+def case_grounding_dino():
+    """Its class costs come from a map of words for each image."""
+    home = importlib.import_module("transformers.loss.loss_grounding_dino")
+    targets = made.targets([3, 900, 0, 5, 7, 2, 2, 2], "class_labels")
+    outputs = {"logits": torch.randn(8, 400, 16), "pred_boxes": made.boxes(8, 400)}
+    outputs["label_maps"] = tuple(
+        torch.rand(8, made.CLASSES, 16).round().index_fill(2, torch.tensor(0), 1)
+    )
+    match = partial(home.GroundingDinoHungarianMatcher(2, 5, 2), outputs, targets)
+    return both_ways(70, lambda: [torch.stack(x).tolist() for x in match()])
 
 
 def case_compiled():

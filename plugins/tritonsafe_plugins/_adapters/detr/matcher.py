@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,12 +16,12 @@ from tritonsafe_plugins._families import batches
 from tritonsafe_plugins._families.adapter import RuleSet
 from tritonsafe_plugins._families.arguments import Given, class_of, parameters_of
 from tritonsafe_plugins._families.detr import notes, scenes
-from tritonsafe_plugins._families.detr.matcher import Matcher, order_of_sum
+from tritonsafe_plugins._families.detr.matcher import Matcher, order_of_sum, sizes_of
 
 #: The originals' names, and transformers'.
 _LOGITS, _LABELS = ("pred_logits", "logits"), ("labels", "class_labels")
 
-#: A sample of a call has up to this many images, and boxes in each.
+#: A sample of a call has up to this many of its fullest images, and boxes in each.
 _IMAGES, _BOXES = 3, 24
 
 
@@ -43,13 +44,14 @@ def _given(outputs: Any, targets: Any, **fields: Any) -> Given:
     )
 
 
-def _rows(x: Any, count: int, rows: slice) -> Any:
+def _rows(x: Any, count: int, rows: list[int]) -> Any:
     """Of everything in `x` that has `count` of them."""
     if isinstance(x, Mapping):
         return {key: _rows(value, count, rows) for key, value in x.items()}
-    is_sequence = isinstance(x, (list, tuple)) and not all(isinstance(y, Mapping) for y in x)
-    has_rows = x.dim() if isinstance(x, Tensor) else is_sequence
-    return x[rows] if has_rows and len(x) == count else x
+    if isinstance(x, Tensor) and x.shape[:1] == (count,):
+        return x[rows]
+    is_list = isinstance(x, (list, tuple)) and not all(isinstance(y, Mapping) for y in x)
+    return [x[n] for n in rows] if is_list and len(x) == count else x
 
 
 class DetrMatcher(Matcher):
@@ -109,10 +111,8 @@ class DetrMatcher(Matcher):
     def has_usual_costs(self) -> bool:
         """Not with masks or keypoints, D-FINE's several matches a box, or DEIMv2's last epochs."""
         values, given = self.values, self.given
-        if (
-            values.get("change_matcher")
-            and values.get("epoch", 0) >= values["matcher_change_epoch"]
-        ):
+        has_changes = values.get("change_matcher")
+        if has_changes and values.get("epoch", 0) >= values["matcher_change_epoch"]:
             return False
         if given and "mask_point_sample_ratio" in values:  # it is rfdetr's
             return not ("masks" in given.targets[0] or "pred_keypoints" in given.outputs)
@@ -159,8 +159,9 @@ class DetrMatcher(Matcher):
         try:
             return self.installed(given)(self.owner, *arguments, **self.extra)
         except notes.ERRORS as error:
-            images = zip(batches.names_of(given.targets), given.boxes)
-            notes.explain(error, [given.predicted, given.logits], images)
+            whole = self.given or given  # this may be a piece
+            images = zip(batches.names_of(whole.targets), whole.boxes)
+            notes.explain(error, [whole.predicted, whole.logits], images)
             raise
 
     def ours(self, given: Given) -> Any:
@@ -179,8 +180,12 @@ class DetrMatcher(Matcher):
     def probes(self) -> Iterator[tuple[Given]]:
         """Code that ours does not stand for may need any input, so it gets some of the call's."""
         if self.given and self._is_sampled():
-            some = self._images(self.given, slice(_IMAGES))
-            targets = [_rows(x, len(y), slice(_BOXES)) for x, y in zip(some.targets, some.boxes)]
+            fullest = np.argsort(sizes_of(self.given))[-_IMAGES:].tolist()
+            some = self._images(self.given, fullest)
+            targets = [
+                _rows(x, count, [*range(_BOXES)]) if count > _BOXES else x
+                for x, count in zip(some.targets, sizes_of(some))
+            ]
             yield (_given(some.outputs, targets, is_probe=True),)
             return
         groups = 2 if "group_detr" in self.values else None
@@ -189,12 +194,13 @@ class DetrMatcher(Matcher):
             targets = [{**dict.fromkeys(_LABELS, a), "boxes": b} for a, b in zip(x.labels, x.boxes)]
             yield (_given(outputs, targets, is_probe=True, groups=groups),)
 
-    def _images(self, given: Given, images: slice) -> Given:
+    def _images(self, given: Given, images: list[int]) -> Given:
         outputs = _rows(given.outputs, len(given.targets), images)
-        return _given(outputs, given.targets[images], is_probe=given.is_probe, groups=given.groups)
+        targets = [given.targets[n] for n in images]
+        return _given(outputs, targets, is_probe=given.is_probe, groups=given.groups)
 
     def one_image(self, given: Given, image: int) -> Given:
-        return self._images(given, slice(image, image + 1))
+        return self._images(given, [image])
 
     def joined(self, given: Given, results: list[Any]) -> Any:
         first = results[0]

@@ -72,10 +72,8 @@ def _declines_weights(layer: Any) -> bool:
 
 def _parts(among: Iterable[Any]) -> list[nn.Module]:
     """The layers, and the heads that are run between them. None is inside another."""
-    found = [x for x in among if isinstance(x, nn.Module)]
-    found = [
-        y for x in found for y in (x if isinstance(x, nn.ModuleList) else [x]) if y is not None
-    ]
+    lists = (x if isinstance(x, nn.ModuleList) else [x] for x in among)
+    found = [x for some in lists for x in some if isinstance(x, nn.Module) and [*x.parameters()]]
     inner = {z for x in found for y in x.children() for z in y.modules()}
     return [x for x in found if x not in inner]
 
@@ -84,9 +82,8 @@ def _parts(among: Iterable[Any]) -> list[nn.Module]:
 def _recomputing(parts: list[nn.Module], queries: int) -> Iterator[None]:
     if torch.__version__ < "1.13":
         raise Mismatch("recomputing them needs torch 1.13")
-    if any(
-        getattr(x, "track_running_stats", False) and x.training for y in parts for x in y.modules()
-    ):
+    modules = (x for part in parts for x in part.modules())
+    if any(x.training and getattr(x, "track_running_stats", False) for x in modules):
         raise Mismatch("the decoder's layers keep statistics, so they cannot run twice")
     own = {layer: vars(layer).get("forward") for layer in parts}
     try:
