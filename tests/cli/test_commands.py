@@ -53,9 +53,9 @@ def test_the_demo_runs_stock_beside_safe():
 
 @pytest.mark.slow
 def test_selftest_passes():
-    shown = tritonsafe("selftest").stdout
-    assert shown.endswith("All passed.\n")
-    assert shown.count(" passed ") == len(OPS) * (1 + features.has("triton"))
+    done = tritonsafe("selftest")
+    assert done.stdout.endswith("All passed.\n") and "RuntimeWarning" not in done.stderr
+    assert done.stdout.count(" passed ") == len(OPS) * (1 + features.has("triton"))
 
 
 def test_selftest_reports_a_wrong_op(monkeypatch, capsys):

@@ -10,6 +10,7 @@ import sys
 import time
 from typing import Iterator
 
+import numpy as np
 import torch
 
 from tritonsafe._dispatch import availability
@@ -35,7 +36,7 @@ def _outcomes(op: Op, device: torch.device, backend: str) -> Iterator[tuple[str,
     try:
         for case in op.cases(device, full_size):
             try:
-                with log.muted():
+                with log.muted(), np.errstate(all="ignore"):  # the interpreter computes in NumPy
                     fault = difference(case.ours(backend=backend), case.stock())
                 yield ("FAILED", f"{case.name}: {fault}") if fault else ("passed", "")
             except Exception as error:

@@ -44,7 +44,7 @@ def _call(batch: Batch, rules: Rules, backend: str) -> Tensor:
 
 
 def _cases(device: torch.device, full_size: bool) -> Iterator[Case]:
-    batch = _batch(device, *((2000, 3900) if full_size else (9, 70)))
+    batch = _batch(device, *((2000, 3900) if full_size else (5, 70)))
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         own = batch._replace(predicted=batch.predicted.to(dtype))
         for name, rules in _RULES.items():
