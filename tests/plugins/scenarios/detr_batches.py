@@ -15,13 +15,13 @@ CLASSES = 7
 #: The boxes of each image: usual, with empty images, more than there are queries, and alone.
 COUNTS = [7, 3, 12, 1], [0, 9, 0], [2, 130, 5], [11], [0, 0]
 
-_IS_FULL_SIZE = bool(os.environ.get("TEST_FULL_SIZE"))
-CROWD = [3, 2500 if _IS_FULL_SIZE else 600]
+IS_FULL_SIZE = bool(os.environ.get("TEST_FULL_SIZE"))
+CROWD = [3, 2500 if IS_FULL_SIZE else 600]
 
 
 def cap(usual, at_full_size):
     """The megabytes in which `CROWD` is rescued."""
-    return at_full_size if _IS_FULL_SIZE else usual
+    return at_full_size if IS_FULL_SIZE else usual
 
 
 def boxes(*shape):

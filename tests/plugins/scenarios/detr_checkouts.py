@@ -120,10 +120,14 @@ def case_steps():
 
 
 def case_crowd():
-    """With three quarters of the memory that the step takes when it has plenty."""
+    """With three quarters of the memory that the step takes when it has plenty.
+
+    At full size, four images would be rescued even without a cap, unless 25 GB were free.
+    """
     model, loss = built()
     made.step(model, partial(loss, [3, 70]))
-    step = partial(made.step, model, partial(loss, [*made.CROWD, 5, 2]))
+    counts = made.CROWD if made.IS_FULL_SIZE else [*made.CROWD, 5, 2]
+    step = partial(made.step, model, partial(loss, counts))
     with memory.peak() as used:
         expected = step()
     return [capped(used.bytes * 3 // 4 // 10**6, step), expected]
