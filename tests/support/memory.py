@@ -40,6 +40,9 @@ def peak():
 def address_space_limit(extra):
     import resource
 
+    import torch
+
+    torch.ones(64, 64).exp().mm(torch.ones(64, 64))  # at first use MKL maps up to 90 MB of its code
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (_bytes("VmSize") + extra, before[1]))
     try:
