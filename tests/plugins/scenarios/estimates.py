@@ -169,7 +169,8 @@ def peaks(framework):
     }
     for call in calls.values():
         call()  # a first call loads libraries and runs the probes
-    ours = {key: measured(call) for key, call in calls.items()}
+    # The median, as ours can be 4 MB, and one reading in many is 1 MB too high.
+    ours = {key: sorted(measured(call) for _ in range(3))[1] for key, call in calls.items()}
     tritonsafe.deactivate()
     return {key: (measured(call), ours[key]) for key, call in calls.items()}
 
