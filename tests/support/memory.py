@@ -6,6 +6,11 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import torch
+
+# At first use MKL maps up to 90 MB of its code, which a cap must not count.
+torch.ones(64, 64).exp().mm(torch.ones(64, 64))
+
 _PR_SET_THP_DISABLE = 41  # transparent huge pages
 
 #: For a process whose caps are close: freed memory goes back, and a thread has no heap of its own.
@@ -40,9 +45,6 @@ def peak():
 def address_space_limit(extra):
     import resource
 
-    import torch
-
-    torch.ones(64, 64).exp().mm(torch.ones(64, 64))  # at first use MKL maps up to 90 MB of its code
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (_bytes("VmSize") + extra, before[1]))
     try:
