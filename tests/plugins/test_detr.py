@@ -107,11 +107,12 @@ def test_what_does_not_fit_is_rescued(scenario, case, op):
 @pytest.mark.needs("rfdetr")
 def test_masks_are_matched_an_image_at_a_time_on_the_batchs_random_points():
     stock, patched = (run["crowd_with_masks"] for run in runs("rfdetr"))
-    if not any(
+    if any(
         x["state"] == "applied" and "compact" in x["target"] for x in runs("rfdetr")[1]["patches"]
     ):
-        assert_rescued(stock, patched, "hungarian")
-        assert not patched.ran["block_cost/torch"]
+        pytest.skip("from rfdetr 1.9.2 the costs of masks are not rescued")
+    assert_rescued(stock, patched, "hungarian")
+    assert not patched.ran["block_cost/torch"]
 
 
 @each(("scenario", "name"), ("trouble", "image_id 41"), ("mmdet", "1.png"))
