@@ -23,6 +23,7 @@ OUR_PACKAGES = (
     "tritonsafe_plugins",
     "tritonsafe_bench",
     "tritonsafe_scan",
+    "tritonsafe_drill",
 )
 
 #: The values that switch an environment variable on.
@@ -32,6 +33,8 @@ TRUE = ("1", "true", "yes", "on")
 RUN_ROOT = "_TRITONSAFE_RUN_ROOT"
 #: Likewise, the packages that its program starts in, between spaces.
 RUN_PACKAGES = "_TRITONSAFE_RUN_PACKAGES"
+#: Set by `tritonsafe drill` for its job: the scratch folder.
+DRILL = "_TRITONSAFE_DRILL"
 
 #: Whether importing torch is to activate the plugins. Calling `(de)activate` clears it.
 activates_with_torch = False
@@ -39,7 +42,7 @@ activates_with_torch = False
 #: The modules that define ops. The package fills it in, since it holds the table of public names.
 op_modules: "list[str]" = []
 
-#: The modules that the guard has imported while Python was starting.
+#: The modules that the guard or a drill has imported while Python was starting.
 loaded_for_the_guard: "set[str]" = set()
 
 #: Each is told of a module's name and its parent's folders, before that is searched for.

@@ -78,6 +78,7 @@ rfdetr = Plugin("rfdetr", [
         for module in ("lwdetr", "criterion") for name in ("labels", "boxes")),
 ], images=IN_TARGETS, needs=_NEEDS)
 
-_WORDS = "linear_sum_assignment .split(", "torch.diag( iou", "Decoder self.layers _mask points"
+_WORDS = ("linear_sum_assignment .split(", "torch.diag( iou", "Decoder self.layers _mask points",
+    "reduce_dict( all_reduce(")
 family = Plugin("detr-family", [], images=IN_TARGETS,
     structure=Sites(_WORDS, later("detr.forks:patches")))

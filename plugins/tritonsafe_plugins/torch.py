@@ -1,8 +1,11 @@
-"""torch: explains ragged batches in the DataLoader, and tells its workers their rank."""
+"""torch: names the batch of any death, explains ragged batches, and keeps DDP's ranks in step."""
 
 from tritonsafe import Plugin, Replace
 from tritonsafe._patches.expect import expect
+from tritonsafe._patches.types import Later
 from tritonsafe_plugins import later
+
+_DEATHS = "tritonsafe_plugins._loading.deaths"
 
 plugin = Plugin(
     "torch",
@@ -14,16 +17,34 @@ plugin = Plugin(
             expect(params="batch"),
         ),
         Replace(
-            "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch",
-            "the error for a ragged batch does not name the dataset's indices",
-            later("torch:fetch"),
-            expect(params="self possibly_batched_index"),
-        ),
-        Replace(
             "torch.utils.data.dataloader:DataLoader._get_iterator",
             "spawned workers do not know their rank, for logs and reports",
             later("torch:start_workers"),
             expect(params="self", uses="num_workers"),
+        ),
+        Replace(
+            "torch.utils.data.dataloader:_BaseDataLoaderIter.__init__",
+            "an error does not name the batch that was running",
+            Later(f"{_DEATHS}:start_iterator"),
+            expect(params="self loader", uses="_dataset _auto_collation"),
+        ),
+        Replace(
+            "torch._utils:ExceptionWrapper.__init__",
+            "a worker's error does not name the sample that it was loading",
+            Later(f"{_DEATHS}:wrap_error"),
+            expect(params="self exc_info where"),
+        ),
+        Replace(
+            "torch.multiprocessing.spawn:_wrap",
+            "the error of a spawned rank does not name its batch",
+            Later(f"{_DEATHS}:run_spawned"),
+            expect(uses="exit format_exc"),
+        ),
+        Replace(
+            "torch.nn.parallel.distributed:DistributedDataParallel._ddp_init_helper",
+            "a rank whose batch skips a layer leaves the others waiting",
+            Later("tritonsafe_plugins._ranks.hooks:make_reducer"),
+            expect(uses="Reducer"),
         ),
     ],
 )

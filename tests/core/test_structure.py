@@ -49,7 +49,7 @@ def imports(folder):
 
 
 PUBLIC_OPS = [f"tritonsafe.{module}" for module, names in tritonsafe._OPS.items() if names]
-COMMANDS = ("tritonsafe_bench", "tritonsafe_scan")
+COMMANDS = ("tritonsafe_bench", "tritonsafe_scan", "tritonsafe_drill")
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,7 @@ COMMANDS = ("tritonsafe_bench", "tritonsafe_scan")
         ("kernels", ("tritonsafe.", "tritonsafe_plugins", *COMMANDS, "os.")),
         ("tritonsafe", ("tritonsafe_plugins", *COMMANDS, "triton.")),
         ("plugins", ("tritonsafe._cli", "tritonsafe._guard", *PUBLIC_OPS, *COMMANDS)),
+        ("drill", ("tritonsafe._guard", "tritonsafe_plugins._adapters", "tritonsafe_bench")),
         ("bench", ("tritonsafe._", "tritonsafe_kernels", "tritonsafe_plugins", "tritonsafe_scan")),
         (
             "scan",

@@ -79,6 +79,7 @@ KNOWN = {
             "IPython",
             "timm",
             "accelerate",
+            "lightning",
         )
     },
 }

@@ -21,6 +21,9 @@ from tritonsafe._errors import Mismatch, parse
 #: A global of each patched module: the table of hooks.
 HOOKS = "__tritonsafe_hooks__"
 
+#: The guard and DDP's patch both change `torch.autograd.backward`, as this one owner.
+AUTOGRAD = "tritonsafe"
+
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 Hook = Callable[..., Any]
@@ -221,6 +224,10 @@ def undo_all() -> None:
 def is_guarded(code: CodeType) -> bool:
     """Whether a function with this code has been put under the guard, one by one."""
     return any(known.guards and known.installed is code for known in list(_changed.values()))
+
+
+def is_intercepted(function: FunctionType) -> bool:
+    return _changes(function).interception is not None
 
 
 def all_functions() -> Iterator[FunctionType]:

@@ -11,9 +11,9 @@ import numpy as np
 
 from tritonsafe._code.families import JOINS
 from tritonsafe._errors import add_note
-from tritonsafe._guard import notes
 from tritonsafe._guard.history import Site, histories, shape_for_empty
 from tritonsafe._ops.empty_shapes import axis_of_minus_one, is_ambiguous
+from tritonsafe._reporting import notes
 from tritonsafe._reporting.repairs import report_repair
 
 #: The type of NumPy's functions, which is its own from 1.25.

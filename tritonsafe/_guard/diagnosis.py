@@ -13,7 +13,7 @@ from typing import Any, Callable, NamedTuple
 from tritonsafe._code import families
 from tritonsafe._code.risky_sites import called_name, imports_a_renamed, is_literal
 from tritonsafe._errors import parse
-from tritonsafe._guard import notes
+from tritonsafe._reporting import notes
 
 _RENAMED = "|".join(families.NUMPY_RENAMED)
 

@@ -1,8 +1,4 @@
-"""One last line, when a process dies of an error that the guard repairs or can explain.
-
-Python leaves the error in `sys.last_value`, and this reads it at exit. So the traceback, the exit
-status and `sys.excepthook`, which frameworks replace, are not touched.
-"""
+"""One last line, when a process dies of an error that the guard repairs or can explain."""
 
 from __future__ import annotations
 
@@ -17,8 +13,8 @@ from tritonsafe import _settings
 from tritonsafe._code import changes
 from tritonsafe._code.risky_sites import RUNTIME
 from tritonsafe._errors import has_note
-from tritonsafe._guard import modules, notebooks, notes, programs
-from tritonsafe._reporting import closing, log
+from tritonsafe._guard import modules, notebooks, programs
+from tritonsafe._reporting import closing, deaths, log, notes
 
 
 def watch_cells() -> None:
@@ -34,17 +30,14 @@ def unwatch_cells() -> None:
 
 def at_exit(argv: list[str], folder: str) -> None:
     """It is given the program's arguments and folder, from before it could well change them."""
-    error = sys.last_value
-    frames = getattr(error, "__traceback__", None)
-    # pytest and the interactive prompt leave errors there too, and outlive them.
-    is_fatal = frames and frames.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
-    if error is not None and is_fatal and not hasattr(sys, "ps1"):
+    if (error := deaths.fatal_error()) is not None:
         closing.close()  # the summaries would come after
         _speak(error, lambda file: _command_for(file, argv, folder))
 
 
 def _after_cell(result: Any) -> None:
     if error := getattr(result, "error_in_exec", None):
+        deaths.tell(error)
         _speak(error, _in_a_notebook)
 
 

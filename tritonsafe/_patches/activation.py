@@ -19,6 +19,9 @@ from tritonsafe._reporting import log
 
 _LISTED = 5
 
+#: Patches of earlier releases, which `TRITONSAFE_DISABLE` may still name.
+_RETIRED = "_mapdatasetfetcher.fetch", "torch.utils.data._utils.fetch:_mapdatasetfetcher.fetch"
+
 #: None while inactive.
 plugins: list[LivePlugin] | None = None
 
@@ -91,7 +94,8 @@ def _prepare_last_words() -> None:
 
 
 def _at_exit(argv: list[str], folder: str) -> None:
-    if hasattr(sys, "last_value"):
+    # After Ctrl-C, an import here would make Python forget to exit by that signal.
+    if isinstance(getattr(sys, "last_value", None), Exception):
         with contextlib.suppress(ImportError, MemoryError):  # it would hide the real traceback
             from tritonsafe._guard import last_words
 
@@ -149,7 +153,7 @@ def unknown_disabled_names() -> list[str]:
         f"TRITONSAFE_DISABLE names {name!r}, which is not a plugin or a patch; expected 1, or a "
         f"comma list of plugins ({choices}) or of patches as `tritonsafe status -v` lists them"
         for name in disabled
-        if name not in known
+        if name not in known and name not in _RETIRED
     ]
 
 

@@ -17,14 +17,15 @@ def explain_shapes(shapes: Sequence[Sequence[int]], noun: str = "sample") -> str
         f"{'have' if len(numbers) > 1 else 'has'} shape {shape}"
         for shape, numbers in groups.items()
     ]
-    return f"{_some(parts, '; ')}. {_cause([shape for shape in groups if shape != (0,)])}"
+    return f"{_some(parts, '; ')}. {likely_cause(list(groups))}"
 
 
 def _some(items: Sequence[str], separator: str) -> str:
     return separator.join([*items[:_LISTED], *["..."] * (len(items) > _LISTED)])
 
 
-def _cause(shapes: Sequence[tuple[int, ...]]) -> str:
+def likely_cause(shapes: Sequence[tuple[int, ...]]) -> str:
+    shapes = [shape for shape in shapes if shape != (0,)]
     if len({len(shape) for shape in shapes}) > 1:
         return "The ranks differ: a grey image may have no channel axis, or one box no row axis."
     ragged = {axis for axis, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1}

@@ -102,10 +102,11 @@ def record_repair(
     *,
     boxes: float = 0,
     is_rescue: bool = False,
+    named: Sequence[Image] = (),
 ) -> None:
     file, line = place
     mode = _settings.current.on_repair
-    found = images.find(boxes) if boxes else []
+    found = images.find(boxes) if boxes else named
     if mode == "raise":
         message = f"TRITONSAFE_ON_REPAIR=raise stopped a repair of {op} at {file}:{line}: {detail}"
         if error is None:

@@ -9,24 +9,16 @@ from typing import Any, Callable, Mapping, Sequence
 import torch.distributed
 
 from tritonsafe.plugin import add_note, explain_shapes
+from tritonsafe_plugins._families import batches
 
 _SIGNS = ("equal size", "not resizable")
 
 
 class _State(threading.local):
-    indices: Any = None
     is_collating = False
 
 
 _state = _State()
-
-
-def fetch(stock: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
-    outer, _state.indices = _state.indices, indices
-    try:
-        return stock(fetcher, indices)
-    finally:
-        _state.indices = outer
 
 
 def collate(stock: Callable[[Any], Any], batch: Any) -> Any:
@@ -37,7 +29,7 @@ def collate(stock: Callable[[Any], Any], batch: Any) -> Any:
         return stock(batch)
     except RuntimeError as error:
         if any(sign in str(error) for sign in _SIGNS) and (found := _ragged_field(batch, "sample")):
-            indices = _state.indices
+            indices = next(batches.variables("possibly_batched_index"), [None])[0]
             where = ""
             if isinstance(indices, list) and len(indices) == len(batch):
                 where = f" In order, the samples are the dataset's {indices!r:.400}."

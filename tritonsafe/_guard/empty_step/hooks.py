@@ -55,4 +55,4 @@ def _hook(function: Any, handler: Callable[..., Any]) -> None:
         return hook
 
     with contextlib.suppress(Mismatch):  # a plugin has replaced it
-        changes.replace(function, "guard", wrap)
+        changes.replace(function, changes.AUTOGRAD, wrap)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tritonsafe._errors import add_note
-from tritonsafe._guard import notes
 from tritonsafe._guard.faults import describe, operands, repair
+from tritonsafe._reporting import notes
 
 
 def with_whole_bounds(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from tritonsafe._errors import add_note
-from tritonsafe._guard import notes
 from tritonsafe._guard.faults import operands
+from tritonsafe._reporting import notes
 from tritonsafe._reporting.ragged import explain_shapes
 
 

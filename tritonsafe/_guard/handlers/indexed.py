@@ -7,9 +7,9 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from tritonsafe._guard import notes
 from tritonsafe._guard.faults import describe, is_across_devices, operands, repair
 from tritonsafe._ops.index import gather, index_select
+from tritonsafe._reporting import notes
 from tritonsafe_kernels.index.keys import moved, tensors_in
 
 #: These check the range of the index, where a GPU would hit an assert.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from tritonsafe._errors import add_note, has_note
+from tritonsafe._reporting.ragged import likely_cause
 
 NO_OBJECTS = (
     "Probably this batch has no objects, which the code must handle before this line. If every "
@@ -34,6 +35,15 @@ ACROSS_DEVICES = re.compile(
     r"[io]n the same device|on the expected device|Expected tensor to have \w+ Device"
 )
 
+_JOINS_NOTHING = (
+    "non-empty (list of Tensors|TensorList)|at least one array to (concatenate|stack)"
+    "|no tensor arguments to this function"
+)
+_IS_EMPTY = (
+    r"to have non-zero size|input\.numel\(\) == 0|zero-size array to reduction|of an empty sequence"
+    r"|tensor of 0 elements into|array of size 0 into|(dimension|axis) \d+ with size 0\b"
+)
+
 _BY_MESSAGE = {
     ACROSS_DEVICES: _TWO_DEVICES,
     re.compile(r"Input type \(.*\) and weight type \(.*cuda.*\)"): _TWO_DEVICES,
@@ -44,6 +54,18 @@ _BY_MESSAGE = {
 def for_message(message: str) -> str | None:
     """The note for an error that its message alone explains."""
     return next((note for sign, note in _BY_MESSAGE.items() if sign.search(message)), None)
+
+
+def for_empty_or_ragged(message: str) -> str | None:
+    """What guarded code would have said, as far as the message tells."""
+    if found := re.search(r"equal size, but got \[(.*?)] at entry \d+ and \[(.*?)] at", message):
+        shapes = [[*map(int, re.findall(r"\d+", shape))] for shape in found.groups()]
+        return f"the tensors will not stack. {likely_cause([*map(tuple, shapes)])}"
+    if re.search(_JOINS_NOTHING, message):
+        return NOTHING_TO_JOIN
+    if re.search(_IS_EMPTY, message):
+        return f"a tensor or an array is empty. {NO_OBJECTS}"
+    return None
 
 
 def add_by_message(error: Exception) -> None:

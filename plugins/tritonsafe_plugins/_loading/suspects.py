@@ -1,0 +1,157 @@
+"""Which samples were in flight when an error came, and how sure that is."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+import threading
+import traceback
+from types import FrameType, TracebackType
+from typing import Any, Iterator, NamedTuple, Sequence
+
+from tritonsafe_kernels.errors import ignoring
+from tritonsafe_plugins._loading import flight as flights
+from tritonsafe_plugins._loading.flight import Flight
+from tritonsafe_plugins._loading.rereading import look_up
+from tritonsafe_plugins._loading.samples import Sample, in_batch, name_in, plain
+
+#: The attribute in which a worker's wrapped error brings what `failed_sample` found there.
+FROM_WORKER = "_tritonsafe_sample"
+
+_LATE = re.compile(r"(CUDA|HIP|cuDNN) error(?!: out of memory)|device-side assert|CUDA_ERROR")
+
+#: A list of samples that is longer is taken for a data set, and not a batch.
+_LARGEST_BATCH = 256
+
+#: How many batches a thread that reads ahead is taken to hold.
+_IN_A_THREAD = 3
+
+
+class Suspects(NamedTuple):
+    #: "running", "one_of", "previous", "loading" or "killed", as in docs/failing-batch.md.
+    role: str
+    is_certain: bool
+    samples: list[Sample]
+    #: The one whose loading raised.
+    culprit: Sample | None = None
+
+
+def _frames(trace: TracebackType | None) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(trace)]
+
+
+def _is_in(frame: FrameType, module: str) -> bool:
+    return frame.f_globals.get("__name__") == f"torch.utils.data.{module}"
+
+
+def failed_sample(trace: TracebackType | None) -> tuple[Any, str | None]:
+    """The index and the file that the data set's code was at, as far as its variables show."""
+    frames = _frames(trace)
+    fetching = [place for place, frame in enumerate(frames) if _is_in(frame, "_utils.fetch")]
+    if not fetching:
+        return None, None
+    outer, inner = frames[fetching[-1]], frames[fetching[-1] + 1 :]
+    if "collate_fn" in linecache.getline(outer.f_code.co_filename, outer.f_lineno):
+        return None, None
+    values = (x for frame in reversed(inner) for x in list(frame.f_locals.values()))
+    name = next(filter(None, map(name_in, values)), None)
+    return plain(outer.f_locals.get("idx")), name
+
+
+def _held(frames: Sequence[FrameType], flight: Flight) -> Iterator[list[Sample]]:
+    """The batches in the variables of the failed calls, the innermost first, if they have names."""
+    for frame in reversed(frames):
+        arguments = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+        for name, value in list(frame.f_locals.items()):
+            with ignoring(Exception):
+                most = _LARGEST_BATCH if name in arguments else flight.batch_size or 1
+                if found := in_batch(value, most):
+                    yield found
+
+
+def _as_held(found: list[Sample], held: list[list[Sample]]) -> list[Sample] | None:
+    """The batch itself has the counts after augmentation, and any image that replaced another."""
+    for batch in held:
+        is_same = [x.name == y.name for x, y in zip(found, batch)]
+        if len(batch) == len(found) and 2 * sum(is_same) > len(found):
+            return [y._replace(key=x.key, classes=y.classes or x.classes) if same else y
+                    for x, y, same in zip(found, batch, is_same)]  # fmt: skip
+    return None
+
+
+def _look_up(flight: Flight, batches: Sequence[Any]) -> list[list[Sample]]:
+    keys = list(map(flight.keys, batches))
+    found = iter(look_up(flight.data_set, [key for own in keys for key in own]))
+    return [[next(found) for _ in own] for own in keys]
+
+
+def running(flight: Flight, frames: Sequence[FrameType]) -> list[Suspects]:
+    """`frames` are those of the code that is using the batch, the outermost first."""
+    held = list(_held(frames, flight))
+    if not flight.has_indices:
+        return [Suspects("running", True, batch) for batch in held[:1]]
+    is_own_loop = not flight.reads_ahead and any(x.f_code is flight.taker for x in frames)
+    if flight.thread not in (threading.get_ident(), threading.main_thread().ident):
+        batches = list(flight.batches)[-_IN_A_THREAD:]
+    else:
+        batches = flight.running()[-1:] if is_own_loop else flight.running()
+    found = _look_up(flight, [x.indices for x in batches])
+    for batch in held:
+        if matches := list(filter(None, (_as_held(samples, [batch]) for samples in found))):
+            return [Suspects("running", True, matches[0])]
+    role = "running" if len(found) == 1 else "one_of"
+    return [Suspects(role, is_own_loop and role == "running", samples) for samples in found]
+
+
+def _loading(flight: Flight, error: Exception, frames: list[FrameType]) -> list[Suspects]:
+    wrapper = frames[-1].f_locals.get("self") if frames[-1].f_code.co_name == "reraise" else None
+    key, name = getattr(wrapper, FROM_WORKER, None) or failed_sample(error.__traceback__)
+    (samples,) = _look_up(flight, [flight.awaited()])
+    is_it = (
+        x
+        for x in samples
+        if (x.name == name if key is None else x.key == key) and (name or key is not None)
+    )
+    culprit = next(is_it, Sample(key))
+    if name and not (culprit.name or "").endswith(name):  # it may be a mosaic's other image
+        culprit = Sample(None if culprit.name else culprit.key, name)
+    return [Suspects("loading", True, samples, culprit if culprit != Sample() else None)]
+
+
+def _killed(message: str) -> list[Suspects] | None:
+    found = re.search(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)", message)
+    return found and [
+        Suspects("killed", True, _look_up(flight, [indices])[0])
+        for flight in flights.every()
+        for pid, indices in flight.with_dead_workers().items()
+        if str(pid) in found[1].split(", ") and indices is not None
+    ]
+
+
+def _previous(flight: Flight) -> list[Suspects]:
+    batches, now = list(flight.batches), flight.running()
+    before = batches[: batches.index(now[0])] if now else batches
+    found = _look_up(flight, [x.indices for x in before[-1:]])
+    return [Suspects("previous", False, samples) for samples in found]
+
+
+def of_error(error: Exception) -> list[Suspects]:
+    frames, message = _frames(error.__traceback__), str(error)
+    if (killed := _killed(message)) is not None:
+        return killed
+    iterators = (x.f_locals.get("self") for x in frames if _is_in(x, "dataloader"))
+    loading = next(filter(None, (flights.of(x) for x in iterators if x is not None)), None)
+    if loading and not _LATE.search(message):
+        return _loading(loading, error, frames)
+    found = [x for flight in flights.in_use() for x in running(flight, frames)]
+    if _LATE.search(message):
+        found += [x for flight in flights.every()[:1] for x in _previous(flight)]
+    return found
+
+
+def of_this_step() -> list[Sample]:
+    """The samples that the callers are on, if that is one batch."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
+    found = (x for flight in flights.in_use()[:1] for x in running(flight, frames))
+    return next((x.samples for x in found if x.role == "running"), [])

@@ -1,0 +1,1 @@
+"""Keeping the ranks of `DistributedDataParallel` in step when a batch skips a layer on some."""

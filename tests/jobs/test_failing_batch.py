@@ -1,0 +1,407 @@
+"""Any death names its batch."""
+
+import gc
+import json
+import os
+import queue
+import random
+import signal
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+
+import tritonsafe
+from support import processes
+from tritonsafe._reporting import deaths
+from tritonsafe_plugins._loading import flight, rereading, samples, suspects
+
+pytestmark = pytest.mark.needs("linux")
+
+
+class Files(Dataset):
+    """Sample `i` is of the file `i.jpg`, and has `i % 5` boxes. It does not carry its name."""
+
+    def __init__(self, count=40, first=0, fault=None):
+        self.files = [f"data/{first + i}.jpg" for i in range(count)]
+        self.fault = fault
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        number = int("".join(filter(str.isdigit, self.files[index])))
+        if self.fault:
+            self.fault(number)
+        return torch.full((3, 2, 2), number), {"boxes": torch.ones(number % 5, 4)}
+
+
+def numbers(batch):
+    return [int(image[0, 0, 0]) for image, _ in batch]
+
+
+def load(data, size=4, **options):
+    return DataLoader(data, size, collate_fn=list, **options)
+
+
+def named(found):
+    return [(x.name, x.objects) for x in found.samples]
+
+
+def truth(ids):
+    return [(f"data/{i}.jpg", i % 5) for i in ids]
+
+
+def suspects_of(program):
+    with pytest.raises(Exception) as caught:
+        program()
+    return suspects.of_error(caught.value)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_loaders():
+    flight._forget()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}, {"in_order": False}],
+    ids=str,
+)
+def test_the_batch_of_a_step_and_not_those_prefetched(options):
+    if "in_order" in options:
+        if not hasattr(load([0]), "in_order"):
+            pytest.skip("this torch keeps the order")
+        options = {**options, "num_workers": 2}
+    loader, seen = (
+        load(Files(fault=lambda n: time.sleep(0.01 * (n % 3))), shuffle=True, **options),
+        [],
+    )
+
+    def program():
+        for _ in range(2):
+            for batch in loader:
+                seen.append(numbers(batch))
+                assert len(seen) < 14
+
+    (found,) = suspects_of(program)
+    assert (found.role, found.is_certain, named(found)) == ("running", True, truth(seen[-1]))
+    assert [x.key for x in found.samples] == seen[-1]
+
+
+class Reversed(Dataset):
+    def __init__(self, data):
+        self.data, self.files = data, data.files
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return self.data[len(self) - 1 - index]
+
+
+class Unread(Files):
+    def __getitem__(self, index):
+        return torch.full((3, 2, 2), index), {"boxes": torch.ones(index % 5, 4)}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        Subset(ConcatDataset([Files(3), Files(9, first=100)]), [11, 0, 4, 2]),
+        Subset(ConcatDataset([Unread(3), Unread(9)]), [11, 0, 4, 2]),
+        Reversed(Files()),
+    ],
+    ids=["torch's", "a list that is not read", "the user's"],
+)
+def test_wrapped_data_sets(data):
+    def program():
+        for _ in load(data):
+            raise ValueError
+
+    assert named(suspects_of(program)[0]) == truth(numbers(data[i] for i in range(4)))
+
+
+class AtRandom(Files):
+    def __getitem__(self, index):
+        return super().__getitem__(random.randrange(len(self)))
+
+
+class Reordered(Unread):
+    def __init__(self):
+        super().__init__()
+        self.order = np.arange(40)[::-1]
+
+
+@pytest.mark.parametrize("data", [AtRandom(1000), Reordered()], ids=["random", "reordered"])
+def test_no_name_where_the_index_does_not_say(data):
+    assert [(x.key, x.name) for x in rereading.look_up(data, [0, 7])] == [(0, None), (7, None)]
+
+
+def test_reading_again_disturbs_nothing(tmp_path, capfd):
+    (tmp_path / "pack").write_bytes(bytes(100))
+    with open(tmp_path / "pack", "rb", buffering=0) as file:
+        state = random.getstate(), torch.get_rng_state()
+        data = Files(fault=lambda _: (file.read(7), os.write(1, b"noise"), torch.rand(1)))
+        assert rereading.look_up(data, [3])[0].name == "data/3.jpg"
+        assert file.tell() == 0 and capfd.readouterr().out == ""
+    assert state[0] == random.getstate() and state[1].equal(torch.get_rng_state())
+
+
+def test_a_sample_that_hangs_is_given_up(monkeypatch):
+    monkeypatch.setattr(rereading, "_SECONDS", 1)
+    first, second = rereading.look_up(Files(fault=lambda n: time.sleep(99 * n)), [0, 1])
+    assert (first.error, second.name) == (None, "data/1.jpg") and "still loading" in second.error
+
+
+def read_ahead(loader):
+    batches = iter(loader)
+    current = next(batches)
+    for following in batches:
+        yield current
+        current = following
+    yield current
+
+
+@pytest.mark.parametrize("step", [0, 3, 9])
+def test_a_loop_that_reads_ahead(step):
+    def program():
+        for batch in read_ahead(load(Files())):
+            assert numbers(batch)[0] != 4 * step
+
+    (found,) = suspects_of(program)
+    assert (found.is_certain, named(found)) == (False, truth(range(4 * step, 4 * step + 4)))
+
+
+@pytest.mark.needs("dynamo")
+def test_batches_that_are_read_in_one_go():
+    def program():
+        batches, weight = read_ahead(load(Files())), torch.ones(1, requires_grad=True)
+        while True:
+            for batch in [next(batches), next(batches)]:
+                (weight * 2).backward()
+                assert numbers(batch)[0] != 8
+
+    found = suspects_of(program)
+    assert [(x.role, x.samples[0].key) for x in found] == [("one_of", 8), ("one_of", 12)]
+
+
+def test_a_thread_that_reads_ahead_is_not_taken_for_the_step():
+    def program():
+        batches, ready = iter(load(Files())), queue.Queue()
+        thread = threading.Thread(target=lambda: [ready.put(next(batches)) for _ in range(3)])
+        thread.start(), thread.join()
+        raise ValueError
+
+    assert [(x.role, x.is_certain) for x in suspects_of(program)] == [("one_of", False)] * 3
+
+
+def test_validation_inside_training_and_training_after_it():
+    def program(phase):
+        for _ in load(Files()):
+            for batch in load(Files(8, first=100)):
+                assert phase != "validation" or numbers(batch)[0] == 100
+            raise ValueError
+
+    for phase, first in (("validation", 104), ("training", 0)):
+        (found,) = suspects_of(lambda phase=phase: program(phase))
+        assert named(found) == truth(range(first, first + 4))
+
+
+def test_two_loaders_in_turn():
+    def program():
+        for batch, _ in zip(load(Files()), load(Files(first=100))):
+            assert numbers(batch)[0] < 8
+
+    assert sorted(x.samples[0].name for x in suspects_of(program)) == ["data/108.jpg", "data/8.jpg"]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_nothing_once_the_pass_has_ended(options):
+    loader = load(Files(), **options)
+
+    def program():
+        for _ in loader:
+            pass
+        raise ValueError
+
+    assert suspects_of(program) == []
+
+
+def test_a_loop_that_was_left_names_nothing_and_keeps_nothing():
+    data = Files()
+    alive, before = weakref.ref(data), set(torch.multiprocessing.active_children())
+    gc.disable()
+    try:
+        for _ in load(data, num_workers=1):
+            break
+        del data
+        assert alive() is None and set(torch.multiprocessing.active_children()) <= before
+    finally:
+        gc.enable()
+    assert suspects_of(lambda: 1 / 0) == []
+
+
+def test_a_gpus_late_error_also_names_the_batch_before():
+    def program():
+        for batch in load(Files()):
+            if numbers(batch)[0] == 8:
+                raise RuntimeError("CUDA error: device-side assert triggered")
+
+    found = suspects_of(program)
+    assert [(x.role, x.samples[0].key) for x in found] == [("running", 8), ("previous", 4)]
+
+
+def fail_on_13(number):
+    assert number != 13
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_error_in_loading(workers):
+    (found,) = suspects_of(lambda: list(load(Files(fault=fail_on_13), num_workers=workers)))
+    assert (found.role, [x.key for x in found.samples]) == ("loading", [12, 13, 14, 15])
+    assert [x.name for x in found.samples if x.error] == ["data/13.jpg"]
+    assert found.culprit is None or found.culprit.name == "data/13.jpg"
+
+
+def test_a_loop_that_skips_a_failed_batch_stays_in_step():
+    def program():
+        batches = iter(load(Files(fault=fail_on_13), num_workers=2))
+        for _ in range(6):
+            try:
+                next(batches)
+            except AssertionError:
+                continue
+        raise ValueError
+
+    assert named(suspects_of(program)[0]) == truth(range(20, 24))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        for number in range(9):
+            record = {"file_name": f"{number}.png"}
+            assert number != 7
+            yield {**record, "image": torch.ones(3, 2, 2), "boxes": torch.ones(number, 4)}
+
+
+def test_an_iterable_data_set_is_named_by_its_samples():
+    def step(batch):
+        assert len(batch[0]["boxes"]) != 2
+
+    (found,) = suspects_of(lambda: [step(x) for x in load(Stream(), 2)])
+    assert named(found) == [("2.png", 2), ("3.png", 3)]
+    (found,) = suspects_of(lambda: list(load(Stream(), 2, num_workers=1)))
+    assert found.culprit.name == "7.png"
+
+
+@pytest.mark.parametrize(
+    ("sample", "expected"),
+    [
+        ((torch.ones(3, 4, 5), torch.ones(2, 4), torch.tensor([7, 1])), (None, 2, (1, 7), 20)),
+        ((np.ones((4, 5, 3)), [{"bbox": 0, "category_id": 9}]), (None, 1, (9, 9), 20)),
+        ((torch.ones(3, 4, 5), []), (None, 0, None, 20)),
+        ((torch.ones(3, 4, 5), torch.tensor([[0, 3, 0.5, 0.5, 1, 1]]), "a.JPG"), ("a.JPG", 1, (3, 3), 20)),
+        ({"labels": {"class_labels": torch.tensor([4]), "image_id": torch.tensor([8])}}, ("image_id 8", 1, (4, 4), None)),
+        ((torch.ones(8), 12), (None, None, (12, 12), None)),
+        ({"boxes": torch.as_tensor([]), "labels": torch.as_tensor([])}, (None, 0, None, None)),
+        ("text", (None, None, None, None)),
+    ],
+)  # fmt: skip
+def test_the_layouts_of_samples(sample, expected):
+    assert samples.describe(sample)[1:5] == expected
+
+
+@pytest.mark.parametrize(
+    ("fault", "note"),
+    [
+        (lambda: torch.cat([]), "nothing to join"),
+        (lambda: np.stack([]), "nothing to join"),
+        (lambda: torch.ones(0, 4).max(0), "no objects"),
+        (lambda: torch.ones(0).max(), "no objects"),
+        (lambda: torch.stack([torch.ones(2, 4), torch.ones(0)]), "one row for each object"),
+        (lambda: torch.stack([torch.ones(3, 8, 8), torch.ones(1, 8, 8)]), "some are grey"),
+    ],
+)
+def test_the_guards_explanations_need_no_guard(fault, note, capsys):
+    with pytest.raises(Exception) as caught:
+        for _ in load(Files()):
+            fault()
+    deaths.tell(caught.value)
+    assert note in capsys.readouterr().err
+
+
+def test_a_retired_patch_can_still_be_disabled(configure):
+    configure(disable="_MapDatasetFetcher.fetch")
+    assert tritonsafe.status()["problems"] == []
+
+
+PROGRAM = """
+    import os, signal, sys, torch
+
+    class Data(torch.utils.data.Dataset):
+        def __init__(self):
+            self.files = [f"img_{i}.jpg" for i in range(10_000)]
+            self.files[8998] = "odd \\x1b[31m 100%s.jpg"
+
+        def __len__(self):
+            return len(self.files)
+
+        def __getitem__(self, i):
+            if i == 8999 and HOW == "worker":
+                raise KeyError("area")
+            if i == 8999 and HOW == "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            return torch.ones(3, 2, 2), {"labels": torch.tensor([1, 80 if i == 8999 else 0, 2])}
+
+    def train(_=None):
+        workers = 2 * (HOW in ("worker", "killed"))
+        for batch in torch.utils.data.DataLoader(Data(), 50, num_workers=workers, collate_fn=list):
+            labels = torch.cat([target["labels"] for _, target in batch])
+            if HOW == "interrupted":
+                raise KeyboardInterrupt
+            torch.nn.functional.cross_entropy(torch.ones(len(labels), 80), labels)
+
+    HOW = os.environ["HOW"]
+    if __name__ == "__main__":
+        torch.multiprocessing.spawn(train) if HOW == "spawned" else train()
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "role", "cause"),
+    [
+        ("step", "running", "The highest class id is 80, in [8999] img_8999.jpg (3 objects)."),
+        ("worker", "loading", "[8999] img_8999.jpg"),
+        ("killed", "killed", "The likely cause is [8999]"),
+        ("spawned", "running", "The highest class id is 80, in [8999] img_8999.jpg"),
+    ],
+)
+def test_a_real_death(tmp_path, how, role, cause):
+    done = processes.script(tmp_path, PROGRAM, check=False, HOW=how, TRITONSAFE_REPORT=tmp_path)
+    traceback, _, ours = done.stderr.partition("tritonsafe: ")
+    assert done.returncode == 1 and any(
+        cause in x and x.startswith("The") for x in ours.splitlines()
+    )
+    assert "[8950] img_8950.jpg (3 objects)" in ours and "\x1b" not in ours
+    assert "8949" not in ours.partition("Traceback")[0] and "img_9000" not in ours
+    (line,) = (json.loads(x.read_text()) for x in tmp_path.glob("deaths-*.jsonl"))
+    (batch,) = line["batches"]
+    assert (line["version"], line["count"], batch["role"], len(batch["samples"])) == (
+        1,
+        0,
+        role,
+        50,
+    )
+    if how in ("step", "worker"):
+        stock = processes.script(tmp_path, PROGRAM, check=False, HOW=how, TRITONSAFE_DISABLE=1)
+        assert (stock.returncode, stock.stderr) == (1, traceback)
+
+
+def test_ctrl_c_prints_nothing(tmp_path):
+    done = processes.script(tmp_path, PROGRAM, check=False, HOW="interrupted")
+    assert done.returncode == -signal.SIGINT and "tritonsafe" not in done.stderr
