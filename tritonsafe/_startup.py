@@ -16,12 +16,26 @@ has_hook_run = False
 
 def start() -> None:
     global has_hook_run
-    has_hook_run = True
+    is_first, has_hook_run = not has_hook_run, True
     begin()
+    if is_first and os.environ.get(_boot.DRILL):
+        _start_drill()
     if _boot.loaded_for_the_guard:
         from tritonsafe._guard import scripts
 
         scripts.give_way_to_the_program()
+
+
+def _start_drill() -> None:
+    """Python would carry on after an error here, and the job would then run for real."""
+    before = set(sys.modules)
+    try:
+        __import__("tritonsafe_drill.job", fromlist=["start"]).start(os.environ[_boot.DRILL])
+    except Exception as error:
+        _boot.write_to_stderr(f"tritonsafe: this process cannot be drilled: {error!r}\n")
+        _boot.reraise_interruption(error)
+        os._exit(1)
+    _boot.loaded_for_the_guard |= set(sys.modules) - before
 
 
 def begin() -> None:

@@ -18,15 +18,15 @@ plugin = Plugin(
         ),
         Replace(
             "torch.utils.data.dataloader:DataLoader._get_iterator",
-            "spawned workers do not know their rank, for logs and reports",
+            "an error does not name its batch, and spawned workers do not know their rank",
             later("torch:start_workers"),
             expect(params="self", uses="num_workers"),
         ),
         Replace(
-            "torch.utils.data.dataloader:_BaseDataLoaderIter.__init__",
-            "an error does not name the batch that was running",
-            Later(f"{_DEATHS}:start_iterator"),
-            expect(params="self loader", uses="_dataset _auto_collation"),
+            "torch.utils.data.dataloader:_BaseDataLoaderIter._reset",
+            "an error does not name a batch that workers have loaded",
+            Later(f"{_DEATHS}:reset"),
+            expect(params="self loader first_iter"),
         ),
         Replace(
             "torch._utils:ExceptionWrapper.__init__",

@@ -17,6 +17,7 @@ _KILLED_BY_SIGPIPE = 141
 _COMMANDS = {
     "status": "say whether each installed framework is protected, and if not, what to do",
     "scan": "read a data set's labels, and say what training will meet",
+    "drill": "start a job, feed it its worst batches first, and stop",
     "demo": "run stock torch beside tritonsafe on batches that end training runs",
     "run": "run a script, a module or a command with its own code under the guard",
     "selftest": "check every kernel against torch on this device",
@@ -69,7 +70,7 @@ def _run_command(argv: list[str]) -> int:
             print(f"tritonsafe: error: {problem}", file=sys.stderr)
         return 2
     command: Any
-    if name in ("bench", "scan"):
+    if name in ("bench", "scan", "drill"):
         found = [entry for entry in discovery.entries("tritonsafe.commands") if entry.name == name]
         if not found:
             sys.exit(f"tritonsafe: error: {name} needs the package installed: run `pip install .`")

@@ -28,18 +28,11 @@ _USAGE = "%(prog)s [--guard PACKAGE]... (SCRIPT | -m MODULE | COMMAND) [ARGS]...
 _CANNOT_EXECUTE = 126
 
 
-def _split(argv: list[str]) -> tuple[list[str], list[str]]:
+def parse(
+    parser: argparse.ArgumentParser, argv: list[str], with_values: Sequence[str] = ()
+) -> tuple[argparse.Namespace, list[str]]:
     """Our options, and the program with its own, which argparse must not see."""
-    count = 0
-    while argv[count:] and argv[count].startswith("-") and not argv[count].startswith("-m"):
-        if argv[count] == "--":
-            return argv[:count], argv[count + 1 :]
-        count += 2 if argv[count] == "--guard" else 1
-    return argv[:count], argv[count:]
-
-
-def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    parser.usage, parser.allow_abbrev = _USAGE, False
+    parser.allow_abbrev = False
     parser.epilog = "COMMAND may be python, torchrun, a console script such as yolo, or any other."
     parser.add_argument(
         "--guard",
@@ -48,17 +41,28 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         metavar="PACKAGE",
         help="also guard this installed package or module; may be repeated, or be a comma list",
     )
-    options, words = _split(argv)
-    _add_names(parser, parser.parse_args(options).guard)
+    count = 0
+    while argv[count:] and argv[count].startswith("-") and not argv[count].startswith("-m"):
+        if argv[count] == "--":
+            break
+        count += 2 if argv[count] in ("--guard", *with_values) else 1
+    options, words = parser.parse_args(argv[:count]), argv[count + (argv[count:][:1] == ["--"]) :]
+    _add_names(parser, options.guard)
     if words[:1] and words[0].startswith("-m") and words[0] != "-m":
         words = ["-m", words[0][2:], *words[1:]]
     if not words or words == ["-m"]:
         parser.error("give a script, -m and a module, or a command")
+    return options, words
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.usage = _USAGE
+    _, words = parse(parser, argv)
     scripts.is_run_by_command = True
     if words[0] == "-m":
         _choose_code([None, programs.script_among(words)], words[1:2])
         scripts.run_module(words[1], words[2:])
-    elif _is_script(words[0]):
+    elif is_script(words[0]):
         _choose_code([words[0]], [])
         sys.argv = words
         scripts.run(words[0])
@@ -96,7 +100,7 @@ def _first_line(path: str) -> bytes:
         return b""
 
 
-def _is_script(word: str) -> bool:
+def is_script(word: str) -> bool:
     """Any file is taken for Python source, unless it is plainly another kind of program."""
     if not os.path.isfile(word):
         return False
@@ -107,20 +111,26 @@ def _is_script(word: str) -> bool:
     return not is_foreign and not programs.console_modules(word)
 
 
-def _run_command(parser: argparse.ArgumentParser, words: list[str]) -> int:
+def find_command(parser: argparse.ArgumentParser, word: str) -> str:
     path = (
-        shutil.which(words[0])
-        or shutil.which(words[0], path=sysconfig.get_path("scripts"))  # it is not activated
-        or shutil.which(words[0], path=os.curdir)
+        shutil.which(word)
+        or shutil.which(word, path=sysconfig.get_path("scripts"))  # it is not activated
+        or shutil.which(word, path=os.curdir)
     )
     if path is None:
-        parser.error(f"expected a Python file or a command, and there is none at {words[0]!r}")
+        parser.error(f"expected a Python file or a command, and there is none at {word!r}")
+    return path
+
+
+def _run_command(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    path = find_command(parser, words[0])
     script = programs.script_among(words[1:])
     own = words[: words.index(script)] if script else words  # the rest are the script's
     launched = [module for flag, module in zip(own, own[1:]) if flag in ("-m", "--module")]
     _choose_code([None, script], [*programs.console_modules(path), *launched[:1]])
     try:
-        _warn_if_unguarded(path, words[1:])
+        if problem := why_not_started(path, words[1:]):
+            log.warn(f"nothing will be guarded, because {problem}")
         if os.name == "nt":  # it has no exec, and gives Ctrl-C to both processes
             signal.signal(signal.SIGINT, lambda *_: None)
             return subprocess.call([path, *words[1:]])
@@ -133,21 +143,24 @@ def _run_command(parser: argparse.ArgumentParser, words: list[str]) -> int:
         )
 
 
-def _warn_if_unguarded(path: str, arguments: list[str]) -> None:
-    """The guard starts from the hook, which a Python of another environment may not have."""
+def why_not_started(
+    path: str, arguments: list[str], module: str = "tritonsafe._startup"
+) -> str | None:
+    """All starts from the hook, which a Python of another environment may not have."""
     if _is_python(path):
         python = [path, *itertools.takewhile(re.compile("-[SsIEuBOP]+").fullmatch, arguments)]
     elif (line := _first_line(path)).startswith(b"#!") and b"python" in line:
         python = os.fsdecode(line[2:]).split()
     else:
-        return
-    asking = "import sys; sys.exit('tritonsafe._startup' not in sys.modules)"
+        return None
+    asking = f"import sys; sys.exit({module!r} not in sys.modules)"
     quiet = subprocess.DEVNULL
     if subprocess.call([*python, "-c", asking], stdin=quiet, stdout=quiet, stderr=quiet):
-        log.warn(
-            f"nothing will be guarded, because {shlex.join(python)} does not start tritonsafe. "
+        return (
+            f"{shlex.join(python)} does not start tritonsafe. "
             "Install it into that environment, and do not give Python -S."
         )
+    return None
 
 
 def _is_python(path: str) -> bool:

@@ -10,6 +10,7 @@ import torch.distributed
 
 from tritonsafe.plugin import add_note, explain_shapes
 from tritonsafe_plugins._families import batches
+from tritonsafe_plugins._loading import deaths
 
 _SIGNS = ("equal size", "not resizable")
 
@@ -68,4 +69,7 @@ def start_workers(stock: Callable[[Any], Any], loader: Any) -> Any:
         and torch.distributed.is_initialized()
     ):
         os.environ["TRITONSAFE_RANK"] = str(torch.distributed.get_rank())
-    return stock(loader)
+    iterator = stock(loader)
+    if not loader.num_workers:
+        deaths.follow(iterator, loader)
+    return iterator

@@ -34,12 +34,17 @@ _ABOUT_CLASSES = re.compile(
 )
 
 
-def start_iterator(stock: Callable[..., None], iterator: Any, loader: Any) -> None:
-    stock(iterator, loader)
+def follow(iterator: Any, loader: Any) -> None:
+    deaths.watch(_speak)
     with ignoring(AttributeError, TypeError):  # a subclass with ways of its own
-        sampler = loader.batch_sampler
-        flight.Flight(iterator, loader.batch_size or getattr(sampler, "batch_size", None))
-        deaths.watch(_speak)
+        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        flight.of(iterator) or flight.Flight(iterator, size)
+
+
+def reset(stock: Callable[..., None], iterator: Any, loader: Any, is_first: bool) -> None:
+    """An iterator that has workers sends them their first batches while it is being made."""
+    stock(iterator, loader, is_first)
+    follow(iterator, loader)
 
 
 def wrap_error(stock: Callable[..., None], wrapper: Any, info: Any, where: str) -> None:

@@ -64,7 +64,7 @@ class Flight:
         self.is_waiting = False
         #: The code that last asked, and its thread.
         self.taker: CodeType | None = None
-        self.thread = self.ticket = 0
+        self.thread = self.ticket = self._work = 0
         #: Whether the taker holds one batch back, as accelerate's loader and GPU prefetchers do.
         self.reads_ahead = False
 
@@ -83,7 +83,7 @@ class Flight:
     def _ask(self, iterator: Any) -> Any:
         frame: Any = sys._getframe(1).f_back
         self.taker, self.thread = frame and frame.f_code, threading.get_ident()
-        self.ticket = next(_tickets)
+        self.ticket, self._work = next(_tickets), work()
         if self._asks < 2:
             self._learn(frame)
         if self.is_waiting:  # the program has caught an error, and that batch will never come
@@ -114,7 +114,7 @@ class Flight:
             if number not in waiting:
                 indices = self.sent.pop(number)
                 break
-        self.batches.append(Batch(state["_num_yielded"], indices, work(), self.ticket))
+        self.batches.append(Batch(state["_num_yielded"], indices, self._work, self.ticket))
         self.is_waiting = False
         if self._asks < 2:
             self._first_time = time.monotonic()
@@ -160,10 +160,10 @@ class Flight:
         ahead = self.reads_ahead and not self.is_waiting
         if not batches or (self.is_waiting and not self.reads_ahead):
             return []
-        together = [x for x in batches if x.work == batches[-1].work]
-        if batches[-1].work == work():  # no model is being trained, so nothing shows the steps
-            together = together[-1:]
-        count = len(together) - (self.reads_ahead and together[0].number == 0)
+        count = 1
+        if self._work != work():  # a model is being trained, which shows where the steps begin
+            together = [x.number for x in batches if x.work == self._work]
+            count = len(together) + self.is_waiting - (self.reads_ahead and 0 in together)
         end = max(len(batches) - ahead, 1)
         return batches[max(end - max(count, 1), 0) : end]
 

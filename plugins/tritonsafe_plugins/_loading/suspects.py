@@ -62,10 +62,11 @@ def failed_sample(trace: TracebackType | None) -> tuple[Any, str | None]:
 def _held(frames: Sequence[FrameType], flight: Flight) -> Iterator[list[Sample]]:
     """The batches in the variables of the failed calls, the innermost first, if they have names."""
     for frame in reversed(frames):
-        arguments = frame.f_code.co_varnames[: frame.f_code.co_argcount]
-        for name, value in list(frame.f_locals.items()):
+        # detectron2 makes its batches after the loader. A module's list may be the data set.
+        is_module = frame.f_code.co_name == "<module>"
+        most = (flight.batch_size or 1) if is_module else _LARGEST_BATCH
+        for value in list(frame.f_locals.values()):
             with ignoring(Exception):
-                most = _LARGEST_BATCH if name in arguments else flight.batch_size or 1
                 if found := in_batch(value, most):
                     yield found
 

@@ -1,0 +1,1 @@
+"""`tritonsafe drill`. `cli` and `verdict` run in the command, and the rest in its job."""

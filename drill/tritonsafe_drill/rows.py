@@ -1,0 +1,78 @@
+"""One batch of a drill, and measuring it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tritonsafe._reporting.repairs import repairs
+from tritonsafe_plugins._loading.samples import Sample
+
+
+def _repairs() -> collections.Counter[str]:
+    counts: collections.Counter[str] = collections.Counter()
+    for site in repairs():
+        counts[site["op"]] += site["count"]
+    return counts
+
+
+def _peak() -> tuple[str, int | None]:
+    """The device, and its most bytes in use since the last call."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # so an error also comes in the step that caused it
+        if most := torch.cuda.max_memory_allocated():
+            torch.cuda.reset_peak_memory_stats()
+            return "cuda", most
+    with contextlib.suppress(OSError, IndexError):
+        most = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+        Path("/proc/self/clear_refs").write_text("5")
+        return "cpu", most
+    return "cpu", None
+
+
+class Row:
+    def __init__(self, kinds: list[str], keys: list[Any], samples: list[Sample]) -> None:
+        self.kinds, self.keys, self.samples = kinds, keys, samples
+        #: "not run", "running", "passed", "not finite" or "failed".
+        self.outcome = "not run"
+        self.error: str | None = None
+        self.has_run_model = self.has_run_backward = False
+        self._seconds, self._device, self._bytes = 0.0, "cpu", 0
+        self._rescued: collections.Counter[str] = collections.Counter()
+        self._start: tuple[float, collections.Counter[str]] | None = None
+
+    def resume(self) -> None:
+        """Its loading and its step may have another batch's between them."""
+        _peak()
+        self.outcome, self._start = "running", (time.perf_counter(), _repairs())
+
+    def pause(self) -> None:
+        if self._start:
+            (start, before), self._start = self._start, None
+            self._rescued += _repairs() - before
+            try:
+                self._device, most = _peak()
+                self._bytes = max(self._bytes, most or 0)
+            finally:
+                self._seconds += time.perf_counter() - start
+
+    def as_json(self) -> dict[str, Any]:
+        counts = [x.objects for x in self.samples if x.objects is not None]
+        return {
+            "kinds": self.kinds,
+            "samples": [x.as_json() for x in self.samples],
+            "objects": sum(counts) if counts else None,
+            "seconds": round(self._seconds, 4) or None,
+            "peak_bytes": self._bytes or None,
+            "device": self._device,
+            "rescued": dict(self._rescued),
+            "outcome": self.outcome,
+            "has_run_model": self.has_run_model,
+            "error": self.error,
+        }

@@ -1,0 +1,147 @@
+"""`tritonsafe drill`, on a plain loop."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import processes
+from support.drilling import drill, names, rows, snapshot
+from tritonsafe_drill import plan
+from tritonsafe_drill.survey import survey
+
+pytestmark = pytest.mark.needs("linux")
+
+LOOP = Path(__file__).parent / "programs" / "loop.py"
+
+
+def test_the_class_id_of_the_9000th_sample(tmp_path):
+    command = "-m", "tritonsafe", "drill", sys.executable, LOOP, "large", "class"
+    done = processes.python(*command, cwd=tmp_path, check=False)
+    assert done.returncode == 1 and "10,000 of 10,000 samples read (100%)" in done.stdout
+    assert "training, highest class id: IndexError: Target 5 is out of bounds" in done.stdout
+    assert "      [8999] train_8999.jpg, " in done.stdout and "Verdict: failed" in done.stdout
+    assert "The highest class id is 5, in [8999] train_8999.jpg" in done.stderr
+
+
+def test_a_job_that_passes_and_its_batches(tmp_path):
+    result = drill(tmp_path, LOOP, "rescued", "statistics", "workers", status=0)
+    found = rows(result)
+    assert (result["version"], result["verdict"], result["reasons"]) == (1, "passed", [])
+    assert names(found["most crowded"]) == {f"train_{i}.jpg" for i in (43, 63, 83, 103)}
+    assert (found["most crowded"]["objects"], found["all empty"]["objects"]) == (492, 0)
+    for kind, rest in (("largest images", 11), ("smallest images", 12)):
+        assert [x["index"] % 20 for x in found[kind]["samples"]] == [rest] * 4
+    assert names(rows(result, "validation")["most crowded"]) == {"val_3.jpg", "val_23.jpg"}
+    assert all(
+        x["seconds"] and x["peak_bytes"] and x["outcome"] == "passed" for x in found.values()
+    )
+    assert {kind for kind, x in found.items() if x["rescued"]} <= {
+        "most crowded",
+        "highest class id",
+    }
+    assert found["most crowded"]["rescued"] == {"assign": 1}
+
+
+@pytest.mark.parametrize(
+    ("fault", "phase", "kind", "outcome", "error"),
+    [
+        ("nan", "training", "all empty", "not finite", "the loss is not finite"),
+        ("killed", "training", "most crowded", "failed", "killed by signal 9"),
+        ("unreadable", "training", "unreadable", "failed", "image file is truncated"),
+        ("class_in_validation", "validation", "highest class id", "failed", "Target 5"),
+    ],
+)
+def test_each_kind_of_failure(tmp_path, fault, phase, kind, outcome, error):
+    result = drill(tmp_path, LOOP, fault, status=1)
+    failed = [x for x in rows(result, phase).values() if x["error"]]
+    # The job's own first batch may happen to hold the one image.
+    assert {kind, "ordinary"} & set(failed[0]["kinds"]) and failed[0]["outcome"] == outcome
+    assert error in failed[0]["error"] and error in result["reasons"][0]
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ([LOOP, "iterable"], "cannot be steered: its data set is iterable"),
+        ([LOOP, "no_loader"], "batches that no DataLoader has given it"),
+        (["--seconds=1", "--timeout=14", LOOP, "hang"], "no progress for 15 s"),
+        ([sys.executable, "-c", "pass"], "no training step was seen"),
+    ],
+)
+def test_no_pass_where_it_cannot_tell(tmp_path, words, reason):
+    result = drill(tmp_path, *words, status=3)
+    assert result["verdict"] == "inconclusive" and reason in "".join(result["reasons"])
+
+
+def test_the_verdict_says_how_much_was_read(tmp_path):
+    command = "-m", "tritonsafe", "drill", "--seconds", "0.5", LOOP, "large", "slow"
+    done = processes.python(*command, cwd=tmp_path)
+    assert "of 10,000 samples read (0%). --seconds reads" in done.stdout.partition("Verdict")[2]
+    assert "tritonsafe: reading samples" in done.stderr
+
+
+@pytest.mark.needs("dynamo")
+def test_one_empty_rank(tmp_path):
+    launch = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"
+    result = drill(
+        tmp_path, *launch, "--local_addr=127.0.0.1", LOOP, status=0, GLOO_SOCKET_IFNAME="lo"
+    )
+    full, empty = (rows(result, rank=rank)["one rank empty"] for rank in (0, 1))
+    assert full["objects"] and (empty["objects"], empty["rescued"]) == (0, {"reduction": 1})
+    assert not subprocess.run(["pgrep", "-f", f"-u {LOOP}$"], capture_output=True).stdout
+
+
+@pytest.mark.parametrize(("fault", "status"), [("none", 0), ("class", 1)])
+def test_an_earlier_run_stays_as_it_was(tmp_path, fault, status):
+    processes.python(LOOP, "saving", "one_epoch", cwd=tmp_path)
+    before = snapshot(tmp_path)
+    assert len(before) == 7
+    drill(tmp_path, LOOP, "saving", fault, status=status)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_job_ends_with_a_drill_that_is_killed(tmp_path):
+    job = "import os, time; print(os.getpid(), flush=True); time.sleep(100)"
+    command = [sys.executable, "-m", "tritonsafe", "drill", sys.executable, "-c", job]
+    environment = processes.environment(TMPDIR=tmp_path)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=environment) as running:
+        assert int(running.stderr.readline())
+        running.send_signal(signal.SIGKILL)
+        assert running.communicate(timeout=60)[1] == b""  # the job held the pipe open
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "give a script"),
+        (["--seconds", "nan", "x.py"], "expected a number of seconds above 0"),
+        (["no-such-command"], "there is none at 'no-such-command'"),
+        ([sys.executable, "-S", "-c", "open('made', 'w')"], "the job would run for real"),
+    ],
+)
+def test_refusals(tmp_path, words, message):
+    done = processes.python("-m", "tritonsafe", "drill", *words, cwd=tmp_path, check=False)
+    assert done.returncode == 2 and message in done.stderr and not os.listdir(tmp_path)
+
+
+def test_only_batches_that_the_loader_could_give():
+    import torch
+    from torch.utils.data import DataLoader, SubsetRandomSampler
+
+    data = [{"image": torch.ones(3, 2, 2 + i // 4), "boxes": torch.ones(i, 4)} for i in range(12)]
+
+    def crowded(*args, **options):
+        batches = plan.choose(survey(DataLoader(data, *args, **options), 9), 0, 1)
+        return sorted(next(x.keys for x in batches if "most crowded" in x.kinds))
+
+    class Buckets(list):
+        pass
+
+    assert crowded(2, sampler=SubsetRandomSampler([5, 0, 1, 4, 2, 3])) == [4, 5]
+    assert crowded(batch_sampler=Buckets([[1, 11], [9, 10]])) == [1, 11]
+    data[7]["boxes"] = torch.ones(99, 4)
+    assert crowded(2) == [6, 7]  # in order, images of other shapes may never meet

@@ -1,0 +1,38 @@
+"""Running `tritonsafe drill`, and reading its result."""
+
+import json
+import os
+
+from support import processes
+
+
+def drill(folder, *words, status, **variables):
+    done = processes.python(
+        "-m",
+        "tritonsafe",
+        "drill",
+        "--json",
+        "--timeout=120",
+        *words,
+        cwd=folder,
+        check=False,
+        **variables,
+    )
+    assert done.returncode == status, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+    return {**json.loads(done.stdout), "log": done.stderr}
+
+
+def rows(result, phase="training", rank=0):
+    """By each of their kinds."""
+    (loader,) = (x for x in result["loaders"] if (x["phase"], x["rank"]) == (phase, rank))
+    return {kind: row for row in loader["batches"] for kind in row["kinds"]}
+
+
+def names(row):
+    return {os.path.basename(x["name"]) for x in row["samples"]}
+
+
+def snapshot(folder):
+    """Every file's bytes, and the time at which each file and folder was last changed."""
+    paths = (x for x in folder.rglob("*") if "__pycache__" not in x.parts)
+    return {x: (x.lstat().st_mtime_ns, x.is_file() and x.read_bytes()) for x in paths}
