@@ -10,6 +10,8 @@ import collections
 import itertools
 from typing import Any, Callable, Iterator
 
+import torch
+
 from tritonsafe_drill import job, plan
 from tritonsafe_drill.rows import Row
 from tritonsafe_drill.survey import Survey, copy_of, ranks, survey
@@ -30,7 +32,7 @@ class Course:
         self.found: Survey | None = None
         #: Why its worst batches cannot be vouched for.
         self.problem: str | None = None
-        self.is_warm = self.is_training = self.is_reading = False
+        self.is_warm = self.is_training = self.is_reading = self._has_gradients = False
         self._ours: tuple[Iterator[Row], Iterator[Any]] | None = None
 
     @property
@@ -52,7 +54,7 @@ class Course:
     def take(self, stock: Callable[[], Any]) -> Any:
         """The next batch."""
         if not self.is_warm:
-            row, source = self.rows[0], stock
+            row, source, self._has_gradients = self.rows[0], stock, torch.is_grad_enabled()
             self.pending.clear()
         elif self.found is None:
             row = next(
@@ -124,7 +126,7 @@ class Course:
             return
         self.is_reading = True
         self._save()
-        self.found = found = survey(self.loader, job.option("seconds"))
+        self.found = found = survey(self.loader, job.option("seconds"), self.flight.unsent())
         self.is_reading = False
         if all(x.objects is None and x.classes is None and not x.error for x in found.samples):
             self.problem = (
@@ -138,9 +140,9 @@ class Course:
                 self.rows.append(Row(kinds, keys, look_up(self.loader.dataset, keys)))
 
     def as_json(self) -> dict[str, Any]:
-        found = self.found
+        found, may_train = self.found, self._has_gradients and not self.is_warm
         return {
-            "phase": "training" if self.is_training else "validation",
+            "phase": "training" if self.is_training or may_train else "validation",
             "data_set": type(self.loader.dataset).__name__,
             "samples": found and found.total,
             "seen": found and len(found.samples),

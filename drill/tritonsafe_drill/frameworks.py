@@ -17,7 +17,7 @@ from tritonsafe_drill import overlay
 ENVIRONMENT = {
     **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE"), "disabled"),
     **dict.fromkeys(("COMET_MODE", "NEPTUNE_MODE"), "offline"),
-    **dict.fromkeys(("COMET_AUTO_LOG_DISABLE", "CLEARML_OFFLINE_MODE", "DVCLIVE_TEST"), "1"),
+    **dict.fromkeys(("COMET_AUTO_LOG_DISABLE", "CLEARML_OFFLINE_MODE"), "1"),
     "COMET_START_ONLINE": "0",
     "DISABLE_MLFLOW_INTEGRATION": "TRUE",
     "YOLO_AUTOINSTALL": "false",

@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from tritonsafe import _boot
-from tritonsafe_drill import frameworks, overlay
+from tritonsafe_drill import file_functions, frameworks, overlay
 
 #: In the scratch folder. The command holds a lock on the first, and each process on the second.
 COMMAND, MEMBERS = "command.lock", "members.lock"
@@ -23,6 +23,7 @@ def start(scratch: str) -> None:
     fcntl.flock(os.open(os.path.join(scratch, MEMBERS), os.O_RDONLY), fcntl.LOCK_SH)
     _thread.start_new_thread(_end_with, (os.open(os.path.join(scratch, COMMAND), os.O_RDONLY),))
     overlay.start(scratch)
+    file_functions.start()
     frameworks.start()
     _boot.watch("torch", lambda _: _boot.when_loaded(_boot.OUR_PACKAGES, _on_torch))
 

@@ -23,9 +23,6 @@ _PLAIN = (
     *("BatchSamplerShard", "SkipBatchSampler", "_IndexBatchSamplerWrapper"),
 )
 
-#: Closing one of these would also end the generator that mmengine's passes share.
-_passes: list[Iterator[Any]] = []
-
 
 class Survey(NamedTuple):
     #: One pass of the loader's own batches, on this rank.
@@ -57,12 +54,11 @@ def copy_of(loader: Any, data_set: Any, batches: Iterable[Any], **options: Any) 
     return DataLoader(data_set, num_workers=loader.num_workers, **options)
 
 
-def _one_pass(loader: Any, size: int) -> tuple[list[list[Any]], bool]:
+def _one_pass(loader: Any, sampler: Iterable[Any], size: int) -> tuple[list[list[Any]], bool]:
     """Its batches, and whether the sampler goes on for ever."""
     batches: list[list[Any]] = []
     count = 0
-    _passes.append(iter(loader._index_sampler))
-    for drawn in _passes[-1]:
+    for drawn in sampler:
         if count >= size + 2 * len(batches[0] if batches else [0]):
             return batches, True
         batches.append([*map(plain, drawn)] if loader._auto_collation else [plain(drawn)])
@@ -108,10 +104,13 @@ def _read(loader: Any, keys: Sequence[Any], seconds: float) -> Iterator[Sample]:
             return
 
 
-def survey(loader: Any, seconds: float) -> Survey:
+def survey(loader: Any, seconds: float, begun: Iterable[Any] = ()) -> Survey:
+    """`begun` is the sampler's running pass. It is used up first, since passes may share state."""
     data_set, (_, world) = loader.dataset, ranks()
     size = len(data_set) if hasattr(data_set, "__len__") else 10**6
-    batches, is_endless = _one_pass(loader, size)
+    batches, is_endless = _one_pass(loader, begun, size)
+    if not is_endless:
+        batches, is_endless = _one_pass(loader, loader._index_sampler, size)
     drawn = list(itertools.chain.from_iterable(batches))
     is_by_number = all(type(key) is int for key in drawn)
     is_whole = hasattr(data_set, "__len__") and (len(drawn) + len(batches[0])) * world > size

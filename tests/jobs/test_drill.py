@@ -58,8 +58,7 @@ def test_a_job_that_passes_and_its_batches(tmp_path):
 def test_each_kind_of_failure(tmp_path, fault, phase, kind, outcome, error):
     result = drill(tmp_path, LOOP, fault, status=1)
     failed = [x for x in rows(result, phase).values() if x["error"]]
-    # The job's own first batch may happen to hold the one image.
-    assert {kind, "ordinary"} & set(failed[0]["kinds"]) and failed[0]["outcome"] == outcome
+    assert kind in failed[0]["kinds"] and failed[0]["outcome"] == outcome
     assert error in failed[0]["error"] and error in result["reasons"][0]
 
 
@@ -92,7 +91,8 @@ def test_one_empty_rank(tmp_path):
     )
     full, empty = (rows(result, rank=rank)["one rank empty"] for rank in (0, 1))
     assert full["objects"] and (empty["objects"], empty["rescued"]) == (0, {"reduction": 1})
-    assert not subprocess.run(["pgrep", "-f", f"-u {LOOP}$"], capture_output=True).stdout
+    folders = (x / "cwd" for x in Path("/proc").glob("[0-9]*"))
+    assert not any(os.path.exists(x) and os.path.realpath(x) == str(tmp_path) for x in folders)
 
 
 @pytest.mark.parametrize(("fault", "status"), [("none", 0), ("class", 1)])

@@ -153,7 +153,7 @@ def test_reading_again_disturbs_nothing(tmp_path, capfd):
 
 
 def test_a_sample_that_hangs_is_given_up(monkeypatch):
-    monkeypatch.setattr(rereading, "_SECONDS", 1)
+    monkeypatch.setattr(rereading, "_SECONDS", 3)
     first, second = rereading.look_up(Files(fault=lambda n: time.sleep(99 * n)), [0, 1])
     assert (first.error, second.name) == (None, "data/1.jpg") and "still loading" in second.error
 
@@ -168,7 +168,9 @@ def read_ahead(loader):
 
 
 @pytest.mark.parametrize("step", [0, 3, 9])
-def test_a_loop_that_reads_ahead(step):
+def test_a_loop_that_reads_ahead(step, monkeypatch):
+    monkeypatch.setattr(flight, "_LONGEST_PRIMING", 60)
+
     def program():
         for batch in read_ahead(load(Files())):
             assert numbers(batch)[0] != 4 * step

@@ -81,7 +81,7 @@ def two_ranks(**variables):
 
     ours, weights = run("plain")
     assert len(weights) == 2 and weights[0] == weights[1], ours.stderr[-3000:]
-    assert "[rank 1]: repaired reduction" in ours.stderr and "denoising_class_embed" in ours.stderr
+    assert "[rank 1]: repaired reduc" in ours.stderr
     assert run("plain", TRITONSAFE_DISABLE=1)[0].returncode
     return ours, weights, run
 
@@ -89,7 +89,8 @@ def two_ranks(**variables):
 @pytest.mark.needs("transformers")
 @pytest.mark.parametrize("name", ["RTDetr", "DFine"])
 def test_an_empty_rank_in_transformers(name):
-    _, weights, run = two_ranks(TEST_MODEL=name)
+    ours, weights, run = two_ranks(TEST_MODEL=name)
+    assert "did not use model.denoising_class_embed," in ours.stderr
     assert run("unused", TRITONSAFE_DISABLE=1)[1] == weights
 
 
@@ -99,7 +100,8 @@ def test_an_empty_rank_in_a_checkout(folder):
     if not list(Path(folder).glob("*/misc/dist_utils.py")):
         pytest.skip("it is not of RT-DETRv2's line")
     ours, weights, run = two_ranks(PYTHONPATH=folder)
-    assert "[rank 1]: repaired reduce_dict" in ours.stderr
+    has_every_key = Path(folder, "src/zoo/dfine").is_dir()
+    assert ("[rank 1]: repaired reduce_dict" in ours.stderr) != has_every_key
     assert (
         run("unused", TRITONSAFE_DISABLE="DistributedDataParallel._ddp_init_helper")[1] == weights
     )

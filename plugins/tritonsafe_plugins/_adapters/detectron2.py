@@ -80,22 +80,18 @@ def nonzero_tuple(stock: Callable[[Tensor], Any], x: Tensor) -> Any:
     return tritonsafe.nonzero(x, as_tuple=True)
 
 
-def _name(record: dict[str, Any]) -> str:
-    return record.get("file_name") or batches.by_id(record["image_id"])
-
-
 def check_labels(stock: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     records = stock(*args, **options)
     if isinstance(records, list):  # a data set of torch's would be read whole
-        batches.check_labels((_name(x), len(x.get("annotations", ()))) for x in records)
+        batches.check_labels((batches.name_of(x), len(x.get("annotations", ()))) for x in records)
     return records
 
 
 def images(boxes: float) -> list[batches.Image]:
     for (record,) in batches.variables("input_per_image"):  # it is being predicted
-        return [(_name(record), int(boxes))]
+        return [(batches.name_of(record), int(boxes))]
     for (inputs,) in batches.variables("batched_inputs"):
-        return batches.about(boxes, [(_name(x), len(x["instances"])) for x in inputs])
+        return batches.about(boxes, [(batches.name_of(x), len(x["instances"])) for x in inputs])
     return []
 
 

@@ -118,6 +118,12 @@ def by_id(image_id: Any) -> str:
     return f"image_id {image_id.item() if hasattr(image_id, 'item') else image_id}"
 
 
+def name_of(record: Mapping[str, Any]) -> str:
+    """For mmdet's records and detectron2's."""
+    name = next(filter(None, map(record.get, ("img_path", "file_name", "filename"))), None)
+    return str(name or by_id(record["img_id" if "img_id" in record else "image_id"]))
+
+
 def targets() -> Sequence[Mapping[str, Any]]:
     """The nearest caller's, if they are a dict for each image, as in torchvision and DETR."""
     for x in (x for found in scopes("targets", "labels") for x in found.values()):

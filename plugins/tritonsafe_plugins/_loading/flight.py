@@ -123,8 +123,10 @@ class Flight:
     def _unfinished(self) -> dict[int, Any]:
         return {n: x for n, x in self.sent.items() if n in self._state.get("_task_info", ())}
 
-    def _drop(self, _: object) -> None:
-        with ignoring(Exception):  # Python may be shutting down
+    def _drop(self, _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # this module's globals may be gone
+            return
+        with ignoring(Exception):
             self._at_the_end = self.with_dead_workers()
             self._state = {}
             _live.discard(self)
@@ -136,6 +138,10 @@ class Flight:
 
     def keys(self, indices: Any) -> list[Any]:
         return [] if indices is None else list(indices) if self.is_batched else [indices]
+
+    def unsent(self) -> Any:
+        """The sampler's pass, from where the iterator has got to."""
+        return self._state.get("_sampler_iter") or ()
 
     def awaited(self) -> Any:
         """The indices of the batch that did not come."""

@@ -9,18 +9,10 @@ from typing import Any, Callable
 
 from torch.utils.data import ConcatDataset, Subset
 
-from tritonsafe_plugins._families.batches import by_id
+from tritonsafe_plugins._families.batches import name_of
 from tritonsafe_plugins._loading.samples import Sample, class_range
 
 Reader = Callable[[int], Sample]
-
-
-def name_of(record: dict[str, Any]) -> str:
-    """For mmdet's records and detectron2's."""
-    names = (record.get(key) for key in ("img_path", "file_name", "filename"))
-    return str(
-        next(filter(None, names), None) or by_id(record.get("img_id", record.get("image_id")))
-    )
 
 
 def _sample(record: dict[str, Any], ids: Any) -> Sample:
@@ -40,7 +32,7 @@ def _ultralytics(data_set: Any, index: int) -> Sample:
     )
 
 
-def of_mmdet(record: dict[str, Any]) -> Sample:
+def _mmdet(record: dict[str, Any]) -> Sample:
     kept = (x for x in record.get("instances", ()) if not x.get("ignore_flag"))
     return _sample(record, [x.get("bbox_label") for x in kept])
 
@@ -51,7 +43,7 @@ def _mmdet2(data_set: Any, index: int) -> Sample:
     return _sample({**record, "img_path": path}, data_set.get_ann_info(index)["labels"])
 
 
-def of_detectron2(record: dict[str, Any]) -> Sample:
+def _detectron2(record: dict[str, Any]) -> Sample:
     return _sample(record, [x.get("category_id") for x in record.get("annotations", ())])
 
 
@@ -79,9 +71,9 @@ def reader(data_set: Any) -> Reader | None:
     if package == "detectron2" and owner == "MapDataset":
         records = data_set._dataset
         is_plain = type(records).__name__ in ("DatasetFromList", "list")
-        return (lambda index: of_detectron2(records[index])) if is_plain else None
+        return (lambda index: _detectron2(records[index])) if is_plain else None
     if package in ("mmengine", "mmdet", "mmyolo") and hasattr(data_set, "get_data_info"):
-        return lambda index: of_mmdet(data_set.get_data_info(index))
+        return lambda index: _mmdet(data_set.get_data_info(index))
     if package == "mmdet" and owner in ("RepeatDataset", "MultiImageMixDataset"):
         return _wrapped(data_set.dataset, lambda index: index % len(data_set.dataset))
     if package == "mmdet" and hasattr(data_set, "data_infos"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from typing import Any, Hashable, Iterator, Mapping, NamedTuple
@@ -26,7 +27,8 @@ _CLASSES = (
     *("category_id", "category", "label", "class_id", "target"),
 )
 
-_DEEPEST = 5
+#: A variable may hold a whole data set's annotations, so only so much of it is read.
+_DEEPEST, _MOST_PARTS = 5, 2000
 
 
 class Sample(NamedTuple):
@@ -91,7 +93,7 @@ def _parts(value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any
     if depth == _DEEPEST or _is_array(value) or _is_records(value):
         return
     if isinstance(value, Mapping):
-        inner = [(str(name), x) for name, x in value.items()]
+        inner = [(str(name), x) for name, x in itertools.islice(value.items(), _MOST_PARTS)]
     elif isinstance(value, (list, tuple)):
         names = getattr(value, "_fields", None) or [key] * 16
         inner = list(zip(names, value))
@@ -176,7 +178,7 @@ def _shape(parts: list[tuple[str, Any]]) -> tuple[int, ...] | None:
 
 
 def describe(sample: Any, key: Any = None) -> Sample:
-    parts = list(_parts(sample))
+    parts = list(itertools.islice(_parts(sample), _MOST_PARTS))
     objects, shape = _objects(parts), _shape(parts)
     classes = (
         None if objects == 0 else next(filter(None, map(class_range, _class_ids(parts))), None)

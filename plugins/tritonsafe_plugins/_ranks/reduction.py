@@ -18,18 +18,15 @@ import torch
 from torch import Tensor
 
 from tritonsafe._errors import RequestedError
-from tritonsafe._reporting import closing, log
 from tritonsafe._reporting.repairs import record_repair
 from tritonsafe_kernels.errors import ignoring
 from tritonsafe_plugins._loading import suspects
 from tritonsafe_plugins._loading.flight import work
 from tritonsafe_plugins._ranks import graphs
 from tritonsafe_plugins._ranks.board import Board
+from tritonsafe_plugins._ranks.note import Note
 
 CAN_TELL = hasattr(torch._C, "_current_graph_task_id") and work is not int
-
-#: A reduction that has stood unfinished for this many seconds gets its note, in case of a hang.
-_NOTE_AFTER = 20
 
 #: The batch is looked up for this many repairs of a model.
 _NAMED = 3
@@ -81,13 +78,13 @@ class Reduction:
         self.used: set[int] = set()
         #: Those that have been given zeros, each with its gradient from before.
         self.zeroed: dict[int, Tensor | None] = {}
-        self.note: str | None = None
+        self.note = Note()
+        self._names: dict[frozenset[int], str] = {}
         self._is_feeding = False
-        self._timer: threading.Timer | None = None
 
     def before_forward(self) -> None:
         """Any forward pass that has gradients. If a reduction is unfinished, DDP raises next."""
-        self.give_note()
+        self.note.give()
         self.is_reduced, self.since = False, work()
         self.zeroed = {}
 
@@ -134,7 +131,7 @@ class Reduction:
                 self._look_ahead()
 
     def _begin_pass(self, index: int) -> None:
-        self._stop_timer()
+        self.note.hold()
         self.passes += self.is_armed
         if self.is_reduced and index in self.zeroed and not self.has_late_passes:
             raise RequestedError(
@@ -161,7 +158,7 @@ class Reduction:
                 self._keep_note(missing, doubt)
                 return
             self._feed(missing)
-        self.is_armed, self.is_reduced, self.note = False, True, None
+        self.is_armed, self.is_reduced, self.note.text = False, True, None
         self.most_passes = max(self.most_passes, self.passes)
         if self.zeroed:
             self._restore_unused()
@@ -257,24 +254,15 @@ class Reduction:
         record_repair("reduction", detail, place, named=named)
 
     def _keep_note(self, missing: set[int], doubt: str) -> None:
-        """Most such reductions are finished by the next pass, so the note waits."""
-        self.note = (
+        """A loop with several passes comes here at every step, and finding the names is slow."""
+        key = frozenset(missing)
+        if key not in self._names:
+            self._names = {key: self._layers(missing)}
+        self.note.keep(
             f"DDP's reduction is unfinished, because this rank has no gradients for "
-            f"{self._layers(missing)}. That is not repaired, because {doubt}. If a batch with no "
+            f"{self._names[key]}. That is not repaired, because {doubt}. If a batch with no "
             "objects can skip a layer, give DistributedDataParallel find_unused_parameters=True."
         )
-        closing.at_exit(self.give_note)
-        self._timer = threading.Timer(_NOTE_AFTER, self.give_note)
-        self._timer.daemon = True
-        self._timer.start()
-
-    def _stop_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    def give_note(self) -> None:
-        if note := self.note:
-            log.warn_once(note, note)
 
 
 def _on_gradient(reduction: weakref.ref[Reduction], index: int, *_: Any) -> None:

@@ -73,6 +73,7 @@ def save(model, step):
 
 
 def main():
+    torch.manual_seed(0)
     model, data = Net(), Data("train", SIZE)
     step, sampler = 0, None
     if os.path.exists("run/last.pt"):

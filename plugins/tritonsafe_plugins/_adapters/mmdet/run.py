@@ -17,21 +17,17 @@ from tritonsafe_plugins._families.detr import notes
 _counts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
-def _name(meta: dict[str, Any]) -> str:
-    return str(meta.get("img_path") or meta.get("filename") or batches.by_id(meta["img_id"]))
-
-
 def _batch() -> list[batches.Image]:
     for (samples,) in batches.variables("batch_data_samples"):
-        return [(_name(x.metainfo), len(x.gt_instances)) for x in samples]
+        return [(batches.name_of(x.metainfo), len(x.gt_instances)) for x in samples]
     for metas, boxes in batches.variables("img_metas", "gt_bboxes"):  # mmdet 2
         if isinstance(boxes, (list, tuple)):
-            return [(_name(meta), len(some)) for meta, some in zip(metas, boxes)]
+            return [(batches.name_of(meta), len(some)) for meta, some in zip(metas, boxes)]
     return []
 
 
 def _labelled(info: dict[str, Any]) -> batches.Image:
-    return _name(info), sum(not x.get("ignore_flag") for x in info["instances"])
+    return batches.name_of(info), sum(not x.get("ignore_flag") for x in info["instances"])
 
 
 def check_labels(infos: Any) -> Any:
@@ -84,9 +80,9 @@ def _sources(sample: batches.Image) -> list[batches.Image]:
 def images(boxes: float) -> list[batches.Image]:
     for (sample,) in batches.variables("results"):
         if isinstance(sample, dict) and "img_shape" in sample:  # it is in the loader
-            return [(_name(sample), int(boxes))]
+            return [(batches.name_of(sample), int(boxes))]
     for meta, _ in batches.variables("img_meta", "rescale"):  # it is being predicted
-        return [(_name(meta), int(boxes))]
+        return [(batches.name_of(meta), int(boxes))]
     samples = batches.about(boxes, _batch())
     return [x for sample in samples for x in _sources(sample)] if boxes else samples
 
@@ -100,7 +96,7 @@ def explain_nan(
     except ValueError as error:
         with ignoring(Exception):
             (meta,) = rest
-            name = _name(meta) if {"img_path", "img_id"} & set(meta) else "this image"
+            name = batches.name_of(meta) if {"img_path", "img_id"} & set(meta) else "this image"
             predictions = [x[None] for x in predicted.values()]
             notes.explain(error, predictions, [(name, truth.bboxes)], are_corners=True)
         raise
