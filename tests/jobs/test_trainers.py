@@ -79,10 +79,13 @@ def two_ranks(**variables):
         done = processes.python(PROGRAMS / "detr_ranks.py", way, check=False, **variables, **more)
         return done, [x for x in done.stdout.splitlines() if x.startswith("weights")]
 
+    has_failed = run("plain", TRITONSAFE_DISABLE=1)[0].returncode
+    if not has_failed and "PYTHONPATH" in variables:
+        pytest.skip("this checkout has been mended upstream")
     ours, weights = run("plain")
     assert len(weights) == 2 and weights[0] == weights[1], ours.stderr[-3000:]
     assert "[rank 1]: repaired reduc" in ours.stderr
-    assert run("plain", TRITONSAFE_DISABLE=1)[0].returncode
+    assert has_failed
     return ours, weights, run
 
 
