@@ -15,6 +15,7 @@ import torch
 from tritonsafe_drill import job, plan
 from tritonsafe_drill.rows import Row
 from tritonsafe_drill.survey import Survey, copy_of, ranks, survey
+from tritonsafe_plugins._loading import flight as flights
 from tritonsafe_plugins._loading.flight import Flight
 from tritonsafe_plugins._loading.rereading import look_up
 
@@ -33,11 +34,13 @@ class Course:
         #: Why its worst batches cannot be vouched for.
         self.problem: str | None = None
         self.is_warm = self.is_training = self.is_reading = self._has_gradients = False
+        #: Whether the job runs each batch before it asks for the next.
+        self._takes_one = False
         self._ours: tuple[Iterator[Row], Iterator[Any]] | None = None
 
     @property
     def is_finished(self) -> bool:
-        return self.is_warm and all(row.outcome == "passed" for row in self.rows)
+        return self.is_warm and all(row.is_over for row in self.rows)
 
     @property
     def ahead(self) -> int:
@@ -66,9 +69,12 @@ class Course:
             row, source = next(rows), batches.__next__
         for other in self.pending:
             other.pause()
+        if self.pending and self._takes_one:  # the job has passed over it
+            self.pending.popleft().outcome = "skipped"
         row.resume()
         self.pending.appendleft(row)  # an error now is this batch's
-        self._save() if self.is_warm else None
+        if self.is_warm:
+            self._save()
         try:
             batch = source()
         except StopIteration:
@@ -104,12 +110,21 @@ class Course:
             first.keys = [key for batch in running for key in self.flight.keys(batch.indices)]
             first.samples = look_up(self.loader.dataset, first.keys)
 
+    def row_at_fault(self) -> Row:
+        """The one that the job is on, unless a worker has died while loading another."""
+        for flight in flights.every():
+            for keys in map(flight.keys, flight.with_dead_workers().values()):
+                if lost := next((x for x in self.rows if keys and x.keys == keys), None):
+                    return lost
+        return self.pending[0]
+
     def finish_row(self) -> None:
         """If a model has run on the batch that the job is on."""
         if not (self.pending and self.pending[0].has_run_model):
             return
         self.pending[0].pause()
-        self.pending.popleft().outcome = "passed"
+        row = self.pending.popleft()
+        row.outcome = "skipped" if self.is_training and not row.has_run_backward else "passed"
         if not self.is_warm:
             self._plan()
         elif self.pending:
@@ -119,6 +134,7 @@ class Course:
     def _plan(self) -> None:
         self.name_first()
         self.is_warm = True
+        self._takes_one = bool(self.flight and not self.ahead and len(self.flight.running()) == 1)
         self.pending.extend(Row([plan.ORDINARY], [], []) for _ in range(self.ahead))
         if not (self.flight and self.flight.has_indices):
             self.problem = "its data set is iterable, so no batch can be chosen"

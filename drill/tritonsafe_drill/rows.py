@@ -39,13 +39,17 @@ def _peak() -> tuple[str, int | None]:
 class Row:
     def __init__(self, kinds: list[str], keys: list[Any], samples: list[Sample]) -> None:
         self.kinds, self.keys, self.samples = kinds, keys, samples
-        #: "not run", "running", "passed", "not finite" or "failed".
+        #: "not run", "running", "passed", "skipped", "not finite" or "failed".
         self.outcome = "not run"
         self.error: str | None = None
         self.has_run_model = self.has_run_backward = False
         self._seconds, self._device, self._bytes = 0.0, "cpu", 0
         self._rescued: collections.Counter[str] = collections.Counter()
         self._start: tuple[float, collections.Counter[str]] | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.outcome in ("passed", "skipped")
 
     def resume(self) -> None:
         """Its loading and its step may have another batch's between them."""

@@ -136,7 +136,7 @@ class Drill:
         """A short validation set takes several passes to hold all its batches."""
 
         def passed() -> int:
-            return sum(row.outcome == "passed" for x in self.courses for row in x.rows)
+            return sum(row.is_over for x in self.courses for row in x.rows)
 
         for course in self.courses:
             course.pending.clear()
@@ -216,7 +216,7 @@ class Drill:
                 self.courses.remove(old)
 
     def _fail(self, course: Course, outcome: str, error: str) -> None:
-        row = course.pending[0]
+        row = course.row_at_fault()
         with self.inside(), contextlib.suppress(Exception):  # the GPU may have failed
             course.name_first()
             row.pause()

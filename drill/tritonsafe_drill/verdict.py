@@ -54,7 +54,7 @@ def _doubts(
     for loader in loaders:
         if loader["problem"]:
             yield f"the {loader['phase']} loader cannot be steered: {loader['problem']}"
-        if any(row["outcome"] != "passed" for row in loader["batches"]):
+        if any(row["outcome"] not in ("passed", "skipped") for row in loader["batches"]):
             yield f"the job did not get through all the {loader['phase']} batches"
         elif loader["samples"] is None and not loader["problem"]:
             yield f"the job ended after its first {loader['phase']} batch"
@@ -155,5 +155,7 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     partial = [x for x in loaders if x["samples"] and x["seen"] < x["samples"]]
     for text in dict.fromkeys(f"  {x['phase']}: only {_coverage(x)}" for x in partial[:2]):
         yield f"{text}. --seconds reads for longer."
+    if any(row["outcome"] == "skipped" for x in loaders for row in x["batches"]):
+        yield "  The job skipped some batches, by its own choice or after catching an error."
     if result["verdict"] == PASSED and all(x["phase"] == "training" for x in loaders):
         yield "  Validation was not reached."

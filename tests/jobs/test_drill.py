@@ -49,14 +49,17 @@ def test_a_job_that_passes_and_its_batches(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "phase", "kind", "outcome", "error"),
     [
-        ("nan", "training", "all empty", "not finite", "the loss is not finite"),
+        ("worker_killed workers", "training", "all empty", "failed", "DataLoader worker (pid"),
+        ("nan skipping", "training", "all empty", "not finite", "the loss is not finite"),
         ("killed", "training", "most crowded", "failed", "killed by signal 9"),
         ("unreadable", "training", "unreadable", "failed", "image file is truncated"),
         ("class_in_validation", "validation", "highest class id", "failed", "Target 5"),
     ],
 )
 def test_each_kind_of_failure(tmp_path, fault, phase, kind, outcome, error):
-    result = drill(tmp_path, LOOP, fault, status=1)
+    result = drill(tmp_path, LOOP, *fault.split(), status=1)
+    if "skipping" in fault:
+        assert rows(result)["largest images"]["outcome"] == "skipped"
     failed = [x for x in rows(result, phase).values() if x["error"]]
     assert kind in failed[0]["kinds"] and failed[0]["outcome"] == outcome
     assert error in failed[0]["error"] and error in result["reasons"][0]

@@ -58,6 +58,12 @@ class Net(nn.Module):
         return loss
 
 
+def collate(batch):
+    if "worker_killed" in WORDS and not any(len(x["boxes"]) for _, x in batch):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return batch
+
+
 def save(model, step):
     folder = Path("run", f"checkpoint-{step}")
     folder.mkdir(parents=True, exist_ok=True)
@@ -82,7 +88,7 @@ def main():
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
         model, sampler = nn.parallel.DistributedDataParallel(model), DistributedSampler(data)
-    options = {"collate_fn": list, "num_workers": 2 * ("workers" in WORDS)}
+    options = {"collate_fn": collate, "num_workers": 2 * ("workers" in WORDS)}
     loader = DataLoader(data, 4, not sampler, sampler, **options)
     if "iterable" in WORDS:
         loader = DataLoader(Stream(), 4, **options)
@@ -95,6 +101,8 @@ def main():
             for batch in loader:
                 if "hang" in WORDS and not any(len(x["boxes"]) for _, x in batch):
                     time.sleep(1000)
+                if "skipping" in WORDS and all(image.shape[1] == 9 for image, _ in batch):
+                    continue
                 model.zero_grad()
                 model(batch).backward()
                 step += 1
