@@ -6,6 +6,7 @@ import contextlib
 import dis
 import inspect
 import signal
+import sys
 import traceback
 from types import FrameType
 from typing import Any, Iterator
@@ -21,6 +22,12 @@ _NO_MEMORY = (
     "nvml_success == r internal assert failed",  # MIG and Jetson, while torch words its error
     "invalid buffer size",  # Apple's GPUs
 )
+
+#: These instructions let go of a value when all is well.
+_DROPPING = {
+    *("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR", "RETURN_VALUE", "RETURN_CONST"),
+    *("STORE_FAST", "STORE_NAME", "DELETE_FAST", "DELETE_NAME"),
+}
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -60,6 +67,14 @@ def is_from_raise(error: BaseException) -> bool:
         last = last.tb_next
     instruction: int = last.tb_frame.f_code.co_code[last.tb_lasti]
     return dis.opname[instruction] == "RAISE_VARARGS"
+
+
+def may_be_failing(frame: FrameType) -> bool:
+    """For a finalizer, which cannot see a rising error: whether its caller may be meeting one."""
+    frames = (x for x, _ in traceback.walk_stack(frame))
+    at = next(x for x in frames if not x.f_code.co_flags & inspect.CO_GENERATOR)
+    is_handling = sys.exc_info()[1] is not None
+    return is_handling or dis.opname[at.f_code.co_code[at.f_lasti]] not in _DROPPING
 
 
 def _frames(error: BaseException) -> list[FrameType]:

@@ -7,8 +7,6 @@ functions are chained to torch's by `map`, and have returned before anything can
 from __future__ import annotations
 
 import collections
-import dis
-import inspect
 import itertools
 import os
 import sys
@@ -22,16 +20,10 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
-from tritonsafe_kernels.errors import ignoring
+from tritonsafe_kernels.errors import ignoring, may_be_failing
 
 #: How many nodes autograd has made on this thread, which shows that a model has been trained.
 work: Callable[[], int] = getattr(torch._C._autograd, "_get_sequence_nr", int)
-
-#: An iterator that is dropped at one of these has not been dropped by an error.
-_ON_PURPOSE = {
-    *("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR", "RETURN_VALUE", "RETURN_CONST"),
-    *("STORE_FAST", "STORE_NAME", "DELETE_FAST", "DELETE_NAME"),
-}
 
 #: Where autograd cannot show it, a longer pause between two batches means that one was run.
 _LONGEST_PRIMING = 0.02
@@ -130,10 +122,7 @@ class Flight:
             self._at_the_end = self.with_dead_workers()
             self._state = {}
             _live.discard(self)
-            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-            at = next(x for x in frames if not x.f_code.co_flags & inspect.CO_GENERATOR)
-            is_on_purpose = dis.opname[at.f_code.co_code[at.f_lasti]] in _ON_PURPOSE
-            if self._at_the_end or sys.exc_info()[1] or not is_on_purpose:
+            if self._at_the_end or may_be_failing(sys._getframe(1)):
                 _dropped.append(self)
 
     def keys(self, indices: Any) -> list[Any]:
