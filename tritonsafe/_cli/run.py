@@ -28,10 +28,20 @@ _USAGE = "%(prog)s [--guard PACKAGE]... (SCRIPT | -m MODULE | COMMAND) [ARGS]...
 _CANNOT_EXECUTE = 126
 
 
+def _split(argv: list[str], with_values: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Our options, and the program with its own, which argparse must not see."""
+    count = 0
+    while argv[count:] and argv[count].startswith("-") and not argv[count].startswith("-m"):
+        if argv[count] == "--":
+            return argv[:count], argv[count + 1 :]
+        count += 2 if argv[count] in with_values else 1
+    return argv[:count], argv[count:]
+
+
 def parse(
     parser: argparse.ArgumentParser, argv: list[str], with_values: Sequence[str] = ()
 ) -> tuple[argparse.Namespace, list[str]]:
-    """Our options, and the program with its own, which argparse must not see."""
+    """`with_values` are the caller's own options that take a value."""
     parser.allow_abbrev = False
     parser.epilog = "COMMAND may be python, torchrun, a console script such as yolo, or any other."
     parser.add_argument(
@@ -41,12 +51,8 @@ def parse(
         metavar="PACKAGE",
         help="also guard this installed package or module; may be repeated, or be a comma list",
     )
-    count = 0
-    while argv[count:] and argv[count].startswith("-") and not argv[count].startswith("-m"):
-        if argv[count] == "--":
-            break
-        count += 2 if argv[count] in ("--guard", *with_values) else 1
-    options, words = parser.parse_args(argv[:count]), argv[count + (argv[count:][:1] == ["--"]) :]
+    own, words = _split(argv, ("--guard", *with_values))
+    options = parser.parse_args(own)
     _add_names(parser, options.guard)
     if words[:1] and words[0].startswith("-m") and words[0] != "-m":
         words = ["-m", words[0][2:], *words[1:]]

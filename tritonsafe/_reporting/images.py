@@ -14,13 +14,16 @@ LIMIT = 20
 _named: set[str] = set()
 
 
+def printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
 class Image(NamedTuple):
     name: str
     boxes: int
 
     def __str__(self) -> str:
-        name = self.name if self.name.isprintable() else repr(self.name)
-        return f"{name} ({self.boxes:,} box{'es' * (self.boxes != 1)})"
+        return f"{printable(self.name)} ({self.boxes:,} box{'es' * (self.boxes != 1)})"
 
 
 def find(boxes: float) -> list[Image]:

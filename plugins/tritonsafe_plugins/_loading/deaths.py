@@ -9,10 +9,11 @@ from typing import Any, Callable, Iterator
 
 from tritonsafe._errors import has_note, summary
 from tritonsafe._reporting import deaths, log, notes
+from tritonsafe._reporting.images import printable
 from tritonsafe._reporting.report_file import Report
 from tritonsafe_kernels.errors import ignoring, is_out_of_memory
 from tritonsafe_plugins._loading import flight, suspects
-from tritonsafe_plugins._loading.samples import Sample, printable
+from tritonsafe_plugins._loading.samples import Sample
 from tritonsafe_plugins._loading.suspects import Suspects
 
 #: The log lists this many samples. The report has them all.

@@ -134,7 +134,8 @@ class Flight:
 
     def awaited(self) -> Any:
         """The indices of the batch that did not come."""
-        failed = [x for number, x in self.sent.items() if number not in self._unfinished()]
+        unfinished = self._unfinished()
+        failed = [x for number, x in self.sent.items() if number not in unfinished]
         return next(iter(failed or self.sent.values()), None)
 
     def with_dead_workers(self) -> dict[int, Any]:

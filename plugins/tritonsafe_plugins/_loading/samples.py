@@ -10,8 +10,9 @@ from typing import Any, Hashable, Iterator, Mapping, NamedTuple
 import numpy as np
 import torch
 
-from tritonsafe._reporting.images import Image
+from tritonsafe._reporting.images import Image, printable
 from tritonsafe_kernels.errors import ignoring
+from tritonsafe_plugins._families.batches import by_id
 
 _FILE = re.compile(
     r"[^\0]{1,1024}\.(jpe?g|png|bmp|tiff?|webp|gif|p[bgp]m|jp2|avif|heic|dng|exr|dcm|nii(\.gz)?"
@@ -60,10 +61,6 @@ class Sample(NamedTuple):
     def as_json(self) -> dict[str, Any]:
         index = self.key if isinstance(self.key, (int, type(None))) else str(self.key)
         return {"index": index, "name": self.name, "objects": self.objects}
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
 
 
 def plain(key: Any) -> Any:
@@ -121,7 +118,7 @@ def _name(parts: list[tuple[str, Any]]) -> str | None:
 def _image_id(parts: list[tuple[str, Any]]) -> str | None:
     for value in _first(parts, _IDS):
         with ignoring(RuntimeError, ValueError):  # there are several, or the GPU has failed
-            return f"image_id {value.item() if hasattr(value, 'item') else value}"
+            return by_id(value)
     return None
 
 

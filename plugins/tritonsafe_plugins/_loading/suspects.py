@@ -71,14 +71,15 @@ def _held(frames: Sequence[FrameType], flight: Flight) -> Iterator[list[Sample]]
                     yield found
 
 
-def _as_held(found: list[Sample], held: list[list[Sample]]) -> list[Sample] | None:
+def _as_held(found: list[Sample], batch: list[Sample]) -> list[Sample] | None:
     """The batch itself has the counts after augmentation, and any image that replaced another."""
-    for batch in held:
-        is_same = [x.name == y.name for x, y in zip(found, batch)]
-        if len(batch) == len(found) and 2 * sum(is_same) > len(found):
-            return [y._replace(key=x.key, classes=y.classes or x.classes) if same else y
-                    for x, y, same in zip(found, batch, is_same)]  # fmt: skip
-    return None
+    is_same = [x.name == y.name for x, y in zip(found, batch)]
+    if len(batch) != len(found) or 2 * sum(is_same) <= len(found):
+        return None
+    return [
+        y._replace(key=x.key, classes=y.classes or x.classes) if same else y
+        for x, y, same in zip(found, batch, is_same)
+    ]
 
 
 def _look_up(flight: Flight, batches: Sequence[Any]) -> list[list[Sample]]:
@@ -99,7 +100,7 @@ def running(flight: Flight, frames: Sequence[FrameType]) -> list[Suspects]:
         batches = flight.running()[-1:] if is_own_loop else flight.running()
     found = _look_up(flight, [x.indices for x in batches])
     for batch in held:
-        if matches := list(filter(None, (_as_held(samples, [batch]) for samples in found))):
+        if matches := list(filter(None, (_as_held(samples, batch) for samples in found))):
             return [Suspects("running", True, matches[0])]
     role = "running" if len(found) == 1 else "one_of"
     return [Suspects(role, is_own_loop and role == "running", samples) for samples in found]
@@ -109,12 +110,10 @@ def _loading(flight: Flight, error: Exception, frames: list[FrameType]) -> list[
     wrapper = frames[-1].f_locals.get("self") if frames[-1].f_code.co_name == "reraise" else None
     key, name = getattr(wrapper, FROM_WORKER, None) or failed_sample(error.__traceback__)
     (samples,) = _look_up(flight, [flight.awaited()])
-    is_it = (
-        x
-        for x in samples
-        if (x.name == name if key is None else x.key == key) and (name or key is not None)
-    )
-    culprit = next(is_it, Sample(key))
+    if key is None:
+        culprit = next((x for x in samples if name and x.name == name), Sample())
+    else:
+        culprit = next((x for x in samples if x.key == key), Sample(key))
     if name and not (culprit.name or "").endswith(name):  # it may be a mosaic's other image
         culprit = Sample(None if culprit.name else culprit.key, name)
     return [Suspects("loading", True, samples, culprit if culprit != Sample() else None)]

@@ -9,7 +9,6 @@ import ast
 import functools
 import sys
 import threading
-import traceback
 import weakref
 from typing import Any, Callable
 
@@ -89,21 +88,13 @@ def _before(frame: Any) -> None:
         if passes and passes[0].thread != threading.get_ident():
             has_rival_passes.set()
         passes.clear()  # one that raised is still there
-    callers = traceback.walk_stack(frame)
-    outside = ((x, line) for x, line in callers if not _is_library(x))
-    caller, line = next(outside, (frame, 0))
     given = frame.f_locals
     may_be_followed = bool(given["retain_graph"] or given.get("inputs"))
-    passes.append(
-        Pass(may_be_followed, (caller.f_code.co_filename, line), threading.get_ident(), [])
-    )
-
-
-def _is_library(frame: Any) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(("torch.", "tritonsafe"))
+    passes.append(Pass(may_be_followed, threading.get_ident(), []))
 
 
 def _after(_: Any) -> None:
-    ended = passes.pop() if passes else None
-    for reduction in ended.reductions if ended else ():
-        reduction.after_pass(ended)  # type: ignore[arg-type]
+    if passes:
+        ended = passes.pop()
+        for reduction in ended.reductions:
+            reduction.after_pass(ended)

@@ -31,8 +31,9 @@ def reduce_dict(stock: Callable[..., Any], losses: Any, /, *args: Any, **options
     is_shared = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     if not (is_shared and _is_on_every_rank(dist.group.WORLD)):
         return stock(losses, *args, **options)
-    usual = torch.zeros((), device="cuda" if dist.get_backend() == "nccl" else "cpu")
-    like = next(iter(losses.values()), usual)
+    like = next(iter(losses.values()), None)
+    if like is None:
+        like = torch.zeros((), device="cuda" if dist.get_backend() == "nccl" else "cpu")
     digest = zlib.crc32(json.dumps(sorted(map(str, losses))).encode())
     extremes = torch.tensor([digest, -digest], device=like.device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX)

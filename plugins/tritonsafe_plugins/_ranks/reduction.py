@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import collections
 import re
+import sys
 import threading
+import traceback
 import weakref
 import zlib
 from functools import partial
@@ -37,10 +39,9 @@ _names_taken: collections.Counter[tuple[int, int]] = collections.Counter()
 
 
 class Pass(NamedTuple):
-    """A call of `backward` that is not inside another."""
+    """A call of `backward`."""
 
     may_be_followed: bool
-    place: tuple[str, int]
     thread: int
     #: The models that have had a gradient from it.
     reductions: list[Reduction]
@@ -165,7 +166,7 @@ class Reduction:
         self.finished += 1
         self.used = set()
         if self.zeroed:
-            self._report(ended.place)
+            self._report()
 
     def _doubt(self, missing: set[int], current: Pass) -> str | None:
         """Why they may not be given zeros."""
@@ -240,7 +241,7 @@ class Reduction:
         layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in own))
         return ", ".join(layers[:5]) + f" and {len(layers) - 5} more" * (len(layers) > 5)
 
-    def _report(self, place: tuple[str, int]) -> None:
+    def _report(self) -> None:
         self.repairs += 1
         named = []
         with ignoring(Exception):  # a name is not worth a run
@@ -251,7 +252,7 @@ class Reduction:
             f"this rank's batch did not use {self._layers(self.zeroed)}, which would have left "
             "the other ranks waiting; finished the reduction as find_unused_parameters=True does"
         )
-        record_repair("reduction", detail, place, named=named)
+        record_repair("reduction", detail, _callers_line(), named=named)
 
     def _keep_note(self, missing: set[int], doubt: str) -> None:
         """A loop with several passes comes here at every step, and finding the names is slow."""
@@ -263,6 +264,14 @@ class Reduction:
             f"{self._names[key]}. That is not repaired, because {doubt}. If a batch with no "
             "objects can skip a layer, give DistributedDataParallel find_unused_parameters=True."
         )
+
+
+def _callers_line() -> tuple[str, int]:
+    """That of the program's call of `backward`."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not str(frame.f_globals.get("__name__")).startswith(("torch.", "tritonsafe")):
+            return frame.f_code.co_filename, line
+    return "<unknown>", 0
 
 
 def _on_gradient(reduction: weakref.ref[Reduction], index: int, *_: Any) -> None:
