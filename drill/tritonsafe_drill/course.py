@@ -110,13 +110,13 @@ class Course:
             first.keys = [key for batch in running for key in self.flight.keys(batch.indices)]
             first.samples = look_up(self.loader.dataset, first.keys)
 
-    def row_at_fault(self) -> Row:
-        """The one that the job is on, unless a worker has died while loading another."""
+    def lost_row(self) -> Row | None:
+        """The one that a worker was loading when it died."""
         for flight in flights.every():
             for keys in map(flight.keys, flight.with_dead_workers().values()):
                 if lost := next((x for x in self.rows if keys and x.keys == keys), None):
                     return lost
-        return self.pending[0]
+        return None
 
     def finish_row(self) -> None:
         """If a model has run on the batch that the job is on."""

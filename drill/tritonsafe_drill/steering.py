@@ -17,6 +17,7 @@ from tritonsafe._errors import summary
 from tritonsafe._reporting import deaths, log
 from tritonsafe_drill import frameworks
 from tritonsafe_drill.course import Course
+from tritonsafe_drill.rows import Row
 from tritonsafe_plugins._loading import flight as flights
 
 #: A job that makes this many backward passes with no loader's batch is stopped.
@@ -192,7 +193,7 @@ class Drill:
             row = course.pending[0]
             course.is_training = row.has_run_model = row.has_run_backward = True
             if not is_finite:
-                self._fail(course, "not finite", "the loss is not finite")
+                self._fail(course, row, "not finite", "the loss is not finite")
                 self.stop()
         self._training, self._is_in_backward = courses or self._training, True
         try:
@@ -215,8 +216,7 @@ class Drill:
                 self._has_taken_over = True
                 self.courses.remove(old)
 
-    def _fail(self, course: Course, outcome: str, error: str) -> None:
-        row = course.row_at_fault()
+    def _fail(self, course: Course, row: Row, outcome: str, error: str) -> None:
         with self.inside(), contextlib.suppress(Exception):  # the GPU may have failed
             course.name_first()
             row.pause()
@@ -228,8 +228,11 @@ class Drill:
             self.is_done = True
         else:
             self.error = summary(error)
-            for course in self._in_use()[-1:]:
-                self._fail(course, "failed", self.error)
+            # A worker's death is raised at any line, even between two batches.
+            lost = [(x, row) for x in self.courses[::-1] if (row := x.lost_row())]
+            running = [(x, x.pending[0]) for x in self._in_use()[-1:]]
+            for course, row in (lost or running)[:1]:
+                self._fail(course, row, "failed", self.error)
         self.save()
 
     def on_exit(self) -> None:

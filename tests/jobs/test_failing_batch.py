@@ -270,6 +270,23 @@ def test_an_error_in_loading(workers):
     assert found.culprit is None or found.culprit.name == "data/13.jpg"
 
 
+def test_a_killed_worker_that_shows_as_a_broken_connection():
+    def broken(*_):
+        raise ConnectionResetError
+
+    def program():
+        data = Files(fault=lambda n: n == 5 and time.sleep(1) is None and os._exit(1))
+        batches = iter(load(data, num_workers=1))
+        handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        batches._workers[0].join()
+        signal.signal(signal.SIGCHLD, handler)
+        batches._try_get_data = broken
+        next(batches)
+
+    (found,) = suspects_of(program)
+    assert (found.role, [x.key for x in found.samples]) == ("killed", [4, 5, 6, 7])
+
+
 def test_a_loop_that_skips_a_failed_batch_stays_in_step():
     def program():
         batches = iter(load(Files(fault=fail_on_13), num_workers=2))
@@ -343,7 +360,7 @@ def test_a_retired_patch_can_still_be_disabled(configure):
 
 
 PROGRAM = """
-    import os, signal, sys, torch
+    import os, signal, sys, time, torch
 
     class Data(torch.utils.data.Dataset):
         def __init__(self):
@@ -357,6 +374,7 @@ PROGRAM = """
             if i == 8999 and HOW == "worker":
                 raise KeyError("area")
             if i == 8999 and HOW == "killed":
+                time.sleep(1)  # until its last batch has been read
                 os.kill(os.getpid(), signal.SIGKILL)
             return torch.ones(3, 2, 2), {"labels": torch.tensor([1, 80 if i == 8999 else 0, 2])}
 

@@ -119,13 +119,11 @@ def _loading(flight: Flight, error: Exception, frames: list[FrameType]) -> list[
     return [Suspects("loading", True, samples, culprit if culprit != Sample() else None)]
 
 
-def _killed(message: str) -> list[Suspects] | None:
-    found = re.search(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)", message)
-    return found and [
+def _killed(flight: Flight, pids: Sequence[str] | None = None) -> list[Suspects]:
+    return [
         Suspects("killed", True, _look_up(flight, [indices])[0])
-        for flight in flights.every()
         for pid, indices in flight.with_dead_workers().items()
-        if str(pid) in found[1].split(", ") and indices is not None
+        if (pids is None or str(pid) in pids) and indices is not None
     ]
 
 
@@ -138,12 +136,13 @@ def _previous(flight: Flight) -> list[Suspects]:
 
 def of_error(error: Exception) -> list[Suspects]:
     frames, message = _frames(error.__traceback__), str(error)
-    if (killed := _killed(message)) is not None:
-        return killed
+    if dead := re.search(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)", message):
+        return [x for flight in flights.every() for x in _killed(flight, dead[1].split(", "))]
     iterators = (x.f_locals.get("self") for x in frames if _is_in(x, "dataloader"))
     loading = next(filter(None, (flights.of(x) for x in iterators if x is not None)), None)
     if loading and not _LATE.search(message):
-        return _loading(loading, error, frames)
+        # A worker that dies while its last batch is being read shows as a broken connection.
+        return _killed(loading) or _loading(loading, error, frames)
     found = [x for flight in flights.in_use() for x in running(flight, frames)]
     if _LATE.search(message):
         found += [x for flight in flights.every()[:1] for x in _previous(flight)]

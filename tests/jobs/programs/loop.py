@@ -60,6 +60,7 @@ class Net(nn.Module):
 
 def collate(batch):
     if "worker_killed" in WORDS and not any(len(x["boxes"]) for _, x in batch):
+        time.sleep(1)  # while its last batch is being read, torch would raise another error
         os.kill(os.getpid(), signal.SIGKILL)
     return batch
 
