@@ -14,6 +14,7 @@ RESHAPES = ("view", "reshape", "unflatten")
 SEARCHES = ("nonzero", "argwhere", "where", "masked_select")
 
 #: An index or mask on another device. A test holds this against torch's own list of ops.
+#: `embedding` is left out, because its tensor is a model's weights.
 INDEXED = (
     *_with_in_place("index_add index_copy index_fill index_put index_reduce put"),
     *_with_in_place("masked_fill masked_scatter scatter scatter_add scatter_reduce"),

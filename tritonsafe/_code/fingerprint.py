@@ -2,7 +2,8 @@
 
 A fingerprint is a hash of a function's syntax tree. It is the same on every Python, and leaves out
 what cannot change a result: layout, comments, docstrings, annotations, the names of local variables
-and the text of errors.
+and the text of errors. A function has none if it has no source, or if its defaults have been
+changed from those in its source.
 """
 
 from __future__ import annotations

@@ -20,6 +20,18 @@ def guard(target: T) -> T:
     The code is changed in place, so every alias, instance and subclass follows. A module's
     submodules are not included. Code that has no source, or no longer matches it, is left alone,
     with a warning if that is all there was. `deactivate` undoes the change.
+
+    The stock op runs first, each operand is evaluated once, and only the errors that docs/guard.md
+    lists are repaired. A call is recognised by its name, as in `x.op(...)`, `torch.op(x, ...)` or
+    `torch.Tensor.op(x, ...)`. One case skips the stock op: a search of a GPU mask that has 2^30 to
+    2^31 elements, where older CUDA builds fail with no error to catch.
+
+    Guarded modules gain the globals `__tritonsafe__` and `__build_class__`. A file that itself uses
+    the second is left alone. torch's warnings from a guarded op name the guard's frame.
+
+    Code that dill or cloudpickle saves by value runs with or without tritonsafe. It is guarded
+    again where tritonsafe is running, if its globals were saved with it. By default dill does not
+    save a script's globals.
     """
     if isinstance(target, ModuleType):
         functions = loaded_functions(lambda function: function.__globals__ is vars(target))

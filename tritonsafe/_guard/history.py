@@ -1,4 +1,17 @@
-"""Working out the `-1` of an empty tensor, from a call site's source and its earlier batches."""
+"""Working out the `-1` of an empty tensor, from a call site's source and its earlier batches.
+
+Cancelling drops the zeros from both shapes and takes what is left, which is right only if the zeros
+are the same axis. In order, the `-1` is:
+
+1. What cancelling gives, if the source shows that the zero is the tensor's own axis, as in
+   `x.view(len(x), -1)` or `x.view(*x.shape[:2], -1)`. pytest takes an `assert` apart, so this rule
+   does not apply inside one.
+2. What the line's earlier batches show, if they agree. Where the zeros were the same axis, that
+   holds for any width, since one `Flatten` line can serve several layers. Otherwise it holds only
+   for a value that the line has had.
+3. With no earlier batch, what cancelling gives, unless that is 1, the size is the result of
+   arithmetic, or the tensor comes straight from a call such as `repeat` or `cat`.
+"""
 
 from __future__ import annotations
 

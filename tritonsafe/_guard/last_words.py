@@ -1,4 +1,11 @@
-"""One last line, when a process dies of an error that the guard repairs or can explain."""
+"""One last line, when a process dies of an error that the guard repairs or can explain.
+
+It goes by the message and the failing line, so it cannot foresee a `-1` that is unknowable or a
+bound that is fractional. Those get their note in the guarded run.
+
+Operators such as `+` are not rewritten, since that would slow every one of them. So the note for
+arithmetic on two devices is printed here, and is not on the exception.
+"""
 
 from __future__ import annotations
 

@@ -29,8 +29,9 @@ _NUMBERS = (int, float, complex, np.number, np.bool_)
 class Collate:
     """A picklable `collate_fn` for nested samples, in which a field's layout never changes.
 
-    Dicts, tuples, lists and dataclasses keep their structure. Numbers and scalar tensors are
-    stacked. Other tensors and arrays get `layout`, whether or not this batch is ragged:
+    Dicts, tuples and dataclasses keep their structure, as does a sample that is itself a list. A
+    `torch.Size` becomes a plain tuple. Numbers and scalar tensors are stacked. Other tensors and
+    arrays get `layout`, whether or not this batch is ragged:
 
     - `"pad"` gives a `Padded`, filled out with `padding_value`;
     - `"pack"` gives a `Packed`;
@@ -38,10 +39,16 @@ class Collate:
     - `"stack"` gives a plain tensor, and raises if the shapes differ.
 
     Anything else stays a list: a field whose kind varies, such as a tuple or None, and a Python
-    list inside a sample, whose length may vary.
+    list inside a sample, whose length may vary, unless `fields` gives it a layout.
 
     `fields` sets the layout of single fields, or gives a function of the samples' values. A field
     is named by its key or position, or by its path, such as `"1.boxes"`.
+
+    If a field is empty in every sample of a batch, it gets the dtype that it last had in this
+    process, and a bare `(0,)` gets the last row shape too. Until the field has had values, it stays
+    as it is.
+
+    In workers, results are built in shared memory and CUDA is not started. `pin_memory=True` works.
     """
 
     def __init__(
@@ -166,7 +173,11 @@ class _SharedCollate(Collate):
 
 
 def collate(batch: Sequence[Any], *, backend: str | None = None) -> Any:
-    """`Collate()` as a function: each field that holds tensors or arrays becomes a `Padded`."""
+    """`Collate()` as a function: each field that holds tensors or arrays becomes a `Padded`.
+
+    It cannot tell one loader from another. So a field that is empty in every sample gets its last
+    dtype only if it is float64, NumPy's default, and has the same path and row shape as before.
+    """
     return _SharedCollate(backend=backend)(batch)
 
 

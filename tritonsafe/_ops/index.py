@@ -156,7 +156,8 @@ def _is_small_on_cpu(op: Op, x: Tensor, backend: str | None) -> bool:
 def index(x: Tensor, key: Any, *, backend: str | None = None) -> Tensor:
     """`x[key]`, with the tensors in `key` on any device. The result is on `x`'s device.
 
-    An index out of range raises IndexError, on a GPU too. Masks may be of any size.
+    Masks may be of any size. An index out of range raises IndexError, on a GPU too, where torch
+    would hit an assert that ends the CUDA context. That check costs a host sync.
     """
     require_tensor("x", x)
     if is_capturing() or _is_small_on_cpu(INDEX, x, backend):
@@ -172,7 +173,8 @@ def index(x: Tensor, key: Any, *, backend: str | None = None) -> Tensor:
 def index_put_(x: Tensor, key: Any, value: Any, *, backend: str | None = None) -> Tensor:
     """`x[key] = value`, with `value` and the tensors in `key` on any device. Returns `x`.
 
-    An index out of range raises IndexError before anything is written.
+    An index out of range raises IndexError before anything is written. As in torch, which value a
+    repeated index ends up with is not defined.
     """
     require_tensor("x", x)
     if isinstance(value, Tensor) and value.device != x.device:

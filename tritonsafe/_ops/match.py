@@ -27,13 +27,16 @@ _TILED_FROM = 60_000
 
 
 class Matches(NamedTuple):
-    """One entry for each anchor."""
+    """The result of `match_boxes`, with one entry for each anchor.
 
-    #: int64: the box that the anchor is given, whatever its label. 0 if there are no boxes.
+    Attributes:
+        box: int64: the box that the anchor is given, whatever its label.
+        label: int8: the label of the band that `iou` falls in, or 1 for a low-quality match.
+        iou: the anchor's best overlap with any box, never -0.0. It is -1 if the anchor is ignored.
+    """
+
     box: Tensor
-    #: int8: the label of the band that `iou` falls in, or 1 for a low-quality match.
     label: Tensor
-    #: The anchor's best overlap with any box, never -0.0. -1 if it is ignored.
     iou: Tensor
 
 
@@ -170,13 +173,15 @@ def match_boxes(
     """Give each anchor its best box and a label, without the boxes x anchors matrix.
 
     The result has the bits of the chosen framework's IoU and matcher. Among equal overlaps the
-    first box wins.
+    first box wins. With no boxes, every anchor has box 0 and the lowest band's label.
+
+    The kernel and the tiled CPU path take float32, and the kernel up to three thresholds. Other
+    input is matched on the real matrix, a few rows at a time, with the same result.
 
     Args:
         boxes: `(G, 4)` as x1, y1, x2, y2.
         anchors: `(A, 4)`, on the same device.
-        rules: whose rounding and tie rules to follow: `"detectron2"`, `"torchvision"`, `"mmdet"`
-            or `"maskrcnn_benchmark"`.
+        rules: whose rounding and tie rules to follow. See the table below.
         thresholds: ascending. An overlap equal to a threshold is in the band above it.
         labels: one int8 value for each band. By default 0 for the lowest, 1 for the highest, and
             -1 between them.
@@ -187,7 +192,16 @@ def match_boxes(
         ignore: `(A,)` bool. These anchors have overlap -1 with every box.
         over: divide the intersection by the `"union"`, or by the `"anchor"`'s or `"box"`'s area.
         iou: a function from `(g, k)` boxes and `(A, k)` anchors to their `(g, A)` overlaps, for
-            other shapes such as rotated boxes. It is called on a few boxes at a time.
+            other shapes such as rotated boxes. It is called on a few boxes at a time, and the
+            overlaps that are returned then have no gradient.
+
+    The frameworks' rules differ as follows::
+
+        rules               arithmetic                              0 / 0   label for NaN
+        detectron2          float32                                 0        1
+        torchvision         half precision is widened               NaN      1
+        mmdet               the input's dtype; union at least 1e-6  0       -1
+        maskrcnn_benchmark  float32; 1 is added to each side        NaN      1
     """
     _check_tensors(boxes, anchors, ignore, columns=4 if iou is None else None)
     require_choice("rules", rules, *RULES)

@@ -183,6 +183,9 @@ def nonzero(
 
     Returns the `(hits, x.dim())` int64 coordinates in row-major order, or with `as_tuple` one
     tensor for each axis. NaN counts as nonzero and -0.0 does not.
+
+    A large strided input is not copied whole, unless torch's own op does that on a GPU that has
+    room and no kernel. A result that cannot be allocated raises torch's out-of-memory error.
     """
     require_tensor("x", x)
     way = how_to_run("nonzero", can_trace=True)
@@ -200,7 +203,7 @@ def nonzero(
 
 @scriptable.scripted_as(scriptable.masked_select)
 def masked_select(x: Tensor, mask: Tensor, *, backend: str | None = None) -> Tensor:
-    """`torch.masked_select` at any size. `mask` may be on any device."""
+    """`torch.masked_select` at any size, as `nonzero` is. `mask` may be on any device."""
     require_tensor("x", x)
     require_tensor("mask", mask)
     if mask.dtype != torch.bool:

@@ -196,9 +196,13 @@ def box_pairs(
     They meet if `anchor.x2 - box.x1 > margin` and `box.x2 - anchor.x1 > margin`, and the same for
     y. So a point must be inside the box by more than `margin`. NaN meets nothing.
 
+    The kernel and the tiled CPU path take float32. Other floating dtypes get the real mask, a few
+    rows at a time. There may be up to 2^31 - 2 boxes, and as many anchors.
+
     Args:
         boxes: `(G, 4)` or `(images, G, 4)`, as x1, y1, x2, y2. Pad with NaN.
         anchors: `(A, 2)` points or `(A, 4)` boxes. With a first axis of images, each has its own.
+        margin: by default a point on an edge is outside. It may be negative.
 
     Returns:
         Two int64 lists, of boxes and of anchors, in the order that `nonzero` gives. The boxes of a
@@ -243,6 +247,8 @@ def top_pairs(
         groups: int64, one for each pair, in ascending order. Only a CPU checks that, since a GPU
             would need a host sync. A pair whose group is not in `range(count)` is left out.
         values: one for each pair: float32, float16 or bfloat16.
+        k: how many pairs to take from each group.
+        count: the number of groups. There may be up to 2^31 - 2, and as many pairs.
 
     Returns:
         `(count, k)` int64 places in the list, greatest first, and -1 where a group has run out.

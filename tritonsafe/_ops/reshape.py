@@ -76,6 +76,9 @@ def reshape(
     That `-1` becomes `if_empty`. Without it, the zeros of the two shapes are taken to be the same
     axes and cancelled, so `(0, 2048, 1, 1)` into `(0, -1)` gives `(0, 2048)`; if what is left does
     not divide, the call raises.
+
+    Pass `if_empty` when the zeros may be different axes. If `(0, 3)` stands for `(3 * n, 3)` and
+    the new shape is `(n, -1, 3)`, cancelling gives 1 where 3 is right.
     """
     shape = _resolve_shape(x, shape, if_empty)
     if is_capturing() or (RESHAPE.allows_shortcut(backend) and not is_wide(x)):

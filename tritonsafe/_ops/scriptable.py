@@ -1,4 +1,7 @@
-"""What TorchScript compiles in place of the ops that torch has too."""
+"""What TorchScript compiles in place of the ops that torch has too.
+
+It works from torch 2.1, and the scripted ops take none of our keyword arguments.
+"""
 
 from typing import Any, Callable, List, TypeVar
 

@@ -20,11 +20,15 @@ from tritonsafe_kernels.stack import fallback
 
 
 class Padded(NamedTuple):
-    """Tensors padded at the end of each axis and stacked."""
+    """Tensors padded at the end of each axis and stacked.
 
-    #: `(batch, *largest shape)`.
+    Attributes:
+        data: `(batch, *largest shape)`.
+        sizes: `(batch, rank)` int64: each tensor's own shape. It is made on the CPU, so reading it
+            needs no host sync.
+    """
+
     data: Tensor
-    #: `(batch, rank)` int64, made on the CPU: each tensor's own shape.
     sizes: Tensor
 
     @property
@@ -43,11 +47,15 @@ class Padded(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """Tensors concatenated along their first axis."""
+    """Tensors concatenated along their first axis.
 
-    #: `(total rows, ...)`.
+    Attributes:
+        data: `(total rows, ...)`.
+        offsets: `(batch + 1,)` int64: tensor `i` is `data[offsets[i]:offsets[i + 1]]`. It is made
+            on the CPU, so reading it needs no host sync.
+    """
+
     data: Tensor
-    #: `(batch + 1,)` int64, made on the CPU: tensor `i` is `data[offsets[i]:offsets[i + 1]]`.
     offsets: Tensor
 
     @property
@@ -174,8 +182,11 @@ def stack(
 ) -> Padded:
     """Stack tensors that differ in any axis, padding each at the end of every axis.
 
-    The last two axes are rounded up to a multiple of `size_divisibility`. An empty `(0,)` beside
-    tensors of shape `(n, 4)` stands for `(0, 4)`.
+    Args:
+        tensors: of one rank, on one device. An empty `(0,)` beside tensors of shape `(n, 4)` stands
+            for `(0, 4)`. Dtypes are promoted as in torch, ignoring those of empty tensors.
+        padding_value: it must be a value of the result's dtype.
+        size_divisibility: the last two axes are rounded up to a multiple of this.
     """
     tensors, shapes = common_form(tensors)
     shape = [max(sizes) for sizes in zip(*shapes)]
@@ -193,7 +204,7 @@ def stack(
 def pack(tensors: Sequence[Tensor], *, backend: str | None = None) -> Packed:
     """Concatenate tensors that differ in their first axis only, and keep where each starts.
 
-    An empty `(0,)` beside tensors of shape `(n, 4)` stands for `(0, 4)`.
+    Empty tensors and mixed dtypes are treated as in `stack`.
     """
     tensors, shapes = common_form(tensors)
     if not shapes[0]:

@@ -38,9 +38,40 @@ def register(
 ) -> None:
     """Add an implementation of `op`, in place of any other with that `name`.
 
-    Of those whose `accepts` returns true for the arguments, the one with the highest `priority`
-    runs; the built-in ones have 20 or less. It is compared with torch before its first use on each
-    device. docs/architecture.md lists the arguments of each op.
+    Of those that accept a call, the one with the highest `priority` runs. Before its first use on
+    each device it is compared with torch, on small fixed inputs, or on the call's own if it accepts
+    none of those. If it disagrees, or raises where torch does not, it is switched off on that
+    device with one warning. If it runs out of memory, the next implementation takes the call.
+
+    Args:
+        op: a name from the table below.
+        function: it must provide its own gradients.
+        name: what `status` and warnings call it.
+        backend: `"triton"` runs only where Triton can. `"torch"` runs anywhere.
+        priority: at least 1. The built-in implementations have 20 or less.
+        accepts: whether `function` takes these arguments. By default it takes all.
+
+    `function` and `accepts` are given validated arguments, by position::
+
+        nonzero        x
+        masked_select  x, mask                  They have one shape.
+        reshape        x, shape                 Only when a copy is needed. The shape has no -1.
+        index          x, axes, indices         One int64 index for each axis. They broadcast,
+                                                and are in range, but may be negative.
+        index_put_     x, axes, indices, value  As for index. Return x.
+        gather         x, dim, index, device    Check the index's range yourself.
+        index_select   x, dim, index, device    The same.
+        stack          tensors, shape, padding_value
+                                                Return the data.
+        pack           tensors                  Return the data.
+        match_boxes    boxes, anchors, options  options has the op's keyword arguments as
+                                                attributes, and the rules' name in rules.name.
+                                                Return (box, label, iou).
+        box_pairs      boxes, anchors, margin   Both have an axis of images, and one dtype.
+                                                Anchors that are shared have one image.
+        top_pairs      groups, values, k, count
+                                                The values are float32.
+        best_pairs     groups, values, count    The same.
     """
     require_choice("op", op, *_PUBLIC)
     require_choice("backend", backend, "triton", "torch")

@@ -66,7 +66,12 @@ def _require_expressions(*texts: str) -> None:
 
 @dataclass(frozen=True)
 class Guard(Patch):
-    """Put a function or class under the guard, or as `"name:*"` a whole module or package."""
+    """Put a function or class under the guard.
+
+    The target `"name:*"` is a whole module, or a package with all that is imported from it, and its
+    `check` is given the module. What that has guarded stays so until `deactivate()`, even if the
+    plugin fails.
+    """
 
     check: Check | None = None
 
@@ -76,12 +81,31 @@ class Replace(Patch):
     """Run `replacement(stock, *arguments)` in a function's place.
 
     It is given every argument, with defaults filled in, and by position where that is allowed.
+    Generators cannot be replaced.
+
+    If it raises, the stock code takes over. If it had already called `stock` once, with the
+    caller's own arguments, that call's result is used. After any other call of `stock`, or after
+    changing a tensor argument in place, the error reaches the caller with a note, because running
+    the stock code again would be wrong. Changes to other objects are not seen.
+
+    To stop the run on purpose, give the error to `add_note`, or `raise` it in the plugin's own
+    package. The second does not work for the types that mean a bug: ArithmeticError,
+    AssertionError, AttributeError, ImportError, LookupError, NameError, NotImplementedError and
+    TypeError.
+
+    Args:
+        check: given the stock function, it returns a reason to skip the patch, or None.
+        under_compile: what `torch.compile` runs. `"stock"` is the stock code. `"break"` is the
+            patch, outside the graph; under `fullgraph=True` it is the stock code, with one warning.
+            `"trace"` is the patch, traced like the code around it and not counted in `status`;
+            before torch 2.4 it acts as `"break"`.
+        substitute: given the stock function, it returns a `Substitute` with typical settings.
+            `tritonsafe status` has no call to go by, so it asks that one for the patch's tier.
     """
 
     replacement: Callable[..., Any]
     check: Check | None = None
     under_compile: UnderCompile = "stock"
-    #: Given the stock function, a `Substitute` with usual settings, whose tier `status` reports.
     substitute: Callable[[Any], Any] | None = None
 
 
@@ -89,8 +113,9 @@ class Replace(Patch):
 class Intercept(Patch):
     """Pass the values of some of a function's expressions through handlers.
 
-    `handlers` maps an expression's text to a function from its value to the value to use. The patch
-    is skipped unless each expression occurs.
+    `handlers` maps an expression's text to a function from its value to the value to use, as in
+    `{"loss.mean": handler}`. The patch is skipped unless each expression occurs. A handler can stop
+    the run on purpose, as the replacement of a `Replace` can.
     """
 
     handlers: Mapping[str, Callable[[Any], Any]]
@@ -107,6 +132,9 @@ class Fuse(Patch):
 
     `producer` and `consumer` are the texts of the two callables. The patch is skipped unless
     nothing else reads `y`. `fused` returns NotImplemented to leave a call to the stock code.
+
+    Either callable may be wrapped in `retry_if_cuda_oom`. Any other wrapper might read `y`, so it
+    must be part of the callable's text. `under_compile` and `substitute` are as for `Replace`.
     """
 
     producer: str
@@ -114,7 +142,6 @@ class Fuse(Patch):
     fused: Callable[..., Any]
     check: Check | None = None
     under_compile: UnderCompile = "stock"
-    #: As for `Replace`.
     substitute: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
@@ -146,18 +173,22 @@ def parameters_of(function: Any) -> list[str]:
 class InPieces(Patch):
     """When a function does not fit in memory, run it on some of its rows at a time.
 
-    It must keep no state, and treat each row on its own, which is checked at each rescue.
+    It must keep no state, and treat each row on its own, which is checked at each rescue. The
+    patch is skipped if the function lacks a parameter that `split` or `need` names.
+
+    Args:
+        split: the parameters that have a row for each object, between spaces. `masks:1` has them on
+            axis 1, `target.masks` is one key of a dict, and `masks[index]` is a table that `index`
+            chooses from.
+        need: the function's peak in bytes, from those of its parameters that this one names.
+        advice: what the user can change if the result itself does not fit.
+        least: the fewest rows for a piece, or a function that finds that from the stock function.
     """
 
-    #: The parameters that have a row for each object, between spaces. `masks:1` has them on axis 1,
-    #: `target.masks` is one key of a dict, and `masks[index]` is a table that `index` chooses from.
     split: str
-    #: The function's peak in bytes, from those of its parameters that this one names.
     need: Callable[..., float] | None = None
-    #: What the user can change if the result itself does not fit.
     advice: str = ""
     check: Check | None = None
-    #: The fewest rows that a piece may have, or a function that finds them from the stock one.
     least: int | Callable[[Any], int] = 1
 
     def __post_init__(self) -> None:
@@ -180,22 +211,38 @@ class InPieces(Patch):
 
 @dataclass(frozen=True)
 class Plugin:
-    """The patches for one codebase: the object that a `tritonsafe.plugins` entry point names."""
+    """The patches for one codebase: the object that a `tritonsafe.plugins` entry point names.
+
+    `tritonsafe status` takes the codebase to be installed if the package called `name` is there. If
+    no target is in such a package, it looks for the targets' modules, unless the check of a
+    `"name:*"` guard disowns them.
+
+    Args:
+        diagnose: returns advice on a broken installation, which `status` shows, or None.
+        images: names the image at fault in a rescue or a label warning. Given a number of boxes, it
+            returns `(name, count)` for each image of the running batch that has about that many.
+            `math.inf` asks for the fullest. Any plugin may be asked, so return nothing if your
+            codebase is not running. Its errors are ignored.
+        log: writes a `logging.LogRecord` to the codebase's own log. Return true if that shows on
+            the terminal, and the message will not go to stderr too. Its errors are ignored.
+        needs: the patches that must be applied for `status` to say "protected"; by default, all.
+            Each entry is a target, its qualname, or a tuple of those of which one is enough. A None
+            in the tuple allows a release that has none of them, but not one that has the class
+            without the method. A patch that is left out counts only if it is switched off or its
+            module cannot be imported. So leave out one that only observes, or whose check finds
+            that the fault is mended.
+        structure: a `Structure`, for code that has no fixed module name. The patches wait for a
+            module that has it, and their targets move with that: if `utils` is found as
+            `vendor.yolo.utils`, then `models.yolo` is `vendor.yolo.models.yolo`. So use qualnames
+            in `needs`, and qualnames or the usual targets in `TRITONSAFE_DISABLE`.
+    """
 
     name: str
     patches: Sequence[Patch]
-    #: For `status`: what is wrong with the installed codebase and how to mend it, or None.
     diagnose: Callable[[], str | None] | None = None
-    #: For a rescue or a label warning: given a number of boxes, the name and the count of each
-    #: image in the running batch that has about that many.
     images: Callable[[float], Iterable[tuple[str, int]]] | None = None
-    #: Writes a message to the codebase's own log, and says whether that shows on the terminal.
     log: Callable[[logging.LogRecord], bool] | None = None
-    #: For `status`: the patches without which the codebase is not protected, by default all. Each
-    #: entry is a target or its qualname, or a tuple of those of which one is enough. A None in the
-    #: tuple means that a release may have none of them.
     needs: Sequence[str | tuple[str | None, ...]] | None = None
-    #: For code that has no fixed module name. The patches wait for a module that has it.
     structure: Structure | Sites | None = None
 
     def __post_init__(self) -> None:
@@ -216,7 +263,8 @@ class Plugin:
     def for_fork(self, package: str, of: str | None = None) -> Plugin:
         """The same protection for a copy of the package `of`, which is imported as `package`.
 
-        By default `of` is the package of the first patch. The patches of any other are left out.
+        `package` may be nested, as in `"vendor.mmdet"`. By default `of` is the package of the first
+        patch. The patches of any other are left out, and so are `diagnose` and `structure`.
         """
         packages = [re.split("[.:]", patch.target)[0] for patch in self.patches]
         original = of or next(iter(packages), "")

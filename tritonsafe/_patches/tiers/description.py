@@ -15,22 +15,16 @@ from tritonsafe._errors import Mismatch
 
 
 class Description(abc.ABC):
-    """The part of `Substitute` that its subclasses supply, and that the tiers read."""
+    """The part of `Substitute` that its subclasses supply, and that the tiers read.
 
-    #: What the log calls a rescue.
+    The public attributes are described in `Substitute`'s docstring, where `help` shows them.
+    """
+
     op: ClassVar[str]
-    #: For each name in `code`, and each global that those functions read: its fingerprints between
-    #: spaces, or None if it plays no part in the result.
     known: ClassVar[Mapping[str, str | None]] = {}
-    #: A call for which `stock_bytes` is less goes straight to the stock code.
     least_bytes: float = 0
-    #: Set it to "cpu" if `probes` makes its tensors here. They are then run on each GPU too, which
-    #: rounds and breaks ties in its own way. Where they disagree, `ours` is only a rescue.
     probe_device: torch.device | str | None = None
-    #: Set it if the result is one tensor that equals stock's only up to rounding. There is then no
-    #: fast tier. The probes compare gradients too, and allow this share of the largest value.
     tolerance: float = 0
-    #: Set it to let trials on the user's device choose the quicker way, in place of `is_quicker`.
     has_trials = False
     #: Whether the stock code is known to break ties arbitrarily on a GPU, if seldom visibly so.
     _has_arbitrary_ties = False
@@ -54,18 +48,28 @@ class Description(abc.ABC):
 
     @abc.abstractmethod
     def code(self) -> Mapping[str, Any]:
-        """The installed functions and methods that `ours` stands for, by their names in `known`."""
+        """The installed functions and methods that `ours` stands for, by their names in `known`.
+
+        The helper functions and constants that they read as globals are checked too. Modules and
+        classes are not looked into, so list any method or other module's function that matters.
+        """
 
     @abc.abstractmethod
     def probes(self) -> Iterable[Sequence[Any]]:
         """Small arguments on the CPU that have ties, and that land exactly on each threshold."""
 
     def settings(self) -> Hashable:
-        """Whatever besides the code decides the result. The probes run again when it changes."""
+        """Whatever besides the code decides the result. Leave out counters.
+
+        The probes run again each time that it changes.
+        """
         return ()
 
     def is_exact(self, *args: Any, **_: Any) -> bool:
-        """Whether `ours` has stock's bits for this call. If not, it is only a rescue."""
+        """Whether `ours` has stock's bits for this call. If not, it is only a rescue.
+
+        No trial and no setting overrides this.
+        """
         return True
 
     def is_repeatable(self) -> bool:
@@ -73,14 +77,18 @@ class Description(abc.ABC):
         return True
 
     def is_quicker(self, *args: Any, **_: Any) -> bool:
-        """Without trials: whether `ours` is the better choice though the stock code would fit."""
+        """Without trials: whether `ours` is the better choice though the stock code would fit.
+
+        `TRITONSAFE_FAST=always` does not override this.
+        """
         return True
 
     def in_pieces(self, *args: Any, **_: Any) -> Any:
         """The result from the stock code alone, given a part of the input at a time.
 
         It is called as `in_pieces(stock, scratch, *arguments)`. Each part should take about
-        `scratch` bytes, and that `stock` refuses one which would not fit.
+        `scratch` bytes, and that `stock` refuses one which would not fit. Supply it to rescue a
+        fork that has rules of its own.
         """
         raise Mismatch("it cannot be run in pieces")
 
