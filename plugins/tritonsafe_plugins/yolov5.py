@@ -2,6 +2,9 @@
 
 They are checkouts whose code is in `utils`, which is anybody's name. So the package is known by its
 loss, and is then guarded whole, since forks copy each fault into classes and files of their own.
+
+One fault is left: with Pillow 10, YOLOv5 6's thread that draws sample batches fails on `getsize`.
+Training goes on without those pictures.
 """
 
 from tritonsafe import Guard, Intercept, Plugin, Replace

@@ -24,7 +24,11 @@ NARROW = torch.float32, torch.float16, torch.bfloat16
 
 
 class Fused(Assigner):
-    """A call that it leaves goes on to the assigner that works on lists of pairs."""
+    """A call that it leaves goes on to the assigner that works on lists of pairs.
+
+    It leaves one with NaN, a huge number or a label out of range. RTMDet's and SimOTA's also leave
+    an image with too few anchors near its boxes, or half-precision IoUs well above 1.
+    """
 
     _is_fused = True
 

@@ -214,7 +214,10 @@ class DetrMatcher(Matcher):
 
 
 class OwnCosts(DetrMatcher):
-    """One that is known to have other costs, and so has no fast tier to lose."""
+    """One that is known to have other costs, and so has no fast tier to lose.
+
+    RF-DETR's segmentation matcher is not rescued: its number of random points depends on the batch.
+    """
 
     def has_usual_costs(self) -> bool:
         return False

@@ -20,6 +20,7 @@ class TensorMatching(Matching):
     def __init__(self, iou: Any, matcher: Any) -> None:
         super().__init__(iou, matcher)
         # SSD writes each box to its best anchor, and two boxes may have the same one.
+        # A GPU keeps either of them. Ours keeps the last, as a CPU does.
         self._has_arbitrary_ties = low_quality(matcher) == "first"
 
     def ours(self, boxes: Tensor, anchors: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """`batched_nms`, given class ids on another device than the boxes.
 
 Small input takes the coordinate trick, which moves the ids itself. Only the loop over classes
-fails, so only that is patched, and other calls pay nothing.
+fails, so only that is patched, and other calls pay nothing. The loop takes over above 1,000 boxes,
+or on a GPU above 25,000 from torchvision 0.22.
 """
 
 from __future__ import annotations

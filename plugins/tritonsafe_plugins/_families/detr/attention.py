@@ -2,6 +2,8 @@
 
 The product of queries and keys is not computed when it is asked for. Each step that follows is
 noted, and all are run when the weights meet the values. The backward pass runs them again.
+
+With dropout on the weights, other weights are dropped than in stock, but the same in both passes.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""`torch.diag(iou(a, b))` without the matrix."""
+"""`torch.diag(iou(a, b))` without the matrix.
+
+If a prediction and another match's box both have no area, stock's gradient is NaN and ours is
+finite. A repair is logged only if one matrix would not fit, though stock keeps one for each layer.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 Any pair may win, however far apart. But one that is not in the list costs at least a known floor.
 So the list settles every choice below that floor, and only the rest need a whole row or column.
+
+Each box bears on the others, so a fork with rules of its own cannot be rescued in pieces.
 """
 
 from __future__ import annotations

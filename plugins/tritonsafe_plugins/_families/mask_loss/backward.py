@@ -6,6 +6,10 @@ stock's own and run in its order, so the gradients have its bits.
 A gradient that was made with `create_graph` leads back into stock's graph. A later pass through
 both it and the loss must go through that graph once, as it would in stock. The node then runs no
 pass of its own, and hands the loss's gradient to a relay at the top of stock's graph.
+
+Such a pass is not rescued, and nor is the backward pass of a fork's loss that has weights of its
+own. With torch 2.4 and older the node keeps stock's saved tensors until it ends, so a loss that
+would only just have fitted may be rescued.
 """
 
 from __future__ import annotations

@@ -25,6 +25,7 @@ class MaskLoss(Adapter):
 
     It is given the mask `features`, each anchor's `weights` for them, and the `counts` of each
     image's positives. No code need be known, since the probes show whether a fork's pieces add up.
+    A loss that needs under `least_bytes` is left to the stock code, and is not rescued.
     """
 
     op, tolerance, least_bytes, has_trials = "mask_loss", 1e-4, 2**25, False

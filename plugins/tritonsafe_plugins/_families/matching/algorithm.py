@@ -63,7 +63,10 @@ class Matching(Adapter):
     def in_pieces(
         self, stock: Any, scratch: int, boxes: Tensor, anchors: Tensor, *rest: Any
     ) -> Any:
-        """Some anchors at a time. Each box's best anchor joins them, so that it stays the best."""
+        """Some anchors at a time. Each box's best anchor joins them, so that it stays the best.
+
+        A piece can therefore have twice boxes x boxes pairs, and those must fit.
+        """
         best = tritonsafe.match_boxes(
             anchors, boxes, iou=lambda some, boxes: self.overlaps(boxes, some, *rest).t()
         ).box.unique()

@@ -52,7 +52,7 @@ class TaskAligned(Assigner):
         )
 
     def in_pieces(self, stock: Any, scratch: int, given: Given) -> Any:
-        """Each image, without the padding after its last box."""
+        """Each image, without the padding after its last box. One image must fit."""
         if given.mask is None:
             raise Mismatch("it is one image already")
         is_real = given.mask[..., 0].bool()
