@@ -2,6 +2,13 @@
 
 Each release is unpacked aside, and `try_release.py` runs it beside tritonsafe's code. Its rows are
 written only if every scene has stock's bits.
+
+NOT ADDED gives exit status 1. So does PART NOT ADDED, which still writes the other tables.
+A checkout's folder gives the release its name. To make a table again, delete its file, and give
+every release that it listed.
+
+A release that cannot be imported has its functions tried in the installed one. For detectron2's
+commits since November 2021, that build needs `torch.ops.detectron2.box_iou_rotated`.
 """
 
 from __future__ import annotations

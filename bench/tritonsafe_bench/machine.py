@@ -80,7 +80,11 @@ def seconds(function: Callable[[], Any], device: torch.device, calls: int = 1) -
 
 
 def peak_bytes(function: Callable[[], Any], device: torch.device) -> int | None:
-    """The most memory that a call adds, its result included. None where that cannot be read."""
+    """The most memory that a call adds, its result included. None where that cannot be read.
+
+    On a CPU it includes what the call has freed and the allocator has kept. A low
+    `MALLOC_MMAP_THRESHOLD_`, such as 100000, leaves most of that out.
+    """
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

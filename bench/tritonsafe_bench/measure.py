@@ -78,7 +78,10 @@ def _settled_result(contender: Contender) -> Any:
 
 
 def _check(contest: Contest, device: torch.device) -> dict[str, dict[str, Any]]:
-    """Run each contender, which also warms it up, and compare the results."""
+    """Run each contender, which also warms it up, and compare the results.
+
+    Ours is "unchecked" if no peer ran, and "wrong" if it differs. A peer that differs is "inexact".
+    """
     rows: dict[str, dict[str, Any]] = {}
     expected = None
     for contender in (*contest.contenders[1:], contest.contenders[0]):

@@ -1,4 +1,31 @@
-"""The names that `@pytest.mark.needs` and `--require` take."""
+"""The names that `@pytest.mark.needs` and `--require` take.
+
+CI has stand-ins for most checkouts. To test the real code, clone it and run the lines below.
+
+MonoFlex and relaug, with maskrcnn_benchmark's mutants, in the `onedl` environment:
+
+    pip install yacs h5py scikit-image pandas shapely
+    export MONOFLEX_CHECKOUT=path/to/MonoFlex RELAUG_CHECKOUT=path/to/relaug
+    pytest --require=monoflex,relaug --only-required
+
+YOLOv5 and YOLOv7, in `full`. Take a release of YOLOv5, since its main branch imports ultralytics:
+
+    pip install opencv-python-headless pandas psutil pyyaml requests scipy seaborn tensorboard
+    pip install tqdm ipython "setuptools<80"
+    export YOLOV5_CHECKOUT=path/to/yolov5 YOLOV7_CHECKOUT=path/to/yolov7
+    pytest --require=yolov5,yolov7 --only-required
+
+DETR's family, in `detr`:
+
+    pip install faster-coco-eval tensorboard calflops
+    export DETR_CHECKOUTS=path/to/D-FINE:path/to/RT-DETR/rtdetrv2_pytorch
+    pytest tests/plugins/test_detr.py tests/jobs -k checkout
+
+To test checkouts of SAM and SAM 2 in the place of conda-forge's, in `onedl`:
+
+    export PYTHONPATH=path/to/segment-anything:path/to/sam2
+    pytest --require=segment_anything,sam2 tests/plugins/test_sam.py
+"""
 
 import functools
 import importlib.util

@@ -2,6 +2,8 @@
 
 torch's ops are counted by a model of its CUDA source. Where an op's launches depend on its size,
 the model has the fewest. Our kernels' launches, bytes and instructions come from running their PTX.
+
+The model has not been compared with a profiler.
 """
 
 import contextlib

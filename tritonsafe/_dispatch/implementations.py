@@ -53,7 +53,8 @@ class Kernel(Implementation):
     """One of our own. Each variant that Triton compiles is checked when a call first needs it."""
 
     #: For a call's arguments, others that need the same variants and make a better test of them.
-    #: With none, the call's own arguments are the test.
+    #: With none, the call's own arguments are the test, which that once takes the reference's time
+    #: and room for a second result.
     check_inputs: Callable[..., Iterable[Arguments]] = lambda *args: ()
     checked: dict[torch.device, set[Variant]] = dataclasses.field(default_factory=dict)
     #: How often any kernel has been compiled and checked. A call that does so cannot be timed.

@@ -2,6 +2,9 @@
 
 All threads share the generators, so setting one back would repeat another thread's draws. A
 generator is therefore touched only if this thread has drawn from it.
+
+Python's profiling hook shows that. If a profiler already holds the hook, every thread's draws in
+that time are taken back.
 """
 
 from __future__ import annotations

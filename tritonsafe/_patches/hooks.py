@@ -63,6 +63,7 @@ class _Deferred:
     """A call that has not been made yet.
 
     It has `device` and `to`, so that a wrapper which retries on the CPU can move it as a tensor.
+    It need imitate nothing else, since the caller's syntax tree shows that nothing else reads it.
     """
 
     def __init__(self, producer: Callable[..., Any], args: tuple[Any, ...]) -> None:

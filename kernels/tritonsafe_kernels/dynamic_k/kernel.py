@@ -291,6 +291,7 @@ def assign(batch: Batch, rules: Rules, scratch: int) -> Optional[Targets]:
     top_ious, box_limits = boxes.new_empty((rows, rules.most)), boxes.new_empty(rows)
     facts = marks.new_empty((rows, FACTS.value))
     largest = min(limits.LARGEST, torch.finfo(rules.rounding).max / 2)
+    # Well above the estimates' error. More would only list more pairs, and change no result.
     slack = max(2.0**-10, 4 * torch.finfo(batch.scores.dtype).eps)
     geometry, kind = (dropped, int(rules.needs_box)), {"SOFT": rules.is_soft}
 

@@ -2,6 +2,7 @@
 
 `translate.py` turns a kernel into C for the machine in `machine.h`, and gcc builds it. That tests
 everything down to PTX. It says nothing of ptxas, of time, or of blocks that really run at once.
+It takes the PTX for sm_80 and sm_90, and has never been compared with hardware.
 """
 
 import contextlib

@@ -1,1 +1,4 @@
-"""Matching with a dynamic k, as in SimOTA and RTMDet."""
+"""Matching with a dynamic k, as in SimOTA and RTMDet.
+
+A pair is listed if the prediction overlaps the box, or the anchor is near it.
+"""
