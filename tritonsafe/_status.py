@@ -55,7 +55,7 @@ def status() -> dict[str, Any]:
         "problems": _settings.parse(os.environ)[1] + activation.unknown_disabled_names(),
         "advice": availability.advice(device),
         "ops": {name: _op(op, device) for name, op in OPS.items()},
-        "plugins": [_plugin(plugin) for plugin in activation.plugins or ()],
+        "plugins": [plugin_status(plugin) for plugin in activation.plugins or ()],
         "trials": trials.rows(),
         "guarded_modules": sorted(modules.guarded),
     }
@@ -83,7 +83,7 @@ def _problem(candidate: Implementation, device: torch.device) -> str | None:
     return problem
 
 
-def _plugin(live: LivePlugin) -> dict[str, Any]:
+def plugin_status(live: LivePlugin) -> dict[str, Any]:
     try:
         advice = live.plugin.diagnose() if live.plugin and live.plugin.diagnose else None
     except Exception as error:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 from typing import Any, Iterator
 
-from tritonsafe import _startup
-from tritonsafe._cli.survey import search_path, survey
+from tritonsafe import _settings, _startup
+from tritonsafe._cli.survey import survey
+from tritonsafe._cli.uncovered import uncovered
 from tritonsafe._cli.verdict import Obstacle, judge
 from tritonsafe._code import discovery
 from tritonsafe._patches import activation
@@ -47,36 +49,47 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 def _find() -> dict[str, Any]:
     activation.activate()
-    found, obstacle = status(), None
-    if not found["active"]:
-        obstacle = _DISABLED
-        _load_plugins_switched_off()
-    elif not _startup.has_hook_run:
-        obstacle = _NO_HOOK
+    obstacle = _obstacle()
+    with _plugins_switched_off() if obstacle is _DISABLED else contextlib.nullcontext():
+        plugins = activation.plugins or []
+        surveys = survey(plugins)
+    verdicts = (
+        judge(each, needs_of(live.plugin) if live.plugin else [], obstacle)
+        for each, live in zip(surveys, plugins)
+    )
+    surveyed = [each.plugin for each in surveys]
+    found = status()
+    found["verdicts"] = [verdict._asdict() for verdict in verdicts if verdict]
+    found["not_covered"] = [verdict._asdict() for verdict in uncovered(surveyed, obstacle)]
+    if found["active"]:
+        found["plugins"] = surveyed
+    if obstacle is _NO_HOOK:
         found["problems"].append(
             f"{_NO_HOOK.why}. "
             "Install it into this environment with pip, or add `import tritonsafe` to the program."
         )
-    elif found["settings"]["on_repair"] == "raise":
-        obstacle = _RAISES
-    are_here = list(map(search_path, activation.plugins or ()))
-    surveys = list(map(survey, status()["plugins"], are_here))
-    verdicts = (
-        judge(each, needs_of(live.plugin) if live.plugin else [], obstacle)
-        for each, live in zip(surveys, activation.plugins or ())
-    )
-    found["verdicts"] = [verdict._asdict() for verdict in verdicts if verdict]
-    if found["active"]:
-        found["plugins"] = [each.plugin for each in surveys]
     return found
 
 
-def _load_plugins_switched_off() -> None:
-    """Only they can say which frameworks are installed."""
+def _obstacle() -> Obstacle | None:
+    if activation.plugins is None:
+        return _DISABLED
+    if not _startup.has_hook_run:
+        return _NO_HOOK
+    return _RAISES if _settings.current.on_repair == "raise" else None
+
+
+@contextlib.contextmanager
+def _plugins_switched_off() -> Iterator[None]:
+    """Loads them meanwhile, since only they can say which frameworks are installed."""
     names = (entry.name for entry in discovery.entries("tritonsafe.plugins"))
     os.environ["TRITONSAFE_DISABLE"] = ",".join(names)
     with log.muted():
         activation.activate()
+    yield
+    activation.deactivate()
+    os.environ["TRITONSAFE_DISABLE"] = "1"
+    _settings.reload()
 
 
 def _as_text(line: str) -> str:
@@ -85,7 +98,7 @@ def _as_text(line: str) -> str:
 
 
 def _summary(found: dict[str, Any]) -> Iterator[str]:
-    for verdict in found["verdicts"]:
+    for verdict in found["verdicts"] + found["not_covered"]:
         yield f"{_title(verdict['framework'], verdict['packages'])}: {verdict['verdict']}"
         yield from (f"  {reason}" for reason in verdict["reasons"])
         if verdict["action"]:
@@ -93,7 +106,7 @@ def _summary(found: dict[str, Any]) -> Iterator[str]:
     if found["active"] and not found["plugins"]:
         yield "No plugin was found, so no framework is protected."
         yield "  To do: Install tritonsafe into this environment with pip."
-    elif not found["verdicts"]:
+    elif not found["verdicts"] and not found["not_covered"]:
         yield "No framework that has a plugin is installed."
         yield "  A checkout such as YOLOv5 shows only on the path: in its folder, run"
         yield "  `python -m tritonsafe status`."

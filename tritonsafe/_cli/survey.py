@@ -1,7 +1,8 @@
 """Finding out what would become of the patches that are still waiting for their modules.
 
-Those are imported in a child process, because importing a framework can replace stdout, install
-crash handlers, or crash.
+Each framework is imported in a child process of its own, because an import can replace stdout,
+crash, or change what another framework finds. Nothing is kept for the next time, since an import
+depends on more than the files that could be checked for changes.
 """
 
 from __future__ import annotations
@@ -11,26 +12,23 @@ import importlib.machinery
 import importlib.metadata
 import importlib.util
 import itertools
-import json
 import os
 import pkgutil
-import subprocess
 import sys
-import tempfile
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 from tritonsafe._boot import OUR_PACKAGES
+from tritonsafe._cli.children import Outcome, call_each
 from tritonsafe._code import changes
 from tritonsafe._errors import summary
 from tritonsafe._patches import activation
 from tritonsafe._patches.expect import Sites, is_users
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
 from tritonsafe._patches.tiers.recognition import why_not_fast, why_not_rescued
-from tritonsafe._status import status
-
-_TIMEOUT_SECONDS = 300
+from tritonsafe._status import plugin_status
 
 
 @dataclass
@@ -61,7 +59,7 @@ def _spec(package: str) -> importlib.machinery.ModuleSpec | None:
         return None
 
 
-def _exists(module: str) -> bool:
+def exists(module: str) -> bool:
     """`find_spec` would import the parents."""
     top, *rest = module.split(".")
     spec = _spec(top)
@@ -71,21 +69,22 @@ def _exists(module: str) -> bool:
     return any(os.path.isdir(path) or os.path.isfile(f"{path}.py") for path in paths)
 
 
-def _installed(plugin: dict[str, Any]) -> list[str]:
+def _installed(live: LivePlugin) -> list[str]:
     """A package with the plugin's name is the codebase, even if all its modules have moved.
 
     Any other, such as `model`, must have a module that the plugin names.
     """
-    named = plugin["name"].replace("-", "_")
-    there = {package_of(patch) for patch in plugin["patches"] if _exists(module_of(patch))}
-    if named not in map(package_of, plugin["patches"]):
-        whole = {package_of(patch) for patch in plugin["patches"] if patch["target"][-1] == "*"}
+    named = live.name.replace("-", "_")
+    packages = {patch: patch.module.partition(".")[0] for patch in live.patches}
+    there = {package for patch, package in packages.items() if exists(patch.module)}
+    if named not in packages.values():
+        whole = {package for patch, package in packages.items() if patch.qualname == "*"}
         return sorted(there) if whole <= there else []
     # A bare folder, such as the clone of a project, has a spec with no origin.
     return [named] if named in there or getattr(_spec(named), "origin", None) else []
 
 
-def _recorded_version(package: str) -> str | None:
+def recorded_version(package: str) -> str | None:
     """Only a record beside the package counts, since a checkout may hide an installed copy."""
     folders = getattr(_spec(package), "submodule_search_locations", None) or ()
     path = [os.path.dirname(folder) for folder in folders]
@@ -103,7 +102,7 @@ def _modules_in(folder: Path, package: str = "") -> Iterator[tuple[str, str]]:
             yield package + name, os.path.abspath(folder / name)
 
 
-def search_path(live: LivePlugin) -> bool:
+def _search_path(live: LivePlugin) -> bool:
     """Whether the plugin's code may be here. Its structure is looked for, and nothing imported."""
     structure = live.plugin and live.plugin.structure
     if not structure:
@@ -123,25 +122,35 @@ def search_path(live: LivePlugin) -> bool:
     return False
 
 
-def survey(plugin: dict[str, Any], may_be_here: bool) -> Survey:
-    packages = _installed(plugin) if may_be_here else []
-    found = Survey(plugin, {name: _recorded_version(name) for name in packages})
+def _to_import(live: LivePlugin) -> list[str]:
     # Only its check can tell whose a whole package is, even when that patch is disabled.
-    unknown = [p for p in plugin["patches"] if p["state"] == "waiting" or p["target"][-1] == "*"]
-    present = sorted(filter(_exists, set(map(module_of, unknown))))
-    errors = {}
-    if present and may_be_here:
-        with tempfile.TemporaryDirectory() as folder:
-            path = os.path.join(folder, "status.json")
-            request = json.dumps([sys.path, path, plugin["name"], found.packages, present])
-            try:
-                command = [sys.executable, "-m", __name__, request]
-                subprocess.run(command, capture_output=True, check=True, timeout=_TIMEOUT_SECONDS)
-                with open(path, encoding="utf-8") as file:
-                    fields, errors = json.load(file)
-                found = Survey(**fields)
-            except (subprocess.SubprocessError, OSError) as error:
-                errors = dict.fromkeys(present, f"the process ended with {type(error).__name__}")
+    unknown = {x.module for x in live.patches if x.state == "waiting" or x.qualname == "*"}
+    return sorted(filter(exists, unknown))
+
+
+def survey(plugins: Sequence[LivePlugin]) -> list[Survey]:
+    """It forks, so it must come before anything that asks for a GPU."""
+    here = list(filter(_search_path, plugins))
+    packages = {live: {x: recorded_version(x) for x in _installed(live)} for live in here}
+    present = {live: _to_import(live) for live in plugins}
+    # The framework with the most modules is likely to take longest, so it starts first.
+    in_order = sorted(filter(present.get, here), key=lambda live: -len(present[live]))
+    outcomes = call_each({x: partial(_in_child, x.name, packages[x], present[x]) for x in in_order})
+    return [
+        _completed(live, packages.get(live, {}), present[live], outcomes.get(live, Outcome()))
+        for live in plugins
+    ]
+
+
+def _completed(
+    live: LivePlugin, packages: dict[str, str | None], present: list[str], outcome: Outcome
+) -> Survey:
+    if outcome.value:
+        fields, errors = outcome.value
+        found = Survey(**fields)
+    else:
+        found = Survey(plugin_status(live), packages)
+        errors = dict.fromkeys(present, outcome.problem) if outcome.problem else {}
     for patch in found.plugin["patches"]:
         module = module_of(patch)
         if module in errors and patch["state"] != "disabled":
@@ -150,7 +159,7 @@ def survey(plugin: dict[str, Any], may_be_here: bool) -> Survey:
             patch.update(state="skipped", detail="the project is not the one that the plugin knows")
         elif patch["state"] == "waiting":
             patch.update(state="absent", detail=f"there is no module {module}")
-        if not _exists(module) and module not in sys.modules:
+        if not exists(module) and module not in sys.modules:
             found.missing.append(patch["target"])
     return found
 
@@ -191,13 +200,11 @@ def _find_tier(live: LivePatch, found: Survey) -> None:
         live.detail = f"its tier shows only in a run: an example raised {summary(error)}"
 
 
-def _in_child(
-    path: list[str], output: str, name: str, packages: dict[str, Any], modules: list[str]
-) -> None:
-    sys.path[:] = path
+def _in_child(name: str, packages: dict[str, Any], modules: list[str]) -> tuple[Any, Any]:
+    """The fields of a `Survey`, and the error of each module that cannot be imported."""
     activation.activate()
     errors: dict[str, str] = {}
-    plugins = [live for live in activation.plugins or () if live.name == name and search_path(live)]
+    plugins = [x for x in activation.plugins or () if x.name == name and _search_path(x)]
     patches = [patch for live in plugins for patch in live.patches]
     # A whole package goes first. If it is another project's, no more of that project is run.
     whole = {patch.module: patch for patch in patches if patch.qualname == "*"}
@@ -213,10 +220,5 @@ def _in_child(
     for package in packages:
         if version := getattr(sys.modules.get(package), "__version__", None):
             packages[package] = str(version)
-    found.plugin = next(plugin for plugin in status()["plugins"] if plugin["name"] == name)
-    with open(output, "w", encoding="utf-8") as file:
-        json.dump([asdict(found), errors], file)
-
-
-if __name__ == "__main__":
-    _in_child(*json.loads(sys.argv[1]))
+    found.plugin = plugin_status(plugins[0])
+    return asdict(found), errors
