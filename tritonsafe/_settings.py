@@ -1,4 +1,8 @@
-"""The `TRITONSAFE_*` environment variables."""
+"""The `TRITONSAFE_*` environment variables.
+
+Stray spaces are ignored, and so is letter case outside paths. 1, true, yes and on are the same, as
+are 0, false, no and off. So a folder with one of those names is written as `./0`.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """Python's file functions, on the overlay.
 
-An audit hook refuses any change that gets past them. Native code is not seen.
+An audit hook refuses any change that gets past them. Native code is not seen, so it writes for
+real, and fails if its folder exists only in the overlay.
 """
 
 from __future__ import annotations

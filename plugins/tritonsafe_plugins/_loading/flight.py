@@ -29,7 +29,8 @@ work: Callable[[], int] = getattr(torch._C._autograd, "_get_sequence_nr", int)
 _LONGEST_PRIMING = 0.02
 
 _live: weakref.WeakSet[Flight] = weakref.WeakSet()
-#: Those whose loops an error may have left, until the next batch is asked for.
+#: Those whose loops an error may have left, until the next batch is asked for. So a loop that
+#: is left early, as by `next(iter(loader))`, keeps its data set in memory until then.
 _dropped: list[Flight] = []
 _tickets = itertools.count(1)
 

@@ -1,6 +1,7 @@
 """`reduce_dict`, with which DETR's forks average their losses over the ranks, for the log.
 
-A rank with no objects has no denoising losses, so its tensor is shorter than the others'.
+A rank with no objects has no denoising losses, so its tensor is shorter than the others'. So each
+call compares the keys first, which takes one upload, one small all-reduce and one host sync.
 """
 
 from __future__ import annotations

@@ -2,6 +2,10 @@
 
 The missing gradients are given as zeros, in a backward pass of their own. That is done only when no
 other pass can bring them. docs/ranks.md has the rules.
+
+A hook on each parameter notes its gradient. At a pass's first gradient, autograd is asked which
+parameters the pass will reach, and the rest get their zeros at once. With more than two ranks the
+sums can round differently from those of `find_unused_parameters=True`, whose buckets differ.
 """
 
 from __future__ import annotations
