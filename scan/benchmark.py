@@ -69,7 +69,7 @@ def write_texts(root: Path, images: Images, folder: str, row: Callable[[Box], st
     (root / folder).mkdir()
     (root / "images").mkdir()
     for image, boxes in enumerate(images):
-        (root / "images" / f"{image}.png").write_bytes(PNG_HEADER + bytes(16))
+        (root / "images" / f"{image}.png").write_bytes(PNG_HEADER + bytes(16) + b"IEND" + bytes(4))
         (root / folder / f"{image}.txt").write_text("".join(f"{row(box)}\n" for box in boxes))
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple, Sequence
+from functools import partial
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
+from tritonsafe_plugins._families.detr import memory as detr
 from tritonsafe_plugins._families.dynamic_k import memory as dynamic_k
 from tritonsafe_plugins._families.fcos import memory as fcos
 from tritonsafe_plugins._families.fixed_k import memory as fixed_k
+from tritonsafe_plugins._families.mask_loss import memory as masks
 from tritonsafe_plugins._families.matching import memory as matching
 from tritonsafe_plugins._families.memory import Array, Grid, Peaks
 from tritonsafe_plugins._families.task_aligned import memory as task_aligned
@@ -21,10 +24,65 @@ class Estimate(NamedTuple):
     ours: float
 
 
+class Step(NamedTuple):
+    """One step of a family's job, on the worst batch that it meets."""
+
+    family: str
+    step: str
+    #: The packages that have it.
+    frameworks: Sequence[str]
+    images: int
+    #: In the batch's fullest image or mosaic.
+    boxes: int
+    is_mosaic: bool
+    stock: float
+    #: None where the plugin runs stock while it fits, and else works in pieces or recomputes.
+    ours: float | None
+
+
+class Sample(NamedTuple):
+    #: `(n, 4)` finite x1, y1, x2, y2, as shares of the longer side.
+    boxes: Array
+    width: float = 1
+    height: float = 1
+
+
+class Split(NamedTuple):
+    #: Its most crowded images, the fullest first, and one that is fuller than nine in ten.
+    fullest: Sequence[Sample]
+    usual: Sample
+    classes: int
+    is_rotated: bool = False
+    has_masks: bool = False
+    #: The same split without the copies of boxes that ultralytics leaves out, if it has any.
+    merged: Split | None = None
+
+
+_PACKAGES = {
+    "ultralytics": "ultralytics",
+    "YOLO-NAS": "super_gradients",
+    "YOLOX": "yolox",
+    "torchvision": "torchvision",
+    "detectron2": "detectron2",
+    "RT-DETR": "transformers",
+    "rfdetr": "rfdetr",
+    **dict.fromkeys(("mmdet", "RTMDet", "ATSS", "TOOD"), "mmdet"),
+}
+#: Those that train on mosaics by default.
+_MOSAIC = ("ultralytics", "YOLO-NAS", "YOLOX", "RTMDet")
+_QUERIES, _WIDTH, _LAYERS = 300, 256, 6
+
+
+def _in_pixels(images: Sequence[Array], size: int) -> list[Array]:
+    # The clip keeps areas finite. No anchor reaches that far.
+    pixels = [(np.clip(x, -1e3, 1e3).T * size).astype(np.float32, order="C") for x in images]
+    return pixels or [np.zeros((4, 0), np.float32)]
+
+
 def for_batch(
     images: Sequence[Array], size: int, classes: int, rotated: bool = False
 ) -> list[Estimate]:
-    """One estimate for each family. One that takes an image at a time has its costliest image's.
+    """One estimate for each assigner. One that takes an image at a time has its costliest image's.
 
     Args:
         images: For each, `(n, 4)` finite x1, y1, x2, y2, as shares of its longer side. For a
@@ -33,9 +91,7 @@ def for_batch(
         classes: The number of classes.
         rotated: Whether the boxes are. Only ultralytics trains on them as they are.
     """
-    # The clip keeps areas finite. No anchor reaches that far.
-    pixels = [(np.clip(x, -1e3, 1e3).T * size).astype(np.float32, order="C") for x in images]
-    pixels = pixels or [np.zeros((4, 0), np.float32)]
+    pixels = _in_pixels(images, size)
     three, five = Grid(size, (8, 16, 32)), Grid(size, (8, 16, 32, 64, 128))
     rpn = Grid(size, (4, 8, 16, 32, 64))
 
@@ -59,3 +115,81 @@ def for_batch(
         rows[f"{name} R-CNN"] = costliest(matching.peaks, rpn, need, 3, 5.6)
         rows[f"{name} RetinaNet"] = costliest(matching.peaks, five, need, 9, 4.5)
     return [Estimate(family, float(peaks[0]), float(min(peaks))) for family, peaks in rows.items()]
+
+
+def _mosaics(split: Split, images: int) -> list[Array]:
+    """Tiles are drawn from the images loaded last, so over a run the fullest meets itself."""
+
+    def joined(*tiles: Sample) -> Array:
+        corners = np.tile([[0, 0], [0.5, 0], [0, 0.5], [0.5, 0.5]], 2)
+        return np.concatenate([tile.boxes / 2 + corner for tile, corner in zip(tiles, corners)])
+
+    fullest, usual = split.fullest[0], split.usual
+    return [joined(fullest, usual, usual, fullest), *[joined(*[usual] * 4)] * (images - 1)]
+
+
+def _step(
+    family: str,
+    step: str,
+    batch: Sequence[Array],
+    is_mosaic: bool,
+    stock: float,
+    ours: float | None = None,
+) -> Step:
+    frameworks = [package for word, package in _PACKAGES.items() if word in family]
+    most = max(map(len, batch))
+    return Step(family, step, frameworks, len(batch), most, is_mosaic, stock, ours)
+
+
+def _assigners(split: Split, batch: list[Array], size: int, is_mosaic: bool) -> list[Step]:
+    rows = for_batch(batch, size, split.classes, split.is_rotated)
+    return [_step(x.family, "assigner", batch, is_mosaic, x.stock, x.ours) for x in rows]
+
+
+def _ultralytics(split: Split, batch: list[Array], size: int, is_mosaic: bool) -> list[Step]:
+    steps = _assigners(split, batch, size, is_mosaic)[:1]
+    if split.has_masks:
+        pixels, most = (size // 4) ** 2, max(map(len, batch))
+        need = masks.overlap_map(most, most * pixels)
+        steps.append(_step("ultralytics YOLO", "a loader's masks", batch, is_mosaic, need))
+    return steps
+
+
+def _detrs(batch: list[Array], classes: int) -> Iterator[Step]:
+    counts, step = [len(boxes) for boxes in batch], partial(_step, batch=batch, is_mosaic=False)
+    stock, ours = detr.loss(counts, _QUERIES, _LAYERS, classes)
+    yield step("RT-DETR, D-FINE", "matching and losses", stock=stock, ours=ours)
+    stock, ours = detr.grouped_matcher(counts, 13 * _QUERIES)
+    yield step("rfdetr", "matching", stock=stock, ours=ours)
+    queries = _QUERIES + 2 * max(counts) * detr.denoising_groups(max(counts))
+    # transformers' attention is fused. The checkouts keep the weights of eight heads.
+    for family, weights in (("transformers RT-DETR", 0), ("D-FINE's checkout", 32)):
+        yield step(
+            family, "decoder", stock=detr.decoder(len(batch), queries, _WIDTH, _LAYERS, weights)
+        )
+
+
+def for_training(split: Split, images: int, size: int) -> list[Step]:
+    """With `images` in a batch, each scaled and padded to a square of `size` pixels."""
+    batch = [sample.boxes for sample in split.fullest[:images]]
+    mosaics = _mosaics(split.merged or split, len(batch))
+    steps = _ultralytics(split, mosaics, size, is_mosaic=True)
+    joined = _assigners(split, _mosaics(split, len(batch)), size, is_mosaic=True)
+    plain = _assigners(split, batch, size, is_mosaic=False)
+    steps += [a if a.family.startswith(_MOSAIC) else b for a, b in zip(joined[1:], plain[1:])]
+    if split.has_masks:
+        losses = masks.yolo_losses(
+            _in_pixels(mosaics, size), Grid(size, (8, 16, 32)), (size // 4) ** 2
+        )
+        for name, need in zip(("ultralytics YOLO11", "ultralytics YOLO26"), losses):
+            steps.append(_step(name, "mask loss", mosaics, True, need))
+        need = max(masks.resizing(len(x.boxes), x.width, x.height, size) for x in split.fullest)
+        steps.append(_step("torchvision Mask R-CNN", "resizing masks", batch, False, need))
+    return [*steps, *_detrs(batch, split.classes)]
+
+
+def for_validation(split: Split, images: int, size: int) -> list[Step]:
+    """ultralytics computes its loss there too, on twice the batch unless the boxes are rotated."""
+    split = split.merged or split
+    batch = [sample.boxes for sample in split.fullest[: images * (1 if split.is_rotated else 2)]]
+    return _ultralytics(split, batch, size, is_mosaic=False)

@@ -1,10 +1,10 @@
-"""Which boxes are faulty."""
+"""Which boxes are faulty, whatever loads them."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from tritonsafe_scan.labels import Labels
+from tritonsafe_scan.labels import Labels, repeats
 
 #: How far a box may pass the frame: labels are rounded, and VOC counts its pixels from 1.
 _PIXELS, _SHARE = 1.0, 1e-3
@@ -15,12 +15,7 @@ def _repeats(labels: Labels) -> np.ndarray:
     columns = [labels.image, labels.category, (labels.boxes + 0.0).view(np.int64)]  # no -0.0
     if labels.outlines is not None:
         columns.append(labels.outlines.fingerprint.view(np.int64))
-    keys = np.column_stack(columns)
-    # As bytes, rows sort several times sooner than under `axis=0`.
-    _, firsts = np.unique(keys.view(f"V{keys.shape[1] * 8}"), return_index=True)
-    repeats = np.ones(len(keys), bool)
-    repeats[firsts] = False
-    return repeats
+    return repeats(*columns)
 
 
 def faults(labels: Labels) -> dict[str, np.ndarray]:

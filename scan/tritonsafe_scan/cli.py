@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
 import numpy as np
 
@@ -83,33 +84,50 @@ def _save_plot(data: discovery.DataSet, path: Path) -> None:
         raise Unreadable(f"--plot {path}", str(error.strerror)) from None
 
 
-def _scan(arguments: argparse.Namespace) -> list[str]:
-    """Prints the report, and returns the gates that the data set fails."""
+def _print(findings: dict[str, Any], arguments: argparse.Namespace) -> None:
+    try:
+        if arguments.json:
+            print(json.dumps(findings, allow_nan=False))
+        else:
+            console.write(text.lines(findings, arguments.top), sys.stdout)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        raise Unreadable("the report could not be written", str(error.strerror)) from None
+
+
+def _scan(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """Prints the report. Returns what could not be read, and the gates that the data set fails."""
     if arguments.plot:
         _check_plot(arguments.plot)
     options = report.Options(*(getattr(arguments, name) for name in report.Options._fields))
     with np.errstate(all="ignore"):  # NaN and overflow in labels are findings
         data = discovery.read(arguments.path, arguments.format)
+        if not data.splits:
+            return report.errors(data), []
         findings = report.make(data, options)
-    if arguments.json:
-        print(json.dumps(findings, allow_nan=False))
-    else:
-        console.write(text.lines(findings, arguments.top), sys.stdout)
-    sys.stdout.flush()
+    _print(findings, arguments)
     if arguments.plot:
         _save_plot(data, arguments.plot)
-    return list(findings["failed"])
+    return findings["errors"], findings["failed"]
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     arguments = _arguments(parser, argv)
     try:
-        failed = _scan(arguments)
+        errors, failed = _scan(arguments)
     except Unreadable as error:
-        console.write([f"{parser.prog}: error: {error}"], sys.stderr)
-        return _UNUSABLE
+        errors, failed = [str(error)], []
+    except MemoryError:
+        errors, failed = [f"{arguments.path}: the labels do not fit in the memory that is free"], []
     except KeyboardInterrupt:
         return _INTERRUPTED
-    if failed:
-        console.write([f"{parser.prog}: failed on {', '.join(failed)}"], sys.stderr)
-    return _FAILED if failed else 0
+    shown = max(1, arguments.top)
+    said = [f"failed on {', '.join(failed)}"] if failed else []
+    said += [f"error: {error}" for error in errors[:shown]]
+    if len(errors) > shown:
+        said.append(f"and {len(errors) - shown:,} more errors, which --json lists")
+    console.write((f"{parser.prog}: {line}" for line in said), sys.stderr)
+    return _UNUSABLE if errors else _FAILED if failed else 0

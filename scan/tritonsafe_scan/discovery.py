@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Iterable, NamedTuple, Sequence
 
-from tritonsafe_scan import files
+from tritonsafe_scan import files, images
 from tritonsafe_scan.errors import NotLabels, Unreadable
-from tritonsafe_scan.formats import coco, dota, voc, yolo, yolo_layout, yolo_yaml
-from tritonsafe_scan.labels import Labels, Note
+from tritonsafe_scan.findings import Log
+from tritonsafe_scan.formats import (
+    coco,
+    coco_file,
+    dota,
+    voc,
+    voc_sets,
+    yolo,
+    yolo_layout,
+    yolo_rows,
+    yolo_yaml,
+)
+from tritonsafe_scan.labels import Labels
 
 FORMATS = ("coco", "yolo", "voc", "dota")
 _YAML = (".yaml", ".yml")
@@ -23,20 +33,30 @@ _OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "person_keypoints_", "s
 class DataSet(NamedTuple):
     format: str
     splits: dict[str, Labels]
-    notes: list[Note]
+    #: What belongs to no split.
+    log: Log
+
+
+def use_of(name: str) -> str:
+    """What a split's name says that it is for: "train", "val", "test" or ""."""
+    return ["", *_SPLIT.findall(name.lower())][-1]
 
 
 class _Survey:
     """What lies under a folder. Formats that are not `wanted` are passed over."""
 
-    def __init__(self, root: str, wanted: Sequence[str]) -> None:
+    def __init__(
+        self, root: str, wanted: Sequence[str], log: Log, heeds_yamls: bool = True
+    ) -> None:
+        self.root, self.log = root, log
         self.yamls: list[str] = []
         self.coco: dict[str, Labels] = {}
         self.skipped: list[str] = []
         self.folders: dict[str, list[str]] = {"voc": [], "dota": [], "yolo": [], "images": []}
-        for folder, inner, paths in files.walk(root):
-            yamls = files.ending(paths, *_YAML) if "yolo" in wanted else []
-            if yamls := list(filter(yolo_yaml.recognises, yamls)):
+        walking = Log()
+        for folder, inner, paths in files.walk(root, walking):
+            yamls = files.ending(paths, *_YAML) if heeds_yamls and "yolo" in wanted else []
+            if yamls := list(filter(self._is_data_yaml, yamls)):
                 self.yamls += yamls
                 inner.clear()  # the yaml says what of this is the data set
                 continue
@@ -46,30 +66,56 @@ class _Survey:
                 self.folders["voc"].append(folder)
             if (kind := _text_format(folder, files.label_texts(paths))) in wanted:
                 self.folders[kind].append(folder)
-            if files.ending(paths, *files.IMAGES):
+            if files.ending(paths, *images.SUFFIXES):
                 self.folders["images"].append(folder)
+        log.notes += walking.notes
+        log.errors += walking.errors
+
+    def _is_data_yaml(self, path: str) -> bool:
+        try:
+            return yolo_yaml.recognises(path)
+        except Unreadable as error:
+            self.log.errors.append(error)
+            return False
 
     def _add_json(self, paths: list[str]) -> None:
         has_instances = any(os.path.basename(path).startswith("instances_") for path in paths)
         for path in paths:
-            if not (has_instances and os.path.basename(path).startswith(_OTHER_TASKS)):
-                with contextlib.suppress(NotLabels):
-                    self.coco[path] = coco.read(path)
-            if path not in self.coco:
+            is_other = has_instances and os.path.basename(path).startswith(_OTHER_TASKS)
+            try:
+                if is_other or not coco_file.recognises(path):
+                    raise NotLabels
+                self.coco[path] = coco.read(path)
+            except NotLabels:
                 self.skipped.append(path)
+            except Unreadable as error:
+                self.log.errors.append(error)
+
+    def places(self) -> dict[str, list[str]]:
+        """For each format that was found, its splits' files or folders."""
+        places = {
+            "coco": list(self.coco),
+            "voc": _split_folders(self.root, self.folders["voc"], "annotations"),
+            "dota": self.folders["dota"],
+            "yolo": _split_folders(self.root, self.folders["yolo"], "labels"),
+        }
+        return {kind: paths for kind, paths in places.items() if paths}
+
+    def note_skipped(self, what: str, paths: Iterable[str]) -> None:
+        self.log.note(
+            "skipped", f"{what}, left out", [os.path.relpath(p, self.root) for p in paths]
+        )
 
 
 def _text_format(folder: str, paths: list[str]) -> str:
     """By the first row that looks like a label. Failing that, by the folder's name."""
-    if paths and os.path.basename(folder).lower().startswith("labeltxt"):
+    if paths and dota.is_its_folder(folder):
         return "dota"  # where classes are numbers, its rows look like YOLO's
-    for path in paths:
-        with contextlib.suppress(Unreadable):  # if it is a label file, its reader will say so
-            _, words = next(files.rows(path), (0, [""]))
-            if dota.recognises(words):
-                return "dota"
-            if yolo.recognises(words):
-                return "yolo"
+    for words in map(files.first_row, paths):
+        if dota.recognises(words):
+            return "dota"
+        if yolo_rows.recognises(words):
+            return "yolo"
     is_in_labels = "labels" in [part.lower() for part in Path(folder).parts[-2:]]
     return "yolo" if paths and is_in_labels else ""
 
@@ -90,20 +136,25 @@ def _split_folders(root: str, folders: list[str], home: str) -> list[str]:
     return sorted(path for path in named if not named & set(map(str, Path(path).parents)))
 
 
-def _read_split(kind: str, folder: str) -> Labels:
-    if kind == "voc":
-        return voc.read(folder, files.ending(files.under(folder), ".xml"))
-    if kind == "dota":
-        return dota.read(folder, files.label_texts(files.listing(folder)[1]))
-    return yolo.read(folder, yolo_layout.of_folders(yolo_layout.images_for(folder), folder))
+def _read_yolo(folders: list[str], schema: yolo_rows.Schema) -> dict[str, Labels]:
+    splits = {}
+    for folder in folders:
+        log = Log()
+        if pairs := yolo_layout.of_folders(yolo_layout.images_for(folder), folder, log):
+            splits[folder] = yolo.read(folder, pairs, schema, log)
+    return splits
+
+
+def _read_dota(folder: str) -> Labels:
+    log = Log()
+    return dota.read(folder, files.ending(files.listing(folder, log)[1], ".txt"), log)
 
 
 def _by_name(root: str, splits: dict[str, Labels]) -> dict[str, Labels]:
     """Named by their paths from `root`, in the order train, val, test."""
 
     def rank(name: str) -> tuple[int, str]:
-        found = _SPLIT.findall(name.lower())
-        return ("train", "val", "test").index(found[-1]) if found else 0, name
+        return ("train", "val", "test", "").index(use_of(name)), name
 
     named = {
         os.path.basename(root) if path == root else os.path.relpath(path, root): labels
@@ -112,70 +163,97 @@ def _by_name(root: str, splits: dict[str, Labels]) -> dict[str, Labels]:
     return {name: named[name] for name in sorted(named, key=rank)}
 
 
-def _read_folder(root: str, wanted: Sequence[str]) -> DataSet:
-    survey = _Survey(root, wanted)
-    places = {
-        "coco": list(survey.coco),
-        "voc": _split_folders(root, survey.folders["voc"], "annotations"),
-        "dota": survey.folders["dota"],
-        "yolo": _split_folders(root, survey.folders["yolo"], "labels"),
-    }
-    found = [(kind, paths) for kind, paths in places.items() if paths]
-    found += [("yolo", [path]) for path in survey.yamls]
+def _read_yaml(path: str, home: str, log: Log) -> DataSet:
+    """Where it has lost a split, the labels under `home` that it does not name are read too."""
+    yaml = yolo_yaml.Yaml(path, home)
+    splits = yaml.read(log)
+    if yaml.is_incomplete:
+        survey = _Survey(home, ["yolo"], Log(), heeds_yamls=False)
+        used = set(map(os.path.dirname, yaml.used))
+        folders = survey.places().get("yolo", [])
+        unused = [f for f in folders if not any(files.is_within(own, f) for own in used)]
+        others = _by_name(home, _read_yolo(unused, yaml.schema))
+        others = {f"./{name}" if name in splits else name: x for name, x in others.items()}
+        log.note(
+            "stale_path", "Labels that the yaml does not name, so training will not find", [*others]
+        )
+        splits.update(others)
+    return DataSet("yolo", splits, log)
+
+
+def _read_found(survey: _Survey, kind: str, paths: list[str]) -> dict[str, Labels]:
+    if kind == "yolo":
+        homes = list(map(yolo_layout.images_for, paths))
+        folders = survey.folders["images"]
+        unlabelled = [f for f in folders if not any(files.is_within(f, home) for home in homes)]
+        survey.note_skipped("Folders of images with no labels", unlabelled)
+        survey.note_skipped("Broken links", (p for p in survey.skipped if not os.path.exists(p)))
+        return _read_yolo(paths, yolo_rows.Schema())
+    survey.note_skipped("JSON files of other tasks, or with no boxes", survey.skipped)
+    if kind == "voc":
+        found = (voc_sets.read(path, survey.root, survey.log) for path in paths)
+        return {path: labels for splits in found for path, labels in splits.items()}
+    return survey.coco or {path: _read_dota(path) for path in paths}
+
+
+def _read_folder(root: str, wanted: Sequence[str], log: Log, heeds_yamls: bool = True) -> DataSet:
+    survey = _Survey(root, wanted, log, heeds_yamls)
+    places = survey.places()
+    if len(survey.yamls) == 1 and set(places) <= {"yolo"}:
+        data = _read_yaml(survey.yamls[0], root, log)
+        homes = [yolo_layout.labels_for(labels.source) for labels in data.splits.values()]
+        others = [
+            p
+            for p in places.get("yolo", [])
+            if not any(files.is_within(h, p) or files.is_within(p, h) for h in homes)
+        ]
+        survey.note_skipped("Labels that the yaml does not name", others)
+        return data if data.splits else _read_folder(root, wanted, log, heeds_yamls=False)
+
+    found = [*places.items(), *(("yolo", [path]) for path in survey.yamls)]
     if len(found) > 1:
         choices = ", ".join(f"{path} ({kind})" for kind, paths in found for path in paths)
         advice = "choose with --format, or pass" if len(dict(found)) > 1 else "pass"
         raise Unreadable(root, f"holds more than one set of labels; {advice} one of these", choices)
-    if not found:
-        if (labels := yolo_layout.labels_for(root)) != root and os.path.isdir(labels):
-            return _read_folder(labels, wanted)
-        raise Unreadable(root, f"found no {' or '.join(map(str.upper, wanted))} labels")
-    if survey.yamls:
-        return _read_file(survey.yamls[0])
-
-    kind, paths = found[0]
-    splits = survey.coco or {path: _read_split(kind, path) for path in paths}
-    what, skipped = "JSON files of other tasks, or with no boxes", survey.skipped
-    if kind == "yolo":
-        homes = list(map(yolo_layout.images_for, paths))
-        what = "Folders of images with no labels"
-        skipped = [
-            f for f in survey.folders["images"] if not any(files.is_within(f, h) for h in homes)
-        ]
-    names = [os.path.relpath(path, root) for path in skipped]
-    notes = [Note("skipped", f"{what}, left out: {len(names):,}", names)] if names else []
-    return DataSet(kind, _by_name(root, splits), notes)
+    if found:
+        return DataSet(found[0][0], _by_name(root, _read_found(survey, *found[0])), log)
+    if (labels := yolo_layout.labels_for(root)) != root and os.path.isdir(labels):
+        return _read_folder(labels, wanted, log)
+    return DataSet("", {}, log)
 
 
 def _read_file(path: str) -> DataSet:
     folder, name = os.path.split(path)
-    suffix = os.path.splitext(name)[1].lower()
+    suffix, log = os.path.splitext(name)[1].lower(), Log()
     if suffix in _YAML:
-        return DataSet("yolo", *yolo_yaml.read(path))
+        return _read_yaml(path, folder, log)
     if suffix == ".json":
-        return DataSet("coco", {name: coco.read(path)}, [])
+        return DataSet("coco", {name: coco.read(path)}, Log())
     if suffix == ".xml":
-        return DataSet("voc", {name: voc.read(path, [path])}, [])
+        return DataSet("voc", {name: voc.read(path, [path], log)}, Log())
     if suffix != ".txt":
         raise Unreadable(path, "expected a folder, or a .json, .yaml, .xml or .txt file")
     if _text_format(folder, [path]) == "dota":
-        return DataSet("dota", {name: dota.read(path, [path])}, [])
-    _, words = next(files.rows(path), (0, [""]))
-    is_list = words[-1].lower().endswith(files.IMAGES)
-    pairs = yolo_layout.of_list(path) if is_list else yolo_layout.Pairs([path], [path], [])
-    return DataSet("yolo", {name: yolo.read(path, pairs)}, [])
+        return DataSet("dota", {name: dota.read(path, [path], log)}, Log())
+    is_list = "".join(files.first_row(path)).lower().endswith(images.SUFFIXES)
+    if not (pairs := yolo_layout.of_list(path, log) if is_list else [yolo_layout.Pair(path, path)]):
+        return DataSet("yolo", {}, log)
+    return DataSet("yolo", {name: yolo.read(path, pairs, yolo_rows.Schema(), log)}, Log())
 
 
 def read(path: str, only: str | None = None) -> DataSet:
-    """`only` is one of `FORMATS`, for a folder that holds several."""
+    """`only` is one of `FORMATS`, for a folder that holds several.
+
+    It has no splits only if its log has errors.
+    """
     try:
         os.stat(path)
     except OSError as error:
         raise Unreadable(path, str(error.strerror)) from None
-    path = os.path.abspath(path)
-    if os.path.isdir(path):
-        return _read_folder(path, [only] if only else FORMATS)
-    data = _read_file(path)
-    if only and only != data.format:
+    path, wanted = os.path.abspath(path), [only] if only else FORMATS
+    data = _read_folder(path, wanted, Log()) if os.path.isdir(path) else _read_file(path)
+    if not (data.splits or data.log.errors):
+        raise Unreadable(path, f"found no {' or '.join(map(str.upper, wanted))} labels")
+    if data.splits and data.format not in wanted:
         raise Unreadable(path, f"holds {data.format.upper()} labels, but --format is {only}")
     return data

@@ -16,9 +16,5 @@ class NotLabels(Unreadable):
     """A well-formed file that holds something else."""
 
 
-class Missing(Unreadable):
-    """A data set names images that are not on this machine."""
-
-
 def expected(wanted: str, value: object) -> str:
     return f"expected {wanted}, got {reprlib.repr(value)}"

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import re
-from pathlib import Path
+from collections import deque
 from typing import Iterable, Iterator
 
 from tritonsafe_scan.errors import Unreadable, expected
+from tritonsafe_scan.findings import Log, Note
 
-IMAGES = (
-    *(".avif", ".bmp", ".dng", ".heic", ".heif", ".jp2", ".jpeg"),
-    *(".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"),
-)
+#: The most bytes of one image's labels, or of a list of images.
+MOST_TEXT = 2**29
+#: How much of a file is read to tell whether it holds labels.
+HEAD = 2**16
+
 _NO_LABELS = re.compile(r"(classes|readme(\..*)?)\.txt$", re.IGNORECASE)
 
 
@@ -33,7 +35,7 @@ def is_within(path: str, folder: str) -> bool:
     return os.path.join(path, "").startswith(os.path.join(folder, ""))
 
 
-def listing(folder: str) -> tuple[list[str], list[str]]:
+def listing(folder: str, log: Log) -> tuple[list[str], list[str]]:
     """The paths of the folders and the files in `folder`, in order, without hidden ones."""
     folders, files = [], []
     try:
@@ -41,44 +43,68 @@ def listing(folder: str) -> tuple[list[str], list[str]]:
             for entry in entries:
                 if entry.name.startswith(".") or entry.name == "lost+found":
                     continue
-                if entry.is_dir():
+                if entry.is_symlink() and not os.path.exists(entry):
+                    files.append(entry.path)  # its reader will say so
+                elif entry.is_dir():
                     folders.append(entry.path)
-                elif entry.is_file() or not os.path.exists(entry):  # a broken link, but no pipe
+                elif entry.is_file():  # no pipe
                     files.append(entry.path)
     except OSError as error:
-        raise Unreadable(str(error.filename), str(error.strerror)) from None
+        log.malformed(folder, [Unreadable(folder, str(error.strerror))])
     return sorted(folders), sorted(files)
 
 
-def walk(root: str) -> Iterator[tuple[str, list[str], list[str]]]:
-    """As `os.walk` through links, but with whole paths, and it raises on a loop or an error."""
-    waiting: list[tuple[str, tuple[str, ...]]] = [(root, ())]
+def walk(root: str, log: Log) -> Iterator[tuple[str, list[str], list[str]]]:
+    """As `os.walk` through links, with whole paths. Each folder comes once, and links come last."""
+    waiting, seen, again = deque([root]), set(), []
     while waiting:
-        folder, above = waiting.pop()
-        real = os.path.realpath(folder)
-        if real in above:
-            raise Unreadable(folder, f"symbolic links lead in a loop back to {real}")
-        folders, files = listing(folder)
+        folder = waiting.pop()
+        if (real := os.path.realpath(folder)) in seen:
+            again.append(folder)
+            continue
+        seen.add(real)
+        folders, files = listing(folder, log)
         yield folder, folders, files
-        waiting += [(inner, (*above, real)) for inner in reversed(folders)]
+        links = set(filter(os.path.islink, folders))
+        waiting.extend(inner for inner in reversed(folders) if inner not in links)
+        waiting.extendleft(sorted(links))
+    note = Note("skipped", f"Links to folders that were already read: {len(again):,}", again)
+    if again and note not in log.notes:
+        log.notes.append(note)
 
 
-def under(root: str) -> list[str]:
+def under(root: str, log: Log) -> list[str]:
     """Every file at any depth, or none if there is no such folder."""
-    return [file for _, _, files in walk(root) for file in files] if os.path.isdir(root) else []
+    return [file for *_, files in walk(root, log) for file in files] if os.path.isdir(root) else []
 
 
-def read_bytes(path: str) -> bytes:
+def head(path: str, count: int = HEAD) -> bytes:
+    """The start of a file that may hold anything, or nothing if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(count)
+    except OSError:
+        return b""
+
+
+def first_row(path: str) -> list[str]:
+    lines = head(path).decode("utf-8-sig", "replace").lstrip().splitlines()
+    return lines[0].split() if lines else []
+
+
+def read_bytes(path: str, most: int = MOST_TEXT) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
+            if (size := os.fstat(file.fileno()).st_size) > most:
+                raise Unreadable(path, f"has {size:,} bytes, and the limit is {most >> 20:,} MiB")
             return file.read()
     except OSError as error:
         raise Unreadable(path, str(error.strerror)) from None
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, most: int = MOST_TEXT) -> str:
     try:
-        return read_bytes(path).decode("utf-8-sig")
+        return read_bytes(path, most).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise undecodable(path, error) from None
 
@@ -88,11 +114,14 @@ def undecodable(path: str, error: UnicodeDecodeError) -> Unreadable:
     return Unreadable(path, f"line {line}", f"{error.reason}; save the file as UTF-8")
 
 
-def rows(path: str) -> Iterator[tuple[int, list[str]]]:
-    """The number and the words of each line that is not blank."""
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        if words := line.split():
-            yield number, words
+def lines(path: str, errors: list[Unreadable]) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number. A file that cannot be read has none."""
+    try:
+        text = read_text(path)
+    except Unreadable as error:
+        errors.append(error)
+    else:
+        yield from ((n, line) for n, line in enumerate(text.splitlines(), 1) if line.strip())
 
 
 def is_number(word: str) -> bool:
@@ -103,23 +132,17 @@ def is_number(word: str) -> bool:
     return True
 
 
+def is_mostly_numbers(words: list[str]) -> bool:
+    """Whether a row may be a label, well formed or not."""
+    return 2 * sum(map(is_number, words)) > len(words)
+
+
 def numbers(path: str, line: int, words: list[str]) -> list[float]:
     try:
         return list(map(float, words))
     except ValueError:
         word = next(word for word in words if not is_number(word))
         raise Unreadable(path, f"line {line}", expected("a number", word)) from None
-
-
-def image_size(path: str) -> tuple[int, int]:
-    """The width and height in an image's header. They are not positive if it cannot be read."""
-    import imagesize  # slow to import, and COCO and VOC do without
-
-    try:
-        width, height = imagesize.get(Path(path))  # a string could be taken for a URL
-    except Exception:  # before version 2, whatever its parsers met
-        return 0, 0
-    return width, height
 
 
 def shorten(paths: list[str]) -> tuple[str, list[str]]:

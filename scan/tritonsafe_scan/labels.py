@@ -6,15 +6,16 @@ from typing import Hashable, NamedTuple, Sequence
 
 import numpy as np
 
+from tritonsafe_scan.findings import Log
 from tritonsafe_scan.outlines import Outlines
 
 
-class Note(NamedTuple):
-    """Something that was left out, or could not be checked."""
+class Loaded(NamedTuple):
+    """What a framework's loader keeps of a split, once any fault that stops it is mended."""
 
-    kind: str
-    text: str
-    names: Sequence[str] = ()
+    framework: str
+    images: int
+    boxes: int
 
 
 class Labels(NamedTuple):
@@ -30,12 +31,18 @@ class Labels(NamedTuple):
     category: np.ndarray
     boxes: np.ndarray
     classes: int
-    notes: list[Note]
+    log: Log
+    #: Whether the image files were found, and so checked.
+    has_images: bool
+    loaded: Sequence[Loaded] = ()
     #: "boxes", "polygons" or "rotated boxes". The last two have `outlines`.
     shapes: str = "boxes"
     outlines: Outlines | None = None
     #: Whether coordinates are shares of the image's sides, which `sizes` then gives as 1.
     is_normalised: bool = False
+    has_masks: bool = False
+    #: For each box, whether ultralytics takes it for a copy of an earlier one.
+    is_merged: np.ndarray | None = None
 
     def counts(self) -> np.ndarray:
         return np.bincount(self.image, minlength=len(self.names))
@@ -49,6 +56,16 @@ def numbered(values: Sequence[Hashable]) -> tuple[np.ndarray, int]:
     """A number for each value, equal where they are, and how many different ones there are."""
     numbers = {value: number for number, value in enumerate(set(values))}
     return np.fromiter(map(numbers.__getitem__, values), np.int64, len(values)), len(numbers)
+
+
+def repeats(*columns: np.ndarray) -> np.ndarray:
+    """Whether an earlier row has the same values. The columns are of int64."""
+    keys = np.column_stack(columns)
+    # As bytes, rows sort several times sooner than under `axis=0`.
+    _, firsts = np.unique(keys.view(f"V{keys.shape[1] * 8}"), return_index=True)
+    is_repeat = np.ones(len(keys), bool)
+    is_repeat[firsts] = False
+    return is_repeat
 
 
 def owners(counts: Sequence[int]) -> np.ndarray:

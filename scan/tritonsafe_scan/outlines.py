@@ -17,6 +17,13 @@ class Outlines(NamedTuple):
     fingerprint: np.ndarray
 
 
+def scrambled(bits: np.ndarray) -> np.ndarray:
+    """A hash of each uint64."""
+    mixed: np.ndarray = (bits ^ (bits >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(32)
+    return mixed
+
+
 def measure(points: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, Outlines]:
     """Takes the x, y of all outlines, `counts` for each. Returns their bounding boxes too."""
     ends = np.cumsum(counts)
@@ -28,11 +35,8 @@ def measure(points: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, Outline
     following[ends - 1] = starts
     area = np.abs(np.add.reduceat(x * y[following] - y * x[following], starts)) / 2
 
-    mixed = np.zeros(len(points), np.uint64)
-    for bits in (points + 0.0).view(np.uint64).T:  # adding makes -0.0 into 0.0
-        mixed ^= bits ^ (bits >> np.uint64(32))
-        mixed *= np.uint64(0x9E3779B97F4A7C15)
-        mixed ^= mixed >> np.uint64(32)
+    x_bits, y_bits = (points + 0.0).view(np.uint64).T  # adding makes -0.0 into 0.0
+    mixed = scrambled(scrambled(x_bits) ^ y_bits)
 
     is_flat = area < _FLAT * (high - low).prod(axis=1)
     return np.hstack([low, high]), Outlines(is_flat, np.add.reduceat(mixed, starts))

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-import os
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
-from tritonsafe_plugins import estimates
-from tritonsafe_scan import checks, files
-from tritonsafe_scan.discovery import DataSet
-from tritonsafe_scan.labels import Labels, Note
+from tritonsafe_scan import checks, findings, memory
+from tritonsafe_scan.discovery import DataSet, use_of
+from tritonsafe_scan.findings import Finding, Note
+from tritonsafe_scan.labels import Labels
 
 VERSION = 1
-FAULTS = ("empty", "duplicate", "degenerate", "non-finite", "out-of-frame")
+FAULTS = ("empty", "duplicate", "degenerate", "non-finite", "out-of-frame", *findings.KINDS)
+#: The usual limits on an image's detections.
+_CAPS = {
+    "coco": (
+        100,
+        "COCO's 100 detections: raise maxDets, and the detector's own limit for an image",
+    ),
+    "max_det": (300, "ultralytics' max_det of 300: raise it, above all for prediction"),
+    "queries": (
+        300,
+        "the 300 queries of most DETRs: raise num_queries, or cut the images into tiles",
+    ),
+}
 _SPREAD = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
 
@@ -39,34 +50,47 @@ def _spread(counts: np.ndarray) -> dict[str, float]:
     return {**spread, "mean": sum(ordered) / len(ordered)}
 
 
-def _as_shares(labels: Labels, image: int, boxes: np.ndarray, has_size: bool) -> np.ndarray:
-    """An image's finite boxes, as shares of its longer side."""
-    shares: np.ndarray = boxes[np.isfinite(boxes).all(axis=1)]
-    if labels.is_normalised:
-        width, height = files.image_size(os.path.join(labels.source, labels.names[image]))
-        if min(width, height) > 0:
-            shares *= np.array([width, height] * 2) / max(width, height)
-    else:
-        shares /= max(1, labels.sizes[image].max() if has_size else shares.max(initial=0))
-    return shares
-
-
-def _worst_batch(labels: Labels, images: np.ndarray, size: int) -> dict[str, Any]:
-    chosen = np.flatnonzero(np.isin(labels.image, images))
-    boxes = labels.boxes[chosen[np.argsort(labels.image[chosen], kind="stable")]]
-    images, has_size = np.sort(images), labels.has_size()
-    parts = np.split(boxes, np.cumsum(labels.counts()[images])[:-1])
-    batch = [_as_shares(labels, i, part, has_size[i]) for i, part in zip(images, parts)]
-    found = estimates.for_batch(batch, size, labels.classes, labels.shapes == "rotated boxes")
+def _finding(finding: Finding) -> dict[str, Any]:
     return {
-        "images": len(images),
-        "boxes": len(boxes),
-        "imgsz": size,
-        "memory": [
-            {"family": e.family, "stock_bytes": round(e.stock), "tritonsafe_bytes": round(e.ours)}
-            for e in found
-        ],
+        "name": finding.name,
+        "boxes": finding.boxes,
+        "reason": finding.cause.reason,
+        "frameworks": list(finding.cause.frameworks),
+        "file": finding.file,
+        "places": list(finding.places),
     }
+
+
+def _faults(labels: Labels, counts: np.ndarray) -> dict[str, list[dict[str, Any]]]:
+    found = labels.log.findings
+    unread = {finding.name for finding in found if finding.cause.kind == findings.MALFORMED}
+    empty = _named(labels, counts, np.flatnonzero(counts == 0))
+    faults = {"empty": [image for image in empty if image["name"] not in unread]}
+    for kind, mask in checks.faults(labels).items():
+        faulty = np.bincount(labels.image[mask], minlength=len(counts))
+        faults[kind] = _named(labels, faulty, np.flatnonzero(faulty))
+    for kind in findings.KINDS:
+        faults[kind] = [_finding(finding) for finding in found if finding.cause.kind == kind]
+    return faults
+
+
+def _loaded(labels: Labels) -> Iterator[dict[str, Any]]:
+    causes = [finding.cause for finding in labels.log.findings]
+    stopped = {
+        name for cause in causes if cause.kind == findings.FATAL for name in cause.frameworks
+    }
+    is_malformed = any(cause.kind == findings.MALFORMED for cause in causes)
+    for loaded in labels.loaded:
+        # ultralytics leaves out an image with malformed labels. The others check nothing.
+        may_stop = is_malformed and loaded.framework != "ultralytics"
+        yield {**loaded._asdict(), "stops": may_stop or loaded.framework in stopped}
+
+
+def _caps(counts: np.ndarray) -> Iterator[dict[str, Any]]:
+    for name, (limit, advice) in _CAPS.items():
+        if images := int((counts > limit).sum()):
+            recall = float(np.minimum(counts, limit).sum() / counts.sum())
+            yield {"cap": name, "limit": limit, "images": images, "recall": recall, "text": advice}
 
 
 def _split(name: str, labels: Labels, options: Options) -> dict[str, Any]:
@@ -75,17 +99,11 @@ def _split(name: str, labels: Labels, options: Options) -> dict[str, Any]:
     over = 0 if options.max_boxes is None else int((counts > options.max_boxes).sum())
     crowded = order[: max(options.top, options.batch, over)]
 
-    faults = {"empty": _named(labels, counts, np.flatnonzero(counts == 0))}
-    for kind, mask in checks.faults(labels).items():
-        faulty = np.bincount(labels.image[mask], minlength=len(counts))
-        faults[kind] = _named(labels, faulty, np.flatnonzero(faulty))
-
-    notes = list(labels.notes)
+    notes = list(labels.log.notes)
     if unsized := [labels.names[i] for i in np.flatnonzero(~labels.has_size() & (counts > 0))]:
         text = "Images of unknown size, whose right and bottom edges could not be checked"
         notes.append(Note("no_size", f"{text}: {len(unsized):,}", unsized))
 
-    batch = order[: options.batch]
     return {
         "name": name,
         "source": labels.source,
@@ -93,12 +111,21 @@ def _split(name: str, labels: Labels, options: Options) -> dict[str, Any]:
         "images": len(counts),
         "boxes": len(labels.boxes),
         "classes": labels.classes,
+        "has_images": labels.has_images,
+        "loaded": list(_loaded(labels)),
         "boxes_per_image": _spread(counts),
         "most_crowded": _named(labels, counts, crowded[counts[crowded] > 0]),
-        "faults": faults,
+        "faults": _faults(labels, counts),
+        "caps": list(_caps(counts)),
         "notes": [note._asdict() for note in notes],
-        "worst_batch": _worst_batch(labels, batch, options.imgsz) if counts.any() else None,
+        **memory.fields(labels, use_of(name), options.batch, options.imgsz),
     }
+
+
+def errors(data: DataSet) -> list[str]:
+    """What could not be read, each once."""
+    logs = (data.log, *(labels.log for labels in data.splits.values()))
+    return list(dict.fromkeys(str(error) for log in logs for error in log.errors))
 
 
 def make(data: DataSet, options: Options) -> dict[str, Any]:
@@ -113,6 +140,8 @@ def make(data: DataSet, options: Options) -> dict[str, Any]:
         "images": sum(split["images"] for split in splits),
         "boxes": sum(split["boxes"] for split in splits),
         "splits": splits,
-        "notes": [note._asdict() for note in data.notes],
+        "notes": [note._asdict() for note in data.log.notes],
+        "estimates_cover": memory.COVERS,
+        "errors": errors(data),
         "failed": failed,
     }

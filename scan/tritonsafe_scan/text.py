@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import textwrap
+from collections import defaultdict
 from typing import Any, Iterator, Sequence
+
+from tritonsafe_scan.findings import DROPPED, FATAL, KINDS, MALFORMED, MISREAD
+
+_VERBS = {DROPPED: "Dropped by", MISREAD: "Misread by", FATAL: "Fatal to"}
 
 
 def _count(number: int, one: str, many: str = "") -> str:
@@ -30,9 +37,35 @@ def _with_counts(images: list[dict[str, Any]]) -> list[str]:
     return [f"{image['boxes']:>{width},}  {image['name']}" for image in images]
 
 
+def _at(finding: dict[str, Any]) -> str:
+    """The name, the file where that is another, and the first places."""
+    name, file, places = finding["name"], finding["file"], finding["places"]
+    more = [f"and {len(places) - 3:,} more"] if len(places) > 3 else []
+    where = [] if file.endswith((name, ".json")) else [file]
+    details = ", ".join([*where, *places[:3], *more])
+    return f"{name}  ({details})" if details else name
+
+
+def _findings(kind: str, found: list[dict[str, Any]], top: int) -> Iterator[str]:
+    if kind == MALFORMED:  # each has a reason of its own
+        yield f"  Malformed labels: {len(found):,}"
+        yield from _first([f"{_at(finding)}: {finding['reason']}" for finding in found], top)
+        return
+    by_cause = defaultdict(list)
+    for finding in found:
+        by_cause[" and ".join(finding["frameworks"]), finding["reason"]].append(finding)
+    for (frameworks, reason), own in by_cause.items():
+        yield f"  {_VERBS[kind]} {frameworks}: {reason} ({len(own):,})"
+        yield from _first([_at(finding) for finding in own], top)
+
+
 def _faults(faults: dict[str, list[dict[str, Any]]], top: int) -> Iterator[str]:
+    for kind in KINDS:
+        yield from _findings(kind, faults[kind], top) if faults[kind] else ()
     for kind, images in faults.items():
         title = "Empty images" if kind == "empty" else f"{kind.capitalize()} boxes"
+        if kind in KINDS:
+            continue
         if not images:
             yield f"  {title}: none"
         elif kind == "empty":
@@ -50,14 +83,24 @@ def _notes(notes: list[dict[str, Any]], top: int) -> Iterator[str]:
         yield from _first(note["names"], top)
 
 
-def _memory(batch: dict[str, Any]) -> Iterator[str]:
-    yield f"  Worst batch: {_totals(batch)}, at {batch['imgsz']:,} px"
-    rows = [("Assigner's memory, estimated", "stock", "with tritonsafe")]
-    for row in batch["memory"]:
-        rows.append((row["family"], _bytes(row["stock_bytes"]), _bytes(row["tritonsafe_bytes"])))
-    first, second, third = (max(map(len, column)) for column in zip(*rows))
-    for family, stock, ours in rows:
-        yield f"    {family:<{first}}  {stock:>{second}}  {ours:>{third}}"
+def _memory(steps: list[dict[str, Any]], size: int) -> Iterator[str]:
+    rows = [(f"Memory at {size:,} px, estimated", "images x boxes", "stock", "with tritonsafe")]
+    for step in steps:
+        stage = "" if step["stage"] == "training" else f" in {step['stage']}"
+        name = f"{'*' if step['installed'] else ' '} {step['family']}: {step['step']}{stage}"
+        batch = f"{'mosaics, ' * step['mosaic']}{step['images']:,} x {step['most_boxes']:,}"
+        ours = step["tritonsafe_bytes"]
+        rows.append(
+            (
+                name,
+                batch,
+                _bytes(step["stock_bytes"]),
+                "rescued" if ours is None else _bytes(ours),
+            )
+        )
+    first, *others = (max(map(len, column)) for column in zip(*rows))
+    for name, *cells in rows:
+        yield "  ".join(["", name.ljust(first), *map(str.rjust, cells, others)])
 
 
 def _split(split: dict[str, Any], top: int) -> Iterator[str]:
@@ -65,6 +108,11 @@ def _split(split: dict[str, Any], top: int) -> Iterator[str]:
     classes = _count(split["classes"], "class", "classes")
     yield f"{split['name']}: {_totals(split)}, {classes}{shapes}"
     yield f"  In {split['source']}"
+    if not split["has_images"]:
+        yield "  The image files were not found, so they were not checked."
+    for loaded in split["loaded"]:
+        verb = "stops on a fault below, and would else load" if loaded["stops"] else "loads"
+        yield f"  {loaded['framework']} {verb} {_totals(loaded)}"
     yield (
         "  Boxes an image: min {min:,}, median {median:,}, mean {mean:,.1f}, "
         "90% up to {p90:,}, 99% up to {p99:,}, max {max:,}"
@@ -74,8 +122,12 @@ def _split(split: dict[str, Any], top: int) -> Iterator[str]:
         yield from _first(_with_counts(crowded), top)
     yield from _faults(split["faults"], top)
     yield from _notes(split["notes"], top)
+    for cap in split["caps"]:
+        limit, _, advice = cap["text"].partition(": ")
+        images, recall = _count(cap["images"], "image"), math.floor(cap["recall"] * 1000) / 10
+        yield f"  Over {limit}: {images}, which caps recall at {recall}%. To mend, {advice}."
     if split["worst_batch"]:
-        yield from _memory(split["worst_batch"])
+        yield from _memory(split["estimates"], split["worst_batch"]["imgsz"])
 
 
 def lines(report: dict[str, Any], top: int) -> Iterator[str]:
@@ -88,5 +140,5 @@ def lines(report: dict[str, Any], top: int) -> Iterator[str]:
         yield from _split(split, top)
     if report["boxes"]:
         yield ""
-        yield "Mosaic augmentation joins up to four images into one. The estimates leave that out."
-        yield "On a GPU, a top-k assigner that needs under 512 MiB runs the stock code."
+        yield from textwrap.wrap(f"* is installed. {report['estimates_cover']}", 100)
+        yield "For a measured figure, run `tritonsafe drill` with your training command."

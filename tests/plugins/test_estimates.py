@@ -9,8 +9,10 @@ import torch
 
 import tritonsafe
 from plugins.scenarios.estimates import BATCHES, crowded
+from plugins.scenarios.step_estimates import COUNTS, DETR, MASKED
 from support import pairs, processes
 from tritonsafe_plugins import estimates
+from tritonsafe_plugins._families.mask_loss import memory as masks
 from tritonsafe_plugins._families.memory import Grid
 
 FAMILIES = {
@@ -43,13 +45,13 @@ def each(batches):
 
 
 @functools.lru_cache(maxsize=None)
-def run(framework):
+def run(framework, module="estimates"):
     """With this threshold glibc gives back each tensor as it is freed, so only live ones count.
 
     The huge pages that other tests use would hold a few MB before the measurement starts.
     """
     malloc = {"MALLOC_MMAP_THRESHOLD_": 2**16, "GLIBC_TUNABLES": ""}
-    return processes.run_scenario("estimates", framework, **malloc)[framework]
+    return processes.run_scenario(module, framework, **malloc)[framework]
 
 
 def estimated_and_measured(framework, model, name):
@@ -78,6 +80,53 @@ def test_a_few_boxes_need_no_more_than_in_stock(framework, model, name):
     estimate, (stock, _), (ours, _) = estimated_and_measured(framework, model, name)
     assert estimate.ours <= estimate.stock
     assert estimate.ours == pytest.approx(min(stock, ours), rel=0.3, abs=5e6)
+
+
+def measured_steps(case):
+    outcome = run(case, "step_estimates")
+    assert outcome.error is None, outcome.trace
+    return outcome.value
+
+
+def training(counts, size=640, has_masks=False):
+    """The steps for images of 400 x 300 pixels."""
+    batch = BATCHES["many"]._replace(counts=counts)
+    images = [estimates.Sample(batch.boxes(n).numpy(), 400, 300) for n in range(len(counts))]
+    split = estimates.Split(images, images[-1], 80, has_masks=has_masks)
+    return {(x.family, x.step): x for x in estimates.for_training(split, len(counts), size)}
+
+
+@pytest.mark.slow
+@pytest.mark.needs("ultralytics", "linux")
+def test_the_steps_with_masks_are_within_30_percent():
+    estimated = {}
+    for name, batch in MASKED.items():
+        images = [batch.boxes(n).numpy().T * batch.size for n in range(len(batch.counts))]
+        needs = masks.yolo_losses(images, Grid(batch.size, (8, 16, 32)), (batch.size // 4) ** 2)
+        estimated["yolo11n", name], estimated["yolo26n", name] = needs
+    steps = training((100,), has_masks=True)  # a mosaic of 400
+    estimated["loader"] = steps["ultralytics YOLO", "a loader's masks"].stock
+    estimated["resizing"] = steps["torchvision Mask R-CNN", "resizing masks"].stock
+    assert estimated == pytest.approx(measured_steps("masks"), rel=0.3)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("transformers", "rfdetr", "linux")
+@pytest.mark.parametrize("name", DETR)
+@pytest.mark.parametrize(
+    "row", [("RT-DETR, D-FINE", "matching and losses"), ("rfdetr", "matching")]
+)
+def test_the_detrs_steps_are_within_30_percent(row, name):
+    step = training(DETR[name])[row]
+    measured = measured_steps("detr")[row[0], name]
+    assert (step.stock, step.ours) == pytest.approx(measured, rel=0.3, abs=5e6)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("ultralytics")
+def test_the_mosaic_is_about_the_fullest_that_a_run_meets():
+    step = training((COUNTS[0], sorted(COUNTS)[-5]))["ultralytics YOLO", "assigner"]
+    assert step.boxes == pytest.approx(measured_steps("mosaics"), rel=0.3)
 
 
 def test_every_row_is_measured():

@@ -19,6 +19,7 @@ class Done(NamedTuple):
 def write(tmp_path, monkeypatch):
     """Writes `{path: bytes, text or JSON's value}` in the current folder, which is a new one."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path / ".config"))
 
     def write(contents):
         for name, content in contents.items():
@@ -55,12 +56,25 @@ def scan(run):
 
 
 @pytest.fixture
+def partial_scan(run, tmp_path):
+    """The report of a scan that must end with errors. Their paths are from the current folder."""
+
+    def partial_scan(*argv):
+        done = run(*argv, "--json")
+        report = json.loads(done.out, parse_constant=pytest.fail)
+        assert done.status == 2 and f"error: {report['errors'][0]}\n" in done.err
+        return {**report, "errors": [x.replace(f"{tmp_path}/", "") for x in report["errors"]]}
+
+    return partial_scan
+
+
+@pytest.fixture
 def refusal(run, tmp_path):
-    """The message of a scan that must be refused, with paths from the current folder."""
+    """The message of a scan that must fail, with paths from the current folder."""
 
     def refusal(*argv):
         done = run(*argv)
-        assert (done.status, done.out) == (2, "")
+        assert done.status == 2
         return done.err.replace(f"{tmp_path}/", "").partition("error: ")[2].rstrip("\n")
 
     return refusal

@@ -3,7 +3,14 @@
 import math
 import struct
 
-PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">LL", 200, 100) + bytes(16)  # no pixels
+
+def png(width=200, height=100):
+    """Its start and its end, with no pixels."""
+    start = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">LL", width, height)
+    return start + bytes(16) + b"IEND\xaeB`\x82"
+
+
+PNG = png()
 
 #: For each image, its boxes as a class and x1, y1, x2, y2.
 SCENE = {
@@ -24,17 +31,24 @@ FAULTS = {
 
 
 def coco_document(scene=SCENE):
+    boxes = [(n, *box) for n, boxes in enumerate(scene.values()) for box in boxes][::-1]
     return {
         "images": [
             {"id": n, "file_name": f"{name}.jpg", "width": 200, "height": 100}
             for n, name in enumerate(scene)
         ],
         "annotations": [
-            {"image_id": n, "category_id": c, "bbox": [x1, y1, x2 - x1, y2 - y1], "iscrowd": 0}
-            for n, boxes in enumerate(scene.values())
-            for c, x1, y1, x2, y2 in boxes
-        ][::-1],
-        "categories": [{"id": 0}, {"id": 1}],
+            {
+                "id": key,
+                "image_id": n,
+                "category_id": c,
+                "bbox": [x1, y1, x2 - x1, y2 - y1],
+                "area": 1,
+                "iscrowd": 0,
+            }
+            for key, (n, c, x1, y1, x2, y2) in enumerate(boxes, 1)
+        ],
+        "categories": [{"id": 0, "name": "a"}, {"id": 1, "name": "b"}],
     }
 
 
@@ -103,7 +117,21 @@ def by_stem(images):
 
 
 def faults(split):
-    return {kind: by_stem(images) for kind, images in split["faults"].items()}
+    """Those that a box has whatever loads it."""
+    return {kind: by_stem(split["faults"][kind]) for kind in FAULTS}
+
+
+def findings(split):
+    """Those of the loaders, as kind, name and places."""
+    kinds = split["faults"].keys() - FAULTS.keys()
+    return sorted((kind, x["name"], *x["places"]) for kind in kinds for x in split["faults"][kind])
+
+
+def loaded(split):
+    """For each framework, its images and boxes, or None if it stops."""
+    return {
+        x["framework"]: None if x["stops"] else (x["images"], x["boxes"]) for x in split["loaded"]
+    }
 
 
 def notes(part):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -27,9 +28,12 @@ def test_the_text(write, run):
         "Empty images: 1,200\n    e0.jpg\n    e1.jpg\n    and 1,198 more\n",
         "Duplicate boxes: 1,499 in 1 image\n    1,499  big.jpg\n",
         "Degenerate boxes: none\n",
-        "Worst batch: 16 images, 1,501 boxes, at 640 px\n",
+        "  pycocotools loads 1,202 images, 1,501 boxes\n",
+        "Over COCO's 100 detections: 1 image, which caps recall at 6.7%.",
+        "Memory at 640 px, estimated",
+        "mosaics, 16 x 3,000 ",
         " GB ",
-        "Mosaic",
+        "`tritonsafe drill`",
     ]:
         assert text in out
 
@@ -57,6 +61,42 @@ def test_gates_cover_every_split(flags, failed, write, run):
     done = run(".", *flags.split())
     assert done.status == bool(failed) and "3 images" in done.out
     assert done.err == (failed and f"tritonsafe scan: failed on {failed}\n")
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "line"),
+    [
+        (
+            "dropped",
+            {"category_id": 9},
+            "Dropped by mmdet: its category_id is not in categories, as written (1)",
+        ),
+        ("misread", {"id": 2}, "Misread by pycocotools: a later annotation has the same id"),
+        (
+            "fatal",
+            {"area": None},
+            "Fatal to pycocotools and mmdet: area is missing or not a number (1)",
+        ),
+    ],
+)
+def test_what_a_loader_gets_wrong_is_a_gate(kind, fields, line, write, run):
+    document = samples.coco_document({"a": [BOX], "b": [BOX]})
+    document["annotations"][0].update(fields)
+    write({"a.json": document})
+    status, out, _ = run(".")
+    assert status == 0 and line in out and "\n    b.jpg  (annotations[0])\n" in out
+    assert [run(".", "--fail-on", x).status for x in (kind, "any", "empty,malformed")] == [1, 1, 0]
+
+
+@pytest.mark.needs("linux")
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_full_disk_behind_stdout(flags, write):
+    write(samples.coco())
+    command = [sys.executable, "-m", "tritonsafe", "scan", ".", *flags]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    said = "tritonsafe scan: error: the report could not be written: No space left on device\n"
+    assert (done.returncode, done.stderr) == (2, said)
 
 
 @pytest.mark.parametrize("flags", ["--fail-on dupes", "--batch 0", "--imgsz big", "--top -1"])

@@ -36,7 +36,7 @@ def test_one_scene_gives_the_same_findings_in_every_format(writer, name, shapes,
     assert list(samples.by_stem(split["most_crowded"]).items()) == crowded
     spread = {"min": 0, "median": 2, "p90": 6, "p99": 6, "max": 6, "mean": 16 / 6}
     assert split["boxes_per_image"] == spread
-    assert split["notes"] == report["notes"] == []
+    assert split["notes"] == report["notes"] == report["errors"] == []
 
 
 @every_format
@@ -135,7 +135,7 @@ def test_coco_ids_and_numbers_may_be_strings(write, scan):
 
 def test_coco_says_what_it_leaves_out(write, scan, run):
     box = {"bbox": [1, 1, 500, 5]}
-    images = [{"id": 1, "file_name": "first.jpg"}, {"id": "1", "file_name": "last.jpg"}, {"id": 2}]
+    images = [{"id": 1, "file_name": "first.jpg"}, {"id": 1.0, "file_name": "last.jpg"}, {"id": 2}]
     annotations = [{"image_id": n, **box} for n in (1, 9, 9)]
     annotations.append({"image_id": 2, "iscrowd": 1, **box})
     write({"a.json": {"images": images, "annotations": annotations}})
@@ -169,10 +169,12 @@ def test_the_worst_batch_is_the_most_crowded_images(writer, write, scan, monkeyp
         return [estimates.Estimate("some", 2e9, 1e6)]
 
     monkeypatch.setattr(estimates, "for_batch", for_batch)
+    monkeypatch.setattr(estimates, "for_training", lambda *arguments: [])
+    monkeypatch.setattr(estimates, "for_validation", lambda *arguments: [])
     box, nan = (0, 20, 10, 100, 50), (1, math.nan, 0, 1, 1)
     write(writer({"a": [box], "b": [box, nan, box, box], "c": [box, box]}))
     (split,) = scan(".", "--batch", 2, "--imgsz", 320)["splits"]
-    ((images, *others),) = calls
+    images, *others = calls[0]
     assert others == [320, 2, writer in (samples.dota, samples.yolo_rotated)]
     assert [len(image) for image in images] == [3, 2]
     np.testing.assert_allclose(np.concatenate(images), [[0.1, 0.05, 0.5, 0.25]] * 5)
@@ -185,3 +187,87 @@ def test_the_worst_batch_is_the_most_crowded_images(writer, write, scan, monkeyp
 def test_huge_numbers_are_findings(writer, write, scan):
     write(writer({"a": [(0, -1e308, -1e308, 1.7e308, 1e308), (0, 0, 0, 1e300, 1e300)]}))
     assert "a" in samples.faults(scan(".")["splits"][0])["out-of-frame"]
+
+
+def test_what_ultralytics_drops(write, scan):
+    box, pose = "0 .5 .5 .2 .2", "0 .5 .5 .2 .2 .5 .5 2"
+    rows = {
+        "fine": box,
+        "mixed": f"0 0 0 1 0 1 1\n{box}",
+        "class": "2 .5 .5 .2 .2",
+        "zero": box,
+        "cut": box,
+    }
+    poses = {
+        "fine": f"{pose}\n{pose}",
+        "bare": f"{pose}\n{box}",
+        "pixels": "0 .5 .5 .2 .2 320 240 2",
+    }
+    for root, shape, texts in (("a", "", rows), ("b", "kpt_shape: [1, 3]", poses)):
+        write({f"{root}/data.yaml": f"train: images\nval: images\nnc: 2\n{shape}"})
+        write({f"{root}/labels/{name}.txt": text for name, text in texts.items()})
+        write({f"{root}/images/{name}.png": samples.PNG for name in texts})
+    write({"a/images/zero.png": b"", "a/images/cut.png": samples.PNG[:-9]})
+    (detect, _), (posed, _) = scan("a")["splits"], scan("b")["splits"]
+    assert samples.findings(detect) == [
+        ("dropped", "class.png", "line 1"),
+        ("dropped", "cut.png"),
+        ("dropped", "mixed.png", "line 2"),
+        ("dropped", "zero.png"),
+    ]
+    assert samples.findings(posed) == [
+        ("dropped", "bare.png", "line 2"),
+        ("dropped", "pixels.png", "line 1"),
+    ]
+    assert samples.loaded(detect) == samples.loaded(posed) == {"ultralytics": (1, 1)}
+    assert (detect["images"], detect["boxes"]) == (5, 6)
+
+
+@pytest.mark.parametrize(
+    ("labels", "folder"),
+    [
+        ("annotations/instances_val2017.json", "val2017"),
+        ("valid/_annotations.coco.json", "valid"),
+        ("labels.json", "images"),
+    ],
+)
+def test_cocos_image_files_are_checked(labels, folder, write, scan):
+    write(
+        {
+            labels: samples.coco_document(
+                {name: [] for name in ("fine", "turned", "gone", "resized")}
+            )
+        }
+    )
+    assert not scan(".")["splits"][0]["has_images"]
+    sizes = {"fine": (200, 100), "turned": (100, 200), "resized": (100, 50)}
+    write({f"{folder}/{name}.jpg": samples.png(*size) for name, size in sizes.items()})
+    assert samples.findings(scan(".")["splits"][0]) == [
+        ("fatal", "gone.jpg"),
+        ("misread", "resized.jpg", "100 x 50 in place of 200 x 100"),
+    ]
+
+
+def test_masks_are_checked_where_most_boxes_have_one(write, scan):
+    document = samples.coco_document({name: [(0, 1, 1, 9, 9)] for name in "abcd"})
+    masks = [[[1, 1, 9, 1, 9, 9]], {"counts": "0", "size": [1, 1]}, [[1, 1, 9, 9]], []]
+    for count, found in [
+        (1, []),
+        (4, [("dropped", "b.jpg", "annotations[2]"), ("fatal", "a.jpg", "annotations[3]")]),
+    ]:
+        for record, mask in zip(document["annotations"], masks[:count]):
+            record["segmentation"] = mask
+        write({"a.json": document})
+        assert samples.findings(scan("a.json")["splits"][0]) == found
+
+
+@pytest.mark.parametrize(
+    ("most", "caps"),
+    [(100, {}), (300, {"coco": 1 / 2}), (500, {"coco": 1 / 3, "max_det": 2 / 3, "queries": 2 / 3})],
+)
+def test_caps_on_detections(most, caps, write, scan):
+    write(samples.coco({"a": [(0, 1, 1, 9, 9)] * most, "b": [(0, 1, 1, 9, 9)] * 100}))
+    found = scan(".")["splits"][0]["caps"]
+    assert {x["cap"]: (x["images"], x["recall"]) for x in found} == {
+        k: (1, v) for k, v in caps.items()
+    }

@@ -94,6 +94,39 @@ def test_yolo_says_what_has_no_partner(write, scan):
     assert samples.faults(split)["empty"] == {"b": 0, "sky": 0}
     assert [Path(name).name for name in samples.notes(split)["no_image"]] == ["gone.txt"]
     assert "no_label_file" in samples.notes(split)
+    assert samples.findings(split) == [("dropped", "gone.txt")]
+
+
+@pytest.mark.parametrize("writer", [samples.yolo, samples.dota])
+def test_an_image_may_be_called_classes(writer, write, scan):
+    write(writer({"classes": SMALL["a"], "readme": SMALL["a"], "b": SMALL["a"]}))
+    assert scan(".")["boxes"] == 3
+
+
+def test_folders_in_capitals_are_read_and_blamed(write, scan):
+    write(samples.yolo(SMALL, "Labels", "Images"))
+    (split,) = scan(".")["splits"]
+    assert split["boxes"] == 1 and samples.loaded(split) == {"ultralytics": (2, 0)}
+    assert samples.findings(split) == [("dropped", "a.png")]
+
+
+def test_vocs_image_sets(write, scan):
+    lists = {
+        "train": "crowd\r\nflat\r\n",
+        "val": "twice\ngone\n",
+        "trainval": "crowd\nflat\ntwice",
+        "cat_val": "twice -1",
+    }
+    write({**samples.voc(), **{f"ImageSets/Main/{k}.txt": text for k, text in lists.items()}})
+    report = scan(".")
+    assert samples.totals(report) == {
+        "ImageSets/Main/train.txt": (2, 8),
+        "ImageSets/Main/val.txt": (1, 3),
+        "Annotations": (3, 5),
+    }
+    assert list(map(samples.loaded, report["splits"])) == [{"mmdet": (2, 8)}, {"mmdet": None}, {}]
+    assert samples.findings(report["splits"][1]) == [("fatal", "val.txt", "line 2")]
+    assert samples.totals(scan("Annotations")) == {"Annotations": (6, 16)}
 
 
 @pytest.mark.parametrize("folder", ["labels", "anything", "obj_train_data"])
@@ -142,13 +175,69 @@ def test_where_a_yamls_path_leads(root, write, scan):
     assert "test split was left out" in report["notes"][0]["text"]
 
 
+@pytest.mark.parametrize(
+    ("folder", "text"),
+    [
+        (".config/Ultralytics/settings.json", '{{"datasets_dir": "{}"}}'),
+        (".config/settings.yaml", "datasets_dir: {}"),
+    ],
+)
+def test_ultralytics_datasets_dir(folder, text, write, scan, tmp_path):
+    write({**yolo_folders("store/pets"), folder: text.format(tmp_path / "store")})
+    write({"config/pets.yaml": "path: pets\ntrain: images/train\nval: images/val\nnc: 2"})
+    report = scan("config/pets.yaml")
+    assert samples.totals(report) == BOTH and samples.findings(report["splits"][1]) == []
+
+
+@pytest.mark.parametrize("place", ["data.yaml", "config/data.yaml"])
+@pytest.mark.parametrize(
+    "yaml",
+    [
+        "train: C:\\Users\\me\\set\\images\\train\nval: C:\\Users\\me\\set\\images\\valid",
+        "path: /content/old\ntrain: images/train\nval: images/validation",
+        "train: /content/lists/train.txt\nval: /content/lists/val.txt",
+    ],
+)
+def test_stale_paths_are_searched_for(place, yaml, write, partial_scan):
+    write({**yolo_folders("data/set"), place: f"{yaml}\nnc: 2"})
+    for name, scene in (("train", samples.SCENE), ("val", SMALL)):
+        write({f"data/{name}.txt": "".join(f"/content/images/{name}/{x}.png\n" for x in scene)})
+    report = partial_scan(".")
+    assert samples.totals(report) == BOTH
+    assert report["errors"][0].startswith(f"{place}: train: found nothing at ")
+    for split in report["splits"]:
+        assert ("fatal", "data.yaml", split["name"]) in samples.findings(split)
+        assert "stale_path" in samples.notes(split) and samples.loaded(split) == {
+            "ultralytics": None
+        }
+
+
+def test_a_split_that_is_lost_leaves_the_labels_that_are_there(write, partial_scan):
+    write(
+        {
+            **samples.yolo(SMALL, "labels/train", "images/train"),
+            **samples.yolo(samples.SCENE, "labels/test", "images/test"),
+        }
+    )
+    write({"data.yaml": "train: images/train\nval: images/val\nnc: 2"})
+    report = partial_scan(".")
+    assert samples.totals(report) == {"train": (2, 1), "labels/test": (6, 16)}
+    assert report["errors"] == ["data.yaml: val: found nothing at images/val"]
+    assert samples.notes(report) == {"stale_path": ["labels/test"]}
+
+
+def test_a_yaml_that_leads_nowhere_hides_no_other_format(write, partial_scan):
+    write({**samples.coco(), "data.yaml": "train: /content/train\nnc: 2"})
+    assert samples.totals(partial_scan(".")) == {"labels.json": (6, 16)}
+
+
 @pytest.mark.parametrize("classes", ["names: [a, b, c]", "names: {0: a, 1: b, 2: c}", "nc: '3'"])
 def test_a_yamls_classes_and_keypoints(classes, write, scan):
     write({"labels/a.txt": "2 .5 .5 .2 .2 .5 .5 2 .4 .4 2", "labels/b.txt": "3 .5 .5 .2 .2"})
     write({"data.yaml": f"train: images\nkpt_shape: [2, 3]\n{classes}"})
     (split,) = scan(".")["splits"]
     assert (split["classes"], split["shapes"], split["boxes"]) == (3, "boxes", 2)
-    assert not any(split["faults"].values())
+    assert not any(samples.faults(split).values())
     assert samples.notes(split) == {"unknown_class": ["b.txt"]}
 
 

@@ -1,66 +1,39 @@
-"""COCO JSON."""
+"""COCO JSON. The counts are of what the file means, so 7 and "7" are one id."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import json
+import os
+import re
+from collections import defaultdict
 from itertools import chain, repeat
-from typing import Any, Callable, Iterator, NamedTuple, TypeVar
+from typing import Any, Iterator
 
 import numpy as np
 
-from tritonsafe_scan import console, files
-from tritonsafe_scan.errors import NotLabels, Unreadable, expected
-from tritonsafe_scan.labels import Labels, Note, numbered
+from tritonsafe_scan import files
+from tritonsafe_scan.findings import Log, Note
+from tritonsafe_scan.formats import coco_file
+from tritonsafe_scan.labels import Labels, numbered
+from tritonsafe_scan.loaders import coco as loaders
+from tritonsafe_scan.loaders import image_files
 
-T = TypeVar("T")
-
-
-class _Table(NamedTuple):
-    """One of the file's lists of objects."""
-
-    path: str
-    name: str
-    records: list[dict[str, Any]]
-
-    def column(self, key: str, convert: Callable[[list[Any]], T], wanted: str) -> T:
-        """Converts all values at once, and one by one only to find the place of a fault."""
-        values = [record.get(key) for record in self.records]
-        try:
-            return convert(values)
-        except (TypeError, ValueError, OverflowError):
-            for index, value in enumerate(values):
-                try:
-                    convert([value])
-                except (TypeError, ValueError, OverflowError):
-                    cause = expected(wanted, value) if key in self.records[index] else "missing"
-                    raise Unreadable(self.path, f"{self.name}[{index}].{key}", cause) from None
-            raise
+_AN_ID = "a number or a string"
+_PREFIX = re.compile(r"^(instances|annotations?)_|_(instances|annotations?|coco)$")
 
 
-def _table(path: str, document: dict[str, Any], name: str) -> _Table:
-    records = document.get(name, [])
-    if not isinstance(records, list):
-        raise Unreadable(path, name, expected("a list", records))
-    for index, record in enumerate(records):
-        if not isinstance(record, dict):
-            raise Unreadable(path, f"{name}[{index}]", expected("an object", record))
-    return _Table(path, name, records)
-
-
-def _ids(values: list[Any]) -> list[str]:
-    """So that 7, 7.0 and "7" are one id."""
-    types = set(map(type, values))
-    if not types <= {int, float, str}:
+def _ids(values: list[Any]) -> list[Any]:
+    if not set(map(type, values)) <= {int, float, str}:
         raise TypeError
-    if float in types:
+    return values
+
+
+def _spelled(values: list[Any]) -> list[str]:
+    values = _ids(["" if value is None else value for value in values])
+    if float in set(map(type, values)):
         values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
     return list(map(str, values))
-
-
-def _optional_ids(values: list[Any]) -> list[str]:
-    return _ids(["" if value is None else value for value in values])
 
 
 def _numbers(values: list[Any]) -> np.ndarray:
@@ -71,35 +44,21 @@ def _numbers(values: list[Any]) -> np.ndarray:
     return numbers
 
 
-def _corners(values: list[Any]) -> np.ndarray:
+def _boxes(values: list[Any]) -> np.ndarray:
     if not (set(map(type, values)) <= {list} and set(map(len, values)) <= {4}):
         raise TypeError
-    boxes = _numbers(list(chain.from_iterable(values))).reshape(-1, 4)
-    boxes[:, 2:] += boxes[:, :2]
-    return boxes
+    return _numbers(list(chain.from_iterable(values))).reshape(-1, 4)
 
 
-def _parse(path: str) -> Any:
-    data = files.read_bytes(path)
-    with console.progress(path, data.count(b'"bbox"'), "boxes") as bar:
-
-        def slim(record: dict[str, Any]) -> dict[str, Any]:
-            if "bbox" in record:
-                record.pop("segmentation", None)  # most of the memory
-                bar.update()
-            return record
-
-        try:
-            return json.loads(data, object_hook=slim)
-        except json.JSONDecodeError as error:
-            place = f"line {error.lineno}, column {error.colno}"
-            raise Unreadable(path, place, f"cut short or not JSON ({error.msg})") from None
-        except UnicodeDecodeError as error:
-            raise files.undecodable(path, error) from None
-        except RecursionError:
-            raise Unreadable(path, "nested too deeply") from None
-        except ValueError as error:  # an integer of thousands of digits
-            raise Unreadable(path, str(error)) from None
+def _image_folder(path: str, names: list[str]) -> str:
+    """Of the usual places, the one that has most of a sample of the images, or ""."""
+    here, name = os.path.split(path)
+    above, split = os.path.dirname(here), _PREFIX.sub("", files.stem(name))
+    inner = (split, f"images/{split}", f"{split}/images", "", "images", "data", "JPEGImages")
+    sample = names[:: len(names) // 20 + 1]
+    places = [os.path.join(base, part) for base in (here, above) for part in inner]
+    found = [sum(os.path.isfile(os.path.join(place, x)) for x in sample) for place in places]
+    return places[found.index(max(found))] if any(found) else ""
 
 
 @contextlib.contextmanager
@@ -116,47 +75,83 @@ def _without_collection() -> Iterator[None]:
 
 @_without_collection()
 def read(path: str) -> Labels:
-    document = _parse(path)
-    if not (isinstance(document, dict) and {"images", "annotations"} <= document.keys()):
-        raise NotLabels(path, 'not COCO labels, which are an object of "images" and "annotations"')
-    images, annotations = _table(path, document, "images"), _table(path, document, "annotations")
-    if annotations.records and not any("bbox" in record for record in annotations.records):
-        raise NotLabels(path, 'no annotation has a "bbox"')
+    images, annotations, categories = coco_file.read(path)
+    log = Log()
 
-    an_id = "a number or a string"
-    ids = images.column("id", _ids, an_id)
-    file_names = images.column("file_name", _optional_ids, "a string")
-    names = [name or f"id {key}" for name, key in zip(file_names, ids)]
-    sizes = np.column_stack([images.column(k, _numbers, "a number") for k in ("width", "height")])
+    ids = images.column("id", _ids, _AN_ID, "")
+    file_names = images.column("file_name", _spelled, "a string", "")
+    names = [name or f"id {key}" for name, key in zip(file_names, _spelled(ids))]
+    sides = [images.column(key, _numbers, "a number", None) for key in ("width", "height")]
     last = {key: index for index, key in enumerate(ids)}  # the one that pycocotools keeps
     kept = list(last.values())
 
-    image_ids = annotations.column("image_id", _ids, an_id)
-    position = {key: index for index, key in enumerate(last)}
-    image = np.fromiter(map(position.get, image_ids, repeat(-1)), np.int64, len(image_ids))
-    category, classes = numbered(annotations.column("category_id", _optional_ids, an_id))
-    boxes = annotations.column("bbox", _corners, "[x, y, width, height]")
-    is_crowd = annotations.column("iscrowd", _numbers, "0 or 1") > 0
+    # For each annotation, the index of its image: with its id as written, or as meant.
+    image_ids = annotations.column("image_id", _ids, _AN_ID, "no image")
+    image = np.fromiter(map(last.get, image_ids, repeat(-1)), np.int64, len(image_ids))
+    is_attached = image >= 0
+    if len(loose := np.flatnonzero(~is_attached)):
+        meant = dict(zip(_spelled(list(last)), kept))
+        image[loose] = [meant.get(key, -1) for key in _spelled([image_ids[i] for i in loose])]
+    category, _ = numbered(annotations.column("category_id", _spelled, _AN_ID, ""))
+    boxes = annotations.column("bbox", _boxes, "[x, y, width, height]", [None] * 4)
+    is_crowd = annotations.column("iscrowd", _numbers, "0 or 1", 0) > 0
 
-    notes = []
-    if hidden := [names[index] for index, key in enumerate(ids) if last[key] != index]:
-        text = "Images left out because a later one has the same id, and takes their boxes"
-        notes.append(Note("repeated_id", f"{text}: {len(hidden):,}", hidden))
-    if strays := [f"id {image_ids[index]}" for index in np.flatnonzero(image < 0)]:
-        text = "Annotations left out because no image has their image_id"
-        notes.append(Note("no_image", f"{text}: {len(strays):,}", list(dict.fromkeys(strays))))
+    def owner(index: int) -> str:
+        return names[image[index]] if image[index] >= 0 else f"id {image_ids[index]}"
+
+    errors = defaultdict(list)
+    for table, name in ((images, names.__getitem__), (annotations, owner), (categories, None)):
+        for index, error in sorted(table.errors.items()):
+            errors[name(index) if name else os.path.basename(path)].append(error)
+    for image_name, own in errors.items():
+        log.malformed(image_name, own)
+    is_sound = np.ones(len(boxes), bool)
+    is_sound[list(annotations.errors)] = False
+
+    hidden = [index for index, key in enumerate(ids) if last[key] != index]
+    text = "Images left out because a later one has the same id, and takes their boxes"
+    log.note("repeated_id", text, [names[index] for index in hidden])
+    if strays := [owner(index) for index in np.flatnonzero((image < 0) & is_sound).tolist()]:
+        text = f"Annotations left out because no image has their image_id: {len(strays):,}"
+        log.notes.append(Note("no_image", text, list(dict.fromkeys(strays))))
     if crowds := int(is_crowd.sum()):
         text = "Regions marked iscrowd, left out because trainers assign no anchor to them"
-        notes.append(Note("iscrowd", f"{text}: {crowds:,}"))
+        log.notes.append(Note("iscrowd", f"{text}: {crowds:,}"))
 
-    is_used = (image >= 0) & ~is_crowd
+    sizes = np.column_stack(sides)
+    parsed = loaders.Parsed(
+        names=names,
+        sizes=sizes,
+        hidden={index: last[ids[index]] for index in hidden},
+        image=image,
+        owner=owner,
+        is_attached=is_attached,
+        is_sound=is_sound,
+        is_crowd=is_crowd,
+        boxes=boxes,
+    )
+    loader = loaders.Loader(images, annotations, categories, parsed, log)
+    loaded = loader.load()
+    if folder := _image_folder(path, [name for name in file_names if name]):
+        listed = [index for index in kept if file_names[index]]
+        paths = [os.path.join(folder, file_names[index]) for index in listed]
+        image_files.check([names[index] for index in listed], paths, sizes[listed], "mmdet", log)
+
+    is_used = (image >= 0) & is_sound & ~is_crowd
+    position = np.zeros(len(ids), np.int64)
+    position[kept] = range(len(kept))
+    corners = boxes[is_used]
+    corners[:, 2:] += corners[:, :2]
     return Labels(
         source=path,
         names=[names[index] for index in kept],
         sizes=sizes[kept],
-        image=image[is_used],
+        image=position[image[is_used]],
         category=category[is_used],
-        boxes=boxes[is_used],
-        classes=max(classes, len(_table(path, document, "categories").records)),
-        notes=notes,
+        boxes=corners,
+        classes=max(len(np.unique(category[is_sound])), len(categories.records)),
+        log=log,
+        has_images=bool(folder),
+        loaded=loaded,
+        has_masks=loader.has_masks,
     )

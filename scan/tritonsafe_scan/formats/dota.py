@@ -8,16 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from tritonsafe_scan import console, files, outlines
+from tritonsafe_scan import console, files, images, outlines
 from tritonsafe_scan.errors import Unreadable, expected
+from tritonsafe_scan.findings import Log
 from tritonsafe_scan.labels import Labels, numbered, owners
+from tritonsafe_scan.loaders import image_files
 
 _HEADERS = ("imagesource", "gsd", "acquisition")
 _ROW = "x1 y1 x2 y2 x3 y3 x4 y4 class difficulty"
 
 
 def _is_header(words: list[str]) -> bool:
-    return words[0].lower().startswith(_HEADERS) and ":" in "".join(words)
+    return bool(words) and words[0].lower().startswith(_HEADERS) and ":" in "".join(words)
 
 
 def recognises(words: list[str]) -> bool:
@@ -25,47 +27,79 @@ def recognises(words: list[str]) -> bool:
     return _is_header(words) or is_number == [True] * 8 + [False]
 
 
-def _images(folder: str) -> dict[str, str]:
+def is_its_folder(folder: str) -> bool:
+    return os.path.basename(folder).lower().startswith("labeltxt")
+
+
+def _images(folder: str, log: Log) -> dict[str, str]:
     """By stem: those beside the labels, or else those in the nearest folder called `images`."""
-    found = files.ending(files.listing(folder)[1], *files.IMAGES)
+    found = files.ending(files.listing(folder, log)[1], *images.SUFFIXES)
     for parent in list(Path(folder).parents)[:2]:
         for place in (parent / "images" / os.path.basename(folder), parent / "images"):
-            found = found or files.ending(files.under(str(place)), *files.IMAGES)
+            found = found or files.ending(files.under(str(place), log), *images.SUFFIXES)
     return {files.stem(os.path.basename(path)): path for path in found}
 
 
-def read(source: str, paths: list[str]) -> Labels:
-    folder, short_names = files.shorten(paths)
-    images = _images(folder)
-    sizes, counts, names, corners = [], [], [], array("d")
-    with console.progress(source, len(paths), "files") as bar:
-        for path, name in zip(paths, short_names):
-            bar.update()
-            count = 0
-            for line, words in files.rows(path):
-                if _is_header(words):
-                    continue
-                if len(words) < 9:
-                    raise Unreadable(path, f"line {line}", expected(_ROW, " ".join(words)))
-                corners.extend(files.numbers(path, line, words[:8]))
-                has_difficulty = len(words) > 9 and words[-1].isdigit()
-                names.append(" ".join(words[8:-1] if has_difficulty else words[8:]))
-                count += 1
-            counts.append(count)
-            image = images.get(files.stem(name))
-            sizes.append(files.image_size(image) if image else (0, 0))
+def _may_be_labels(path: str) -> bool:
+    """For a file that has no image."""
+    if not files.label_texts([path]):
+        return False
+    words = [] if is_its_folder(os.path.dirname(path)) else files.first_row(path)
+    return not words or recognises(words) or files.is_mostly_numbers(words)
 
-    category, classes = numbered(names)
-    boxes, shapes = outlines.measure(np.array(corners).reshape(-1, 2), np.full(len(names), 4))
+
+def _row(path: str, line: int, words: list[str]) -> tuple[list[float], str]:
+    if len(words) < 9:
+        raise Unreadable(path, f"line {line}", expected(_ROW, " ".join(words)))
+    has_difficulty = len(words) > 9 and words[-1].isdigit()
+    return files.numbers(path, line, words[:8]), " ".join(words[8 : -1 if has_difficulty else None])
+
+
+def read(source: str, texts: list[str], log: Log) -> Labels:
+    """`texts` are of one folder."""
+    by_stem = _images(os.path.dirname(texts[0]), log)
+    image_of = {path: by_stem.get(files.stem(os.path.basename(path))) for path in texts}
+    paths = [path for path in texts if image_of[path] or _may_be_labels(path)] or texts
+    log.note(
+        "skipped", "Text files that are not labels", files.label_texts(sorted({*texts} - {*paths}))
+    )
+    folder, names = files.shorten(paths)
+    counts, corners = [], array("d")
+    categories: list[str] = []
+    with console.progress(source, len(paths), "files") as bar:
+        for path, name in zip(paths, names):
+            bar.update()
+            before = len(categories)
+            errors: list[Unreadable] = []
+            for line, text in files.lines(path, errors):
+                if _is_header(words := text.split()):
+                    continue
+                try:
+                    points, kind = _row(path, line, words)
+                except Unreadable as error:
+                    errors.append(error.with_traceback(None))
+                else:
+                    corners.extend(points)
+                    categories.append(kind)
+            counts.append(len(categories) - before)
+            log.malformed(name, errors)
+
+    found = {index: image for index, path in enumerate(paths) if (image := image_of[path])}
+    headers = image_files.check([names[i] for i in found], [*found.values()], None, "mmrotate", log)
+    sizes = np.zeros((len(paths), 2))
+    sizes[list(found)] = np.reshape([header.size for header in headers], (-1, 2))
+    category, classes = numbered(categories)
+    boxes, shapes = outlines.measure(np.array(corners).reshape(-1, 2), np.full(len(categories), 4))
     return Labels(
         source=folder,
-        names=short_names,
-        sizes=np.array(sizes, float),
+        names=names,
+        sizes=sizes,
         image=owners(counts),
         category=category,
         boxes=boxes,
         classes=classes,
-        notes=[],
+        log=log,
+        has_images=bool(found),
         shapes="rotated boxes",
         outlines=shapes,
     )

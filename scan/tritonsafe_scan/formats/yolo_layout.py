@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
-from tritonsafe_scan import files
-from tritonsafe_scan.errors import Missing, Unreadable, expected
+from tritonsafe_scan import files, images
+from tritonsafe_scan.errors import Unreadable, expected
+from tritonsafe_scan.findings import DROPPED, Cause, Log
+from tritonsafe_scan.formats import yolo_rows
 
 
-class Pairs(NamedTuple):
-    #: Where the images are not on this machine, the label files stand for them.
-    images: list[str]
-    #: For each image, its label file or "".
-    labels: list[str]
-    #: Label files with no image.
-    strays: list[str]
+class Pair(NamedTuple):
+    #: Where the images are not on this machine, a label file stands for its image.
+    image: str
+    #: Or "".
+    label: str
+    #: The image's path as ultralytics has it, or None if the images are not on this machine.
+    as_loaded: str | None = None
 
 
 def _swap(folder: str, old: str, new: str) -> str:
@@ -24,13 +26,14 @@ def _swap(folder: str, old: str, new: str) -> str:
     parts = Path(folder).parts
     for index in reversed(range(len(parts))):
         if parts[index].lower() == old:
-            name = new.title() if parts[index].istitle() else new
-            return os.path.join(*parts[:index], name, *parts[index + 1 :])
+            names = (new.title(), new.upper(), new) if parts[index] != old else (new, new.title())
+            twins = [os.path.join(*parts[:index], name, *parts[index + 1 :]) for name in names]
+            return next(filter(os.path.isdir, twins), twins[0])
     return folder
 
 
-def labels_for(images: str) -> str:
-    return _swap(images, "images", "labels")
+def labels_for(folder: str) -> str:
+    return _swap(folder, "images", "labels")
 
 
 def images_for(labels: str) -> str:
@@ -38,44 +41,89 @@ def images_for(labels: str) -> str:
     return next(filter(os.path.isdir, twins), labels)
 
 
-def exists(images: str) -> bool:
+def exists(folder: str) -> bool:
     """Whether this folder of images, or at least its labels, is on this machine."""
-    return os.path.isdir(images) or os.path.isdir(labels_for(images))
+    return os.path.isdir(folder) or os.path.isdir(labels_for(folder))
 
 
-def of_folders(images: str, labels: str) -> Pairs:
-    found = files.ending(files.under(images), *files.IMAGES)
-    texts = files.label_texts(files.under(labels))
-    if not found:
-        return Pairs(texts, texts, [])
+def label_as_loaded(image: str) -> str:
+    """The one place where ultralytics looks. It tries no other spelling."""
+    before, found, after = image.rpartition(f"{os.sep}images{os.sep}")
+    return f"{files.stem(os.path.join(before + os.sep, 'labels', after) if found else image)}.txt"
+
+
+def _pair(image: str, label: str, as_loaded: str) -> Pair:
+    sought = label_as_loaded(as_loaded)
+    return Pair(image, sought if sought != label and os.path.isfile(sought) else label, as_loaded)
+
+
+def _without_images(labels: str, texts: list[str], log: Log) -> list[Pair]:
+    others = []
+    if "labels" not in [part.lower() for part in Path(labels).parts[-2:]]:
+        rows = zip(texts, map(files.first_row, texts))
+        others = [path for path, words in rows if words and not files.is_mostly_numbers(words)]
+    log.note("skipped", "Text files that are not labels", others)
+    return [Pair(path, path) for path in sorted(set(texts) - set(others))]
+
+
+def of_folders(folder: str, labels: str, log: Log) -> list[Pair]:
+    """`folder` has the images. If `labels` is not there, their labels are beside them."""
+    paths = files.under(folder, log)
+    if not os.path.isdir(labels):
+        labels = folder
+    texts = files.ending(paths if labels == folder else files.under(labels, log), ".txt")
+    if not (found := files.ending(paths, *images.SUFFIXES)):
+        return _without_images(labels, files.label_texts(texts), log)
+
     by_stem = {files.stem(path[len(labels) :]): path for path in texts}
-    paired = [by_stem.get(files.stem(path[len(images) :]), "") for path in found]
-    return Pairs(found, paired, sorted(set(texts) - set(paired)))
-
-
-def of_list(path: str) -> Pairs:
-    """For a text file with an image's path on each line."""
-    folders: dict[str, tuple[str, dict[str, str]]] = {}
-    pairs = Pairs([], [], [])
-    for number, line in enumerate(files.read_text(path).splitlines(), 1):
-        written, name = os.path.split(line.strip().replace("\\", "/"))
-        if not (written or name) or name.startswith("."):
-            continue
-        if not name.lower().endswith(files.IMAGES):
-            raise Unreadable(path, f"line {number}", expected("the path of an image", line))
-        if written not in folders:
-            folders[written] = _listed_folder(path, number, written)
-        folder, by_stem = folders[written]
-        pairs.images.append(os.path.join(folder, name))
-        pairs.labels.append(by_stem.get(files.stem(name), ""))
+    real = os.path.realpath(folder)  # ultralytics resolves links before it looks for labels
+    names = [path[len(folder) :] for path in found]
+    pairs = [_pair(folder + n, by_stem.get(files.stem(n), ""), real + n) for n in names]
+    used = set(map(files.stem, names))
+    strays = files.label_texts(path for stem, path in by_stem.items() if stem not in used)
+    log.note("no_image", "Label files left out because they have no image", strays)
+    cause = Cause(DROPPED, "no image of a known type has this name", ("ultralytics",))
+    for path in strays:
+        if yolo_rows.recognises(files.first_row(path)):
+            log.add(cause, path[len(labels) + 1 :], path)
     return pairs
 
 
-def _listed_folder(path: str, line: int, written: str) -> tuple[str, dict[str, str]]:
-    """Where a folder in a list really is, and its label files by stem."""
-    for base in (os.path.dirname(path), os.curdir):
-        if exists(folder := os.path.abspath(os.path.join(base, written))):
-            labels = labels_for(folder)
-            texts = files.label_texts(files.listing(labels)[1]) if os.path.isdir(labels) else []
-            return folder, {files.stem(os.path.basename(text)): text for text in texts}
-    raise Missing(path, f"line {line}", f"there is no folder {written}")
+def of_list(path: str, log: Log, search: Callable[[str], str] = lambda written: "") -> list[Pair]:
+    """For a text file with an image's path on each line. `search` finds a folder that has moved."""
+    folders: dict[str, tuple[str, dict[str, str]]] = {}
+    pairs = []
+    errors: list[Unreadable] = []
+    for number, line in files.lines(path, errors):
+        written, name = os.path.split(line.strip().replace("\\", "/"))
+        if name.startswith("."):
+            continue
+        if "\0" in line or not name.lower().endswith(images.SUFFIXES):
+            errors.append(
+                Unreadable(path, f"line {number}", expected("the path of an image", line))
+            )
+            continue
+        # ultralytics starts from the list's folder only after "./". Other tools always do.
+        bases = [os.curdir, os.path.dirname(path)][:: -1 if line.startswith("./") else 1]
+        if written not in folders:
+            places = [os.path.abspath(os.path.join(base, written)) for base in bases]
+            if not (folder := next(filter(exists, places), "")):
+                cause = f"there is no folder {written}"
+                log.errors.append(Unreadable(path, f"line {number}", cause))
+                folder = search(written) or places[0]
+            folders[written] = folder, _by_stem(labels_for(folder), log)
+        folder, by_stem = folders[written]
+        as_loaded = os.path.abspath(os.path.join(bases[0], line))
+        pairs.append(
+            _pair(os.path.join(folder, name), by_stem.get(files.stem(name), ""), as_loaded)
+        )
+    log.malformed(os.path.basename(path), errors, ("ultralytics",))
+    if any(os.path.isfile(pair.image) for pair in pairs):
+        return pairs
+    is_found = any(exists(folder) for folder, _ in folders.values())
+    return [Pair(pair.image, pair.label) for pair in pairs] if is_found else []
+
+
+def _by_stem(labels: str, log: Log) -> dict[str, str]:
+    texts = files.ending(files.listing(labels, log)[1], ".txt") if os.path.isdir(labels) else []
+    return {files.stem(os.path.basename(text)): text for text in texts}

@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 import os
-from typing import Any
-
-import yaml
+import re
+from typing import Any, Iterator
 
 from tritonsafe_scan import files
-from tritonsafe_scan.errors import Missing, NotLabels, Unreadable, expected
-from tritonsafe_scan.formats import yolo, yolo_layout
-from tritonsafe_scan.formats.yolo_layout import Pairs
-from tritonsafe_scan.labels import Labels, Note
+from tritonsafe_scan.errors import NotLabels, Unreadable, expected
+from tritonsafe_scan.findings import FATAL, Cause, Log, Note
+from tritonsafe_scan.formats import yaml_file, yolo, yolo_layout, yolo_paths
+from tritonsafe_scan.formats.yolo_layout import Pair
+from tritonsafe_scan.formats.yolo_rows import Schema
+from tritonsafe_scan.labels import Labels
+from tritonsafe_scan.loaders.ultralytics import FRAMEWORK
 
 _SPLITS = ("train", "val", "valid", "validation", "test")
-
-
-def _parse(path: str) -> Any:
-    text = files.read_text(path).replace("\t", " ")  # PyYAML refuses tabs that libyaml takes
-    try:
-        return yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        place = [f"line {mark.line + 1}, column {mark.column + 1}"] if mark else []
-        raise Unreadable(path, *place, f"cut short or not plain YAML ({error.problem})") from None
-    except RecursionError:
-        raise Unreadable(path, "nested too deeply") from None
-    except Exception as error:  # its constructors let through whatever int() or date() raises
-        raise Unreadable(path, f"not YAML ({' '.join(str(error).split())})") from None
+_A_SPLIT = re.compile(rb"""\b(train|val|valid|validation|test)["']?\s*:""")
+_CLASSES = re.compile(rb"^(names|nc)\s*:", re.MULTILINE)
 
 
 def recognises(path: str) -> bool:
-    data = _parse(path)
+    """Raises if it is malformed, and looks like a data set's."""
+    text = files.head(path, yaml_file.MOST_BYTES).replace(b"\0", b"")  # as in UTF-16
+    if not _A_SPLIT.search(text):
+        return False
+    try:
+        data = yaml_file.read(path)
+    except Unreadable:
+        if _CLASSES.search(text) or os.path.basename(path).lower().startswith("data"):
+            raise
+        return False
     return isinstance(data, dict) and any(isinstance(data.get(k), (str, list)) for k in _SPLITS)
 
 
@@ -52,71 +51,102 @@ def _classes(path: str, data: dict[Any, Any]) -> int:
     return 0 if data.get("nc") is None else _whole(path, "nc", data["nc"])
 
 
-def _keypoint_values(path: str, data: dict[Any, Any]) -> int:
+def _keypoints(path: str, data: dict[Any, Any]) -> tuple[int, int]:
     if (shape := data.get("kpt_shape")) is None:
-        return 0
+        return 0, 0
     if not (isinstance(shape, list) and len(shape) == 2):
         raise Unreadable(path, "kpt_shape", expected("[keypoints, 2 or 3]", shape))
-    return _whole(path, "kpt_shape[0]", shape[0]) * _whole(path, "kpt_shape[1]", shape[1])
+    count, each = (_whole(path, f"kpt_shape[{n}]", value) for n, value in enumerate(shape))
+    if count * each > 10**6:
+        raise Unreadable(path, "kpt_shape", expected("at most a million values", shape))
+    return count, each
 
 
 def _path(path: str, key: str, value: Any) -> str:
     if not isinstance(value, str) or "\0" in value:
         raise Unreadable(path, key, expected("a path", value))
-    return value.replace("\\", "/")
+    return value
 
 
-def _roots(path: str, data: dict[Any, Any]) -> list[str]:
-    """Where `path:` may lead. The last is for a data set that has moved along with its yaml."""
-    here = os.path.dirname(path)
-    root = _path(path, "path", data.get("path") or "")
-    bases = (here, os.curdir, "datasets") if root else ()
-    return [*(os.path.join(base, root) for base in bases), here]
+def _objections(data: dict[Any, Any], classes: int) -> Iterator[tuple[str, str]]:
+    """The keys for which ultralytics refuses the yaml, with the reasons."""
+    if "train" not in data:
+        yield "train", "the key is missing"
+    if "val" not in data and "validation" not in data:
+        yield "val", "the key is missing"
+    names, count = data.get("names"), data.get("nc")
+    if not classes or isinstance(names, str):
+        yield "names", "the classes are not listed"
+    elif names and count is not None and str(count).partition(".")[0] != str(classes):
+        yield "nc", f"it is not the number of names, {classes:,}"
+    elif isinstance(names, dict) and set(map(str, names)) != set(map(str, range(classes))):
+        yield "names", f"the classes are not numbered 0 to {classes - 1:,}"
 
 
-def _entry(path: str, key: str, written: str, roots: list[str]) -> Pairs:
-    # Roboflow writes ../train/images for a folder that lies beside the yaml.
-    spellings = [written, written[3:]] if written.startswith("../") else [written]
-    places = [os.path.abspath(os.path.join(root, s)) for root in roots for s in spellings]
-    for place in places:
+class Yaml:
+    """`home` is the folder that is searched when a path leads nowhere."""
+
+    def __init__(self, path: str, home: str) -> None:
+        self.path, self.data = path, yaml_file.read(path)
+        if not (isinstance(self.data, dict) and any(self.data.get(key) for key in _SPLITS)):
+            raise NotLabels(path, "not a YOLO data set's yaml, which has train, val or test")
+        root = _path(path, "path", self.data.get("path") or "")
+        self.paths = yolo_paths.Paths(path, root, home)
+        self.schema = Schema(_classes(path, self.data), *_keypoints(path, self.data))
+        #: The label files of its splits, and whether a split that training needs was not found.
+        self.used: set[str] = set()
+        self.is_incomplete = False
+
+    def _stops(self, key: str, reason: str, log: Log) -> None:
+        log.add(Cause(FATAL, reason, FRAMEWORK), os.path.basename(self.path), self.path, [key])
+
+    def _entry(self, key: str, value: Any, log: Log) -> list[Pair]:
+        written = _path(self.path, key, value)
+        place = sought = self.paths.as_loaded(written, is_listed=key.endswith("]"))
+        is_needed = not key.startswith("test")
+        if not yolo_paths.is_there(place):
+            absent = Unreadable(self.path, key, f"found nothing at {sought}")
+            nearby = self.paths.nearby(written)
+            if not (place := nearby or self.paths.search(written)):
+                raise absent
+            text = f"Training will not find these labels. Set {key} in the yaml to {place}"
+            log.notes.append(Note("stale_path", text))
+            if is_needed:
+                self._stops(key, absent.args[-1], log)
+                log.errors += [] if nearby else [absent]
         if os.path.isfile(place):
-            pairs = yolo_layout.of_list(place)
-        elif yolo_layout.exists(place):
-            pairs = yolo_layout.of_folders(place, yolo_layout.labels_for(place))
+            pairs = yolo_layout.of_list(place, log, self.paths.search)
         else:
-            continue
-        if not pairs.images:
-            raise Missing(path, key, f"{place} has no images or labels")
+            pairs = yolo_layout.of_folders(place, yolo_layout.labels_for(place), log)
+        if not pairs:
+            raise Unreadable(self.path, key, f"{place} has no images or labels")
         return pairs
-    raise Missing(path, key, f"found nothing at {' or '.join(dict.fromkeys(places))}")
 
+    def _split(self, key: str, whole: Log) -> Labels | None:
+        value, log, pairs = self.data[key], Log(), []
+        is_list = isinstance(value, list)
+        entries = {f"{key}[{n}]": x for n, x in enumerate(value)} if is_list else {key: value}
+        for place, entry in entries.items():
+            try:
+                pairs += self._entry(place, entry, log)
+            except Unreadable as error:
+                if key == "test" and self.used:  # training does without that one
+                    text = f"The test split was left out: {error.args[-1]}"
+                    whole.notes.append(Note("skipped", text))
+                    return None
+                self.is_incomplete = True
+                self._stops(place, error.args[-1], log)
+                log.errors.append(error)
+        if not pairs:
+            whole.errors += log.errors
+            return None
+        self.used.update(pair.label for pair in pairs)
+        return yolo.read(key, pairs, self.schema, log)
 
-def _split(path: str, key: str, value: Any, roots: list[str]) -> Pairs:
-    entries = {key: value}
-    if isinstance(value, list):
-        entries = {f"{key}[{index}]": entry for index, entry in enumerate(value)}
-    pairs = Pairs([], [], [])
-    for place, entry in entries.items():
-        for whole, part in zip(pairs, _entry(path, place, _path(path, place, entry), roots)):
-            whole.extend(part)
-    return pairs
-
-
-def read(path: str) -> tuple[dict[str, Labels], list[Note]]:
-    data = _parse(path)
-    if not (isinstance(data, dict) and any(data.get(key) for key in _SPLITS)):
-        raise NotLabels(path, "not a YOLO data set's yaml, which has train, val or test")
-    roots, classes = _roots(path, data), _classes(path, data)
-    keypoint_values = _keypoint_values(path, data)
-    splits: dict[str, Labels] = {}
-    notes = []
-    for key in filter(data.get, _SPLITS):
-        try:
-            pairs = _split(path, key, data[key], roots)
-        except Missing as error:
-            if key != "test" or not splits:  # training does without that one
-                raise
-            notes.append(Note("skipped", f"The test split was left out: {error.args[-1]}"))
-        else:
-            splits[key] = yolo.read(key, pairs, classes, keypoint_values)
-    return splits, notes
+    def read(self, whole: Log) -> dict[str, Labels]:
+        keys = [key for key in _SPLITS if self.data.get(key) not in (None, "", [], "None", False)]
+        splits = {key: labels for key in keys if (labels := self._split(key, whole))}
+        for labels in list(splits.values())[:1]:
+            for key, reason in _objections(self.data, self.schema.classes):
+                self._stops(key, reason, labels.log)
+        return splits

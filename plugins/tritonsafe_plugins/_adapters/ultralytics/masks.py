@@ -17,6 +17,7 @@ from tritonsafe._patches.rescue import has_room
 from tritonsafe._patches.tiers.probing import probe
 from tritonsafe_kernels.errors import ignoring, is_out_of_memory
 from tritonsafe_plugins._families.arguments import Given
+from tritonsafe_plugins._families.mask_loss import memory
 from tritonsafe_plugins._families.mask_loss.loss import MaskLoss, scattered
 from tritonsafe_plugins._families.mask_loss.pieces import Piece
 from tritonsafe_plugins._families.neighbourhoods import Neighbourhood, everything, neighbourhoods
@@ -95,7 +96,7 @@ class BatchMaskLoss(MaskLoss):
         return super().in_pieces(stock, scratch, *args)
 
     def bytes_per_pixel(self, has_gradients: bool) -> tuple[float, float]:
-        kept, working = (8, 8) if self.crops_in_place else (9, 12)
+        kept, working = memory.YOLO_LOSS if self.crops_in_place else (9, 12)
         return (kept, working) if has_gradients else (0, kept + working)
 
     def pieces(self, stock: Function, most: int, given: Given) -> Iterator[Piece]:

@@ -12,6 +12,7 @@ import torch
 from tritonsafe._patches.pieces.joining import allocated
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins._families.adapter import Adapter, RuleSet
+from tritonsafe_plugins._families.mask_loss import memory
 from tritonsafe_plugins._families.memory import Array
 
 #: A polygon's place in the small mask, and its pixels there.
@@ -134,14 +135,10 @@ class OverlapMask(_Polygons):
     table = "ultralytics:overlap"
 
     def stock_bytes(self, *args: Any) -> float:
-        """Three copies of every mask, in the map's dtype."""
-        if len(args[1]) < 256:
-            return 3 * self.pixels(*args)
-        return (
-            math.inf
-            if _overflows(getattr(self.method, "__func__", self.method))
-            else 12 * self.pixels(*args)
-        )
+        objects = len(args[1])
+        if objects >= 256 and _overflows(getattr(self.method, "__func__", self.method)):
+            return math.inf
+        return memory.overlap_map(objects, self.pixels(*args))
 
     def rule_sets(self) -> list[RuleSet]:
         """Before 8.4.96 it adds and clips, which can wrap where bytes overlap."""

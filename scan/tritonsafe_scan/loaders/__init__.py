@@ -1,0 +1,1 @@
+"""What each framework's loader does with labels. Tests hold these rules to the real loaders."""
