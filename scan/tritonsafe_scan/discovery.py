@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from typing import Iterable, NamedTuple, Sequence
 
@@ -21,11 +20,10 @@ from tritonsafe_scan.formats import (
     yolo_rows,
     yolo_yaml,
 )
-from tritonsafe_scan.labels import Labels
+from tritonsafe_scan.labels import Labels, use_of
 
 FORMATS = ("coco", "yolo", "voc", "dota")
 _YAML = (".yaml", ".yml")
-_SPLIT = re.compile(r"(?<![a-z])(train|val|test)", re.IGNORECASE)
 #: What the COCO download has beside instances_*.json, for other tasks on the same images.
 _OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "person_keypoints_", "stuff_")
 
@@ -35,11 +33,6 @@ class DataSet(NamedTuple):
     splits: dict[str, Labels]
     #: What belongs to no split.
     log: Log
-
-
-def use_of(name: str) -> str:
-    """What a split's name says that it is for: "train", "val", "test" or ""."""
-    return ["", *_SPLIT.findall(name.lower())][-1]
 
 
 class _Survey:
@@ -126,7 +119,7 @@ def _split_folders(root: str, folders: list[str], home: str) -> list[str]:
     for folder in folders:
         parts = Path(folder).relative_to(root).parts
         depth = max((n for n, part in enumerate(parts, 1) if part.lower() == home), default=0)
-        depth = next((n + 1 for n in range(depth, len(parts)) if _SPLIT.search(parts[n])), depth)
+        depth = next((n + 1 for n in range(depth, len(parts)) if use_of(parts[n])), depth)
         if depth:
             named.add(os.path.join(root, *parts[:depth]))
         else:

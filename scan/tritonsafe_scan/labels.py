@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Hashable, NamedTuple, Sequence
 
 import numpy as np
@@ -50,6 +51,11 @@ class Labels(NamedTuple):
     def has_size(self) -> np.ndarray:
         known: np.ndarray = (np.isfinite(self.sizes) & (self.sizes > 0)).all(axis=1)
         return known
+
+
+def use_of(name: str) -> str:
+    """What a split's name says that it is for: "train", "val", "test" or ""."""
+    return ["", *re.findall(r"(?<![a-z])(train|val|test)", name.lower())][-1]
 
 
 def numbered(values: Sequence[Hashable]) -> tuple[np.ndarray, int]:

@@ -7,9 +7,9 @@ from typing import Any, Iterator, NamedTuple
 import numpy as np
 
 from tritonsafe_scan import checks, findings, memory
-from tritonsafe_scan.discovery import DataSet, use_of
+from tritonsafe_scan.discovery import DataSet
 from tritonsafe_scan.findings import Finding, Note
-from tritonsafe_scan.labels import Labels
+from tritonsafe_scan.labels import Labels, use_of
 
 VERSION = 1
 FAULTS = ("empty", "duplicate", "degenerate", "non-finite", "out-of-frame", *findings.KINDS)

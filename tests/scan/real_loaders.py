@@ -17,7 +17,7 @@ def ultralytics(path):
     with mock.patch.object(utils, "check_font"):  # a download
         data = utils.check_det_dataset(path, autodownload=False)
     task = "pose" if "kpt_shape" in data else data.get("task", "detect")
-    data_set = YOLODataset(data["train"], data=data, task=task, augment=False)
+    data_set = YOLODataset(data["train"], data=data, task=task, augment=True)
     for index in range(len(data_set)):
         data_set.load_image(index)
     return [(os.path.basename(x["im_file"]), x["bboxes"].tolist()) for x in data_set.labels]

@@ -103,6 +103,12 @@ def test_an_image_may_be_called_classes(writer, write, scan):
     assert scan(".")["boxes"] == 3
 
 
+def test_a_second_copy_of_the_labels_is_no_fault(write, scan):
+    write({**samples.yolo(SMALL, "test/labels", "test/images"), "test/images/a.txt": ROW * 2})
+    (split,) = scan(".")["splits"]
+    assert samples.loaded(split) == {"ultralytics": (2, 1)} and samples.findings(split) == []
+
+
 def test_folders_in_capitals_are_read_and_blamed(write, scan):
     write(samples.yolo(SMALL, "Labels", "Images"))
     (split,) = scan(".")["splits"]

@@ -142,6 +142,8 @@ def test_ultralytics_on_layouts(write, first_split, load, tmp_path):
         ),
         "capital labels": (plain, {"images/a.png": image, "Labels/a.txt": row}),
         "capital suffix": (plain, {"images/a.png": image, "labels/a.TXT": row}),
+        "one of two": (plain, {**pair, "images/b.png": image, "labels/b.TXT": row}),
+        "none left": (plain, {**pair, "images/a.png": b""}),
         "beside": (plain, {"images/a.png": image, "images/a.txt": row}),
         "flat": (plain.replace("images", "all"), {"all/a.png": image, "all/a.txt": row}),
         "inner": (plain, {"images/x/images/a.png": image, "labels/x/images/a.txt": row}),
@@ -183,7 +185,7 @@ def test_ultralytics_on_layouts(write, first_split, load, tmp_path):
 
     results = dict(zip(cases, map(totals, load("ultralytics", paths)["ultralytics"])))
     assert {name: samples.loaded(x)["ultralytics"] for name, x in splits.items()} == results
-    assert Counter(results.values()) == {(1, 1): 8, (1, 0): 6, None: 9}
+    assert Counter(results.values()) == {(1, 1): 8, (2, 1): 1, None: 16}
     clean = {name for name, result in results.items() if result == (1, 1) and "list" not in name}
     assert {name for name, split in splits.items() if not samples.findings(split)} == clean
 

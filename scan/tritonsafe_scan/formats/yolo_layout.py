@@ -79,8 +79,9 @@ def of_folders(folder: str, labels: str, log: Log) -> list[Pair]:
     real = os.path.realpath(folder)  # ultralytics resolves links before it looks for labels
     names = [path[len(folder) :] for path in found]
     pairs = [_pair(folder + n, by_stem.get(files.stem(n), ""), real + n) for n in names]
-    used = set(map(files.stem, names))
-    strays = files.label_texts(path for stem, path in by_stem.items() if stem not in used)
+    stems, used = set(map(files.stem, names)), {pair.label for pair in pairs}
+    unpaired = (path for stem, path in by_stem.items() if stem not in stems and path not in used)
+    strays = files.label_texts(unpaired)
     log.note("no_image", "Label files left out because they have no image", strays)
     cause = Cause(DROPPED, "no image of a known type has this name", ("ultralytics",))
     for path in strays:

@@ -70,10 +70,10 @@ def _path(path: str, key: str, value: Any) -> str:
 
 def _objections(data: dict[Any, Any], classes: int) -> Iterator[tuple[str, str]]:
     """The keys for which ultralytics refuses the yaml, with the reasons."""
-    if "train" not in data:
-        yield "train", "the key is missing"
-    if "val" not in data and "validation" not in data:
-        yield "val", "the key is missing"
+    if not data.get("train"):
+        yield "train", "the key is missing or empty"
+    if not (data.get("val") or data.get("validation")):
+        yield "val", "the key is missing or empty"
     names, count = data.get("names"), data.get("nc")
     if not classes or isinstance(names, str):
         yield "names", "the classes are not listed"

@@ -10,7 +10,7 @@ from tritonsafe_scan import console, images, outlines
 from tritonsafe_scan.findings import DROPPED, FATAL, Cause, Log
 from tritonsafe_scan.formats.yolo_layout import Pair, label_as_loaded
 from tritonsafe_scan.formats.yolo_rows import Rows, Schema
-from tritonsafe_scan.labels import Loaded, repeats
+from tritonsafe_scan.labels import Loaded, repeats, use_of
 
 FRAMEWORK = ("ultralytics",)
 
@@ -116,6 +116,13 @@ class Loader:
             names = [self.names[image] for image in np.unique(self.rows.image[polygons])]
             self.log.note("mixed_shapes", "Images whose polygons are loaded as boxes", names)
 
+    def _check_whole(self, source: str) -> None:
+        name, has_label = os.path.basename(source), [bool(pair.label) for pair in self.pairs]
+        if not self.is_kept.any():
+            self.log.add(Cause(FATAL, "no image is left", FRAMEWORK), name, source)
+        elif use_of(name) == "train" and not (self.is_kept & self.is_read & has_label).any():
+            self.log.add(Cause(FATAL, "it finds no label file at all", FRAMEWORK), name, source)
+
     def load(
         self, source: str, schema: Schema, corners: np.ndarray, is_box: np.ndarray
     ) -> tuple[Loaded, np.ndarray]:
@@ -131,4 +138,5 @@ class Loader:
         is_merged = _copies(self.rows)
         is_used = (self.is_kept & self.is_read)[owner] & ~is_merged
         self._check_shapes(is_used, is_box)
+        self._check_whole(source)
         return Loaded(FRAMEWORK[0], int(self.is_kept.sum()), int(is_used.sum())), is_merged
