@@ -32,6 +32,17 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+def test_the_scans_fields_and_faults_are_documented(tmp_path):
+    (tmp_path / "a.txt").write_text("0 .5 .5 .2 .2\n" * 101 + "0 9 9 9 9\n")
+    done = processes.python("-m", "tritonsafe", "scan", tmp_path, "--json")
+    fields = set(re.findall(r'"([\w-]+)": ', done.stdout))
+    assert len(fields) > 50
+    assert (
+        fields - set(re.findall(r"[\w-]+", " ".join(re.findall("`(.*?)`", TEXTS["scan.md"]))))
+        == set()
+    )
+
+
 def test_every_public_name_and_setting_is_documented():
     names = [*tritonsafe.__all__, *tritonsafe.plugin.__all__]
     assert [n for n in names if not re.search(rf"[`.]{n}\b", "".join(TEXTS.values()))] == []

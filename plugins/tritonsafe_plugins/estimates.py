@@ -1,4 +1,9 @@
-"""The rows of `scan`'s estimates. Each is a family's own memory model, given the labels."""
+"""The rows of `scan`'s estimates. Each is a family's own memory model, given the labels.
+
+Our figures take predictions to be an untrained model's, and smaller ones list fewer pairs. Rotated
+boxes are known only by their bounding boxes. The YOLOX row is for 0.3.0, and pixeltable-yolox
+needs less.
+"""
 
 from __future__ import annotations
 

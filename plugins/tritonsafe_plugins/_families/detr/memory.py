@@ -19,7 +19,8 @@ def decoder(images: int, queries: int, width: int, layers: int, weights: float) 
     """What a step takes from the decoder on, with its loss and its backward pass.
 
     `weights` is the bytes that a layer keeps for each pair of an image's queries. It has a margin,
-    because too low a figure ends the run, and too high a one only slows a step.
+    because too low a figure ends the run, and too high a one only slows a step. In nine steps
+    of seven models it was 1.05 to 1.33 times the measured peak.
     """
     per_query = width * (160 * layers + 80) + weights * queries * (layers + 2)
     return 1.15 * images * queries * per_query
