@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable
 
 import numpy as np
 
@@ -84,20 +83,6 @@ def _save_plot(data: discovery.DataSet, path: Path) -> None:
         raise Unreadable(f"--plot {path}", str(error.strerror)) from None
 
 
-def _print(findings: dict[str, Any], arguments: argparse.Namespace) -> None:
-    try:
-        if arguments.json:
-            print(json.dumps(findings, allow_nan=False))
-        else:
-            console.write(text.lines(findings, arguments.top), sys.stdout)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
-        raise Unreadable("the report could not be written", str(error.strerror)) from None
-
-
 def _scan(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
     """Prints the report. Returns what could not be read, and the gates that the data set fails."""
     if arguments.plot:
@@ -108,7 +93,11 @@ def _scan(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
         if not data.splits:
             return report.errors(data), []
         findings = report.make(data, options)
-    _print(findings, arguments)
+    if arguments.json:
+        print(json.dumps(findings, allow_nan=False))
+    else:
+        console.write(text.lines(findings, arguments.top), sys.stdout)
+    sys.stdout.flush()
     if arguments.plot:
         _save_plot(data, arguments.plot)
     return findings["errors"], findings["failed"]

@@ -168,7 +168,7 @@ def _read_yaml(path: str, home: str, log: Log) -> DataSet:
         others = _by_name(home, _read_yolo(unused, yaml.schema))
         others = {f"./{name}" if name in splits else name: x for name, x in others.items()}
         log.note(
-            "stale_path", "Labels that the yaml does not name, so training will not find", [*others]
+            "stale_path", "Labels that training will not find, since the yaml lacks them", [*others]
         )
         splits.update(others)
     return DataSet("yolo", splits, log)
@@ -189,28 +189,41 @@ def _read_found(survey: _Survey, kind: str, paths: list[str]) -> dict[str, Label
     return survey.coco or {path: _read_dota(path) for path in paths}
 
 
+def _read_under_yaml(survey: _Survey, wanted: Sequence[str]) -> DataSet:
+    """If the yaml leads to no labels, the folder is read as if it had none."""
+    try:
+        data = _read_yaml(survey.yamls[0], survey.root, survey.log)
+    except Unreadable as error:
+        survey.log.errors.append(error)
+    else:
+        homes = [yolo_layout.labels_for(labels.source) for labels in data.splits.values()]
+        if homes:
+            folders = survey.places().get("yolo", [])
+            others = (f for f in folders if not any(_overlap(f, home) for home in homes))
+            survey.note_skipped("Labels that the yaml does not name", others)
+            return data
+    return _read_folder(survey.root, wanted, survey.log, heeds_yamls=False)
+
+
+def _overlap(one: str, other: str) -> bool:
+    return files.is_within(one, other) or files.is_within(other, one)
+
+
 def _read_folder(root: str, wanted: Sequence[str], log: Log, heeds_yamls: bool = True) -> DataSet:
     survey = _Survey(root, wanted, log, heeds_yamls)
     places = survey.places()
     if len(survey.yamls) == 1 and set(places) <= {"yolo"}:
-        data = _read_yaml(survey.yamls[0], root, log)
-        homes = [yolo_layout.labels_for(labels.source) for labels in data.splits.values()]
-        others = [
-            p
-            for p in places.get("yolo", [])
-            if not any(files.is_within(h, p) or files.is_within(p, h) for h in homes)
-        ]
-        survey.note_skipped("Labels that the yaml does not name", others)
-        return data if data.splits else _read_folder(root, wanted, log, heeds_yamls=False)
+        return _read_under_yaml(survey, wanted)
 
     found = [*places.items(), *(("yolo", [path]) for path in survey.yamls)]
     if len(found) > 1:
         choices = ", ".join(f"{path} ({kind})" for kind, paths in found for path in paths)
         advice = "choose with --format, or pass" if len(dict(found)) > 1 else "pass"
-        raise Unreadable(root, f"holds more than one set of labels; {advice} one of these", choices)
-    if found:
+        cause = f"holds more than one set of labels; {advice} one of these"
+        log.errors.insert(0, Unreadable(root, cause, choices))
+    elif found:
         return DataSet(found[0][0], _by_name(root, _read_found(survey, *found[0])), log)
-    if (labels := yolo_layout.labels_for(root)) != root and os.path.isdir(labels):
+    elif (labels := yolo_layout.labels_for(root)) != root and os.path.isdir(labels):
         return _read_folder(labels, wanted, log)
     return DataSet("", {}, log)
 

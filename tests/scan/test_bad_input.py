@@ -159,10 +159,11 @@ def test_a_bad_file_hides_no_other_split(write, partial_scan):
     assert [error[:18] for error in report["errors"]] == ["train.json: line 1"]
 
 
-def test_a_bad_yaml_hides_no_labels(write, partial_scan):
-    write({**samples.yolo(), "data.yaml": "train: images\nnames: [a, b"})
+@pytest.mark.parametrize(("line", "place"), [("names: [a, b", "line 2"), ("nc: many", "nc")])
+def test_a_bad_yaml_hides_no_labels(line, place, write, partial_scan):
+    write({**samples.yolo(), "data.yaml": f"train: images\n{line}"})
     report = partial_scan(".")
-    assert report["boxes"] == 16 and report["errors"][0].startswith("data.yaml: line 2")
+    assert report["boxes"] == 16 and report["errors"][0].startswith(f"data.yaml: {place}")
 
 
 def test_many_errors_are_counted(write, run):
@@ -265,4 +266,22 @@ def test_any_value_anywhere_in_coco_is_read_or_refused(write, run):
         parent[key] = rng.choice(values)
         write({"a.json": document})
         statuses.add(run("a.json", "--batch", 1, *rng.choice([[], ["--json"]])).status)
+    assert statuses == {0, 2}
+
+
+@pytest.mark.parametrize("writer", samples.WRITERS)
+def test_any_damage_to_any_file_is_read_or_reported(writer, write, run):
+    rng, statuses = random.Random(0), set()
+    contents = {k: json.dumps(v) if isinstance(v, dict) else v for k, v in writer().items()}
+    if "labels/crowd.txt" in contents:
+        contents["data.yaml"] = "path: .\ntrain: [images]\nval: val.txt\nnames: [a, b]\n"
+        contents["val.txt"] = "./images/crowd.png\nimages/flat.png\n"
+    whole = {k: v.encode() if isinstance(v, str) else v for k, v in contents.items()}
+    junk = [b"", b"\0", b"\xff", b"\n", b" ", b"-", b"nan", b"1e999", b"/", b"[", b"<", b'"', b": "]
+    for _ in range(60):
+        name = rng.choice(list(whole))
+        start = rng.randrange(len(whole[name]) + 1)
+        end = start + rng.choice([0, 1, 5, 10**6])
+        write({**whole, name: whole[name][:start] + rng.choice(junk) + whole[name][end:]})
+        statuses.add(run(".", "--batch", 1, *rng.choice([[], ["--json"]])).status)
     assert statuses == {0, 2}

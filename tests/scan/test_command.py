@@ -95,7 +95,7 @@ def test_a_full_disk_behind_stdout(flags, write):
     command = [sys.executable, "-m", "tritonsafe", "scan", ".", *flags]
     with open("/dev/full", "w") as full:
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
-    said = "tritonsafe scan: error: the report could not be written: No space left on device\n"
+    said = "tritonsafe: error: could not write its output: No space left on device\n"
     assert (done.returncode, done.stderr) == (2, said)
 
 

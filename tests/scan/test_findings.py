@@ -157,6 +157,7 @@ def test_dota_says_which_frames_it_could_not_check(write, scan):
     write({**contents, "images/flat.png": samples.PNG[:9]})
     (split,) = scan(".")["splits"]
     assert samples.notes(split) == {"no_size": ["flat.txt", "outside.txt"]}
+    assert samples.findings(split) == [("fatal", "flat.txt"), ("fatal", "outside.txt")]
     assert samples.faults(split)["out-of-frame"] == {"outside": 1}  # the one past the left edge
 
 

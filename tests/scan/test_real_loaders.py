@@ -256,7 +256,8 @@ def test_pycocotools_and_mmdet_on_coco(write, first_split, load):
 
 @pytest.mark.needs("mmdet")
 def test_mmdet_on_image_files(write, first_split, load):
-    files = [*pictures(), ("bmp", picture("bmp")[:-2000]), ("jpg", None)]
+    files = [x for x in pictures() if x[1][:3] != b"GIF"]  # only some builds of OpenCV read those
+    files += [("bmp", picture("bmp")[:-2000]), ("jpg", None)]
     for number, (suffix, data) in enumerate(files):
         document = samples.coco_document({"a": [], "b": [(0, 1, 1, 9, 9)]})
         document["images"][1]["file_name"] = f"b.{suffix}"

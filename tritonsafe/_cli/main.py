@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import importlib
 import os
 import sys
@@ -58,9 +59,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _run_command(argv)
         finally:
             print(end="", flush=True)
-    except BrokenPipeError:  # as under `| head`. Python would flush again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _KILLED_BY_SIGPIPE
+    except OSError as error:
+        if error.filename or error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        if isinstance(error, BrokenPipeError):  # as under `| head`
+            return _KILLED_BY_SIGPIPE
+        print(f"tritonsafe: error: could not write its output: {error.strerror}", file=sys.stderr)
+        return 2
 
 
 def _run_command(argv: list[str]) -> int:

@@ -84,10 +84,12 @@ def read(source: str, texts: list[str], log: Log) -> Labels:
             counts.append(len(categories) - before)
             log.malformed(name, errors)
 
-    found = {index: image for index, path in enumerate(paths) if (image := image_of[path])}
-    headers = image_files.check([names[i] for i in found], [*found.values()], None, "mmrotate", log)
-    sizes = np.zeros((len(paths), 2))
-    sizes[list(found)] = np.reshape([header.size for header in headers], (-1, 2))
+    sizes, has_images = np.zeros((len(paths), 2)), any(image_of.values())
+    if has_images:
+        sought = [image_of[path] or f"{files.stem(path)}.png" for path in paths]
+        sizes[:] = [
+            header.size for header in image_files.check(names, sought, None, "mmrotate", log)
+        ]
     category, classes = numbered(categories)
     boxes, shapes = outlines.measure(np.array(corners).reshape(-1, 2), np.full(len(categories), 4))
     return Labels(
@@ -99,7 +101,7 @@ def read(source: str, texts: list[str], log: Log) -> Labels:
         boxes=boxes,
         classes=classes,
         log=log,
-        has_images=bool(found),
+        has_images=has_images,
         shapes="rotated boxes",
         outlines=shapes,
     )

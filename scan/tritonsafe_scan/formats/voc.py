@@ -83,7 +83,9 @@ def _check_images(
     above = os.path.dirname(folder)
     stems = [files.stem(path[len(folder) :]) for path in paths]
     for place in (os.path.join(above, "JPEGImages"), folder, os.path.join(above, "images")):
-        found = files.ending(files.under(place, log), *images.SUFFIXES)
+        inner = {place + os.path.dirname(stem).rstrip(os.sep) for stem in stems}
+        listed = (path for each in inner for path in files.listing(each, Log())[1])
+        found = files.ending(listed, *images.SUFFIXES)
         by_stem = {files.stem(path[len(place) :]): path for path in found}
         if not by_stem.keys().isdisjoint(stems):
             # In VOC's own layout mmdet tries no other suffix.
