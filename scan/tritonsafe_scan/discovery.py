@@ -144,10 +144,11 @@ def _read_dota(folder: str) -> Labels:
 
 
 def _by_name(root: str, splits: dict[str, Labels]) -> dict[str, Labels]:
-    """Named by their paths from `root`, in the order train, val, test."""
+    """Named by their paths from `root`, in the order train, val, test. VOC's unlisted are last."""
 
-    def rank(name: str) -> tuple[int, str]:
-        return ("train", "val", "test", "").index(use_of(name)), name
+    def rank(name: str) -> tuple[bool, int, str]:
+        is_unlisted = any(note.kind == "unlisted" for note in named[name].log.notes)
+        return is_unlisted, ("train", "val", "test").index(use_of(name) or "train"), name
 
     named = {
         os.path.basename(root) if path == root else os.path.relpath(path, root): labels

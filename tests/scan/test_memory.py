@@ -25,7 +25,7 @@ def batch(step):
 def test_training_has_mosaics_and_validation_twice_the_batch(write, scan):
     write({f"{name}.json": samples.coco_document(SCENE) for name in ("train", "val", "all")})
     report = scan(".", "--batch", 8)
-    train, val, either = map(steps, report["splits"])
+    either, train, val = map(steps, report["splits"])
     yolo, rcnn = ("ultralytics YOLO", "assigner"), ("detectron2 R-CNN", "assigner", "training")
     assert batch(train[(*yolo, "training")]) == (8, True, 820) and batch(train[rcnn]) == (
         8,
@@ -33,7 +33,7 @@ def test_training_has_mosaics_and_validation_twice_the_batch(write, scan):
         400,
     )
     assert list(map(batch, val.values())) == [(16, False, 400)] and either == {**train, **val}
-    plain = report["splits"][0]["worst_batch"]["memory"][0]["stock_bytes"]
+    plain = report["splits"][1]["worst_batch"]["memory"][0]["stock_bytes"]
     assert train[(*yolo, "training")]["stock_bytes"] == pytest.approx(plain * 820 / 400)
     assert val[(*yolo, "validation")]["stock_bytes"] == 2 * plain
     assert {step for _, step, _ in train} == {
