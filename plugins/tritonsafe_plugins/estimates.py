@@ -75,6 +75,7 @@ _PACKAGES = {
 }
 #: Those that train on mosaics by default.
 _MOSAIC = ("ultralytics", "YOLO-NAS", "YOLOX", "RTMDet")
+_STRIDES = (8, 16, 32)
 _QUERIES, _WIDTH, _LAYERS = 300, 256, 6
 
 
@@ -82,6 +83,15 @@ def _in_pixels(images: Sequence[Array], size: int) -> list[Array]:
     # The clip keeps areas finite. No anchor reaches that far.
     pixels = [(np.clip(x, -1e3, 1e3).T * size).astype(np.float32, order="C") for x in images]
     return pixels or [np.zeros((4, 0), np.float32)]
+
+
+def _yolo(pixels: list[Array], size: int, classes: int, rotated: bool) -> Estimate:
+    peaks = task_aligned.yolo(pixels, Grid(size, _STRIDES), classes, rotated)
+    return _estimate("ultralytics YOLO OBB" if rotated else "ultralytics YOLO", peaks)
+
+
+def _estimate(family: str, peaks: Peaks) -> Estimate:
+    return Estimate(family, float(peaks[0]), float(min(peaks)))
 
 
 def for_batch(
@@ -97,16 +107,14 @@ def for_batch(
         rotated: Whether the boxes are. Only ultralytics trains on them as they are.
     """
     pixels = _in_pixels(images, size)
-    three, five = Grid(size, (8, 16, 32)), Grid(size, (8, 16, 32, 64, 128))
+    three, five = Grid(size, _STRIDES), Grid(size, (8, 16, 32, 64, 128))
     rpn = Grid(size, (4, 8, 16, 32, 64))
 
     def costliest(peaks: Callable[..., Peaks], *args: Any) -> Peaks:
         stock, ours = zip(*(peaks(boxes, *args) for boxes in pixels))
         return max(stock), max(ours)
 
-    yolo = "ultralytics YOLO OBB" if rotated else "ultralytics YOLO"
     rows = {
-        yolo: task_aligned.yolo(pixels, three, classes, rotated),
         "YOLO-NAS": task_aligned.yolo_nas(pixels, three, classes),
         "YOLOX, mmdet SimOTA": costliest(dynamic_k.peaks, three, dynamic_k.SIM_OTA, classes, 2.5),
         "RTMDet": costliest(dynamic_k.peaks, three, dynamic_k.RTMDET, classes, 0),
@@ -119,7 +127,7 @@ def for_batch(
     for name, need in matchers.items():
         rows[f"{name} R-CNN"] = costliest(matching.peaks, rpn, need, 3, 5.6)
         rows[f"{name} RetinaNet"] = costliest(matching.peaks, five, need, 9, 4.5)
-    return [Estimate(family, float(peaks[0]), float(min(peaks))) for family, peaks in rows.items()]
+    return [_yolo(pixels, size, classes, rotated), *map(_estimate, rows, rows.values())]
 
 
 def _mosaics(split: Split, images: int) -> list[Array]:
@@ -152,7 +160,8 @@ def _assigners(split: Split, batch: list[Array], size: int, is_mosaic: bool) -> 
 
 
 def _ultralytics(split: Split, batch: list[Array], size: int, is_mosaic: bool) -> list[Step]:
-    steps = _assigners(split, batch, size, is_mosaic)[:1]
+    family, stock, ours = _yolo(_in_pixels(batch, size), size, split.classes, split.is_rotated)
+    steps = [_step(family, "assigner", batch, is_mosaic, stock, ours)]
     if split.has_masks:
         pixels, most = (size // 4) ** 2, max(map(len, batch))
         need = masks.overlap_map(most, most * pixels)
@@ -184,7 +193,7 @@ def for_training(split: Split, images: int, size: int) -> list[Step]:
     steps += [a if a.family.startswith(_MOSAIC) else b for a, b in zip(joined[1:], plain[1:])]
     if split.has_masks:
         losses = masks.yolo_losses(
-            _in_pixels(mosaics, size), Grid(size, (8, 16, 32)), (size // 4) ** 2
+            _in_pixels(mosaics, size), Grid(size, _STRIDES), (size // 4) ** 2
         )
         for name, need in zip(("ultralytics YOLO11", "ultralytics YOLO26"), losses):
             steps.append(_step(name, "mask loss", mosaics, True, need))

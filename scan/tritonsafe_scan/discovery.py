@@ -46,8 +46,7 @@ class _Survey:
         self.coco: dict[str, Labels] = {}
         self.skipped: list[str] = []
         self.folders: dict[str, list[str]] = {"voc": [], "dota": [], "yolo": [], "images": []}
-        walking = Log()
-        for folder, inner, paths in files.walk(root, walking):
+        for folder, inner, paths in files.walk(root, log):
             yamls = files.ending(paths, *_YAML) if heeds_yamls and "yolo" in wanted else []
             if yamls := list(filter(self._is_data_yaml, yamls)):
                 self.yamls += yamls
@@ -61,8 +60,6 @@ class _Survey:
                 self.folders[kind].append(folder)
             if files.ending(paths, *images.SUFFIXES):
                 self.folders["images"].append(folder)
-        log.notes += walking.notes
-        log.errors += walking.errors
 
     def _is_data_yaml(self, path: str) -> bool:
         try:
@@ -109,8 +106,7 @@ def _text_format(folder: str, paths: list[str]) -> str:
             return "dota"
         if yolo_rows.recognises(words):
             return "yolo"
-    is_in_labels = "labels" in [part.lower() for part in Path(folder).parts[-2:]]
-    return "yolo" if paths and is_in_labels else ""
+    return "yolo" if paths and yolo_layout.is_its_folder(folder) else ""
 
 
 def _split_folders(root: str, folders: list[str], home: str) -> list[str]:

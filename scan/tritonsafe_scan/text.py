@@ -60,12 +60,12 @@ def _findings(kind: str, found: list[dict[str, Any]], top: int) -> Iterator[str]
 
 
 def _faults(faults: dict[str, list[dict[str, Any]]], top: int) -> Iterator[str]:
-    for kind in KINDS:
-        yield from _findings(kind, faults[kind], top) if faults[kind] else ()
+    for kind in filter(faults.get, KINDS):
+        yield from _findings(kind, faults[kind], top)
     for kind, images in faults.items():
-        title = "Empty images" if kind == "empty" else f"{kind.capitalize()} boxes"
         if kind in KINDS:
             continue
+        title = "Empty images" if kind == "empty" else f"{kind.capitalize()} boxes"
         if not images:
             yield f"  {title}: none"
         elif kind == "empty":

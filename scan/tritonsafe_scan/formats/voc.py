@@ -21,11 +21,11 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _MOST_BYTES = 2**27
 
 
-def _outer_tag(path: str) -> str:
-    """From the file's start alone, or ""."""
+def _outer_tag(head: bytes) -> str:
+    """From a file's start alone, or ""."""
     parser: ElementTree.XMLPullParser[Element] = ElementTree.XMLPullParser(["start"])
     try:
-        parser.feed(files.head(path))
+        parser.feed(head)
         return next(
             (event[-1].tag for event in parser.read_events() if isinstance(event[-1], Element)), ""
         )
@@ -34,8 +34,8 @@ def _outer_tag(path: str) -> str:
 
 
 def recognises(path: str) -> bool:
-    tag = _outer_tag(path)
-    return tag == "annotation" or (not tag and b"<annotation>" in files.head(path))
+    tag = _outer_tag(head := files.head(path))
+    return tag == "annotation" or (not tag and b"<annotation>" in head)
 
 
 def _parse(path: str) -> Element | None:

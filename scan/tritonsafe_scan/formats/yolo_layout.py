@@ -41,6 +41,10 @@ def images_for(labels: str) -> str:
     return next(filter(os.path.isdir, twins), labels)
 
 
+def is_its_folder(folder: str) -> bool:
+    return "labels" in [part.lower() for part in Path(folder).parts[-2:]]
+
+
 def exists(folder: str) -> bool:
     """Whether this folder of images, or at least its labels, is on this machine."""
     return os.path.isdir(folder) or os.path.isdir(labels_for(folder))
@@ -59,7 +63,7 @@ def _pair(image: str, label: str, as_loaded: str) -> Pair:
 
 def _without_images(labels: str, texts: list[str], log: Log) -> list[Pair]:
     others = []
-    if "labels" not in [part.lower() for part in Path(labels).parts[-2:]]:
+    if not is_its_folder(labels):
         rows = zip(texts, map(files.first_row, texts))
         others = [path for path, words in rows if words and not files.is_mostly_numbers(words)]
     log.note("skipped", "Text files that are not labels", others)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tritonsafe_plugins._families.memory import Array, Grid
+from tritonsafe_plugins._families.task_aligned.memory import enlarged
 
 #: For each pixel of ultralytics' mask loss: what each positive keeps for the backward pass, and
 #: what each of one image's takes besides.
@@ -18,10 +19,8 @@ def overlap_map(objects: int, pixels: float) -> float:
 
 def _positives(boxes: Array, grid: Grid) -> float:
     """Each box takes up to ten anchors. Boxes that overlap take some of the same."""
-    centres, sides = (boxes[:2] + boxes[2:]) / 2, np.maximum(boxes[2:] - boxes[:2], 16)
-    covered = np.count_nonzero(
-        grid.depths(np.concatenate([centres - sides / 2, centres + sides / 2]))
-    )
+    corners, sides = enlarged(boxes)
+    covered = np.count_nonzero(grid.depths(corners))
     taken = np.minimum(10, sides.prod(0) * sum(stride**-2 for stride in grid.strides)).sum()
     return float(covered * -np.expm1(-taken / max(1, covered)))
 

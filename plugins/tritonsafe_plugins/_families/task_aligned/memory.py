@@ -31,11 +31,16 @@ YOLO, YOLO_ROTATED, YOLO_DENSE, YOLO_ALL_PAIRS = map(BatchNeed, (19, 25, 32, 110
 YOLO_NAS = BatchNeed(130, held=40, per_class=16)
 
 
+def enlarged(boxes: Array) -> tuple[Array, Array]:
+    """Their corners and sides, once ultralytics has grown them so that none misses every anchor."""
+    centres, sides = (boxes[:2] + boxes[2:]) / 2, np.maximum(boxes[2:] - boxes[:2], 16)
+    return np.concatenate([centres - sides / 2, centres + sides / 2]), sides
+
+
 def yolo(images: list[Array], grid: Grid, classes: int, rotated: bool) -> Peaks:
     most, boxes = max(x.shape[1] for x in images), np.concatenate(images, 1)
-    centres, sides = (boxes[:2] + boxes[2:]) / 2, boxes[2:] - boxes[:2]
-    grown = np.maximum(sides, 16)  # so that no box misses every anchor
-    inside = grid.pairs(np.concatenate([centres - grown / 2, centres + grown / 2]))
+    sides, (corners, grown) = boxes[2:] - boxes[:2], enlarged(boxes)
+    inside = grid.pairs(corners)
     # Stock and ours take these pairs' IoUs at once. A rotated box holds only some of them.
     need, ious = (YOLO_ROTATED, inside * 80) if rotated else (YOLO, inside * 137)
     stock = need.stock(len(images), most, grid.points, classes, ious)
