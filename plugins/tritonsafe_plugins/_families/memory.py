@@ -51,11 +51,6 @@ def in_one_turn(pairs: float, boxes: int, anchors: int) -> float:
     return pairs * min(1, SCRATCH / 4 / max(1, boxes * anchors))
 
 
-def measuring(pairs: float, classes: int = 0) -> float:
-    """The list with its IoUs and costs, and the temporary tensors of one piece of it."""
-    return 24 * pairs + min(pairs, PIECE / (200 + 4 * classes)) * (90 + 4 * classes)
-
-
 class Grid:
     """A point at the centre of each cell of a square image, for each stride. It counts pairs.
 

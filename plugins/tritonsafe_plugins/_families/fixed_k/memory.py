@@ -16,5 +16,7 @@ def atss(boxes: Array, grid: Grid) -> Peaks:
 
 
 def tood(boxes: Array, grid: Grid) -> Peaks:
+    """Ours has the list with one piece's temporary tensors, and then the choice of the best."""
     pairs = memory.in_one_turn(grid.pairs(boxes, memory.UNTRAINED), boxes.shape[1], grid.points)
-    return NEED.stock(boxes.shape[1], grid.points), max(54 * pairs, memory.measuring(pairs))
+    measuring = 16 * pairs + 76 * min(pairs, memory.PIECE / 200)
+    return NEED.stock(boxes.shape[1], grid.points), max(measuring, 54 * pairs)
