@@ -54,6 +54,11 @@ def run(framework, module="estimates"):
     return processes.run_scenario(module, framework, **malloc)[framework]
 
 
+@pytest.mark.needs("linux")
+def test_a_measured_peak_has_no_freed_tensor_in_it():
+    assert run("hole").value == pytest.approx(50e6, rel=0.1)
+
+
 def estimated_and_measured(framework, model, name):
     batch, outcome = BATCHES[name], run(framework)
     assert outcome.error is None, outcome.trace

@@ -26,19 +26,40 @@ def _bytes(field):
     return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
+def c_library():
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    return libc
+
+
+def _fill_holes(libc):
+    """Takes the heap's free blocks, until it has to grow.
+
+    glibc puts a tensor in a free block whatever its threshold for `mmap`, and there it stays
+    resident once freed. So a peak would count dead tensors, by a layout that differs in each run.
+    """
+    blocks, size = [], _bytes("VmData")
+    while _bytes("VmData") <= size and (block := libc.malloc(60_000)):
+        blocks.append(block)
+    return blocks
+
+
 @contextlib.contextmanager
 def peak():
     """Yields an object whose `bytes` becomes the most resident memory added meanwhile."""
-    libc = ctypes.CDLL(None)
+    libc = c_library()
     libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))  # they would round it up
+    blocks = _fill_holes(libc)
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     used, before = SimpleNamespace(), _bytes("VmRSS")
     try:
         yield used
+        used.bytes = _bytes("VmHWM") - before
     finally:
         libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (0, 0, 0, 0)))
-    used.bytes = _bytes("VmHWM") - before
+        for block in blocks:
+            libc.free(block)
 
 
 @contextlib.contextmanager

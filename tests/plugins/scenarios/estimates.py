@@ -169,10 +169,21 @@ def peaks(framework):
     }
     for call in calls.values():
         call()  # a first call loads libraries and runs the probes
-    # The median, as ours can be 4 MB, and one reading in many is 1 MB too high.
-    ours = {key: sorted(measured(call) for _ in range(3))[1] for key, call in calls.items()}
+    ours = {key: measured(call) for key, call in calls.items()}
     tritonsafe.deactivate()
     return {key: (measured(call), ours[key]) for key, call in calls.items()}
+
+
+def case_hole():
+    """The peak of 30 MB and then 50 MB, with 40 MB free in the middle of the heap."""
+    libc = memory.c_library()
+    blocks = sorted(libc.malloc(50_000) for _ in range(2000))
+    for block in blocks[-801:-1]:
+        libc.free(block)
+    with memory.peak() as used:
+        for size in (30_000_000, 50_000_000):
+            torch.ones(size, dtype=torch.uint8)
+    return used.bytes
 
 
 globals().update({f"case_{framework}": partial(peaks, framework) for framework in CALLS})
