@@ -21,8 +21,8 @@ def peaks(boxes: Array, grid: Grid, need: Need, classes: int, radius: float) -> 
     near = int(is_near.sum())
     stock = need.stock(count, grid.points, classes, candidates=near / grid.points)
     pairs = memory.in_one_turn(grid.depths(boxes, memory.UNTRAINED)[is_near].sum(), count, near)
-    # Each candidate has a score, a chance and a cost for each class. The result is dense.
     # The list with its IoUs and costs, and the temporary tensors of one piece of it.
     measuring = 24 * pairs + min(pairs, memory.PIECE / (200 + 4 * classes)) * (90 + 4 * classes)
+    # Each candidate has a score, a chance and a cost for each class. The result is dense.
     lists = max(memory.LISTED * pairs, measuring) + 12 * near * classes
     return stock, max(lists, 100 * grid.points) if near else stock
