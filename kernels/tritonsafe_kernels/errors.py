@@ -30,6 +30,10 @@ _DROPPING = {
 }
 
 
+class CompilerCrash(RuntimeError):
+    """Triton's compiler would end this process, so no kernel may be launched on that GPU."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Old torch has no exception type for this, and most allocators still have none."""
     is_worded_so = isinstance(error, RuntimeError) and (

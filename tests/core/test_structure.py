@@ -55,7 +55,7 @@ COMMANDS = ("tritonsafe_bench", "tritonsafe_scan", "tritonsafe_drill")
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("kernels", ("tritonsafe.", "tritonsafe_plugins", *COMMANDS, "os.")),
+        ("kernels", ("tritonsafe.", "tritonsafe_plugins", *COMMANDS)),
         ("tritonsafe", ("tritonsafe_plugins", *COMMANDS, "triton.")),
         ("plugins", ("tritonsafe._cli", "tritonsafe._guard", *PUBLIC_OPS, *COMMANDS)),
         ("drill", ("tritonsafe._guard", "tritonsafe_plugins._adapters", "tritonsafe_bench")),
@@ -79,6 +79,12 @@ def test_imports_run_one_way(folder, forbidden):
         "bench": "tritonsafe_kernels.errors.",
     }.get(folder, ())
     assert [pair for pair in found if not f"{pair[1]}.".startswith(allowed)] == []
+
+
+def test_the_kernels_leave_settings_to_the_core():
+    """Only the compiler's worker, and what starts it, see the process."""
+    users = {file for file, name in imports("kernels") if f"{name}.".startswith("os.")}
+    assert users == {"precompile.py", "compile_worker.py"}
 
 
 def test_one_module_uses_entrypoints():

@@ -31,6 +31,9 @@ TESTED_TRITON_2 = ("2.1.0", "2.2.0", "2.3.0", "2.3.1")
 _OLDEST_INTERPRETER = (3, 6)
 _OLDEST_CAPABILITY = (7, 0)
 
+#: The GPUs for which Triton's compiler has died, and how.
+compiler_crashes: dict[torch.device, str] = {}
+
 
 def is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in TRUE
@@ -43,7 +46,12 @@ def problem(device: torch.device, oldest: Version = OLDEST) -> str | None:
         return reason and f"{reason} under TRITON_INTERPRET=1"
     if device.type != "cuda":
         return f"Triton needs a GPU, or TRITON_INTERPRET=1 for the CPU, and the device is {device}"
-    return import_problem(oldest) or _gpu_problem(device) or _toolchain_problem()
+    return (
+        compiler_crashes.get(device)
+        or import_problem(oldest)
+        or _gpu_problem(device)
+        or _toolchain_problem()
+    )
 
 
 def installed_version() -> str | None:
@@ -58,12 +66,15 @@ def importable_version() -> str | None:
     is_there = sys.modules.get("triton") or importlib.util.find_spec("triton")
     if (version := installed_version()) or not is_there:
         return version
-    others = (d for d in importlib.metadata.distributions() if "triton" in _top_level_names(d))
-    return next((distribution.version for distribution in others), "unknown")
+    return version_of("triton")
 
 
-def _top_level_names(distribution: importlib.metadata.Distribution) -> list[str]:
-    return (distribution.read_text("top_level.txt") or "").split()
+def version_of(package: str) -> str:
+    """That of the distribution which provides it, under whatever name."""
+    for distribution in importlib.metadata.distributions():
+        if package in (distribution.read_text("top_level.txt") or "").split():
+            return distribution.version
+    return "unknown"
 
 
 def advice(device: torch.device) -> str | None:

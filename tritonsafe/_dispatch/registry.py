@@ -19,7 +19,7 @@ from tritonsafe._dispatch.modes import (
 from tritonsafe._dispatch.verification import difference, verify
 from tritonsafe._errors import Mismatch, RequestedError, add_note, summary
 from tritonsafe._reporting import log
-from tritonsafe_kernels.errors import is_out_of_memory, reraise_interruption
+from tritonsafe_kernels.errors import CompilerCrash, is_out_of_memory, reraise_interruption
 from tritonsafe_kernels.layout import empty_with_same_layout
 
 #: After one of these, every later op on the GPU raises it too.
@@ -53,6 +53,15 @@ def _tensors(args: Arguments) -> Iterator[Tensor]:
             yield arg
         elif isinstance(arg, (list, tuple)):
             yield from _tensors(arg)
+
+
+def _disable_kernels(device: torch.device, crash: CompilerCrash) -> str:
+    availability.compiler_crashes[device] = reason = str(crash)
+    log.warn_once(
+        ("compiler", device),
+        f"torch's ops take the place of every kernel on {device}, because {reason}",
+    )
+    return reason
 
 
 class Case(NamedTuple):
@@ -121,6 +130,8 @@ class Op:
                     return self._run(candidate, device, args)
             except (RequestedError, Declined):
                 raise
+            except CompilerCrash as crash:
+                reason = _disable_kernels(device, crash)
             except _Faulty as fault:
                 reason = self._disable(candidate, device, str(fault))
             except Exception as error:
@@ -219,7 +230,7 @@ class Op:
                 found = difference(candidate.function(*self._with_own_output(args)), expected)
             except Exception as error:
                 reraise_interruption(error)
-                if is_out_of_memory(error):
+                if is_out_of_memory(error) or isinstance(error, CompilerCrash):
                     raise
                 raise _Faulty(f"it failed with {summary(error)}") from error
         if found:
