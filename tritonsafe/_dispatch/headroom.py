@@ -7,6 +7,7 @@ and a device that shares the host's memory can hang.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 
@@ -15,20 +16,28 @@ from tritonsafe_kernels.errors import ignoring
 
 
 def has_room(size: float, device: torch.device) -> bool:
+    """A GPU is asked anew each time, since one batch can take most of what the last one left."""
     if device.type == "cpu":
-        is_addressable = size < host_memory.free_address_space()
-        return is_addressable and host_memory.is_under(size, host_memory.free_bytes)
-    return host_memory.is_under(size, _free_on_gpu, device.type, device.index)
-
-
-def _free_on_gpu(kind: str, index: int) -> float:
-    """Infinite where it is not known. It includes torch's cache, and needs no sync."""
+        return size < host_memory.free_address_space() and host_memory.is_free(size)
     with ignoring(AssertionError, AttributeError, RuntimeError, ValueError):
-        gpu = getattr(torch, kind)
-        if kind == "mps":
-            return float(gpu.recommended_max_memory() - gpu.current_allocated_memory())
-        free, total = gpu.mem_get_info(index)
-        share = getattr(gpu, "get_per_process_memory_fraction", lambda _: 1)(index)
-        most = min(free + gpu.memory_reserved(index), share * total)
-        return float(most - gpu.memory_allocated(index))
-    return math.inf
+        gpu = getattr(torch, device.type)
+        if device.type == "mps":
+            return bool(size < gpu.recommended_max_memory() - gpu.current_allocated_memory())
+        return _has_room_on_gpu(size, gpu, device.index)
+    return size < math.inf  # the device does not say
+
+
+def _has_room_on_gpu(size: float, gpu: Any, index: int) -> bool:
+    """`gpu` is a module such as `torch.cuda`. This needs no sync."""
+    statistics = gpu.memory_stats_as_nested_dict(index)
+    reserved, allocated, gap_bytes, gaps = (
+        statistics[name]["all"]["current"] if name in statistics else 0  # Intel's has no gaps
+        for name in ("reserved_bytes", "allocated_bytes", "inactive_split_bytes", "inactive_split")
+    )
+    # torch cannot give back the gaps between live tensors, but some gap has their mean size.
+    releasable = reserved - allocated - gap_bytes
+    if size < max(releasable, gap_bytes / max(gaps, 1)):
+        return True
+    free, total = gpu.mem_get_info(index)
+    share = getattr(gpu, "get_per_process_memory_fraction", lambda _: 1)(index)
+    return bool(size < releasable + min(free, share * total - reserved))

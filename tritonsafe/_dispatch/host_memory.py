@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from pathlib import Path
-from typing import Callable, Hashable, Iterator
+from typing import Iterator
 
 from tritonsafe_kernels.errors import ignoring, reraise_interruption
 
@@ -23,17 +23,19 @@ _VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?a
 
 
 def has_room(size: float) -> bool:
-    return size < _ALWAYS_THERE or is_under(size, free_bytes)
+    return size < _ALWAYS_THERE or is_free(size)
 
 
-def is_under(size: float, read: Callable[..., float], *args: Hashable) -> bool:
-    """`size < read(*args)`. A reading takes a millisecond, so a recent one will do if ample."""
-    return size < _in_second(int(time.monotonic()), read, *args) / 2 or size < read(*args)
+def is_free(size: float) -> bool:
+    """A reading takes a millisecond, so a small call goes by a recent one if that was ample."""
+    if size < _ALWAYS_THERE and size < _free_in_second(int(time.monotonic())) / 2:
+        return True
+    return size < free_bytes()
 
 
-@functools.lru_cache(maxsize=16)
-def _in_second(_: int, read: Callable[..., float], *args: Hashable) -> float:
-    return read(*args)
+@functools.lru_cache(maxsize=1)
+def _free_in_second(_: int) -> float:
+    return free_bytes()
 
 
 def free_bytes() -> float:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe import _settings
-from tritonsafe._dispatch import headroom, modes, random_state, verification
+from tritonsafe._dispatch import availability, headroom, modes, random_state, verification
 from tritonsafe._errors import Mismatch
 from tritonsafe._patches.ladder import FAILED, Ladder, Way, tensors_in
 from tritonsafe._patches.rescue import IN_PIECES, OWN_CODE, Load, reason_of
@@ -52,7 +52,9 @@ class Call:
         self.record = trials.record_of(type(self.substitute), str(self.device))
         #: Whether the stock code may be tried, and whether it is expected to run out of memory.
         self.fits = self.substitute.fits(self.needs, self.tensor)
-        self.is_short = not (self.fits and headroom.has_room(self.needs, self.device))
+        self.is_short = not self.fits
+        if self.fits and self.device.type == "cpu":  # a small call, or one under `ulimit -v`
+            self.is_short = not headroom.has_room(self.needs, self.device)
         with self.ladder:
             result = self._climb()
             if self.is_fast and self.ladder.fault("ours"):
@@ -67,7 +69,7 @@ class Call:
             result = choice.run(self.as_called)
         elif choice == "ours" and (result := self._run_fast()) is not FAILED:
             return self._reported(result, "ours") if self._was_short() else result
-        elif self.fits:
+        elif self.fits or self.substitute._is_fused:  # those behind a fused one rescue it
             result = self.ladder.attempt_stock(self.as_called)
         return self._rescue() if result is FAILED else result
 
@@ -200,9 +202,9 @@ class Call:
             usage.left_to_stock(reason)
             return
         if reason and self.substitute._is_fused:
-            log.warn_once(
-                (usage.name, reason, "not fused"), f"{usage.name} is not fused, because {reason}"
-            )
+            if self.device not in availability.compiler_crashes:  # which has had its own line
+                message = f"{usage.name} is not fused, because {reason}"
+                log.warn_once((usage.name, reason, "not fused"), message)
             return
         usage.tier = "rescue" if reason else "fast"
         if reason and reason != recognition.ROUNDS_DIFFERENTLY:  # which loses no fast path
@@ -211,7 +213,10 @@ class Call:
             log.warn_once((usage.name, reason), message)
 
     def _stock_if_it_fits(self, *args: Any) -> Any:
-        if not self.substitute.fits(self.substitute.stock_bytes(*args), self.tensor):
+        """On a GPU a piece is tried however little is free, since the whole would be worse."""
+        needs = self.substitute.stock_bytes(*args)
+        is_tried = self.device.type != "cpu" and needs < math.inf
+        if not (is_tried or self.substitute.fits(needs, self.tensor)):
             raise Mismatch("even one piece would not fit")
         return self.substitute.stock(*args)
 

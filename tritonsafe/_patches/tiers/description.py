@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe import _settings
-from tritonsafe._dispatch import host_memory
+from tritonsafe._dispatch import headroom, host_memory
 from tritonsafe._errors import Mismatch
 
 
@@ -115,6 +115,8 @@ class Description(abc.ABC):
     def fits(self, size: float, like: Tensor) -> bool:
         """Whether to try for `size` bytes on `like`'s device.
 
-        A GPU raises an error when it is full. On a CPU the system would kill the process.
+        Past the free memory, a CPU's system kills the process, and a GPU on Windows crawls.
         """
-        return size < math.inf and (like.device.type != "cpu" or host_memory.has_room(size))
+        if like.device.type == "cpu":
+            return size < math.inf and host_memory.has_room(size)
+        return headroom.has_room(size, like.device)

@@ -125,8 +125,7 @@ class YoloAssigner(TaskAligned):
 
     def _overlaps(self, given: Given, pairs: Pairs) -> Any:
         """In one call, as stock does it, unless that does not fit."""
-        device = given.boxes.device  # a GPU is simply tried
-        if device.type != "cpu" or has_room(overlaps.stock_bytes(given, pairs), device):
+        if has_room(overlaps.stock_bytes(given, pairs), given.boxes.device):
             try:
                 return self._iou(given, pairs.image, pairs.box, pairs.anchor)
             except Exception as error:
