@@ -13,6 +13,7 @@ from torch import Tensor
 from tritonsafe import _settings
 from tritonsafe._dispatch import modes, ties
 from tritonsafe._dispatch.registry import Op
+from tritonsafe._reporting import log
 from tritonsafe.plugin import count_boxes
 from tritonsafe_kernels.errors import ignoring
 from tritonsafe_plugins._families import scenes
@@ -72,7 +73,11 @@ class Fused(Assigner):
         ks: list[int] = []
         with ignoring(AttributeError, LookupError, TypeError):  # a fork's own attributes or input
             ks += self.ks(given) if self.kernel.is_accelerated(device) else ()
-        return bool(ks) and all(ties.are_lowest_first(device, k) for k in ks)
+        for k in ks:
+            if reason := ties.problem(device, k):
+                log.warn_once(reason, f"target assignment is not fused, because {reason}")
+                return False
+        return bool(ks)
 
     def finish(self, given: Given) -> None:
         """All that the other path does besides giving the result."""

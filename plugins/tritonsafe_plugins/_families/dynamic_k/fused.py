@@ -39,7 +39,9 @@ class FusedHead(Fused):
             and algorithm.has_float32_penalties()
             and algorithm.adds_as_stock_does(self.owner.num_classes, predicted.device)
         )
-        return range(1, LARGEST_K + 1) if is_usual and 0 < self.most(given) <= LARGEST_K else ()
+        most = self.most(given) if is_usual else 0
+        # Past LARGEST_K this has a k whose ties are not known, which leaves the call with a reason.
+        return range(1, max(most, LARGEST_K) + 1) if most > 0 else ()
 
     def methods(self, names: str) -> dict[str, Any]:
         """Only those in force, since no known one calls the one that it overrides."""
