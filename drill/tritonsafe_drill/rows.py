@@ -22,13 +22,20 @@ def _repairs() -> collections.Counter[str]:
     return counts
 
 
+def _peak_on_gpu(index: int) -> int:
+    most: int = torch.cuda.max_memory_allocated(index)
+    if most:  # waiting for a GPU that the job does not use would take memory there
+        torch.cuda.synchronize(index)  # so an error also comes in the step that caused it
+        torch.cuda.reset_peak_memory_stats(index)
+    return most
+
+
 def _peak() -> tuple[str, int | None]:
-    """The device, and its most bytes in use since the last call."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()  # so an error also comes in the step that caused it
-        if most := torch.cuda.max_memory_allocated():
-            torch.cuda.reset_peak_memory_stats()
-            return "cuda", most
+    """The kind of device, and the fullest one's most bytes in use since the last call."""
+    # `device_count` can be from before the job set CUDA_VISIBLE_DEVICES.
+    gpus = len(torch.cuda.default_generators) if torch.cuda.is_initialized() else 0
+    if most := max(map(_peak_on_gpu, range(gpus)), default=0):
+        return "cuda", most
     with contextlib.suppress(OSError, IndexError):
         most = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
         Path("/proc/self/clear_refs").write_text("5")

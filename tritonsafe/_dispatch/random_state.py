@@ -30,35 +30,45 @@ _TORCH_DRAWS = re.compile(
 )
 
 
-def _of_torch(owner: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
-    return (
-        lambda: owner.get_rng_state().tolist(),
-        lambda state: owner.set_rng_state(torch.tensor(state, dtype=torch.uint8, device="cpu")),
-    )
+def _of_torch(owner: Any, *device: int) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    def write(state: list[int]) -> None:
+        owner.set_rng_state(torch.tensor(state, dtype=torch.uint8, device="cpu"), *device)
+
+    return lambda: owner.get_rng_state(*device).tolist(), write
 
 
-#: How to read each, and how to set it. The last is the current GPU's.
-_GENERATORS = {
+#: How to read each, and how to set it.
+_ON_THE_HOST = {
     "python": (random.getstate, random.setstate),
     "numpy": (
         lambda: pickle.dumps(np.random.get_state(legacy=False)),
         lambda state: np.random.set_state(pickle.loads(state)),
     ),
     "torch": _of_torch(torch),
-    "cuda": _of_torch(torch.cuda),
 }
 
 
+def _gpu_generators() -> dict[str, Any]:
+    """Those of all the GPUs, since a model need not be on the current one. They are on the host."""
+    count = len(torch.cuda.default_generators) if torch.cuda.is_initialized() else 0
+    return {f"cuda:{index}": _of_torch(torch.cuda, index) for index in range(count)}
+
+
+def _generators() -> dict[str, Any]:
+    return {**_ON_THE_HOST, **_gpu_generators()}
+
+
 def _now() -> State:
-    names = (name for name in _GENERATORS if name != "cuda" or torch.cuda.is_initialized())
-    return {name: _GENERATORS[name][0]() for name in names}
+    return {name: read() for name, (read, _) in _generators().items()}
 
 
 def _swap(state: State) -> State:
     """Set those generators, and return what they held."""
-    held = {name: _GENERATORS[name][0]() for name in state}
+    held, generators = {}, _generators()
     for name, value in state.items():
-        _GENERATORS[name][1](value)
+        read, write = generators[name]
+        held[name] = read()
+        write(value)
     return held
 
 
@@ -103,10 +113,11 @@ def replayed(drawn: State) -> Iterator[None]:
 def _generators_called() -> Iterator[set[str]]:
     """Those that this thread may use. Python's profiling hook sees one thread's calls alone."""
     if threading.active_count() == 1 or sys.getprofile():  # no need of it, or it is taken
-        yield set(_GENERATORS)
+        yield set(_generators())
         return
     called: set[str] = set()
     seen: set[CodeType] = set()
+    of_torch = ["torch", *_gpu_generators()]
 
     def note(frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":
@@ -114,7 +125,7 @@ def _generators_called() -> Iterator[set[str]]:
             if owner is random.seed.__self__:  # type: ignore[attr-defined]
                 called.add("python")
             elif _TORCH_DRAWS.search(function.__name__) and _is_torchs(owner):
-                called.update(("torch", "cuda"))
+                called.update(of_torch)
         elif event == "call" and frame.f_code not in seen:
             seen.add(frame.f_code)
             if _names_numpys_generator(frame):
