@@ -4,11 +4,31 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple, Sequence
 
+import torch
+
 #: The contender that the others are measured against.
 OURS = "tritonsafe"
 
 #: Ours with `backend="torch"`, which is what a GPU with no kernel gets.
 TORCH_PATH = "tritonsafe, no kernel"
+
+#: It ends the name of a case that runs under a GPU's autocast, as most training does.
+MIXED = ", mixed precision"
+
+
+def precisions(device: torch.device) -> list[bool]:
+    """Whether to use mixed precision, for each run of a case."""
+    return [True, False] if device.type == "cuda" else [False]
+
+
+def under_autocast(run: Callable[[], Any]) -> Callable[[], Any]:
+    return torch.autocast("cuda")(run)  # type: ignore[no-any-return]
+
+
+def backward(loss: torch.Tensor) -> None:
+    """Outside autocast, as a training loop does it."""
+    with torch.autocast("cuda", enabled=False):
+        loss.backward()
 
 
 class Contender(NamedTuple):

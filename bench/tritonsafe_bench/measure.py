@@ -70,6 +70,7 @@ def _running_trials() -> int:
 def _settled_result(contender: Contender) -> Any:
     """A plugin's first calls are a trial of both ways. The bench times the way that is kept."""
     of_other_cases = _running_trials()
+    contender.prepare()  # which may begin one
     for _ in range(_MOST_TRIAL_CALLS):
         found = contender.result(contender.run())
         if _running_trials() <= of_other_cases:
@@ -88,7 +89,6 @@ def _check(contest: Contest, device: torch.device) -> dict[str, dict[str, Any]]:
         try:
             row = _too_large(contender.needs_bytes, device)
             if row is None:
-                contender.prepare()
                 found = _settled_result(contender)
                 machine.wait(device)  # or a fault would be blamed on the next contender
                 is_ours = contender.name in (OURS, TORCH_PATH)

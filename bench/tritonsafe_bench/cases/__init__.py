@@ -15,11 +15,8 @@ import torch
 
 from tritonsafe_bench.contest import Case
 
-#: On a GPU the bench stops after some minutes, so the ops that matter most go first.
-_FIRST, _LAST = (
-    ["match_boxes", "nonzero", "masked_select"],
-    ["small", "plugins", "assigners", "detr", "rotated_nms", "mask_losses", "polygons", "training"],
-)
+#: On a GPU the bench stops after some minutes, so what says most about a job goes first.
+_FIRST = ["assigners", "training", "detr", "plugins", "match_boxes", "mask_losses", "rotated_nms"]
 
 
 def _every_case(device: torch.device, quick: bool) -> list[Case]:
@@ -31,7 +28,7 @@ def _every_case(device: torch.device, quick: bool) -> list[Case]:
 def op_names() -> list[str]:
     """What `--op` takes, in the order in which they run."""
     names = [case.op for case in _every_case(torch.device("cpu"), quick=True)]
-    return list(dict.fromkeys([*_FIRST, *(name for name in names if name not in _LAST), *_LAST]))
+    return list(dict.fromkeys([*_FIRST, *names]))
 
 
 def chosen(ops: Sequence[str] | None, device: torch.device, quick: bool) -> list[Case]:

@@ -16,7 +16,9 @@ from tritonsafe_bench.cases import heads
 from tritonsafe_bench.cases.frameworks import missing
 from tritonsafe_bench.cases.heads import Run
 from tritonsafe_bench.cases.scenes import MOSAIC, Images, centred
-from tritonsafe_bench.contest import OURS, Case, Contender, Contest
+from tritonsafe_bench.contest import OURS, Case, Contender, Contest, backward, precisions
+
+Make = Callable[[Images, torch.device], Run]
 
 _FIVE_LEVELS = (8, 16, 32, 64, 128)
 
@@ -27,12 +29,12 @@ def _ultralytics(images: Images, device: torch.device) -> Run:
     return partial(TaskAlignedAssigner(10, images.classes, alpha=0.5), *images.padded(device))
 
 
-def _yolo26_step(images: Images, device: torch.device) -> Run:
+def _yolo_step(config: str, images: Images, device: torch.device) -> Run:
     from ultralytics.cfg import get_cfg
     from ultralytics.nn.tasks import DetectionModel
 
     torch.manual_seed(0)
-    model = DetectionModel("yolo26n.yaml", nc=images.classes, verbose=False).to(device)
+    model = DetectionModel(config, nc=images.classes, verbose=False).to(device)
     model.args = get_cfg()
     scenes = [images.scene(device, number) for number in range(len(images.counts))]
     batch = {
@@ -45,10 +47,14 @@ def _yolo26_step(images: Images, device: torch.device) -> Run:
     def step() -> Any:
         model.zero_grad()
         loss = model(batch)[0]
-        loss.sum().backward()
+        backward(loss.sum())
         return loss.detach()
 
     return step
+
+
+yolov8_step = partial(_yolo_step, "yolov8n.yaml")
+_yolo26_step = partial(_yolo_step, "yolo26n.yaml")
 
 
 def _mmdet(name: str, images: Images, device: torch.device) -> Run:
@@ -104,14 +110,15 @@ def _yolox(images: Images, device: torch.device) -> Run:
     return partial(head.get_assignments, *(given.get(name) for name in names))
 
 
-def _yolo_nas(images: Images, device: torch.device) -> Run:
+def yolo_nas(images: Images, device: torch.device) -> Run:
     from super_gradients.training.losses.ppyolo_loss import TaskAlignedAssigner
 
     scores, predicted, points, *truth = images.padded(device)
-    return partial(TaskAlignedAssigner(), scores, predicted, points, [], *truth, images.classes)
+    arguments = scores, predicted, points.float(), [], *truth, images.classes
+    return partial(TaskAlignedAssigner(), *arguments)
 
 
-def _torchvision_fcos(images: Images, device: torch.device) -> Run:
+def torchvision_fcos(images: Images, device: torch.device) -> Run:
     from torchvision.models.detection import FCOS
 
     scene, head = images.scene(device), SimpleNamespace(compute_loss=lambda *args: args[-1])
@@ -123,7 +130,7 @@ def _torchvision_fcos(images: Images, device: torch.device) -> Run:
 class _Work(NamedTuple):
     module: str
     name: str
-    make: Callable[[Images, torch.device], Run]
+    make: Make
     #: About the most that any release of the stock code needs.
     bytes_per_pair: float
     inputs: Sequence[Images]
@@ -143,8 +150,12 @@ _BATCHES = [Images(MOSAIC), Images([*MOSAIC[:-1], 500]), Images([*MOSAIC[1:4], 1
 #: A head holds the pairs of one of its images at a time.
 _OF_ONE = 1 / len(MOSAIC)
 
+#: Whole batches come first, since a GPU fuses those.
 _WORK = [
-    _Work("ultralytics", "TaskAlignedAssigner", _ultralytics, 40, [Images([7] * 4), *_BATCHES]),
+    _Work("ultralytics", "TaskAlignedAssigner", _ultralytics, 40, [*_BATCHES, Images([7] * 4)]),
+    _Work("mmdet", "RTMDet targets", heads.rtmdet_targets, _OF_ONE * 2000, _BATCHES[:2]),
+    _Work("mmdet", "YOLOX losses", heads.mmdet_yolox_losses, _OF_ONE * 1100, _BATCHES[:2]),
+    _Work("yolox", "losses", heads.yolox_losses, _OF_ONE * 1100, _BATCHES[:2]),
     _Work(
         "mmdet",
         "RTMDet",
@@ -160,17 +171,20 @@ _WORK = [
     _Work(
         "super_gradients",
         "YOLO-NAS",
-        _yolo_nas,
+        yolo_nas,
         140,
         [Images([7] * 4), Images([*MOSAIC[2:5], 300]), *_BATCHES[:2]],
     ),
-    _Work("mmdet", "RTMDet targets", heads.rtmdet_targets, _OF_ONE * 2000, _BATCHES[:2]),
-    _Work("mmdet", "YOLOX losses", heads.mmdet_yolox_losses, _OF_ONE * 1100, _BATCHES[:2]),
-    _Work("yolox", "losses", heads.yolox_losses, _OF_ONE * 1100, _BATCHES[:2]),
-    _Work("torchvision", "FCOS", _torchvision_fcos, 40, _five_levels(), False),
+    _Work("torchvision", "FCOS", torchvision_fcos, 40, _five_levels(), False),
 ]
 _STEPS = [
-    _Work("ultralytics", "YOLO26n step", _yolo26_step, 100, [Images([600] * 4, is_trained=False)]),
+    _Work(
+        "ultralytics",
+        "YOLO26n step",
+        _yolo26_step,
+        100,
+        [Images(MOSAIC, is_trained=False), Images([600] * 4, is_trained=False)],
+    ),
     _Work(
         "mmdet",
         "RTMDet-tiny step",
@@ -182,7 +196,8 @@ _STEPS = [
 
 
 def _contest(work: _Work, images: Images, device: torch.device) -> Contest:
-    run, needs = work.make(images, device), int(images.pairs * work.bytes_per_pair)
+    run = images.in_their_precision(work.make(images, device))
+    needs = int(images.pairs * work.bytes_per_pair)
 
     def patch() -> None:
         tritonsafe.activate()
@@ -199,9 +214,12 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
             yield Case(op, name, partial(missing, work.module))
             continue
         for images in work.inputs:
-            kinds = [images]
-            if work.reads_predictions and images.is_trained:
+            if not work.reads_predictions:  # so neither training nor precision plays a part
+                size = str(images).rpartition(",")[0]
+                yield Case(op, f"{name}, {size}", partial(_contest, work, images, device))
+                continue
+            kinds = [images._replace(is_mixed=is_mixed) for is_mixed in precisions(device)]
+            if images.is_trained:
                 kinds.append(images._replace(is_trained=False))
             for kind in kinds:
-                size = str(kind) if work.reads_predictions else str(kind).rpartition(",")[0]
-                yield Case(op, f"{name}, {size}", partial(_contest, work, kind, device))
+                yield Case(op, f"{name}, {kind}", partial(_contest, work, kind, device))

@@ -12,7 +12,15 @@ from torch import Tensor
 
 import tritonsafe
 from tritonsafe_bench.cases.frameworks import missing
-from tritonsafe_bench.contest import OURS, Case, Contender, Contest
+from tritonsafe_bench.contest import (
+    MIXED,
+    OURS,
+    Case,
+    Contender,
+    Contest,
+    precisions,
+    under_autocast,
+)
 
 _QUERIES, _CLASSES = 300, 80
 
@@ -29,8 +37,10 @@ def _boxes(*shape: int) -> Tensor:
 
 
 def _outputs(images: int, queries: int, device: torch.device) -> dict[str, Tensor]:
-    logits = torch.randn(images, queries, _CLASSES) - 3
-    return {"logits": logits.to(device), "pred_boxes": _boxes(images, queries).to(device)}
+    """Under autocast a model's logits are float16. Its boxes refine float32 ones, and stay so."""
+    dtype = torch.float16 if torch.is_autocast_enabled() else torch.float32
+    logits, boxes = torch.randn(images, queries, _CLASSES) - 3, _boxes(images, queries)
+    return {"logits": logits.to(device, dtype), "pred_boxes": boxes.to(device)}
 
 
 def _targets(counts: Sequence[int], key: str, device: torch.device) -> list[dict[str, Tensor]]:
@@ -67,7 +77,8 @@ def _loss(counts: Sequence[int], device: torch.device) -> Callable[[], Any]:
 
     def run() -> Any:
         loss: Any = sum(criterion(outputs, targets).values())
-        return loss.detach(), torch.autograd.grad(loss, inputs)
+        with torch.autocast("cuda", enabled=False):
+            return loss.detach(), torch.autograd.grad(loss, inputs)
 
     return run
 
@@ -88,9 +99,13 @@ def _ultralytics(counts: Sequence[int], device: torch.device) -> Callable[[], An
     return partial(matcher, predicted, logits, *truth.values(), list(counts))
 
 
-def _contest(work: Work, counts: Sequence[int], sets: int, device: torch.device) -> Contest:
+def _contest(
+    work: Work, counts: Sequence[int], sets: int, device: torch.device, is_mixed: bool
+) -> Contest:
     torch.manual_seed(0)
-    run = work(counts, device)
+    with torch.autocast("cuda", enabled=is_mixed):
+        run = work(counts, device)
+    run = under_autocast(run) if is_mixed else run
 
     def patch() -> None:
         tritonsafe.activate()
@@ -121,5 +136,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
             continue
         for counts in batches:
             size = "one image of 2,000 boxes" if counts is _CROWD else f"{counts[0]} an image"
-            build = partial(_contest, work, counts, sets, device)
-            yield Case("detr", f"{package} {name}, batch {len(counts)}, {size}", build)
+            case = f"{package} {name}, batch {len(counts)}, {size}"
+            for is_mixed in precisions(device):
+                build = partial(_contest, work, counts, sets, device, is_mixed)
+                yield Case("detr", case + MIXED if is_mixed else case, build)

@@ -15,7 +15,7 @@ from torch import Tensor
 import tritonsafe
 from tritonsafe_bench.cases import inputs
 from tritonsafe_bench.cases.matching import EAGER_BYTES_PER_PAIR
-from tritonsafe_bench.contest import OURS, Case, Contender, Contest
+from tritonsafe_bench.contest import MIXED, OURS, Case, Contender, Contest, precisions
 
 Assign = Callable[[Tensor, Tensor], Callable[[], Any]]
 
@@ -74,7 +74,7 @@ def _guard_torchvision() -> None:
             tritonsafe.guard(module)
 
 
-def _training(count: int, device: torch.device) -> Contest:
+def _training(count: int, device: torch.device, is_mixed: bool) -> Contest:
     from torchvision.models.detection import FasterRCNN, backbone_utils
 
     torch.manual_seed(0)
@@ -93,7 +93,8 @@ def _training(count: int, device: torch.device) -> Contest:
     def step() -> Any:
         torch.manual_seed(0)
         model.zero_grad()
-        losses = list(model([image], [target]).values())
+        with torch.autocast("cuda", enabled=is_mixed):
+            losses = list(model([image], [target]).values())
         torch.stack(losses).sum().backward()
         return [loss.detach() for loss in losses]
 
@@ -136,8 +137,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
             build = partial(_assigning, assign, count, proposals, device)
             yield Case("plugins", f"{name} {method}, {count} x {against}", build)
     for count in (7, 500):
-        yield Case(
-            "training",
-            f"torchvision Faster R-CNN step, {count} boxes",
-            partial(_training, count, device),
-        )
+        case = f"torchvision Faster R-CNN step, {count} boxes"
+        for is_mixed in precisions(device):
+            build = partial(_training, count, device, is_mixed)
+            yield Case("training", case + MIXED if is_mixed else case, build)

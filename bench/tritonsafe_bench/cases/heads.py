@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe_bench.cases.scenes import Images, Scene, centred
+from tritonsafe_bench.contest import backward
 
 Run = Callable[[], Any]
 
@@ -64,7 +65,7 @@ def rtmdet_step(images: Images, device: torch.device) -> Run:
     def step() -> Any:
         model.zero_grad()
         loss = model.parse_losses(model(pixels, samples, mode="loss"))[0]
-        loss.backward()
+        backward(loss)
         return loss.detach()
 
     return step
@@ -84,7 +85,7 @@ def mmdet_yolox_losses(images: Images, device: torch.device) -> Run:
         return torch.cat([centres - scene.points / strides + 0.5, sizes.log()], 1)
 
     def maps(rows: Callable[[Scene], Tensor]) -> list[Tensor]:
-        levels = torch.stack([*map(rows, scenes)]).split(scenes[0].levels, 1)
+        levels = torch.stack([*map(rows, scenes)]).to(scenes[0].logits).split(scenes[0].levels, 1)
         return [x.mT.unflatten(2, (images.side // n, -1)) for x, n in zip(levels, images.strides)]
 
     predictions, truth = [*map(maps, (lambda x: x.logits, offsets, _objectness))], _truth(scenes)
@@ -101,7 +102,8 @@ def yolox_losses(images: Images, device: torch.device) -> Run:
     rows = [torch.cat([x.labels[:, None], centred(x.boxes)], 1) for x in scenes]
     labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     columns = ([centred(x.predicted), _objectness(x), x.logits] for x in scenes)
-    outputs, strides = torch.stack([torch.cat(x, 1) for x in columns]), scenes[0].strides
-    xs, ys = (scenes[0].points / strides[:, None] - 0.5).t()[:, None]
+    outputs = torch.stack([torch.cat(x, 1) for x in columns]).to(scenes[0].logits)
+    labels, strides = labels.to(outputs), scenes[0].strides.to(outputs)  # as its trainer does
+    xs, ys = (scenes[0].points / strides[:, None] - 0.5).t()[:, None].to(outputs)
     arguments: Any = None, [xs], [ys], [strides[None]], labels, outputs, [], outputs.dtype
     return lambda: head.get_losses(*arguments)[:4]

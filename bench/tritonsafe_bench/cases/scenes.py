@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from tritonsafe_bench.cases.inputs import generator
+from tritonsafe_bench.contest import MIXED, under_autocast
 
 #: Sixteen mosaics. The crowded batches have another count in the last one's place.
 MOSAIC = [0, 90, 12, 33, 47, 21, 64, 8, 29, 55, 38, 17, 72, 26, 41, 5]
@@ -37,11 +38,17 @@ class Images(NamedTuple):
     #: 15 strides and nearly equal scores, as YOLO does.
     is_trained: bool = True
     strides: Sequence[int] = (8, 16, 32)
+    #: Mixed precision, for a GPU: the logits are float16, and the work is done under autocast.
+    is_mixed: bool = False
 
     def __str__(self) -> str:
         most, count = f"{max(self.counts):,} boxes", len(self.counts)
         boxes = most if count == 1 else f"{count} images of up to {most}"
-        return f"{boxes}, {self.side} px, {'trained' if self.is_trained else 'untrained'}"
+        model = "trained" if self.is_trained else "untrained"
+        return f"{boxes}, {self.side} px, {model}{MIXED if self.is_mixed else ''}"
+
+    def in_their_precision(self, run: Callable[[], Any]) -> Callable[[], Any]:
+        return under_autocast(run) if self.is_mixed else run
 
     @property
     def pairs(self) -> int:
@@ -71,6 +78,7 @@ class Images(NamedTuple):
             reach = (7.5 + noise) * strides[:, None]
             predicted = torch.cat([points - reach[:, :2], points + reach[:, 2:]], 1)
             logits = logits / 10 - 4.6
+        logits = logits.half() if self.is_mixed else logits
         moved = (x.to(device) for x in (boxes, labels, points, strides, predicted, logits))
         boxes, labels, points, strides, predicted, logits = moved
         return Scene(boxes, labels, points, strides, levels, predicted, logits)
@@ -82,7 +90,7 @@ class Images(NamedTuple):
         return [
             torch.stack([x.logits for x in scenes]).sigmoid(),
             torch.stack([x.predicted for x in scenes]),
-            scenes[0].points,
+            scenes[0].points.to(scenes[0].logits.dtype),
             *(torch.nn.utils.rnn.pad_sequence(list(x), batch_first=True) for x in zip(*truth)),
         ]
 
