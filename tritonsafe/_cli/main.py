@@ -21,7 +21,7 @@ _COMMANDS = {
     "drill": "start a job, feed it its worst batches first, and stop",
     "demo": "run stock torch beside tritonsafe on batches that end training runs",
     "run": "run a script, a module or a command with its own code under the guard",
-    "selftest": "check every kernel against torch on this device",
+    "selftest": "check that the kernels, the fused assigners and a rescue work on this GPU",
     "bench": "time every op beside its peers",
 }
 

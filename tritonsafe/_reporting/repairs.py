@@ -49,7 +49,7 @@ class _Ledger:
 _ledger = _Ledger()
 
 
-def _forget() -> None:
+def forget() -> None:
     global _ledger
     _ledger = _Ledger()
 
@@ -64,7 +64,7 @@ def _close() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+    os.register_at_fork(after_in_child=forget)
 
 
 def call_site() -> tuple[str, int]:
