@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import tritonsafe
-from support import features, pretend_gpu, ptx, releases, workers
+from support import features, releases, simulated_gpu, workers
 
 settings.register_profile(
     "seeded",
@@ -44,7 +44,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--compiled",
         action="store_true",
-        help="run kernels as PTX on the CPU, and collect tests/compiled",
+        help="run on a simulated GPU, whose kernels are PTX on the CPU, and collect tests/compiled",
     )
     parser.addoption("--target", default="sm_90", help="the GPU that --compiled compiles for")
 
@@ -73,9 +73,10 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory()  # for guarded code, in place of the user's own
     config.add_cleanup(cache.cleanup)
     os.environ["TRITONSAFE_CACHE"] = cache.name
+    has_real_gpu = features.has("cuda")  # which is remembered, before one is simulated
     if config.getoption("--compiled"):
         os.environ.pop("TRITON_INTERPRET", None)
-    elif not torch.cuda.is_available():
+    elif not has_real_gpu:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 
@@ -101,6 +102,9 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     releases.expected.clear()
     missing = {name for name in _needs(item) if not features.has(name)}
+    if item.config.getoption("--compiled"):
+        missing.discard("gpu")
+        missing |= _needs(item) & {"dynamo", "custom_ops"}  # torch.compile cannot see that GPU
     if missing & _required(item.config):
         pytest.fail(f"required but missing: {', '.join(sorted(missing))}", pytrace=False)
     if missing:
@@ -114,17 +118,26 @@ def pytest_runtest_call():
     releases.check_this_process()
 
 
-@pytest.fixture(scope="session")
-def device(pytestconfig):
-    on_gpu = torch.cuda.is_available() and not pytestconfig.getoption("--compiled")
-    return torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+@pytest.fixture(autouse=True)
+def machine(pytestconfig):
+    """Under `--compiled`, each test finds two simulated GPUs, and does what it would on real ones."""
+    if not pytestconfig.getoption("--compiled"):
+        yield None
+        return
+    with simulated_gpu.running(pytestconfig.getoption("--target"), count=2) as machine:
+        yield machine
 
 
 @pytest.fixture
-def gpu(pytestconfig):
-    """Under `--compiled`: tritonsafe takes CPU tensors to be on a GPU, which runs PTX."""
-    with pretend_gpu.pretending(), ptx.simulating(pytestconfig.getoption("--target")) as gpu:
-        yield gpu
+def device(machine):
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture
+def gpu(machine):
+    """Under `--compiled`: the test's tensors are on the GPU, and this runs the kernels' PTX."""
+    machine.holds_inputs = True
+    return machine.ptx
 
 
 @pytest.fixture(
@@ -136,9 +149,7 @@ def gpu(pytestconfig):
 def backend(request):
     """Each backend. Without a GPU, kernels run with every address checked."""
     with contextlib.ExitStack() as stack:
-        if request.param == "triton" and request.config.getoption("--compiled"):
-            request.getfixturevalue("gpu")
-        elif request.param == "triton" and features.has("interpreter"):
+        if request.param == "triton" and features.has("interpreter"):
             from support.interpreter import checked
 
             stack.enter_context(checked())
@@ -170,7 +181,7 @@ def _clean_slate(monkeypatch):
     rows = {op: (list(op.others), op.is_extended) for op in OPS.values()}
     yield
     watch.end()
-    repairs._forget()
+    repairs.forget()
     trials._records.clear()
     log._already_warned.clear()
     labels._empty_runs.clear()

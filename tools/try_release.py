@@ -14,7 +14,7 @@ import inspect
 import json
 import sys
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 from unittest import mock
 
 import torch
@@ -61,12 +61,10 @@ FUSED_SCENES = {
 }
 
 
-@contextlib.contextmanager
-def on_a_gpu() -> Iterator[None]:
-    from support import cuda_semantics, pretend_gpu, ptx
+def on_a_gpu() -> Any:
+    from support import simulated_gpu
 
-    with pretend_gpu.pretending(), ptx.simulating("sm_80"), cuda_semantics.as_on_cuda():
-        yield
+    return simulated_gpu.running("sm_80", holds_inputs=True)
 
 
 def cases_in(text: str) -> dict[str, Callable[[], Any]]:

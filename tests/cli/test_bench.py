@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tritonsafe
-from support import features, pretend_gpu, processes
+from support import features, processes, simulated_gpu
 from tritonsafe._cli.main import main
 from tritonsafe_bench import cases, cli, machine, table
 from tritonsafe_bench.contest import OURS, TORCH_PATH, Case, Contender, Contest
@@ -59,22 +59,33 @@ def test_contenders_take_turns():
     assert order == ["b", OURS, OURS, "b", "b", OURS, OURS, "b"]
 
 
+def test_a_trial_that_begins_in_preparation_ends_before_anything_is_measured(monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        tritonsafe, "status", lambda: {"trials": [{"outcome": "running"}] * (0 < len(calls) < 8)}
+    )
+    monkeypatch.setattr(machine, "peak_bytes", lambda *_: len(calls))
+    ours = Contender(OURS, lambda: calls.append(None) or X, prepare=lambda: calls.append(None))
+    contest = Contest([ours, Contender("peer", X.clone)])
+    row = measure(Case("op", "case", lambda: contest), CPU, 0, 1e9)["contenders"][0]
+    assert row["peak_bytes"] > 8
+
+
 @pytest.fixture
 def gpu(monkeypatch):
-    """Enough of a GPU for the bench's own logic. Once `is_lost`, waiting for it raises."""
-    state = SimpleNamespace(device=pretend_gpu.DEVICE, is_lost=False, waits=0)
+    """A simulated one, with no Triton. Once `is_lost`, waiting for it raises."""
+    if not features.has("dispatch_modes"):
+        pytest.skip("needs dispatch_modes")
+    state = SimpleNamespace(device=simulated_gpu.DEVICE, is_lost=False, waits=0)
 
     def synchronize(device):
         state.waits += 1
         if state.is_lost:
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
-    with pretend_gpu.pretending(kernels=False), monkeypatch.context() as patch:
+    with simulated_gpu.running(kernels=False), monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "synchronize", synchronize)
-        patch.setattr(
-            torch.cuda, "get_device_properties", lambda _: SimpleNamespace(L2_cache_size=64)
-        )
-        patch.setattr(machine, "peak_bytes", lambda *_: 0)
+        machine._larger_than_l2.cache_clear()
         yield state
 
 
@@ -118,12 +129,19 @@ def test_a_read_from_the_host_is_held_against_that_link(reads_host, bandwidth, g
     "op", ["match_boxes", "nonzero", "masked_select", "stack", "pack", "reshape"]
 )
 def test_on_a_gpu_the_torch_path_has_a_row(op, gpu):
-    case = cases.chosen([op], CPU, quick=True)[0]
+    case = cases.chosen([op], gpu.device, quick=True)[0]
     rows = measure(case, gpu.device, 0, 1e9)["contenders"]
     assert [(row["name"], row["outcome"]) for row in (rows[0], rows[-1])] == [
         (OURS, "ok"),
         (TORCH_PATH, "ok"),
     ]
+
+
+def test_what_says_most_about_a_job_runs_first_and_a_gpu_has_mixed_precision():
+    on_a_gpu, on_a_cpu = (cases.chosen(None, x, quick=False) for x in (simulated_gpu.DEVICE, CPU))
+    assert [*dict.fromkeys(case.op for case in on_a_gpu)][:3] == ["assigners", "training", "detr"]
+    assert any(case.name.endswith("boxes, mixed precision") for case in on_a_gpu)
+    assert not any("mixed" in case.name for case in on_a_cpu)
 
 
 @pytest.mark.slow

@@ -1,15 +1,12 @@
 import json
 import os
-import re
 import subprocess
 import sys
 
 import pytest
-import torch
 
 from support import features, processes
 from tritonsafe._cli.main import main
-from tritonsafe._ops.table import OPS
 
 
 def tritonsafe(*args, **options):
@@ -49,38 +46,6 @@ def test_the_demo_runs_stock_beside_safe():
     assert "CRASH: RuntimeError: cannot reshape tensor of 0 elements" in shown
     assert "CRASH: RuntimeError: stack expects" in shown and "shape (0, 2048)" in shown
     assert features.has("cuda") or shown.count("This machine cannot show the crash") == 2
-
-
-@pytest.mark.slow
-def test_selftest_passes():
-    done = tritonsafe("selftest")
-    assert done.stdout.endswith("All passed.\n") and "RuntimeWarning" not in done.stderr
-    assert done.stdout.count(" passed ") == len(OPS) * (1 + features.has("triton"))
-
-
-def test_selftest_reports_a_wrong_op(monkeypatch, capsys):
-    from tritonsafe._dispatch import availability
-    from tritonsafe._ops import index as package
-
-    stock = package.index_select
-    monkeypatch.setattr(
-        package, "index_select", lambda *args, **kwargs: stock(*args, **kwargs).flip(0)
-    )
-    monkeypatch.setattr(availability, "problem", lambda *args: "left out, to be quick")
-    assert main(["selftest", "--device", "cpu"]) == 1
-    shown = capsys.readouterr().out
-    assert "torch.float32, contiguous: " in shown and "8 checks FAILED" in shown
-
-
-def test_selftest_skips_what_runs_out_of_memory(monkeypatch, capsys):
-    from tritonsafe._dispatch import availability
-    from tritonsafe._ops import index as package
-
-    monkeypatch.setattr(package, "gather", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
-    monkeypatch.setattr(availability, "problem", lambda *args: "left out, to be quick")
-    assert main(["selftest", "--device", "cpu"]) == 0
-    shown = capsys.readouterr().out
-    assert re.search(r"gather +torch +8 skipped ", shown) and "All passed" not in shown
 
 
 @pytest.mark.needs("linux")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import pretend_gpu
+from support import simulated_gpu
 from support.compare import assert_same
 from tritonsafe._ops.block_cost import BLOCK_COST
 from tritonsafe_kernels.block_cost.fallback import Batch, Rules
@@ -35,6 +35,6 @@ def batch(seed, dtype):
 @pytest.mark.parametrize("rules", RULES, ids=lambda rules: rules.guard)
 def test_the_kernel_has_torchs_bits(rules, dtype, gpu):
     for seed in range(6):
-        given = pretend_gpu.DEVICE, batch(seed, dtype), rules
+        given = simulated_gpu.DEVICE, batch(seed, dtype), rules
         assert_same(BLOCK_COST("triton", *given), BLOCK_COST("torch", *given), f"seed {seed}")
     assert {launch.name for launch in gpu.launches} == {"block_cost_kernel"}

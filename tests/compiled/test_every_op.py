@@ -1,7 +1,6 @@
 """This reads the table, so a new op's kernel is run with no new test."""
 
 import pytest
-import torch
 
 from support.compare import assert_same
 from tritonsafe._ops.table import OPS
@@ -10,7 +9,7 @@ from tritonsafe._ops.table import OPS
 @pytest.mark.slow
 @pytest.mark.needs("every_kernel", "gcc")
 @pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
-def test_a_case_of_the_self_test_passes_as_ptx(op, gpu):
-    case = next(iter(op.cases(torch.device("cpu"), False)))
+def test_a_case_of_the_self_test_passes_as_ptx(op, gpu, device):
+    case = next(iter(op.cases(device, False)))
     assert_same(case.ours(backend="triton"), case.stock())
     assert gpu.launches

@@ -1,4 +1,4 @@
-"""The fused assigners' kernels, as PTX, beside their torch paths under CUDA's semantics."""
+"""The fused assigners' kernels, as PTX, beside their torch paths."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from support import assigning, crowds, cuda_semantics, pretend_gpu
+from support import assigning, crowds, simulated_gpu
 from support.compare import assert_same
 from tritonsafe._dispatch.registry import Declined
 from tritonsafe._ops.fused import DYNAMIC_K, FCOS, TASK_ALIGNED
@@ -19,8 +19,8 @@ SEEDS = range(int(os.environ.get("TEST_EXAMPLES", 36)))
 
 
 def run(op, *args, backend="triton"):
-    with cuda_semantics.as_on_cuda(), cuda_semantics.autocast():
-        return op(backend, pretend_gpu.DEVICE, *args)
+    with torch.autocast("cuda"):
+        return op(backend, simulated_gpu.DEVICE, *args)
 
 
 def assert_as_torch(op, *args, where="result"):
@@ -118,7 +118,7 @@ def test_odd_input_is_declined_with_no_access_out_of_bounds(gpu, field, value):
             batch, rules = make(seed)
             with pytest.raises(Declined, match="NaN, a huge number"):
                 run(op, spoiled(batch, field, value), rules)
-        assert op.is_accelerated(pretend_gpu.DEVICE)
+        assert op.is_accelerated(simulated_gpu.DEVICE)
 
 
 def test_padding_counts_where_all_pairs_are_compared(gpu):

@@ -46,8 +46,8 @@ def on_kernel(gpu, boxes, anchors, options):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_at_full_size(variant, gpu):
-    anchors = inputs.fpn_anchors()
-    boxes = torch.cat([inputs.boxes(37), matching.awkward_boxes(5, 800, anchors)])
+    anchors = inputs.fpn_anchors().cuda()
+    boxes = torch.cat([inputs.boxes(37).cuda(), matching.awkward_boxes(5, 800, anchors)])
     options = options_for(variant, anchors)
     expected = tritonsafe.match_boxes(boxes, anchors, **options, backend="torch")
     assert len(anchors) == 268_569
@@ -111,7 +111,7 @@ def test_unaligned_and_strided_input_after_aligned(gpu):
 )
 def test_the_work_is_even(count, most, warps, gpu):
     """A launch cannot end before its longest warp does. These are instructions, not time."""
-    boxes, anchors = inputs.boxes(count), inputs.fpn_anchors()
+    boxes, anchors = inputs.boxes(count).cuda(), inputs.fpn_anchors().cuda()
     expected = tritonsafe.match_boxes(boxes, anchors, **RPN, backend="torch")
     assert_same(on_kernel(gpu, boxes, anchors, RPN), expected)
     best, label = (launch.instructions for launch in gpu.launches[-2:])
@@ -121,7 +121,7 @@ def test_the_work_is_even(count, most, warps, gpu):
 
 @pytest.mark.parametrize(("count", "fills"), [(7, 1), (100, 2)])
 def test_two_launches_and_no_sync(count, fills, gpu):
-    boxes, anchors = inputs.boxes(count), inputs.fpn_anchors()[-5000:]
+    boxes, anchors = inputs.boxes(count).cuda(), inputs.fpn_anchors().cuda()[-5000:]
     on_kernel(gpu, boxes, anchors, RPN)  # the first-use check does wait
     with gpu_costs.counting() as counts:
         on_kernel(gpu, boxes, anchors, RPN)
@@ -131,11 +131,13 @@ def test_two_launches_and_no_sync(count, fills, gpu):
 @pytest.mark.parametrize("variant", ["detectron2", "mmdet, first"])
 def test_the_first_use_check_runs_the_callers_variant_and_no_other(variant, gpu):
     MATCH.others[0].checked.clear()
-    anchors = inputs.fpn_anchors()[-3001:]
-    on_kernel(gpu, inputs.boxes(16), anchors, options_for(variant, anchors))
+    anchors = inputs.fpn_anchors().cuda()[-3001:]
+    on_kernel(gpu, inputs.boxes(16).cuda(), anchors, options_for(variant, anchors))
     *checks, best, label = (launch.ptx for launch in gpu.launches)
     assert checks == [best, label] * 2
 
     for count in (1, 48, 133):  # nor does another size check or compile anything
-        on_kernel(gpu, inputs.boxes(count), anchors[count:], options_for(variant, anchors[count:]))
+        on_kernel(
+            gpu, inputs.boxes(count).cuda(), anchors[count:], options_for(variant, anchors[count:])
+        )
         assert [launch.ptx for launch in gpu.launches] == [best, label]

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from support import features, simulated_gpu
 from support.near import SOURCE, A, B, Near
 from tritonsafe._dispatch import host_memory
 
@@ -38,6 +39,15 @@ def kind(framework, capsys):
 
 @pytest.fixture
 def afresh():
-    host_memory._in_second.cache_clear()
+    host_memory._free_in_second.cache_clear()
     yield
-    host_memory._in_second.cache_clear()
+    host_memory._free_in_second.cache_clear()
+
+
+@pytest.fixture
+def gpus():
+    """Two simulated ones, with no Triton."""
+    if not features.has("dispatch_modes"):
+        pytest.skip("needs dispatch_modes")
+    with simulated_gpu.running(kernels=False, count=2) as machine:
+        yield machine

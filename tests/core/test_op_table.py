@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tritonsafe
-from support import pretend_gpu
+from support import simulated_gpu
 from support.compare import assert_same
 from support.processes import ROOT
 from tritonsafe._dispatch import availability, modes
@@ -20,10 +20,6 @@ pytestmark = pytest.mark.parametrize("op", PUBLIC.values(), ids=list(PUBLIC))
 CPU = torch.device("cpu")
 
 
-def first_case(op):
-    return next(iter(op.cases(CPU, False)))
-
-
 def test_it_is_public_documented_and_in_the_bench(op):
     assert op.name in tritonsafe.__all__ and cases.chosen([op.name], CPU, quick=True)
     assert f"`{op.name}`" in (ROOT / "docs" / "ops.md").read_text(encoding="utf-8")
@@ -34,11 +30,11 @@ def test_its_torch_path_passes_its_own_cases(op):
         assert_same(case.ours(backend="torch"), case.stock(), case.name)
 
 
+@pytest.mark.needs("dispatch_modes")
 def test_a_trace_runs_no_kernel(op, monkeypatch):
     monkeypatch.setattr(availability, "problem", lambda *args: None)
     monkeypatch.setattr(op.others[0], "function", pytest.fail)
     monkeypatch.setattr(modes, "_has_tracer", lambda: True)
-    case = first_case(op)
-    with pretend_gpu.pretending():
-        found = case.ours(backend="triton")
-    assert_same(found, case.stock())
+    with simulated_gpu.attached():
+        case = next(iter(op.cases(simulated_gpu.DEVICE, False)))
+        assert_same(case.ours(backend="triton"), case.stock())

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import tritonsafe
-from support import memory, pretend_gpu, processes
+from support import processes
 from support.compare import assert_same, text_of
 from support.near import A, B, run
-from tritonsafe._dispatch import headroom, host_memory
+from tritonsafe._dispatch import host_memory
 from tritonsafe._reporting import images
 from tritonsafe.plugin import Mismatch, Substitute
 
@@ -110,29 +110,19 @@ def test_a_small_call_that_would_not_have_fitted_is_a_rescue(
 
 
 @pytest.mark.parametrize(
-    ("free", "cached", "share", "repairs"),
-    [(20_000, 13_000, 1, 0), (20_000, 11_000, 1, 1), (500_000, 0, 0.13, 1), (500_000, 0, 0.14, 0)],
+    ("changes", "ways"), [([], ["ours"]), ([SAME], ["ours"]), ([OWN_RULES], [])]
 )
-def test_on_a_gpu_too(kind, framework, afresh, monkeypatch, free, cached, share, repairs):
-    """The call needs 32,000 bytes, and 100,000 of the GPU's million are in use."""
-    for name, value in {
-        "mem_get_info": (free, 10**6),
-        "memory_reserved": 100_000 + cached,
-        "memory_allocated": 100_000,
-        "get_per_process_memory_fraction": share,
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value, raising=False)
-    with pretend_gpu.pretending():
-        assert run(kind(framework())) == ["ours"]
-    assert len(tritonsafe.repairs()) == repairs
+def test_on_a_gpu_too(kind, framework, changes, ways, gpus, monkeypatch):
+    """Stock is not tried on the whole, since Windows would spill into the host's memory."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1, 2**36))
+    assert run(kind(framework(*changes)), device="cuda") == ways
+    assert "which is more than is free" in tritonsafe.repairs()[0]["detail"]
 
 
-@pytest.mark.needs("linux")
-def test_a_limit_on_address_space_counts():
-    cpu = torch.device("cpu")
-    with memory.address_space_limit(10**8):
-        assert headroom.has_room(5e7, cpu) and not headroom.has_room(2e8, cpu)
-    assert headroom.has_room(2e8, cpu)
+def test_on_a_gpu_stock_is_still_tried_if_nothing_can_rescue_it(kind, framework, gpus, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1, 2**36))
+    fork = kind(framework(("found.sum(1)", "found.sum(1).cumsum(0)")))
+    assert run(fork, device="cuda") == ["stock"] and tritonsafe.repairs() == []
 
 
 def test_what_has_no_right_answer_keeps_its_error(kind, framework, configure):
@@ -331,17 +321,19 @@ def test_free_memory_counts_file_caches_and_limits_on_the_job(files, free, tmp_p
 
 
 @pytest.mark.parametrize("differs_there", [False, True])
-def test_probes_that_can_be_are_run_on_the_gpu_too(kind, framework, capsys, differs_there):
+def test_probes_that_can_be_are_run_on_the_gpu_too(kind, framework, capsys, differs_there, gpus):
     class OnAnyDevice(kind):
         probe_device = "cpu"
 
-        def ours(self, a, b):
-            return super().ours(a, b) + (differs_there and self.probe_device is pretend_gpu.DEVICE)
+        def probes(self):
+            return ([x.to(self.probe_device) for x in args] for args in super().probes())
 
-    with pretend_gpu.pretending():
-        assert run(OnAnyDevice(framework())) == ["stock" if differs_there else "ours"]
-        assert ("the probes fail on cuda:0" in capsys.readouterr().err) == differs_there
-        assert run(OnAnyDevice(framework(), room=20))[-1] == "ours"
+        def ours(self, a, b):
+            return super().ours(a, b) + (differs_there and a.is_cuda and len(a) < len(A))
+
+    assert run(OnAnyDevice(framework()), device="cuda") == ["stock" if differs_there else "ours"]
+    assert ("the probes fail on cuda:0" in capsys.readouterr().err) == differs_there
+    assert run(OnAnyDevice(framework(), room=20), device="cuda")[-1] == "ours"
 
 
 def test_ours_can_ask_whether_it_stands_for_known_code(kind, framework):

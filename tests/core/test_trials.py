@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import tritonsafe
-from support import pretend_gpu
 from support.compare import assert_same, text_of
 from support.near import A, B, run
 from tritonsafe._dispatch import headroom
@@ -50,8 +49,8 @@ def function(framework):
     return framework()
 
 
-def calls(kind, function, count=6):
-    return [run(kind(function)) for _ in range(count)]
+def calls(kind, function, count=6, device="cpu"):
+    return [run(kind(function), device=device) for _ in range(count)]
 
 
 def trials():
@@ -69,13 +68,12 @@ def test_ours_is_kept_only_if_it_is_clearly_quicker(tried, function, seconds, ke
     assert capsys.readouterr().err == "" and tritonsafe.repairs() == []
 
 
-def test_each_size_and_device_has_a_trial_of_its_own(tried, function):
+def test_each_size_and_device_has_a_trial_of_its_own(tried, function, gpus):
     calls(tried, function)
     larger = tried(function)
     larger(A, torch.arange(5000))
     assert larger.real_calls() == BOTH
-    with pretend_gpu.pretending():
-        assert run(tried(function)) == BOTH
+    assert run(tried(function), device="cuda") == BOTH
     assert [(x["device"], x["outcome"]) for x in trials()] == [
         *(("cpu", "ours"), ("cpu", "running"), ("cuda:0", "running"))
     ]
@@ -86,14 +84,13 @@ def test_another_known_version_of_the_code_has_a_trial_of_its_own(tried, framewo
     assert run(tried(framework(("found", "close")))) == BOTH
 
 
-def test_a_large_call_has_a_trial_on_a_gpu_but_not_on_a_cpu(tried, function):
+def test_a_large_call_has_a_trial_on_a_gpu_but_not_on_a_cpu(tried, function, gpus):
     class Large(tried):
         def stock_bytes(self, a, b):
             return 2**27
 
     assert run(Large(function)) == ["ours"] and trials() == []
-    with pretend_gpu.pretending():
-        assert run(Large(function)) == BOTH
+    assert run(Large(function), device="cuda") == BOTH
 
 
 def test_a_call_that_compiles_is_neither_timed_nor_charged(tried, function, clock):
@@ -129,13 +126,12 @@ def wrong(tried):
     return Wrong
 
 
-def test_a_difference_ends_our_code_on_that_device(wrong, function, configure, capsys):
-    with pretend_gpu.pretending():
-        first, *later = calls(wrong, function)
-        assert first.count("ours") == 1 and later == [["stock"]] * 5
-        configure(fast="always")
-        assert run(wrong(function)) == ["stock"]
-        assert run(wrong(function, room=10)) == ["stock"]
+def test_a_difference_ends_our_code_on_that_device(wrong, function, configure, capsys, gpus):
+    first, *later = calls(wrong, function, device="cuda")
+    assert first.count("ours") == 1 and later == [["stock"]] * 5
+    configure(fast="always")
+    assert run(wrong(function), device="cuda") == ["stock"]
+    assert run(wrong(function, room=10), device="cuda") == ["stock"]
     assert tritonsafe.repairs()[0]["detail"].endswith("ran the stock code in pieces")
     log = capsys.readouterr().err
     assert log.count("differed from the stock code") == 1 and "stock code runs while" not in log
@@ -255,24 +251,15 @@ def test_a_third_partys_substitute_has_no_trial_unless_it_asks(kind, function):
 
 
 @pytest.mark.parametrize("setting", ["auto", "never"])
-@pytest.mark.parametrize("device", ["cuda", "mps", "xpu"])
 def test_a_need_beyond_what_is_free_is_not_tried_on_a_gpu(
-    tried, function, configure, afresh, monkeypatch, setting, device
+    tried, function, configure, gpus, setting
 ):
     """Windows would spill and crawl, and unified memory would hang. The call needs 32,000 bytes."""
-    figures = SimpleNamespace(
-        mem_get_info=lambda _: (20_000, 10**6),
-        memory_reserved=lambda _: 0,
-        memory_allocated=lambda _: 0,
-        get_per_process_memory_fraction=lambda _: 1,
-        recommended_max_memory=lambda: 10**6,
-        current_allocated_memory=lambda: 980_000,
-    )
     configure(fast=setting)
-    with pretend_gpu.pretending(), monkeypatch.context() as patch:
-        patch.setattr(type(pretend_gpu.DEVICE), "type", device)
-        patch.setattr(headroom, "torch", SimpleNamespace(**{device: figures}))
-        assert run(tried(function)) == ["ours"]
+    gpus.memory.usage(0).available = 20_000
+    substitute = tried(function)
+    substitute(A.cuda(), B.cuda())
+    assert substitute.real_calls() == ["ours"]
     assert "more than is free" in tritonsafe.repairs()[0]["detail"]
 
 

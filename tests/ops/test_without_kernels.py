@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tritonsafe
-from support import gpu_costs, matching, pretend_gpu, strategies
+from support import gpu_costs, matching, simulated_gpu, strategies
 from support.compare import assert_same, assert_same_gradients
 from tritonsafe._ops import nonzero
 from tritonsafe_kernels.nonzero import large
@@ -19,7 +19,7 @@ SEARCHES = {
 
 @pytest.fixture(autouse=True)
 def _no_kernels():
-    with pretend_gpu.pretending(kernels=False):
+    with simulated_gpu.running(kernels=False, holds_inputs=True):
         yield
 
 

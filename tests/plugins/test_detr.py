@@ -231,9 +231,7 @@ def test_torch_compile():
 @pytest.mark.needs("transformers", "match_kernel", "gcc")
 def test_on_a_gpu():
     cases = "matchers", "matchers_under_autocast", "costs"
-    stock, patched = processes.stock_and_patched(
-        "detr_transformers", *cases, TEST_GPU="kernels", TEST_CUDA=1
-    )
+    stock, patched = processes.stock_and_patched("detr_transformers", *cases, TEST_GPU="sm_80")
     for case in cases[:2]:
         assert stock[case].error is None, stock[case].trace
         assert_unchanged(stock[case], patched[case])
@@ -241,6 +239,17 @@ def test_on_a_gpu():
     assert_fast(patched, 5)
     assert stock["costs"].value == [(74, 3), (70, 2)]
     assert patched["costs"].value == [(20, 1), (68, 1)]
+
+
+@pytest.mark.needs("transformers")
+def test_the_decoder_is_rescued_on_a_gpu_that_had_room_a_moment_ago():
+    case = "memory_taken_between_steps"
+    runs = processes.stock_and_patched("detr_transformers", case, TEST_GPU="no kernels")
+    stock, patched = (run[case] for run in runs)
+    assert "CUDA out of memory" in stock.error
+    assert patched.error is None, patched.trace
+    assert patched.value[1] == pytest.approx(patched.value[0], rel=1e-5)
+    assert patched.ran["repaired denoising"] == 1 and "which is more than is free" in runs[1].log
 
 
 @pytest.mark.needs("transformers")

@@ -1,4 +1,4 @@
-"""The fused assigners, as compiled PTX in the real frameworks, beside stock under CUDA's semantics.
+"""The fused assigners, as compiled PTX in the real frameworks, beside stock on the simulated GPU.
 
 With `TEST_FULL_SIZE=1` the costs are those of the batches in docs/performance.md, and `-s` shows
 them. Stock's assigners then need over 10 GB.
@@ -46,9 +46,8 @@ KINDS = "float32", "float16", "bfloat16", "few", "deterministic"
 COSTS = "full_costs" if os.environ.get("TEST_FULL_SIZE") else "costs"
 
 
-def beside_stock(module, *cases, **variables):
-    stock = processes.run_scenario(module, *cases, TRITONSAFE_DISABLE=1, **variables)
-    return stock, processes.run_scenario(module, *cases, TEST_GPU="kernels", **variables)
+def beside_stock(module, *cases):
+    return processes.stock_and_patched(module, *cases, TEST_GPU="sm_80")
 
 
 @functools.lru_cache(maxsize=None)
@@ -132,6 +131,7 @@ def test_a_k_whose_ties_are_not_known_is_not_fused(framework, name):
     stock, fused = (run[name] for run in runs(framework))
     assert_unchanged(stock, fused)
     assert not fused.ran["dynamic_k/triton"] and fused.ran["DynamicSoftLabelAssigner.assign"] == 3
+    assert runs(framework)[1].log.count("how torch.topk breaks ties for a k of 16") == 1
 
 
 @each({"yolox": ["little_room"]})
@@ -143,7 +143,7 @@ def test_padding_is_not_logged_as_a_crowd(framework, name):
 
 @each({"mmdet": ["crowd"]})
 def test_a_crowd_is_logged_as_a_rescue_and_its_image_is_named(framework, name):
-    run = processes.run_scenario("mmdet_heads", name, TEST_GPU="kernels")
+    run = processes.run_scenario("mmdet_heads", name, TEST_GPU="sm_80")
     assert run["crowd"].value == ["loss_cls", "loss_bbox"], run["crowd"].trace
     assert_fused(run["crowd"], "dynamic_k", 1)
     (rescue,) = (line for line in run.log.splitlines() if "2 images x 10,000 boxes" in line)
@@ -161,6 +161,6 @@ MODELS = {
 
 @each(MODELS)
 def test_a_models_losses_and_gradients(framework, name):
-    stock, fused = (run[name] for run in beside_stock(MODELS[framework][name], name, TEST_CUDA=1))
+    stock, fused = (run[name] for run in beside_stock(MODELS[framework][name], name))
     assert_unchanged(stock, fused)
     assert_fused(fused, next(iter(FUSED[framework].values()))[0], 2)

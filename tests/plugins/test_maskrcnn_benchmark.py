@@ -63,12 +63,13 @@ def test_a_mended_version_is_untouched(runs):
     assert (patch["state"], patch["detail"]) == ("skipped", "it has been mended")
 
 
-def test_a_gpu_with_no_kernel_has_trials_too(runs, tmp_path):
+@pytest.mark.needs("dispatch_modes")
+def test_a_gpu_with_no_kernel_has_trials_too(tmp_path):
     variables = {"PYTHONPATH": stand_in(tmp_path, BROKEN), "TEST_GPU": "no kernels"}
-    patched = processes.run_scenario(
+    stock, patched = processes.stock_and_patched(
         "relaug_statistics", "matching_as_known", TRITONSAFE_FAST="auto", **variables
     )
-    assert_unchanged(runs[BROKEN][0]["matching"], patched["matching_as_known"])
+    assert_unchanged(stock["matching_as_known"], patched["matching_as_known"])
     assert {(x["op"], x["device"]) for x in patched["trials"]} == {("match_boxes", "cuda:0")}
     assert "different" not in [trial["outcome"] for trial in patched["trials"]]
 

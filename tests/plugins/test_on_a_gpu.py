@@ -1,6 +1,6 @@
 """The matching plugins on their GPU branches, and under `torch.compile`, in the real frameworks.
 
-No GPU takes part: `support.pretend_gpu` steers the code, and `support.ptx` runs the kernels.
+The GPU is `support.simulated_gpu`, and the compiled caller is on the CPU.
 """
 
 import pytest
@@ -33,15 +33,15 @@ def run(framework, *cases, **variables):
 
 @pytest.fixture(scope="module")
 def stock(framework):
-    cases = [*TRAINED[framework], "costs", "short_of_memory", "uncompiled"]
-    return run(framework, *cases, TRITONSAFE_DISABLE=1)
+    cases = [*TRAINED[framework], "costs", "short_of_memory"]
+    return run(framework, *cases, TEST_GPU="no kernels", TRITONSAFE_DISABLE=1)
 
 
 @pytest.fixture(scope="module")
 def with_kernel(framework, tmp_path_factory):
     """With an empty cache, because compiling must not change the run either."""
     cache = tmp_path_factory.mktemp("triton")
-    return run(framework, *TRAINED[framework], "costs", TEST_GPU="kernels", TRITON_CACHE_DIR=cache)
+    return run(framework, *TRAINED[framework], "costs", TEST_GPU="sm_80", TRITON_CACHE_DIR=cache)
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +92,8 @@ def test_with_only_rescues_a_compiled_caller_runs_the_stock_code():
     assert not outcome.ran["match_boxes/tiled"]
 
 
-def test_a_compiled_caller_does_not_get_the_matrix_back(framework, stock):
+def test_a_compiled_caller_does_not_get_the_matrix_back(framework):
+    stock = run(framework, "uncompiled", TRITONSAFE_DISABLE=1)
     outcome = run(framework, "compiled")["compiled"]
     assert outcome.error is None, outcome.trace
     (results, used), (expected, stock_used) = outcome.value, stock["uncompiled"].value

@@ -1,6 +1,6 @@
 """The top-k assigners, in the real frameworks.
 
-No GPU takes part: `support.pretend_gpu` steers the code, and `support.ptx` runs the kernels.
+The GPU is `support.simulated_gpu`.
 """
 
 import functools
@@ -159,10 +159,13 @@ def test_rtmdet_takes_a_step_with_15000_boxes(framework, name):
 def test_on_a_gpu_the_kernels_give_stocks_bits_in_few_launches_and_syncs(framework):
     names = [name for name in ON_A_GPU[framework] if name in ASSIGNERS[framework]]
     cases = [f"{name}_{kind}" for name in names for kind in ("scenes", "costs")]
-    run = processes.run_scenario(f"{framework}_assigners", *cases, TEST_GPU="kernels")
+    run = processes.run_scenario(f"{framework}_assigners", *cases, TEST_GPU="sm_80")
+    stock = processes.run_scenario(
+        f"{framework}_assigners", *cases[::2], TEST_GPU="no kernels", TRITONSAFE_DISABLE=1
+    )
     for name in names:
         outcome, costs = run[f"{name}_scenes"], run[f"{name}_costs"]
-        assert_unchanged(runs(framework)[0][f"{name}_scenes"], outcome)
+        assert_unchanged(stock[f"{name}_scenes"], outcome)
         kernel = "fcos_kernel" if name == "fcos" else "claim_kernel"
         assert outcome.ran[f"ptx {kernel}"] >= len(outcome.value)
         assert costs.error is None, costs.trace
@@ -192,7 +195,9 @@ def test_no_tensor_is_left_on_the_cpu(framework):
 @pytest.mark.needs("ultralytics", "dispatch_modes")
 def test_a_gpu_has_stocks_ops_with_only_rescues_and_has_ours_without_kernels():
     cases = "ultralytics_assigners", "detect_costs"
-    stock = processes.run_scenario(*cases, TRITONSAFE_DISABLE=1)["detect_costs"]
+    stock = processes.run_scenario(*cases, TEST_GPU="no kernels", TRITONSAFE_DISABLE=1)[
+        "detect_costs"
+    ]
     never = processes.run_scenario(*cases, TEST_GPU="no kernels", TRITONSAFE_FAST="never")
     assert_unchanged(stock, never["detect_costs"])
     ours = processes.run_scenario(*cases, TEST_GPU="no kernels")["detect_costs"]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from support import features, gpu_costs, matching, pretend_gpu, processes
+from support import features, gpu_costs, matching, processes, simulated_gpu
 from support.compare import assert_same, assert_unchanged
 
 pytestmark = pytest.mark.needs("torchvision")
@@ -92,8 +92,10 @@ def test_on_a_gpu_a_ready_matrix_goes_in_the_largest_pieces_that_fit(monkeypatch
     everything = matrix.argmax(0)
     for room, pieces in ((None, 3), (9 * len(anchors), 15)):
         found = torch.where(matrix.amax(0) >= 0.7, everything, -1 - (matrix.amax(0) >= 0.3).long())
-        with pretend_gpu.pretending(), gpu_costs.counting(largest=room) as counts:
-            Matcher(0.7, 0.3, True).set_low_quality_matches_(found, everything, matrix)
+        with simulated_gpu.running(kernels=False):
+            found, *others = (x.cuda() for x in (found, everything, matrix))
+            with gpu_costs.counting(largest=room) as counts:
+                Matcher(0.7, 0.3, True).set_low_quality_matches_(found, *others)
         assert_same(found, expected)
         assert counts.syncs == pieces
 

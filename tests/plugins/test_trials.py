@@ -27,17 +27,20 @@ FUSED = {
 }
 
 
+#: A real GPU is used where there is one, and is hidden from the jobs that are for a CPU.
+ON_A_GPU = {} if features.has("cuda") else {"TEST_GPU": "sm_90"}
+ON_A_CPU = {"CUDA_VISIBLE_DEVICES": "-1"}
+
+
 @functools.lru_cache(maxsize=None)
 def stock(framework, **variables):
     return processes.run_scenario("jobs", framework, TRITONSAFE_DISABLE=1, **variables)[framework]
 
 
 def job(framework, fast="auto", is_fused=False, **variables):
-    is_pretended = is_fused and not features.has("cuda")
-    semantics = {"TEST_CUDA": 1} if is_pretended else {}
-    variables.update(semantics, **({"TEST_GPU": "kernels"} if is_pretended else {}))
-    run = processes.run_scenario("jobs", framework, TRITONSAFE_FAST=fast, **variables)
-    assert_unchanged(stock(framework, **semantics), run[framework])
+    device = ON_A_GPU if is_fused else ON_A_CPU
+    run = processes.run_scenario("jobs", framework, TRITONSAFE_FAST=fast, **device, **variables)
+    assert_unchanged(stock(framework, **device), run[framework])
     return run
 
 
@@ -55,6 +58,23 @@ def test_every_step_on_the_kernels_gives_stocks_weights(framework):
     assert run[framework].ran[kernel] >= calls and not run[framework].ran["box_pairs/triton"]
     assert not run["trials"] and "trials:" not in run.log
     assert not [name for name in run[framework].ran if name.startswith("declined")]
+
+
+def test_a_gpu_that_triton_cannot_compile_for_trains_on_torchs_ops(framework):
+    """Triton 3.1 came out before the first of these, and no Triton knows the other."""
+    gpu = "sm_120" if features.triton_version() < (3, 3) else "sm_990"
+    run = processes.run_scenario("jobs", framework, TRITONSAFE_FAST="auto", TEST_GPU=gpu)
+    assert_unchanged(stock(framework, TEST_GPU="sm_90"), run[framework])
+    assert not [name for name in run[framework].ran if name.endswith("/triton")]
+    ours = [x for x in run.log.splitlines() if "tritonsafe:" in x and "QUIET" not in x]
+    assert len(ours) == 1 and f"dies compiling for {gpu} (LLVM ERROR" in ours[0]
+
+
+def test_when_ours_is_slow_on_a_gpu_the_lists_have_a_trial_too(framework):
+    run = job(framework, is_fused=True, TEST_OURS="slow")
+    fused, *others = run["trials"]
+    assert fused["outcome"] == "stock" and fused["patch"].endswith(FUSED[framework][0])
+    assert others and {trial["device"] for trial in others} == {"cuda:0"}
 
 
 def test_when_the_fused_kernels_are_wrong_the_lists_take_over(framework):

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.needs("ultralytics", "linux")
 NMS = ["nms_of_hard_input", "nms_on_the_threshold", "nms_of_predictions"]
 MIXED = ["mixed_masks_under_a_cap", "mixed_masks_short_in_the_backward_pass"]
 LARGE_NMS = [f"nms_of_30000_{kind}" for kind in ("scattered", "clustered", "on_one_object")]
-ON_A_GPU = ["nms_costs", "nms_short_of_memory", "masks_costs"]
+ON_A_GPU = ["nms_costs", "nms_short_of_memory", "masks_costs", "masks_with_one_byte_free"]
 
 
 def _stock_and_patched(both, references):
@@ -32,16 +32,16 @@ def runs():
 @pytest.fixture(scope="module")
 def newest():
     both = ["masks_let_go", "1000_masks_under_a_cap", "separate_masks_under_a_cap", *LARGE_NMS]
-    references = ["separate_masks", "1000_masks", "nms_with_room", *ON_A_GPU]
+    references = ["separate_masks", "1000_masks"]
     return _stock_and_patched([*both, "yolo_segment_train"], references)
 
 
 @pytest.fixture(scope="module")
 def on_a_gpu():
-    variables = {"TRITONSAFE_SCRATCH_MB": 64, "TRITONSAFE_FAST": "never"}
-    return processes.run_scenario(
-        "ultralytics_heads", *ON_A_GPU, TEST_GPU="no kernels", **variables
-    )
+    """Stock's run, and the patched one."""
+    variables = {"TEST_GPU": "no kernels", "TRITONSAFE_SCRATCH_MB": 64, "TRITONSAFE_FAST": "never"}
+    run = partial(processes.run_scenario, "ultralytics_heads", *ON_A_GPU, **variables)
+    return run("nms_with_room", TRITONSAFE_DISABLE=1), run()
 
 
 @pytest.fixture(scope="module")
@@ -126,19 +126,29 @@ def test_yolo_segment_train_gets_through_a_cap_that_stops_stock(newest):
 
 
 @pytest.mark.slow
-def test_with_only_rescues_a_gpu_runs_stock_nms_while_it_fits(newest, on_a_gpu):
-    assert_unchanged(newest[0]["nms_costs"], on_a_gpu["nms_costs"])
-    assert "CUDA out of memory" in newest[0]["nms_short_of_memory"].error
-    outcome = on_a_gpu["nms_short_of_memory"]
-    assert_same(outcome.value, newest[0]["nms_with_room"].value)
+def test_with_only_rescues_a_gpu_runs_stock_nms_while_it_fits(on_a_gpu):
+    stock, patched = on_a_gpu
+    assert_unchanged(stock["nms_costs"], patched["nms_costs"])
+    assert "CUDA out of memory" in stock["nms_short_of_memory"].error
+    outcome = patched["nms_short_of_memory"]
+    assert_same(outcome.value, stock["nms_with_room"].value)
     assert outcome.ran["repaired nms"] == 1
 
 
 @pytest.mark.slow
-def test_a_mask_loss_that_fits_costs_a_gpu_next_to_nothing(newest, on_a_gpu):
-    for found, expected in zip(on_a_gpu["masks_costs"].value, newest[0]["masks_costs"].value):
+def test_a_mask_loss_that_fits_costs_a_gpu_next_to_nothing(on_a_gpu):
+    stock, patched = on_a_gpu
+    for found, expected in zip(patched["masks_costs"].value, stock["masks_costs"].value):
         assert found[0] <= expected[0] + 2 and found[1] == expected[1] + 1
         assert_same(found[2], expected[2])
+
+
+@pytest.mark.slow
+def test_a_mask_loss_that_would_spill_from_a_gpu_is_rescued_first(on_a_gpu):
+    stock, patched = (run["masks_with_one_byte_free"] for run in on_a_gpu)
+    assert patched.error is None, patched.trace
+    assert patched.ran["repaired mask_loss"] == 1
+    assert_close(patched.value, stock.value)
 
 
 @pytest.mark.slow

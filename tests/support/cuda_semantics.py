@@ -1,21 +1,13 @@
-"""Gives CPU tensors CUDA's results: its ties, its order of sums, and its autocast.
+"""CUDA's results, for the simulated GPU: its ties, its order of sums, and its autocast.
 
 Stock code under this is the oracle for what only a GPU runs. It follows torch's source, and has not
 been compared with a GPU. Functions such as `log` are correctly rounded here, where CUDA's are only
 close. What matters is that, as there, an element's bits do not depend on its place.
 """
 
-import contextlib
 import re
-from unittest import mock
 
 import torch
-
-try:
-    from torch.overrides import TorchFunctionMode
-    from torch.utils._python_dispatch import TorchDispatchMode
-except ImportError:  # the tests that use these need "dispatch_modes"
-    TorchFunctionMode = TorchDispatchMode = object
 
 _ENTROPIES = "binary_cross_entropy", "binary_cross_entropy_with_logits"
 _BY_PLACE = "pow", "sigmoid", "log", "exp", "atan", "cos", "sin", *_ENTROPIES
@@ -23,8 +15,13 @@ _BY_PLACE = "pow", "sigmoid", "log", "exp", "atan", "cos", "sin", *_ENTROPIES
 _AUTOCAST_TO_FLOAT32 = re.compile(
     "acos|asin|cosh|erfinv|exp|expm1|log|log10|log2|log1p|reciprocal|rsqrt|sinh|tan|pow|__r?pow__|"
     "square|softplus|binary_cross_entropy_with_logits|cdist|logsumexp|prod|softmax|log_softmax|"
-    "cumprod|cumsum|sum|norm|l1_loss"
+    "cumprod|cumsum|sum|norm|l1_loss|smooth_l1_loss|mse_loss|nll_loss|cross_entropy|kl_div|"
+    "layer_norm|group_norm|__rdiv__|__rtruediv__|interpolate|grid_sample|nms"
 )
+_AUTOCAST_TO_HALF = {
+    *("conv1d", "conv2d", "conv_transpose2d", "linear", "matmul", "__matmul__", "mm", "bmm"),
+    *("addmm", "baddbmm", "einsum", "scaled_dot_product_attention", "multi_head_attention_forward"),
+}
 
 #: Larger tensors are widened a part at a time.
 _LARGE = 2**24
@@ -90,61 +87,52 @@ def _elementwise(op, args, kwargs):
     return args[0] if op._schema.name.endswith("_") else torch.cat(found)
 
 
-class _Kernels(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        name, kwargs = op.__name__.split(".")[0], kwargs or {}
-        if name == "topk" and 0 <= args[1] <= args[0].shape[(*args, -1)[2]]:
-            return _top_k(*args, **kwargs)
-        if op is torch.ops.aten.sum.dim_IntList and _is_floating(args[0]) and not kwargs:
-            dims = args[1] or ()
-            if len(dims) == 1 and args[0].numel() and args[0].shape[dims[0]] < 128:
-                return _sum(*args)
-        if name == "_cdist_forward" and args[2] == 1 and args[0].shape[-1] == 4:
-            a, b, c, d = (args[0][..., None, :] - args[1][..., None, :, :]).abs().unbind(-1)
-            return (a + c) + (b + d)  # a thread for each term, and then the threads in halves
-        if name.rstrip("_") in _BY_PLACE and any(map(_is_floating, args)):
-            return _elementwise(op, args, kwargs)
-        try:
-            return op(*args, **kwargs)
-        except RuntimeError as error:
-            if "not implemented for 'Half'" not in str(error):
-                raise
-        return _in_float64(op, args, kwargs)
+def run(op, args, kwargs):
+    """One of the dispatcher's ops."""
+    name = op.__name__.split(".")[0]
+    if name == "topk" and 0 <= args[1] <= args[0].shape[(*args, -1)[2]]:
+        return _top_k(*args, **kwargs)
+    if op is torch.ops.aten.sum.dim_IntList and _is_floating(args[0]) and not kwargs:
+        dims = args[1] or ()
+        if len(dims) == 1 and args[0].numel() and args[0].shape[dims[0]] < 128:
+            return _sum(*args)
+    if name == "_cdist_forward" and args[2] == 1 and args[0].shape[-1] == 4:
+        a, b, c, d = (args[0][..., None, :] - args[1][..., None, :, :]).abs().unbind(-1)
+        return (a + c) + (b + d)  # a thread for each term, and then the threads in halves
+    if name.rstrip("_") in _BY_PLACE and any(map(_is_floating, args)):
+        return _elementwise(op, args, kwargs)
+    try:
+        return op(*args, **kwargs)
+    except RuntimeError as error:
+        if "not implemented for 'Half'" not in str(error):
+            raise
+    return _in_float64(op, args, kwargs)
 
 
-class _Autocast(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        name = getattr(function, "__name__", "")
-        if torch.is_autocast_enabled() and name == "binary_cross_entropy":
-            raise RuntimeError("binary_cross_entropy is unsafe to autocast")
-        if torch.is_autocast_enabled() and _AUTOCAST_TO_FLOAT32.fullmatch(name):
-            args = [x.float() if _is_floating(x) and x.itemsize < 4 else x for x in args]
-        return function(*args, **kwargs or {})
+def _cast(x, dtype):
+    if type(x) in (tuple, list):
+        return type(x)(_cast(item, dtype) for item in x)
+    if type(x) is dict:
+        return {name: _cast(item, dtype) for name, item in x.items()}
+    return x.to(dtype) if _is_floating(x) and x.dtype != torch.float64 else x
 
 
-@contextlib.contextmanager
-def unnoticed():
-    """tritonsafe would leave its fast paths under a dispatch mode, and allow for a CPU's rounding."""
-    from tritonsafe._dispatch import modes
-    from tritonsafe_plugins._families import rounding
-
-    with mock.patch.object(modes, "_dispatch_modes", lambda: 0):  # noqa: SIM117
-        with mock.patch.object(rounding, "is_on_a_cpu", lambda x: False):
-            yield
+def _autocast_dtype():
+    if hasattr(torch, "get_autocast_dtype"):
+        return torch.get_autocast_dtype("cuda")
+    return torch.get_autocast_gpu_dtype()
 
 
-@contextlib.contextmanager
-def as_on_cuda():
-    with unnoticed(), _Kernels():
-        yield
-
-
-@contextlib.contextmanager
-def autocast(enabled=True):
-    """CUDA's, for the ops that it widens. Code may switch it off as it would on a GPU."""
-    with _Autocast():
-        torch.set_autocast_enabled(enabled)
-        try:
-            yield
-        finally:
-            torch.set_autocast_enabled(False)
+def autocast_call(function, args, kwargs):
+    """One of torch's functions, under CUDA's autocast."""
+    name = getattr(function, "__name__", "")
+    if name == "binary_cross_entropy":
+        raise RuntimeError("binary_cross_entropy is unsafe to autocast")
+    if name in _AUTOCAST_TO_HALF:  # as tensor cores do, it multiplies halves and adds floats
+        args, kwargs = _cast(_cast((args, kwargs), _autocast_dtype()), torch.float32)
+        return _cast(function(*args, **kwargs), _autocast_dtype())
+    if name == "roi_align":  # torchvision's rule
+        return function(*_cast(args, torch.float32), **kwargs).to(args[0].dtype)
+    if _AUTOCAST_TO_FLOAT32.fullmatch(name):
+        args, kwargs = _cast((args, kwargs), torch.float32)
+    return function(*args, **kwargs)

@@ -72,7 +72,9 @@ def _is_interpreted():
 
 
 KNOWN = {
+    # A real one. Under --compiled, a simulated one will do for "gpu".
     "cuda": torch.cuda.is_available,
+    "gpu": torch.cuda.is_available,
     # Every kernel can run in this process: on a GPU, in the interpreter, or under --compiled.
     "triton": lambda: _triton_from(3, 6) if _is_interpreted() else _triton_from(3, 1),
     "interpreter": lambda: _is_interpreted() and _triton_from(3, 6),

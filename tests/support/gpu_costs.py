@@ -1,20 +1,21 @@
-"""Counting what code on CPU tensors would cost on a GPU.
+"""Counting what code would cost on a GPU. Its tensors may be on any device.
 
 torch's ops are counted by a model of its CUDA source. Where an op's launches depend on its size,
 the model has the fewest. Our kernels' launches, bytes and instructions come from running their PTX.
 
-The model has not been compared with a profiler.
+The model has not been compared with a profiler. tools/gpu/profile_launches.py does that on a GPU.
 """
 
 import contextlib
 import dataclasses
+import functools
 import math
 import sys
 from unittest import mock
 
 import torch
 
-from support import cuda_semantics, ptx
+from support import ptx
 
 _EMPTY = ["empty", "new_empty", "empty_like", "empty_strided"]
 _FREE = *_EMPTY, "_unsafe_view", "_local_scalar_dense", "set_"
@@ -119,15 +120,21 @@ def counting(largest=None, within=()):
     If `within` names functions, only their work is counted, without that of the losses they call.
     A result of more than `largest` bytes raises CUDA's out-of-memory error.
     """
-    costs, is_uploading, numbers = Costs(), [], [None]
+    from torch.utils._python_dispatch import TorchDispatchMode  # an old torch has none
+
+    from tritonsafe._dispatch import modes
+    from tritonsafe_plugins._families import rounding
+
+    costs, is_copying, numbers = Costs(), [], [None]
 
     def account():
-        return Costs() if is_uploading or (within and not _is_within(within)) else costs
+        return Costs() if is_copying or (within and not _is_within(within)) else costs
 
-    class Count(cuda_semantics.TorchDispatchMode):
+    class Count(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **kwargs or {})
-            _add(account(), op, args, result, numbers[0])
+            with torch._C.DisableTorchFunction():  # the simulated GPU has checked the caller
+                result = op(*args, **kwargs or {})
+                _add(account(), op, args, result, numbers[0])
             if op.__name__.startswith("lift_fresh"):
                 numbers[0] = result
             is_new = not any(x.alias_info for x in op._schema.returns)
@@ -137,25 +144,31 @@ def counting(largest=None, within=()):
                 )
             return result
 
+    def copying(stock, /, *args, **kwargs):
+        """What torch does for a copy is not counted again."""
+        is_copying.append(True)
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            is_copying.pop()
+
     def to_host(stock):
+        @functools.wraps(stock)
         def method(*args, **kwargs):
             account().syncs += 1
             account().launch()
-            return stock(*args, **kwargs)
+            return copying(stock, *args, **kwargs)
 
         return method
 
     def from_host(stock, is_method):
+        @functools.wraps(stock)
         def make(*args, **kwargs):
             """tritonsafe makes its tables with `device="cpu"`, and sends them without waiting."""
             if is_method or "device" in kwargs:
                 account().uploads += type(kwargs.get("device")) is not str
                 account().launch(1, 1)
-            is_uploading.append(True)
-            try:
-                return stock(*args, **kwargs)
-            finally:
-                is_uploading.pop()
+            return copying(stock, *args, **kwargs)
 
         return make
 
@@ -172,10 +185,14 @@ def counting(largest=None, within=()):
         (torch.Tensor, "new_tensor", from_host(torch.Tensor.new_tensor, True)),
         (torch.nn.functional, "one_hot", _one_hot),
         (ptx.Gpu, "execute", execute),
+        (modes, "_dispatch_modes", lambda: 0),  # or tritonsafe would leave its fast paths
     ]
+    if (
+        not torch.cuda.is_available()
+    ):  # a GPU would not have the ops that allow for a CPU's rounding
+        patches.append((rounding, "is_on_a_cpu", lambda x: False))
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
-        stack.enter_context(cuda_semantics.unnoticed())
         stack.enter_context(Count())
         yield costs

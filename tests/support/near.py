@@ -58,6 +58,7 @@ class Near(Substitute):
         return [way for way, size in self.ran if size == len(A)]
 
 
-def run(substitute, expected=None):
-    assert_same(substitute(A, B), substitute.function(A, B) if expected is None else expected)
+def run(substitute, expected=None, device="cpu"):
+    a, b = A.to(device), B.to(device)
+    assert_same(substitute(a, b), substitute.function(a, b) if expected is None else expected)
     return substitute.real_calls()

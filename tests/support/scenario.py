@@ -1,15 +1,11 @@
 """Runs the `case_*` functions of a module that never imports tritonsafe, and pickles the outcomes.
 
 Each starts from the same seeds, and the random state that it leaves is part of its outcome. With
-`TEST_GPU=kernels` tritonsafe takes its GPU branches and runs compiled PTX, and with
-`TEST_GPU="no kernels"` it takes those of a GPU that has no Triton. With `TEST_CUDA=1` torch's
-ops have CUDA's semantics, without which the fused assigners do not run.
+`TEST_GPU` set, the tensors that a case makes are on a simulated GPU: see `support.simulated_gpu`.
 """
 
 import collections
-import contextlib
 import importlib
-import os
 import pickle
 import random
 import sys
@@ -19,9 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from support import pretend_gpu, ptx
-
-_gpu = ptx.Gpu()
+from support import simulated_gpu
 
 
 def _counts():
@@ -29,7 +23,8 @@ def _counts():
 
     A patch's reason for declining a call counts once, when it is new.
     """
-    counts = collections.Counter(f"ptx {launch.name}" for launch in _gpu.launches)
+    gpu = simulated_gpu.started and simulated_gpu.started.ptx
+    counts = collections.Counter(f"ptx {launch.name}" for launch in (gpu.launches if gpu else ()))
     if "tritonsafe._patches.activation" in sys.modules:
         found = sys.modules["tritonsafe"].status()
         for plugin in found["plugins"]:
@@ -53,22 +48,34 @@ def _outcome(case):
     except Exception as raised:
         error = "\n".join(traceback.format_exception_only(type(raised), raised))
         trace = traceback.format_exc()
-    states = torch.rand(1).item(), np.random.rand(), random.random()
+    states = [torch.rand(1).item(), np.random.rand(), random.random()]
+    if torch.cuda.is_initialized():
+        states.append(torch.rand(1, device="cuda").item())
     ran = _counts() - before
     return SimpleNamespace(value=value, error=error, trace=trace, random=states, ran=ran)
+
+
+def _count_only_calls_on_the_gpu():
+    """A GPU's assigner is first probed on the CPU, where ops take other paths."""
+    from tritonsafe._dispatch.registry import Op
+
+    def dispatch(op, backend, device, args, stock=Op._dispatch):
+        before = {x: x.calls for x in (*op.others, op.reference)}
+        try:
+            return stock(op, backend, device, args)
+        finally:
+            for implementation in before if device.type == "cpu" else ():
+                implementation.calls = before[implementation]
+
+    Op._dispatch = dispatch
 
 
 def main(module, path, *wanted):
     cases = vars(importlib.import_module(f"plugins.scenarios.{module}"))
     names = wanted or [name[5:] for name in cases if name.startswith("case_")]
-    with contextlib.ExitStack() as stack:
-        if kind := os.environ.get("TEST_GPU"):
-            stack.enter_context(pretend_gpu.pretending(kernels=kind == "kernels"))
-        if kind == "kernels":
-            stack.enter_context(ptx.simulating("sm_80")).launches = _gpu.launches
-        if os.environ.get("TEST_CUDA"):
-            stack.enter_context(importlib.import_module("support.cuda_semantics").as_on_cuda())
-        outcomes = {name: _outcome(cases[f"case_{name}"]) for name in names}
+    if simulated_gpu.started:
+        _count_only_calls_on_the_gpu()
+    outcomes = {name: _outcome(cases[f"case_{name}"]) for name in names}
     if "tritonsafe._patches.activation" in sys.modules:
         plugins = sys.modules["tritonsafe"].status()["plugins"]
         outcomes["trials"] = sys.modules["tritonsafe"].status().get("trials")

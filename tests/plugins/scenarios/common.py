@@ -1,6 +1,8 @@
+import contextlib
 import hashlib
 import importlib
 import math
+import os
 
 import torch
 
@@ -11,7 +13,7 @@ def digest(tensors):
     """Bits, in a form small enough to pickle for every weight of a model."""
     found = hashlib.sha256()
     for x in tensors:
-        found.update(b"none" if x is None else x.detach().contiguous().numpy().tobytes())
+        found.update(b"none" if x is None else x.detach().cpu().contiguous().numpy().tobytes())
     return found.hexdigest()
 
 
@@ -23,12 +25,24 @@ def yolo_module(name):
         return importlib.import_module(f"ultralytics.yolo.{name.replace('models.yolo', 'v8')}")
 
 
+def inputs_device():
+    """Where the scenario's own tensors are: on the simulated GPU, if there is one."""
+    return torch.empty(0).device
+
+
+def mixed_precision():
+    """A GPU's, under `TEST_AMP=1`."""
+    return torch.autocast("cuda") if os.environ.get("TEST_AMP") else contextlib.nullcontext()
+
+
 def train(model, losses_of, steps=3):
     """Each step's losses and gradients."""
+    model.to(inputs_device())
     optimiser, history = torch.optim.SGD(model.parameters(), lr=1e-6), []
     for step in range(steps):
         optimiser.zero_grad()
-        losses = losses_of(step)
+        with mixed_precision():
+            losses = losses_of(step)
         total = sum(
             sum(x.sum() for x in loss) if isinstance(loss, list) else loss
             for loss in losses.values()

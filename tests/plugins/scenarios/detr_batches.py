@@ -7,8 +7,7 @@ from unittest import mock
 
 import torch
 
-from plugins.scenarios.common import digest
-from support import cuda_semantics
+from plugins.scenarios.common import digest, inputs_device
 
 CLASSES = 7
 
@@ -63,7 +62,7 @@ def solved(matcher, calls):
     solve = module.linear_sum_assignment
 
     def noting(costs):
-        seen.append((tuple(costs.shape), digest([torch.as_tensor(costs) + 0])))
+        seen.append((tuple(costs.shape), digest([torch.as_tensor(costs, device="cpu") + 0])))
         return solve(costs)
 
     calls = list(calls)
@@ -76,12 +75,9 @@ def solved(matcher, calls):
 @contextlib.contextmanager
 def autocast():
     """Yields the dtype that it gives a model's outputs."""
-    if os.environ.get("TEST_CUDA"):
-        with cuda_semantics.autocast():
-            yield torch.float16
-    else:
-        with torch.autocast("cpu"):
-            yield torch.bfloat16
+    kind = inputs_device().type
+    with torch.autocast(kind):
+        yield torch.float16 if kind == "cuda" else torch.bfloat16
 
 
 def step(model, loss_of):

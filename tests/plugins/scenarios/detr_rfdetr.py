@@ -5,6 +5,7 @@ from rfdetr.models.lwdetr import SetCriterion
 from rfdetr.models.matcher import HungarianMatcher
 
 from plugins.scenarios import detr_batches as made
+from plugins.scenarios.common import train
 from plugins.scenarios.stages import both_ways
 
 
@@ -36,6 +37,21 @@ def case_steps():
 
         found.append(made.step(free, loss))
     return found
+
+
+def case_training():
+    criterion = SetCriterion(
+        made.CLASSES, matcher(), {}, 0.25, ["labels", "boxes"], 3, ia_bce_loss=True
+    )
+    heads = torch.nn.ModuleList([torch.nn.Linear(8, made.CLASSES), torch.nn.Linear(8, 4)])
+
+    def losses(step):
+        logits, predicted = (head(torch.randn(3, 90, 8)) for head in heads)
+        predicted = predicted.float().sigmoid()  # as the model's boxes are, under autocast
+        found = criterion(outputs(logits, predicted), made.targets([40, 0, 25]))
+        return {name: x for name, x in found.items() if name.startswith("loss")}
+
+    return train(heads, losses, steps=2)
 
 
 def _crowd(masks):

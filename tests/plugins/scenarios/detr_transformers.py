@@ -3,13 +3,15 @@
 import importlib
 import itertools
 from functools import partial
+from unittest import mock
 
 import torch
 import transformers
 
 from plugins.scenarios import detr_batches as made
+from plugins.scenarios.common import train
 from plugins.scenarios.stages import both_ways
-from support import gpu_costs
+from support import gpu_costs, simulated_gpu
 
 _MATCHERS = {
     "for_object_detection": "",
@@ -128,6 +130,21 @@ def case_steps():
     networks = {name: model(name) for name in filter(has, MODELS)}
     counts = [40, 0, 25, 31, 28]
     return {name: made.step(x, partial(loss, x, counts)) for name, x in networks.items()}
+
+
+def case_training():
+    network = model("RTDetr")
+    return train(network, lambda step: {"total": loss(network, [40, 0, 25])}, steps=2)
+
+
+def case_memory_taken_between_steps():
+    """The same crowded batch twice. Before the second step, another process takes most of the GPU."""
+    network, losses = model("RTDetr", attn_implementation="eager").cuda(), []
+    for available in (12e9, 150e6):
+        simulated_gpu.started.memory.usage(0).available = available
+        with mock.patch("time.monotonic", lambda: 0.0):  # however slow the simulation is
+            losses.append(made.step(network, partial(loss, network, [3, 600]))[0])
+    return losses
 
 
 def case_costs():

@@ -1,4 +1,4 @@
-"""Cases that every fused assigner shares. They have CUDA's semantics, with or without tritonsafe.
+"""Cases that every fused assigner shares. They need a GPU, with or without tritonsafe.
 
 `prepare(kind, count, seed, half)` is as in `top_k`. Its count may also be a `crowds.Workload`.
 """
@@ -8,17 +8,17 @@ import contextlib
 import torch
 
 from plugins.scenarios.common import attempt
-from support import crowds, cuda_semantics, gpu_costs
+from support import crowds, gpu_costs
 
 
-def as_on_cuda(call, half=None):
-    with cuda_semantics.as_on_cuda(), cuda_semantics.autocast(bool(half)):
+def _under_autocast(call, half):
+    with torch.autocast("cuda", half, enabled=bool(half)):
         return call()
 
 
 def scenes(prepare, half=None, count=40):
     return {
-        (kind, seed): as_on_cuda(
+        (kind, seed): _under_autocast(
             prepare(kind, count + seed % 50 + number, seed + number, half), half
         )
         for seed in crowds.SEEDS
@@ -31,7 +31,7 @@ def few_boxes(prepare):
     calls = [
         prepare(kind, x, seed, None) for kind in crowds.KINDS for seed, x in enumerate(workloads)
     ]
-    return [attempt(as_on_cuda, call) for call in calls]
+    return [attempt(call) for call in calls]
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ def _deterministic(is_on=True):
 def deterministic(prepare):
     """torch then fills new memory with NaN."""
     with _deterministic():
-        return as_on_cuda(prepare("duplicates", 30, 0, None))
+        return prepare("duplicates", 30, 0, None)()
 
 
 def costs(prepare, workloads, within=()):
@@ -54,9 +54,8 @@ def costs(prepare, workloads, within=()):
 
     def counted(workload, is_deterministic):
         call = prepare("trained", workload, 0, None)
-        with _deterministic(is_deterministic), cuda_semantics.as_on_cuda():  # noqa: SIM117
-            with gpu_costs.counting(within=within) as found:
-                return found, call()
+        with _deterministic(is_deterministic), gpu_costs.counting(within=within) as found:
+            return found, call()
 
     counted(crowds.SMALL_BATCHES["few"], False)
     found = {}
@@ -74,7 +73,7 @@ def cases(assigners, within=()):
         "float16": lambda prepare: scenes(prepare, torch.float16),
         "bfloat16": lambda prepare: scenes(prepare, torch.bfloat16),
         "few": few_boxes,
-        "nan": lambda prepare: attempt(as_on_cuda, prepare("NaN", 40, 0, None)),
+        "nan": lambda prepare: attempt(prepare("NaN", 40, 0, None)),
         "deterministic": deterministic,
         "costs": lambda prepare: costs(prepare, crowds.SMALL_BATCHES, within),
         "full_costs": lambda prepare: costs(prepare, crowds.BATCHES, within),

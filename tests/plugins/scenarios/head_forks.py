@@ -40,7 +40,7 @@ def _rescue(call, assert_equal=assert_same, source=""):
     """What was done about a lack of memory, having checked that the fork got its own result."""
     expected = _as_stock(call)
     assert_same(outcome(call), expected, source)
-    repairs._forget()
+    repairs.forget()
     with mock.patch.object(Substitute, "scratch", 2**20):
         assert_equal(_when_short_of_memory(call), expected, source)
     return tritonsafe.repairs()[0]["detail"].partition("; ")[2] if _repairs() else "nothing"

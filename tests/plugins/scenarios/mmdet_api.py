@@ -5,6 +5,7 @@ import os
 import mmdet
 import numpy as np
 import torch
+from mmdet.models.losses import focal_loss
 
 IS_V2 = mmdet.__version__.startswith("2.")
 CONFIGS = os.path.join(os.path.dirname(mmdet.__file__), ".mim", "configs")
@@ -36,6 +37,14 @@ else:
 
     register_all_modules()
     build_detector = MODELS.build
+
+if os.environ.get("TEST_GPU"):  # mmcv's op for this is CUDA's alone
+
+    def _focal_loss(logits, labels, *args, **options):
+        targets = torch.nn.functional.one_hot(labels, logits.shape[1] + 1)[:, :-1]
+        return focal_loss.py_sigmoid_focal_loss(logits, targets, *args, **options)
+
+    focal_loss.sigmoid_focal_loss = _focal_loss
 
 __all__ = ["assigners", "coder", "layers"]
 

@@ -17,7 +17,7 @@ def _head(folder, name, classes, **train_cfg):
     model.train_cfg = {**model.get("train_cfg", {}), **train_cfg} or None
     model.bbox_head.update(num_classes=classes, train_cfg=model.train_cfg, in_channels=32)
     model.bbox_head.update(stacked_convs=1, feat_channels=32)
-    return api.build_detector(model.bbox_head)
+    return api.build_detector(model.bbox_head).cuda()
 
 
 def _truth(images):
@@ -76,7 +76,7 @@ def rtmdet(kind, count, seed, half, masks=False, change=None):
             shapes = torch.zeros(len(one), side, side, dtype=torch.uint8)
             for shape, (x1, y1, x2, y2) in zip(shapes[1:], one.bboxes[1:].long()):
                 shape[y1:y2, x1 : (x1 + x2) // 2] = 1
-            one.masks = BitmapMasks(shapes.numpy(), side, side)
+            one.masks = BitmapMasks(shapes.cpu().numpy(), side, side)
         kernels = [x[:, :1].expand(-1, head.num_gen_params, -1, -1) for x in maps[0]]
         return _targets(head, *maps, kernels, None, truth, metas)
 
@@ -140,7 +140,7 @@ globals().update(fused.cases({**HEADS, **OTHERS}, within=("get_targets", "multi_
 
 
 def _changed(change):
-    return fused.as_on_cuda(rtmdet("trained", 30, 0, None, change=change))
+    return rtmdet("trained", 30, 0, None, change=change)()
 
 
 def _subclassed(part, **methods):
@@ -182,4 +182,4 @@ def case_crowd():
         samples.append(api.DetDataSample(metainfo={"img_path": name, **shapes}))
         (samples[-1].gt_instances,) = _truth([crowds.image("tiny", count, side=64)])
     with mock.patch("tritonsafe._dispatch.headroom.has_room", lambda size, _: size < 10**9):
-        return fused.as_on_cuda(lambda: list(model(torch.rand(2, 3, 64, 64), samples, mode="loss")))
+        return list(model.cuda()(torch.rand(2, 3, 64, 64), samples, mode="loss"))

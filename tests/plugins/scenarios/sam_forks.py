@@ -11,7 +11,7 @@ import tritonsafe
 from plugins.scenarios import sam_encoding
 from plugins.scenarios.forks import outcome
 from plugins.scenarios.sam_encoding import discs
-from support import mutation, pretend_gpu
+from support import mutation, simulated_gpu
 from tritonsafe._dispatch import host_memory
 from tritonsafe._reporting import log
 from tritonsafe_plugins._adapters.sam import MaskEncoding
@@ -41,13 +41,17 @@ def case_mutants():
     return counts
 
 
+def _on_a_gpu():
+    return simulated_gpu.running(kernels=False, holds_inputs=True)
+
+
 def case_gpu_costs():
-    with pretend_gpu.pretending(kernels=False):
+    with _on_a_gpu():
         return sam_encoding.case_costs()
 
 
 def case_gpu_noise():
-    with pretend_gpu.pretending(kernels=False):
+    with _on_a_gpu():
         return sam_encoding.case_noise()
 
 
@@ -60,7 +64,7 @@ def case_gpu_limit():
     searched = masks.numel() - len(masks)
     for limit, has_limit in ((searched + 1, True), (searched, False), (searched, True)):
         scaled = mock.patch.multiple(rle, INT_MAX=limit, GPU_SEARCH_HAS_LIMIT=has_limit)
-        with scaled, pretend_gpu.pretending(kernels=False):
-            assert amg.mask_to_rle_pytorch(masks) == expected
+        with scaled, _on_a_gpu():
+            assert amg.mask_to_rle_pytorch(masks.cuda()) == expected
         found.append([x["detail"] for x in tritonsafe.repairs() if "limit" in x["detail"]])
     return found

@@ -1,5 +1,6 @@
 """Assigners and losses in a host that is short of memory, has threads, or changes its settings."""
 
+import functools
 import random
 import sys
 import threading
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from plugins.scenarios.common import attempt
-from support import crowds, memory, pretend_gpu
+from support import crowds, memory, simulated_gpu
 
 SCENE = "trained", 100, 0, False
 
@@ -141,14 +142,17 @@ def case_torchvision_ssd_ties():
     anchors = crowds.squares(crowds.image("tiny", 1), 4)
     boxes = torch.stack([anchors[900], anchors[900] + 1])
 
+    @functools.wraps(write)
     def first_wins(x, key, value):
-        is_tie = x.shape == anchors.shape[:1] and getattr(value, "shape", None) == (2,)
-        write(x, *((key.flip(0), value.flip(0)) if is_tie else (key, value)))
+        if x.shape == anchors.shape[:1] and getattr(value, "shape", None) == (2,):
+            value, order = value.sort(descending=True)
+            key = key[order]
+        write(x, key, value)
 
-    with pretend_gpu.pretending(kernels=False), mock.patch.object(
+    with simulated_gpu.running(kernels=False), mock.patch.object(
         torch.Tensor, "__setitem__", first_wins
     ):
-        return network.assign_targets_to_anchors([anchors], [{"boxes": boxes}])
+        return network.assign_targets_to_anchors([anchors.cuda()], [{"boxes": boxes.cuda()}])
 
 
 def case_yolox_float64():

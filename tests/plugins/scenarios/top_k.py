@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from plugins.scenarios.common import attempt
-from support import crowds, gpu_costs, memory
+from support import crowds, gpu_costs, memory, simulated_gpu
 
 
 @contextlib.contextmanager
@@ -26,12 +26,19 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+def _not_fused():
+    """On a GPU these are cases of the assigners that work on lists. `fused.py` has the others."""
+    if not simulated_gpu.started:
+        return contextlib.nullcontext()
+    return mock.patch("tritonsafe._dispatch.ties.problem", lambda *_: "the test says so")
+
+
 def scenes(prepare, count):
     """Each thread ends its share with scalar code, so their number changes stock's bits."""
     found = {}
     for seed in crowds.SEEDS:
         for number, kind in enumerate(crowds.KINDS):
-            with threads(1 + (seed + number) % 3):
+            with threads(1 + (seed + number) % 3), _not_fused():
                 found[kind, seed] = prepare(kind, count + seed % 50 + number, seed, False)()
     return found
 
@@ -57,9 +64,10 @@ def costs(prepare, counts):
     found = {}
     for count in counts:
         call = prepare("trained", count, 0, False)
-        result = call()
-        with gpu_costs.counting() as counted:
-            call()
+        with _not_fused():
+            result = call()
+            with gpu_costs.counting() as counted:
+                call()
         found[count] = counted.launches, counted.syncs + counted.uploads
     return found, result
 

@@ -132,6 +132,12 @@ def case_masks_costs():
     return [mask_losses.costs(*api.mask_loss(counts, 84)) for counts in ([20] * 4, [310, 0, 30])]
 
 
+def case_masks_with_one_byte_free():
+    """As on Windows, an allocation would still succeed."""
+    with mock.patch.object(torch.cuda, "mem_get_info", lambda device: (1, 2**36)):
+        return summary(step(*api.mask_loss([310, 0, 30], 84)))
+
+
 def case_1000_masks_under_a_cap():
     function, inputs = api.mask_loss([1000], 320)
     with cap(1e9)():

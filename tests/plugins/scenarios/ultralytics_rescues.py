@@ -17,7 +17,7 @@ def _rescued(call, room):
     """The result with `room` bytes free, stock's, and what was logged."""
     with mock.patch.object(Usage, "how_to_run", lambda self: "stock"):
         expected = call()
-    repairs._forget()
+    repairs.forget()
     scratch = mock.patch.object(Substitute, "scratch", 10**7)
     short = mock.patch.object(host_memory, "has_room", lambda size: size < room)
     few_pairs = mock.patch.object(assigner, "has_room", lambda size, _: size < room)

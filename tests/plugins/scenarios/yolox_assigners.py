@@ -87,10 +87,10 @@ def case_own_loss():
         return stock(self, *boxes) * len(calls)
 
     with mock.patch.object(stock, "forward", forward):
-        return fused.as_on_cuda(head("trained", 30, 0, None))
+        return head("trained", 30, 0, None)()
 
 
 def case_little_room():
     """There is room for stock's assigner, but there would not be if the padding were boxes."""
     with mock.patch("tritonsafe._dispatch.headroom.has_room", lambda size, _: size < 2 * 10**7):
-        return fused.as_on_cuda(head("trained", 9, 0, None))
+        return head("trained", 9, 0, None)()

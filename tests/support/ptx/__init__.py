@@ -116,13 +116,17 @@ class Gpu:
 
 
 @contextlib.contextmanager
-def simulating(target="sm_90", **options):
-    """Within this, Triton compiles each launch for `target`, and a `Gpu(**options)` runs it."""
+def simulating(target="sm_90", check_arguments=lambda kernel, arguments: None, **options):
+    """Within this, Triton compiles each launch for `target`, and a `Gpu(**options)` runs it.
+
+    `check_arguments(kernel, arguments)` is called first.
+    """
     from support.drivers import compiling_for
 
     gpu = Gpu(**options)
 
     def execute(kernel, grid, args):
+        check_arguments(kernel, args)
         gpu.execute(kernel, grid, args, reachable)
         reachable.clear()
 

@@ -1,4 +1,6 @@
-"""Runs at the start of each of the tests' fresh processes. It must import nothing of substance."""
+"""Runs at the start of each of the tests' fresh processes. It imports nothing of substance,
+unless `TEST_GPU` asks for a simulated GPU.
+"""
 
 import atexit
 import gc
@@ -22,3 +24,8 @@ def _report(path, names):
 
 if "TEST_IMPORTS_FILE" in os.environ:
     atexit.register(_report, os.environ["TEST_IMPORTS_FILE"], os.environ["TEST_IMPORTS"].split())
+
+if os.environ.get("TEST_GPU") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+    from support import simulated_gpu
+
+    simulated_gpu.start(os.environ["TEST_GPU"])
