@@ -215,11 +215,11 @@ def test_every_kind_of_patch_has_the_same_rules(tmp_path):
 
 
 def test_no_broad_handler_swallows_an_interruption():
-    """The commands run no training. `last_words` speaks when the program has ended."""
+    """The commands and the worker run no training. `last_words` speaks when the program has ended."""
     broad, swallowing = {"Exception", "BaseException", "OSError", "RuntimeError"}, []
     folders = (processes.ROOT / name for name in ("tritonsafe", "kernels", "plugins"))
     for path in (path for folder in folders for path in folder.rglob("*.py")):
-        if path.parent.name == "_cli" or path.stem in ("last_words", "scripts"):
+        if "_cli" in path.parts or path.stem in ("last_words", "scripts", "compile_worker"):
             continue
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             is_suppress = getattr(getattr(node, "func", None), "attr", "") == "suppress"

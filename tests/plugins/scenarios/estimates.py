@@ -119,7 +119,7 @@ def _detectron2_retinanet(boxes, anchors):
 #: For each framework and model: from a batch, the call.
 CALLS = {
     "ultralytics": {"detect": _top_k(assigners._ultralytics), "rotated": _rotated},
-    "super_gradients": {"yolo_nas": _top_k(assigners._yolo_nas)},
+    "super_gradients": {"yolo_nas": _top_k(assigners.yolo_nas)},
     "yolox": {"yolox": _top_k(assigners._yolox)},
     "mmdet": {
         "rtmdet": _mmdet("DynamicSoftLabelAssigner"),
@@ -131,7 +131,7 @@ CALLS = {
         "retinanet": _retinanet(frameworks._mmdet),
     },
     "torchvision": {
-        "fcos": _top_k(assigners._torchvision_fcos, FIVE_LEVELS),
+        "fcos": _top_k(assigners.torchvision_fcos, FIVE_LEVELS),
         "rpn": _rpn(frameworks._torchvision),
         "retinanet": _retinanet(_torchvision_retinanet),
     },
