@@ -192,6 +192,8 @@ def examine(
         places = [place_of(x, root) if inspect.isfunction(x) else None for _, _, x in seen]
         if any(x in files and not files[x] for x in places):
             continue
+        if one._is_fused:
+            one.probe_device = torch.device("cuda", 0)
         with on_a_gpu() if one._is_fused else contextlib.nullcontext():
             rules, reason = one.find_rules()
         if reason:

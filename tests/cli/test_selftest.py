@@ -1,6 +1,7 @@
 """`tritonsafe selftest`, on this machine's device and on a simulated GPU."""
 
 import json
+import os
 import re
 
 import pytest
@@ -26,11 +27,22 @@ def outcomes(done):
     return {x["subject"]: (x["outcome"], x["detail"]) for x in json.loads(done.stdout)["checks"]}
 
 
+#: The interpreter takes over a minute for them all, which `TEST_FULL_SIZE=1` asks for.
+SOME_OPS = list(OPS) if os.environ.get("TEST_FULL_SIZE") else ["fcos", "top_pairs", "reshape"]
+
+
 @pytest.mark.slow
-def test_it_passes():
-    done = selftest("--only", "kernels")
+def test_it_passes(tmp_path):
+    program = f"""
+        from tritonsafe._cli.main import main
+        from tritonsafe._cli.selftest import checks
+
+        checks.OPS = {{name: checks.OPS[name] for name in {SOME_OPS}}}
+        raise SystemExit(main(["selftest", "--only", "kernels", *{NO_HURRY}]))
+    """
+    done = processes.script(tmp_path, program)
     assert done.stdout.endswith("All passed.\n") and "RuntimeWarning" not in done.stderr
-    assert done.stdout.count(" passed ") == len(OPS) * (1 + features.has("triton"))
+    assert done.stdout.count(" passed ") == len(SOME_OPS) * (1 + features.has("triton"))
 
 
 @pytest.fixture

@@ -43,12 +43,21 @@ def run(folder, more="", gpu="sm_90", **variables):
     return done.stdout.split(), [x for x in done.stderr.splitlines() if x.startswith("tritonsafe")]
 
 
+#: An older Triton starts ptxas through a shell.
+SPY = """#!/bin/sh
+compiler=$PPID
+[ "$(cat /proc/$PPID/comm)" != sh ] || compiler=$(cut -d' ' -f4 /proc/$PPID/stat)
+[ "$1" = --version ] || {{ {action}; }}
+exec {real} "$@"
+"""
+
+
 def spied_ptxas(folder, action):
-    """A ptxas that first runs a line of shell, whose parent is the process that is compiling."""
+    """A ptxas that first runs a line of shell, in which `$compiler` is the process that called it."""
     import triton
 
     real, spy = next(Path(triton.__file__).parent.rglob("bin/ptxas")), folder / "ptxas"
-    spy.write_text(f'#!/bin/sh\n[ "$1" = --version ] || {{ {action}; }}\nexec {real} "$@"\n')
+    spy.write_text(SPY.format(action=action, real=real))
     spy.chmod(0o755)
     return {"TRITON_PTXAS_PATH": spy}
 
@@ -65,7 +74,7 @@ def test_a_gpu_that_is_newer_than_triton_gets_torchs_path_and_one_line(tmp_path)
 
 @has_a_worker
 def test_so_does_a_compiler_that_dies_of_one_kernel_late_in_a_run(tmp_path):
-    action = 'for x; do case $x in *.ptx) grep -q "entry count_kernel" $x && kill -SEGV $PPID;; esac; done'
+    action = 'for x; do case $x in *.ptx) grep -q "entry count_kernel" $x && kill -SEGV $compiler;; esac; done'
     more = "    assert len(tritonsafe.nonzero(torch.arange(2**22).cuda() % 99_991 == 0)) == 42; match()"
     calls, (line,) = run(tmp_path, more, **spied_ptxas(tmp_path, action))
     assert calls == ["1", "1"] and "dies compiling for sm_90 (exit status -11)" in line
@@ -83,7 +92,7 @@ def test_only_the_worker_compiles_and_a_later_run_needs_none(tmp_path):
         precompile._worker._process.kill()
     match(rules="mmdet")
     """
-    variables = spied_ptxas(tmp_path, f"echo $PPID >>{tmp_path}/compilers")
+    variables = spied_ptxas(tmp_path, f"echo $compiler >>{tmp_path}/compilers")
     (_, pid, has_worker, calls), lines = run(tmp_path, more, **variables)
     compilers = (tmp_path / "compilers").read_text().split()
     assert (has_worker, calls, lines) == ("True", "2", [])

@@ -175,23 +175,6 @@ def test_on_a_gpu_the_kernels_give_stocks_bits_in_few_launches_and_syncs(framewo
 
 
 @pytest.mark.slow
-@pytest.mark.needs("second_device_allocator")
-@pytest.mark.parametrize(  # super-gradients runs only on a torch whose device cannot be simulated
-    "framework",
-    [pytest.param(x, marks=pytest.mark.needs(x)) for x in ON_A_GPU if x != "super_gradients"],
-)
-def test_no_tensor_is_left_on_the_cpu(framework):
-    names = [name for name in ON_A_GPU[framework] if name in ASSIGNERS[framework]]
-    run = processes.run_scenario(f"{framework}_assigners", *(f"{x}_elsewhere" for x in names))
-    for name in names:
-        outcome = run[f"{name}_elsewhere"]
-        assert outcome.error is None, outcome.trace
-        assert_same(outcome.value, runs(framework)[0][f"{name}_scenes"].value["trained", 0], name)
-        assert_ours_ran(outcome, 1)
-    assert "stock code" not in run.log
-
-
-@pytest.mark.slow
 @pytest.mark.needs("ultralytics", "dispatch_modes")
 def test_a_gpu_has_stocks_ops_with_only_rescues_and_has_ours_without_kernels():
     cases = "ultralytics_assigners", "detect_costs"

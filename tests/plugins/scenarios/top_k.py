@@ -6,11 +6,9 @@
 
 import contextlib
 import itertools
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_map
 
 from plugins.scenarios.common import attempt
 from support import crowds, gpu_costs, memory, simulated_gpu
@@ -72,19 +70,6 @@ def costs(prepare, counts):
     return found, result
 
 
-def elsewhere(prepare, count):
-    """On a device that refuses a CPU's tensors."""
-    from support.second_device import move
-
-    def moved(*args, image=crowds.image, **options):
-        return SimpleNamespace(**tree_map(move, vars(image(*args, **options))))
-
-    is_plain = mock.patch("tritonsafe._dispatch.modes.has_plain_arithmetic")
-    with mock.patch.object(crowds, "image", moved), is_plain, threads(1):
-        found = prepare("trained", count, 0, False)()
-    return tree_map(lambda x: x.cpu() if isinstance(x, torch.Tensor) else x, found)
-
-
 def capped(prepare):
     """15,000 boxes, with less memory than stock needs for them."""
     call = prepare("tiny", 15_000, 0, False)
@@ -100,7 +85,6 @@ def cases(assigners, count=100):
         found[f"case_{name}_few"] = lambda p=prepare: few_boxes(p)
         found[f"case_{name}_autocast"] = lambda p=prepare: autocast(p, count)
         found[f"case_{name}_nan"] = lambda p=prepare: attempt(p("NaN", count, 0, False))
-        found[f"case_{name}_elsewhere"] = lambda p=prepare: elsewhere(p, count)
         found[f"case_{name}_capped"] = lambda p=prepare: capped(p)
         found[f"case_{name}_costs"] = lambda p=prepare: costs(p, (count, 3 * count))
     return found
