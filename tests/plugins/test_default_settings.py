@@ -9,29 +9,41 @@ import pytest
 
 from support import processes
 from support.compare import assert_unchanged
-from support.features import each
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.needs("linux", "dispatch_modes", "match_kernel", "gcc"),
 ]
 
-#: For each model that is trained: its scenario, and the op whose kernel its trials run.
+#: For each job: its scenario, and the op whose kernel its trials run. The "ordinary" ones and "job"
+#: go from files to metrics. Of those, detectron2's and mmdet's are in float32, since the torch that
+#: they run on scales gradients only on a real GPU.
 MODELS = {
-    "detectron2": {"faster_rcnn": ("detectron2_models", "match_boxes")},
-    "mmdet": {"faster_rcnn": ("mmdet_models", "match_boxes")},
+    "detectron2": {
+        "faster_rcnn": ("detectron2_models", "match_boxes"),
+        "ordinary_detectron2": ("whole_mask_rcnn", "match_boxes"),
+    },
+    "mmdet": {"ordinary_mmdet": ("whole_mask_rcnn", "match_boxes")},
     "torchvision": {
-        "mask_rcnn": ("torchvision_models", "match_boxes"),
+        "ordinary_torchvision": ("whole_mask_rcnn", "match_boxes"),
         "model": ("torchvision_assigners", "fcos"),
     },
     "super_gradients": {"model": ("super_gradients_assigners", "task_aligned")},
     "yolox": {"model": ("yolox_assigners", "dynamic_k")},
-    "transformers": {"training": ("detr_transformers", "block_cost")},
+    "transformers": {"job": ("detr_trainer", "block_cost")},
     "rfdetr": {"training": ("detr_rfdetr", "block_cost")},
 }
 
 
-@each(MODELS)
+ALSO_NEEDS = {"whole_mask_rcnn": ["pycocotools"], "detr_trainer": ["timm", "accelerate"]}
+JOBS = [
+    pytest.param(framework, name, marks=pytest.mark.needs(framework, *ALSO_NEEDS.get(scenario, ())))
+    for framework, jobs in MODELS.items()
+    for name, (scenario, _) in jobs.items()
+]
+
+
+@pytest.mark.parametrize(("framework", "name"), JOBS)
 def test_training_has_trials_on_the_kernels_and_gives_stocks_bits(framework, name):
     scenario, op = MODELS[framework][name]
     variables = {"TEST_GPU": "sm_80", "TEST_AMP": 1, "TRITONSAFE_FAST": "auto"}

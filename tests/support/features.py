@@ -106,6 +106,7 @@ KNOWN = {
             "onnx",
             "toolz",
             "IPython",
+            "pycocotools",
             "timm",
             "accelerate",
             "lightning",

@@ -1,5 +1,7 @@
 """facebook/detr-resnet-50, fine-tuned with transformers' `Trainer`, from its processor to its boxes."""
 
+import os
+
 import numpy as np
 import torch
 import transformers
@@ -31,12 +33,13 @@ def case_job():
     settings = transformers.TrainingArguments(
         "run", per_device_train_batch_size=2, num_train_epochs=1, save_strategy="no",
         report_to=[], remove_unused_columns=False, disable_tqdm=True, prediction_loss_only=True,
+        bf16="TEST_AMP" in os.environ,
     )  # fmt: skip
     start = digest(model.parameters())
     trainer = transformers.Trainer(model, settings, collate, samples, samples)
     trainer.train()
     loss = trainer.evaluate()["eval_loss"]
     with torch.no_grad():
-        outputs = model(collate(samples[:1])["pixel_values"])
+        outputs = model(collate(samples[:1])["pixel_values"].to(model.device))
     (found,) = processor.post_process_object_detection(outputs, 0, [(SIDE, SIDE)])
     return start, digest(model.parameters()), loss, found["boxes"]

@@ -9,7 +9,6 @@ import torch
 import transformers
 
 from plugins.scenarios import detr_batches as made
-from plugins.scenarios.common import train
 from plugins.scenarios.stages import both_ways
 from support import gpu_costs, simulated_gpu
 
@@ -130,11 +129,6 @@ def case_steps():
     networks = {name: model(name) for name in filter(has, MODELS)}
     counts = [40, 0, 25, 31, 28]
     return {name: made.step(x, partial(loss, x, counts)) for name, x in networks.items()}
-
-
-def case_training():
-    network = model("RTDetr")
-    return train(network, lambda step: {"total": loss(network, [40, 0, 25])}, steps=2)
 
 
 def case_memory_taken_between_steps():

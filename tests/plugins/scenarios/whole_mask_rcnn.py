@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from plugins.scenarios import data_sets
-from plugins.scenarios.common import digest
+from plugins.scenarios.common import digest, inputs_device, mixed_precision
 from plugins.scenarios.stages import capped
 
 CLASSES = ("red", "cyan")
@@ -38,7 +38,7 @@ def torchvision(labels, side):
         }
         for mask, x in zip(target["masks"], objects):
             mask.copy_(torch.from_numpy(coco.annToMask(x)))
-        return torch.from_numpy(image).permute(2, 0, 1) / 255, target
+        return torch.from_numpy(image).to(inputs_device()).permute(2, 0, 1) / 255, target
 
     backbone = torch.nn.Conv2d(3, 8, 8, 8)
     backbone.out_channels = 8
@@ -48,17 +48,19 @@ def torchvision(labels, side):
         num_classes=3,
         rpn_anchor_generator=anchor_utils.AnchorGenerator(((16, 32, 64),), ((1.0,),)),
         mask_head=mask_rcnn.MaskRCNNHeads(8, (256,), 1),
-    )
+    ).to(inputs_device())
     optimiser, found = torch.optim.SGD(model.parameters(), 1e-3), []
     for image, target in map(sample, coco.imgs):
         optimiser.zero_grad()
-        sum(model([image], [target]).values()).backward()
+        with mixed_precision():
+            loss = sum(model([image], [target]).values())
+        loss.backward()
         optimiser.step()
     for image, target in map(sample, coco.imgs):
         with torch.no_grad():
             (own,) = model.eval()([image])
         for mask, label, score in zip(own["masks"], own["labels"].tolist(), own["scores"].tolist()):
-            encoded = run_lengths.encode(np.asfortranarray(mask[0] > 0.5))
+            encoded = run_lengths.encode(np.asfortranarray(mask[0].cpu() > 0.5))
             found.append(
                 {
                     "image_id": target["image_id"],
@@ -85,6 +87,7 @@ def detectron2(labels, side):
     register_coco_instances(name, {}, str(labels), str(labels.parent))
     model = {
         **SMALL,
+        "DEVICE": str(inputs_device()),
         "MASK_ON": True,
         "ROI_HEADS.NUM_CLASSES": 2,
         "ROI_HEADS.BATCH_SIZE_PER_IMAGE": 512,

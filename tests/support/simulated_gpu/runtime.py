@@ -145,12 +145,15 @@ def patches(machine):
             torch.cuda.memory, "memory_stats_as_nested_dict", own["memory_stats_as_nested_dict"]
         ),
     ]
-    if hasattr(
-        torch, "accelerator"
-    ):  # in a CUDA build of torch, its callers would reach the driver
-        absent = {"is_available": lambda: False, "current_accelerator": lambda *_, **__: None}
-        found.append(mock.patch.multiple(torch.accelerator, **absent))
+    if hasattr(torch, "accelerator"):
+        # It names the GPU, but says that it is not available to callers that would need a driver.
+        named = {"is_available": lambda: False, "current_accelerator": _current_accelerator}
+        found.append(mock.patch.multiple(torch.accelerator, **named))
     return found
+
+
+def _current_accelerator(check_available=False):
+    return None if check_available else torch.device("cuda")
 
 
 def _as_function(method):
