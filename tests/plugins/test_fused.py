@@ -43,7 +43,13 @@ FORKS = {
 OTHER_CASES = {"mmdet": ["k_of_16"], "yolox": ["little_room"]}
 
 KINDS = "float32", "float16", "bfloat16", "few", "deterministic"
-COSTS = "full_costs" if os.environ.get("TEST_FULL_SIZE") else "costs"
+IS_FULL_SIZE = bool(os.environ.get("TEST_FULL_SIZE"))
+COSTS = "full_costs" if IS_FULL_SIZE else "costs"
+
+
+def kinds_of(name):
+    """RTMDet-Ins has RTMDet's kernels, so its other kinds of input wait for `TEST_FULL_SIZE=1`."""
+    return KINDS if IS_FULL_SIZE or name != "rtmdet_ins" else ["float16"]
 
 
 def beside_stock(module, *cases):
@@ -53,7 +59,8 @@ def beside_stock(module, *cases):
 @functools.lru_cache(maxsize=None)
 def runs(framework):
     """What is declined comes last, since a patch's reason for that counts only when it is new."""
-    cases = [f"{name}_fused_{x}" for x in (*KINDS, COSTS, "nan") for name in FUSED[framework]]
+    cases = [f"{name}_fused_{x}" for name in FUSED[framework] for x in (*kinds_of(name), COSTS)]
+    cases += [f"{name}_fused_nan" for name in FUSED[framework]]
     cases += [*FORKS.get(framework, ()), *OTHER_CASES.get(framework, ())]
     return beside_stock("mmdet_heads" if framework == "mmdet" else f"{framework}_assigners", *cases)
 
@@ -63,8 +70,15 @@ def assert_fused(outcome, kernel, calls):
     assert not [name for name in outcome.ran if name.startswith(("declined", "box_pairs"))]
 
 
-@each(FUSED)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("framework", "name", "kind"),
+    [
+        pytest.param(framework, name, kind, marks=pytest.mark.needs(framework))
+        for framework, names in FUSED.items()
+        for name in names
+        for kind in kinds_of(name)
+    ],
+)
 def test_ties_duplicates_and_empty_images_give_stocks_bits(framework, name, kind):
     stock, fused = (run[f"{name}_fused_{kind}"] for run in runs(framework))
     assert_unchanged(stock, fused)
