@@ -18,6 +18,13 @@ def _hides_layers(node: Any) -> bool:
     return False
 
 
+def _grad_fn(x: Tensor) -> Any:
+    """None also for a tensor that a collective's thread has freed since the heap was listed."""
+    with ignoring(RuntimeError):
+        return x.grad_fn
+    return None
+
+
 def may_feed(missing: Collection[Any], fed: Collection[Any], since: int) -> bool:
     """The first two are parameters' accumulators. `since` is autograd's count at the forward pass.
 
@@ -26,7 +33,7 @@ def may_feed(missing: Collection[Any], fed: Collection[Any], since: int) -> bool
     garbage collection.
     """
     tensors = (x for x in gc.get_objects() if issubclass(type(x), Tensor))
-    roots = [node for x in tensors if (node := x.grad_fn) and node._sequence_nr() >= since]
+    roots = [node for x in tensors if (node := _grad_fn(x)) and node._sequence_nr() >= since]
     parents: dict[Any, list[Any]] = {node: [] for node in roots}
     pending = list(parents)
     while pending:
