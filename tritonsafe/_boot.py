@@ -124,11 +124,12 @@ def _notify(name: str, module: "Any") -> None:
 
 
 def _call_without_raising(callback: "Callable[..., None]", *args: object) -> None:
-    """A fault of ours must not fail the user's import."""
+    """A fault of ours must not fail the user's import. A scout that has one is not asked again."""
     try:
         callback(*args)
     except Exception as error:
         reraise_interruption(error)
+        scouts[:] = [scout for scout in scouts if scout != callback]
         write_to_stderr(f"tritonsafe: carrying on after an internal error: {error!r}\n")
 
 
@@ -205,3 +206,8 @@ class _Loader:
             module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         _notify(self._name, module)
+
+    # A module's warnings pass over frames with such a name, and so point at its importer.
+    exec_module.__code__ = exec_module.__code__.replace(
+        co_filename="<tritonsafe importlib._bootstrap>"
+    )

@@ -14,10 +14,9 @@ import torch
 
 from tritonsafe_drill import job, plan
 from tritonsafe_drill.rows import Row
-from tritonsafe_drill.survey import Survey, copy_of, ranks, survey
+from tritonsafe_drill.survey import Survey, copy_of, ranks, samples_at, survey
 from tritonsafe_plugins._loading import flight as flights
 from tritonsafe_plugins._loading.flight import Flight
-from tritonsafe_plugins._loading.rereading import look_up
 
 #: How many of its own batches are run from a loader that cannot be steered.
 _UNSTEERED = 3
@@ -107,13 +106,13 @@ class Course:
         """What the loader itself gave for the first step."""
         if not self.is_warm and self.flight and (running := self.flight.running()):
             first = self.rows[0]
-            first.keys = [key for batch in running for key in self.flight.keys(batch.indices)]
-            first.samples = look_up(self.loader.dataset, first.keys)
+            first.keys = [key for batch in running for key in batch.keys]
+            first.samples = [x for batch in running for x in self.flight.samples(batch)]
 
     def lost_row(self) -> Row | None:
         """The one that a worker was loading when it died."""
         for flight in flights.every():
-            for keys in map(flight.keys, flight.with_dead_workers().values()):
+            for keys, _ in flight.dead_workers().values():
                 if lost := next((x for x in self.rows if keys and x.keys == keys), None):
                     return lost
         return None
@@ -153,7 +152,7 @@ class Course:
             if world == 1 and plan.identity(keys) == plan.identity(self.rows[0].keys):
                 self.rows[0].kinds += kinds
             else:
-                self.rows.append(Row(kinds, keys, look_up(self.loader.dataset, keys)))
+                self.rows.append(Row(kinds, keys, samples_at(keys, found, self.loader.dataset)))
 
     def as_json(self) -> dict[str, Any]:
         found, may_train = self.found, self._has_gradients and not self.is_warm

@@ -15,7 +15,8 @@ from tqdm import tqdm
 from tritonsafe._errors import summary
 from tritonsafe._reporting import log
 from tritonsafe_plugins._loading import labels
-from tritonsafe_plugins._loading.samples import Sample, describe, plain
+from tritonsafe_plugins._loading.notes import describe
+from tritonsafe_plugins._loading.samples import Sample, best_named, plain
 
 #: These batch samplers put any samples together, apart from what the labels' shapes say.
 _PLAIN = (
@@ -131,3 +132,10 @@ def survey(loader: Any, seconds: float, begun: Iterable[Any] = ()) -> Survey:
         samples = [x._replace(shape=None) for x in samples]
     is_free = type(loader.batch_sampler).__name__ in _PLAIN
     return Survey(batches, samples, len(keys), bool(read), is_free, is_endless)
+
+
+def samples_at(keys: list[Any], found: Survey, data_set: Any) -> list[Sample]:
+    """What the survey saw of each, with the name from the data set's list if that has one."""
+    seen = {repr(x.key): x for x in found.samples}
+    listed = labels.look_up(data_set, keys)
+    return [best_named(seen.get(repr(x.key), x), x) for x in listed]

@@ -83,7 +83,8 @@ _PATCHES = [
     *(Replace(target, _EMPTY, later(f"mmdet.empty:{name}"), later("mmdet.empty:check", name))
         for target, name in _NO_ROWS),
     *(Intercept(f"{_ROI}.mask_heads.mask_point_head:MaskPointHead.{name}",
-        "it gives NaN for no rows", {"self.loss_point": later("mmdet.empty:point_loss")})
+        "it gives NaN for no rows", {"self.loss_point": later("mmdet.empty:point_loss")},
+        later("checks:only_calls", "self.loss_point"))
         for name in ("loss_and_target", "loss")),
     denoising("mmdet.models.layers.transformer.dino_layers:DinoTransformerDecoder.forward"),
 ]

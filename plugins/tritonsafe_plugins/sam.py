@@ -39,6 +39,10 @@ def _predicting(self: Any, point_coords: Any, boxes: Any, multimask_output: bool
     return float(count * max(4e7, (3 if multimask_output else 1) * (4 * 1024**2 + 5 * pixels)))
 
 
+def _only_calls_its_transformer(method: Any) -> Any:
+    return _is_sam2s_decoder(method) or later("checks:only_calls", "self.transformer")(method)
+
+
 # The decoders are guarded, and not replaced, because the guard also watches the rest of a training
 # step, in which a loss on no masks would be NaN.
 _PATCHES = [
@@ -56,7 +60,7 @@ _PATCHES = [
     adapted("sam2.utils.amg:mask_to_rle_pytorch", "sam:MaskEncoding", "", _TOO_LARGE),
     Guard(_SAM2_DECODER, _NO_PROMPTS, _is_sam2s_decoder),
     Replace(_SAM2_DECODER, _ONE_IMAGE, later("sam:predict_masks"), _is_sam2s_decoder),
-    Intercept(_SAM2_DECODER, _FLASH, _PADDED, _is_sam2s_decoder),
+    Intercept(_SAM2_DECODER, _FLASH, _PADDED, _only_calls_its_transformer),
 ]
 
 # Either project may be installed alone.

@@ -18,9 +18,15 @@ plugin = Plugin(
         ),
         Replace(
             "torch.utils.data.dataloader:DataLoader._get_iterator",
-            "an error does not name its batch, and spawned workers do not know their rank",
-            later("torch:start_workers"),
+            "an error does not name its batch",
+            later("torch:make_iterator"),
             expect(params="self", uses="num_workers"),
+        ),
+        Replace(
+            "torch.utils.data.dataloader:_DatasetKind.create_fetcher",
+            "a worker does not say which samples it has loaded, or which it died on",
+            Later("tritonsafe_plugins._loading.recording:create_fetcher"),
+            expect(params="kind dataset auto_collation collate_fn drop_last"),
         ),
         Replace(
             "torch.utils.data.dataloader:_BaseDataLoaderIter._reset",
@@ -42,7 +48,7 @@ plugin = Plugin(
         ),
         Replace(
             "torch.nn.parallel.distributed:DistributedDataParallel._ddp_init_helper",
-            "a rank whose batch skips a layer leaves the others waiting",
+            "a rank whose batch has no objects skips a layer, and leaves the others waiting",
             Later("tritonsafe_plugins._ranks.hooks:make_reducer"),
             expect(uses="Reducer"),
         ),

@@ -101,7 +101,8 @@ _TRAINING = [
     *(Replace(f"{x}.__call__", MASKS, later("ultralytics.masks:retry"), _BY_IMAGE)
         for x in _LOSSES),
     Intercept(f"{_UTILS}.loss:SegmentLoss26.get_assigned_targets_and_loss", _EVERY_MASK,
-        {"masks[:, None]": later("ultralytics.numbered:ForAssigner")}),
+        {"masks[:, None]": later("ultralytics.numbered:ForAssigner")},
+        later("checks:only_compares", "masks[:, None]")),
     hungarian("ultralytics.models.utils.ops:HungarianMatcher.forward",
         "ultralytics.matcher:YoloMatcher"),
 ]

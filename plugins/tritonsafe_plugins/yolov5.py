@@ -17,7 +17,7 @@ _OTA_LOSSES = (
     "utils.loss:ComputeLossAuxOTA.build_targets",
     "utils.loss:ComputeLossAuxOTA.build_targets2",
 )
-_GPU_0 = "an empty batch makes its tensors on cuda:0"
+_GPU_0 = "an empty batch makes its tensors on cuda:0, which fails with no GPU"
 _NAMES_IT = later("checks:contains", "'cuda:0'")
 _DEVICE = {"'cuda:0'": later("yolov5:device_of_targets")}
 
@@ -27,6 +27,7 @@ _COLOURS = {
     "utils.general:plot_images": "prop_cycle.by_key()['color']",
 }
 _HEX = "it reads matplotlib's colours as hex"
+_READS_HEX = later("checks:contains", "16")
 
 _PATCHES = [
     Guard("utils:*", "it uses np.int and np.trapz, clamps to a float, and indexes across devices"),
@@ -37,7 +38,10 @@ _PATCHES = [
         "it writes in place to a weight that needs gradients",
         later("yolov5:without_gradients"),
     ),
-    *(Intercept(target, _HEX, {x: later("yolov5:as_hex")}) for target, x in _COLOURS.items()),
+    *(
+        Intercept(target, _HEX, {colours: later("yolov5:as_hex")}, _READS_HEX)
+        for target, colours in _COLOURS.items()
+    ),
 ]
 
 _YOLO = Structure("utils", "build_targets", mentions="anchor_t", files="loss general utils")

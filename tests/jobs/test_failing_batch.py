@@ -1,5 +1,7 @@
 """Any death names its batch."""
 
+import collections.abc
+import contextlib
 import gc
 import json
 import os
@@ -18,7 +20,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 import tritonsafe
 from support import processes
 from tritonsafe._reporting import deaths
-from tritonsafe_plugins._loading import flight, rereading, samples, suspects
+from tritonsafe_plugins._loading import flight, labels, naming, notes, suspects
 
 pytestmark = pytest.mark.needs("linux")
 
@@ -93,42 +95,58 @@ def test_the_batch_of_a_step_and_not_those_prefetched(options):
     assert [x.key for x in found.samples] == seen[-1]
 
 
-class Reversed(Dataset):
-    def __init__(self, data):
-        self.data, self.files = data, data.files
-
-    def __len__(self):
-        return len(self.data)
-
-    def __getitem__(self, index):
-        return self.data[len(self) - 1 - index]
-
-
 class Unread(Files):
     def __getitem__(self, index):
         return torch.full((3, 2, 2), index), {"boxes": torch.ones(index % 5, 4)}
 
 
+class Carrying(Dataset):
+    """Its samples have their names, so it may map its indices as it likes."""
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        image, target = Unread()[39 - index]
+        return image, {**target, "file_name": f"data/{39 - index}.jpg"}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     "data",
     [
         Subset(ConcatDataset([Files(3), Files(9, first=100)]), [11, 0, 4, 2]),
         Subset(ConcatDataset([Unread(3), Unread(9)]), [11, 0, 4, 2]),
-        Reversed(Files()),
+        Carrying(),
     ],
     ids=["torch's", "a list that is not read", "the user's"],
 )
-def test_wrapped_data_sets(data):
+def test_wrapped_data_sets(data, workers):
     def program():
-        for _ in load(data):
+        for _ in load(data, num_workers=workers):
             raise ValueError
 
     assert named(suspects_of(program)[0]) == truth(numbers(data[i] for i in range(4)))
 
 
+class Reversed(Files):
+    def __init__(self):
+        self.data = Files()
+        self.files = self.data.files
+
+    def __getitem__(self, index):
+        return self.data[len(self) - 1 - index]
+
+
 class AtRandom(Files):
     def __getitem__(self, index):
         return super().__getitem__(random.randrange(len(self)))
+
+
+class Retrying(Files):
+    def __getitem__(self, index):
+        index = (index + 1) % len(self)
+        return self.files[index][:1]
 
 
 class Reordered(Unread):
@@ -137,25 +155,122 @@ class Reordered(Unread):
         self.order = np.arange(40)[::-1]
 
 
-@pytest.mark.parametrize("data", [AtRandom(1000), Reordered()], ids=["random", "reordered"])
-def test_no_name_where_the_index_does_not_say(data):
-    assert [(x.key, x.name) for x in rereading.look_up(data, [0, 7])] == [(0, None), (7, None)]
+class WithBackgrounds(Unread):
+    def __len__(self):
+        return 40
 
 
-def test_reading_again_disturbs_nothing(tmp_path, capfd):
-    (tmp_path / "pack").write_bytes(bytes(100))
-    with open(tmp_path / "pack", "rb", buffering=0) as file:
-        state = random.getstate(), torch.get_rng_state()
-        data = Files(fault=lambda _: (file.read(7), os.write(1, b"noise"), torch.rand(1)))
-        assert rereading.look_up(data, [3])[0].name == "data/3.jpg"
-        assert file.tell() == 0 and capfd.readouterr().out == ""
-    assert state[0] == random.getstate() and state[1].equal(torch.get_rng_state())
+@pytest.mark.parametrize("kind", [Reversed, AtRandom, Retrying, Reordered, WithBackgrounds])
+def test_no_name_where_the_index_does_not_say(kind):
+    assert [(x.key, x.name) for x in labels.look_up(kind(), [0, 7])] == [(0, None), (7, None)]
 
 
-def test_a_sample_that_hangs_is_given_up(monkeypatch):
-    monkeypatch.setattr(rereading, "_SECONDS", 3)
-    first, second = rereading.look_up(Files(fault=lambda n: time.sleep(99 * n)), [0, 1])
-    assert (first.error, second.name) == (None, "data/1.jpg") and "still loading" in second.error
+class Listed(Dataset):
+    def __init__(self, **lists):
+        vars(self).update({"ids": [], "samples": [], **lists})
+
+    def __getitem__(self, index):
+        if torch.is_tensor(index):
+            index = index.tolist()
+        return self.ids[index], self.samples[int(index)]
+
+
+@pytest.mark.parametrize(
+    ("lists", "name"),
+    [
+        ({"samples": [("a.jpg", 0), ("b.jpg", 1)]}, "b.jpg"),
+        ({"samples": [{"file_name": "a"}, {"file_name": "b"}]}, "b"),
+        ({"samples": np.array(["a.png", "b.png"])}, "b.png"),
+        ({"ids": [139, 285]}, "image_id 285"),
+        ({"ids": ["2007_000032", "2007_000033"]}, "2007_000033"),
+        ({"samples": ["private text", "more of it"]}, None),
+    ],
+)
+def test_the_kinds_of_list(lists, name):
+    assert labels.look_up(Listed(**lists), [1])[0].name == name
+
+
+def test_a_sample_is_loaded_once_and_its_count_is_that_of_the_step():
+    loaded = []
+
+    class Cropped(Files):
+        def __getitem__(self, index):
+            loaded.append(self.files[index])
+            return torch.ones(3, 2, 2), {"boxes": torch.ones(len(loaded), 4)}
+
+    def program():
+        for _ in load(Cropped()):
+            raise ValueError
+
+    (found,) = suspects_of(program)
+    assert named(found) == [(f"data/{i}.jpg", i + 1) for i in range(4)] and len(loaded) == 4
+
+
+def test_no_code_of_a_samples_own_is_run():
+    touched = []
+
+    class Lazy(collections.abc.Mapping):
+        __getitem__ = __iter__ = __len__ = __getattr__ = lambda *x: touched.append(x)
+        boxes = property(touched.append)
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **_):
+            touched.append(args)
+            return NotImplemented
+
+    with torch._C.DisableTorchFunction():
+        boxes = torch.ones(3, 4).as_subclass(Watched)
+    sample = collections.defaultdict(list, lazy=Lazy(), labels=iter([1]), boxes=boxes)
+    (batch,) = iterator = iter(load([sample, collections.defaultdict(list)]))
+    assert flight.of(iterator).batches[0].notes().objects == [3, None]
+    assert not touched and not batch[1] and next(sample["labels"]) == 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("fails", [False, True])
+def test_nothing_of_the_users_outlives_the_iterator(workers, fails):
+    class Own(Files):
+        def collate(self, samples):
+            return samples
+
+    data = Own()
+    alive = weakref.ref(data)
+    gc.disable()
+    try:
+        with contextlib.suppress(ZeroDivisionError):
+            next(iter(DataLoader(data, 4, num_workers=workers, collate_fn=data.collate)))
+            for _ in DataLoader(data, 4, num_workers=workers, collate_fn=data.collate):
+                1 / (not fails)
+                break
+        del data
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_a_samplers_large_items_are_not_kept(batch_size):
+    class Rows(Dataset):
+        def __getitem__(self, rows):
+            return len(rows)
+
+    alive = []
+
+    def sampler():
+        for _ in range(8):
+            alive.append(weakref.ref(rows := np.arange(10**6)))
+            yield rows
+
+    for _ in DataLoader(Rows(), batch_size, sampler=sampler()):
+        assert sum(x() is not None for x in alive) <= (batch_size or 1)
+
+
+def test_a_fault_in_the_naming_switches_it_off(monkeypatch, capsys):
+    monkeypatch.setattr(naming, "is_on", True)
+    monkeypatch.setattr(notes.Layout, "read", lambda *_: 1 / 0)
+    assert [numbers(batch) for batch in load(Files(8))] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert capsys.readouterr().err.count("the naming of batches is off") == 1
 
 
 def read_ahead(loader):
@@ -266,8 +381,31 @@ def fail_on_13(number):
 def test_an_error_in_loading(workers):
     (found,) = suspects_of(lambda: list(load(Files(fault=fail_on_13), num_workers=workers)))
     assert (found.role, [x.key for x in found.samples]) == ("loading", [12, 13, 14, 15])
-    assert [x.name for x in found.samples if x.error] == ["data/13.jpg"]
-    assert found.culprit is None or found.culprit.name == "data/13.jpg"
+    assert found.culprit[:2] == (13, "data/13.jpg")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_that_is_killed_has_noted_its_sample(method, tmp_path):
+    program = """
+        import os, time, torch
+        from torch.utils.data import DataLoader, Subset
+
+        class Data(torch.utils.data.Dataset):
+            def __init__(self):
+                self.files = [f"{i}.jpg" for i in range(20)]
+
+            def __getitem__(self, i):
+                if self.files[i] == "16.jpg":
+                    time.sleep(1)  # until its last batch has been read
+                    os.kill(os.getpid(), 9)
+                return torch.ones(2)
+
+        if __name__ == "__main__":
+            data = Subset(Data(), range(10, 20))
+            list(DataLoader(data, 4, num_workers=1, multiprocessing_context=os.environ["METHOD"]))
+    """
+    done = processes.script(tmp_path, program, check=False, METHOD=method)
+    assert "The likely cause is [6] 16.jpg, which it was loading." in done.stderr
 
 
 def test_a_killed_worker_that_shows_as_a_broken_connection():
@@ -285,6 +423,7 @@ def test_a_killed_worker_that_shows_as_a_broken_connection():
 
     (found,) = suspects_of(program)
     assert (found.role, [x.key for x in found.samples]) == ("killed", [4, 5, 6, 7])
+    assert found.culprit[:2] == (5, "data/5.jpg")
 
 
 def test_a_loop_that_skips_a_failed_batch_stays_in_step():
@@ -332,7 +471,7 @@ def test_an_iterable_data_set_is_named_by_its_samples():
     ],
 )  # fmt: skip
 def test_the_layouts_of_samples(sample, expected):
-    assert samples.describe(sample)[1:5] == expected
+    assert notes.describe(sample)[1:5] == expected
 
 
 @pytest.mark.parametrize(
@@ -407,7 +546,8 @@ def test_a_real_death(tmp_path, how, role, cause):
     assert done.returncode == 1 and any(
         cause in x and x.startswith("The") for x in ours.splitlines()
     )
-    assert "[8950] img_8950.jpg (3 objects)" in ours and "\x1b" not in ours
+    count = " (3 objects)" if role == "running" else ","  # the others were never all loaded
+    assert f"[8950] img_8950.jpg{count}" in ours and "\x1b" not in ours
     assert "8949" not in ours.partition("Traceback")[0] and "img_9000" not in ours
     (line,) = (json.loads(x.read_text()) for x in tmp_path.glob("deaths-*.jsonl"))
     (batch,) = line["batches"]

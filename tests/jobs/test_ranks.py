@@ -16,25 +16,24 @@ PROGRAM = Path(__file__).parent / "programs" / "ranks.py"
 LOOPS = [
     *("plain", "first_step", "every_rank", "every_rank_zeroed", "accumulation", "no_sync"),
     *("clipping", "checkpoint", "collective", "bucket_view", "skipped_by_the_loss", "sync_norm"),
-    *["scaler"] * (features.TORCH >= (2, 4)),
+    *("compressed", "worker", *["scaler"] * (features.TORCH >= (2, 4))),
 ]
-REPAIRED = [f"{loop}:{ranks}" for loop in LOOPS for ranks in (2, 3)]
+OF_THREE = "plain", "first_step", "every_rank", "accumulation", "sync_norm"
+REPAIRED = [*(f"{loop}:2" for loop in LOOPS), *(f"{loop}:3" for loop in OF_THREE)]
 #: find_unused_parameters=True refuses these, so they are compared with a loop that is the same sum.
-BEYOND_TORCH = {
-    "reentrant_checkpoint:2": "plain:2",
-    "compiled:2": "plain:2",
-    "two_passes:2": None,
-    "two_passes:3": None,
-}
+BEYOND_TORCH = {"reentrant_checkpoint:2": "plain:2", "compiled:2": "plain:2"}
 WORKING = [
     *("plain_that_works:3", "two_passes_that_works:2", "two_passes_from_step_3_that_works:2"),
-    *("retained_that_works:2", "late_graph:2"),
+    *("retained_that_works:2", "late_graph:2", "surprise:2"),
 ]
 REFUSED = {
-    "disconnected:2": "no rank has ever used orphan",
+    "has_objects:2": "nothing shows that this rank's batch had no objects",
+    "disconnected:2": "nothing shows that this rank's batch had no objects",
+    "disconnected_and_empty:2": "no rank has ever used orphan",
     "always_retained:2": "another backward pass may yet bring them",
-    "two_passes_but_one_is_skipped:2": "another backward pass may yet bring them",
+    "two_passes:2": "another backward pass may yet bring them",
 }
+LATE = "own_zeros_that_works:2", "surprise_when_empty:2"
 
 
 def outcomes(way, cases, **variables):
@@ -43,7 +42,7 @@ def outcomes(way, cases, **variables):
 
 @functools.lru_cache(maxsize=None)
 def ours():
-    return outcomes("plain", [*REPAIRED, *BEYOND_TORCH, *WORKING, *REFUSED, "surprise:2"])
+    return outcomes("plain", [*REPAIRED, *BEYOND_TORCH, *WORKING, *REFUSED, *LATE])
 
 
 @functools.lru_cache(maxsize=None)
@@ -53,7 +52,7 @@ def unused():
 
 @functools.lru_cache(maxsize=None)
 def stock():
-    return outcomes("plain", ["plain:2", "disconnected:2", *WORKING], TRITONSAFE_DISABLE=1)
+    return outcomes("plain", ["plain:2", "disconnected:2", *WORKING, LATE[0]], TRITONSAFE_DISABLE=1)
 
 
 def weights(ranks):
@@ -95,21 +94,58 @@ def test_a_run_that_works_keeps_its_bits(case):
 def test_what_is_in_doubt_keeps_its_error_and_gets_a_note(case):
     last = ours()[case][-1]
     assert "Expected to have finished reduction" in last["error"] and last["repairs"] == 0
-    assert REFUSED[case] in last["log"]
+    error, _, note = last["error"].partition("\ntritonsafe: ")
+    assert REFUSED[case] in note and "find_unused_parameters=True" in note
     if case in stock():
-        assert last["error"] == stock()[case][-1]["error"]
+        assert error == stock()[case][-1]["error"]
 
 
 @pytest.mark.needs("dynamo")
-def test_a_pass_that_could_not_be_foreseen_stops_the_job_before_the_ranks_differ():
-    assert all("a further backward pass has brought" in x["error"] for x in ours()["surprise:2"])
+def test_a_second_pass_in_a_repaired_step_may_bring_zeros_and_nothing_else():
+    zeros, gradient = LATE
+    assert weights(ours()[zeros]).equal(weights(stock()[zeros]))
+    assert "A second backward pass has now brought" in ours()[gradient][1]["error"]
 
 
 @pytest.mark.skipif(features.TORCH >= (2, 1), reason="this torch is repaired")
 def test_an_old_torch_gets_a_note():
     found = outcomes("plain", ["plain:2", "plain_that_works:2"])
-    assert "before torch 2.1" in found["plain:2"][1]["log"] and "error" in found["plain:2"][1]
+    assert "needs torch 2.1" in found["plain:2"][1]["error"]
     assert len(weights(found["plain_that_works:2"]))
+
+
+ONE_RANK = """
+    import sys, weakref, torch, torch.distributed as dist
+    from tritonsafe_plugins._ranks import graphs
+
+    store = dist.HashStore()
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(50)))
+    layers.forward = lambda x, boxes: torch.nn.Sequential.forward(layers, x).sum()
+    model = torch.nn.parallel.DistributedDataParallel(layers)
+
+    def step(boxes):
+        calls = []
+        sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_filename))
+        model(torch.ones(2, 3, 4), boxes=boxes).backward()
+        sys.setprofile(None)
+        return sum("tritonsafe" in x for x in calls), sum(x == graphs.__file__ for x in calls)
+
+    keys = store.num_keys()
+    step(None)
+    print(store.num_keys() - keys, *step(None), *step(torch.ones(5, 4)))
+    graphs.leaves = None
+    step(torch.ones(0, 4)), step(torch.ones(0, 4))
+"""
+
+
+@pytest.mark.needs("dynamo")
+def test_an_ordinary_step_does_nothing_for_each_parameter_and_a_fault_is_no_error(tmp_path):
+    done = processes.script(tmp_path, ONE_RANK, GLOO_SOCKET_IFNAME="lo")
+    keys, calls, walks, calls_with_boxes, walks_with_boxes = map(int, done.stdout.split())
+    assert (keys, walks, walks_with_boxes) == (0, 0, 0)
+    assert 0 < calls < 600 and 0 < calls_with_boxes < 600  # a hook on each of 100 made over 2,000
+    assert done.stderr.count("the repair for ranks with no objects is off") == 1
 
 
 FORK = """
@@ -126,12 +162,19 @@ FORK = """
 LOGGING = """
     import datetime, os, sys, torch, helpers
 
+    def step(names, rank):
+        targets = [{"boxes": torch.ones(3 * ("dn" in names), 4)}]
+        losses = {name: torch.tensor(3.0 * (rank + 1)) for name in names.split()}
+        os.write(1, f"{helpers.reduce_dict(losses)}\\n".encode())
+
     def run(rank):
         wait = datetime.timedelta(seconds=5 if os.environ.get("TRITONSAFE_DISABLE") else 60)
         torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/{sys.argv[1]}", wait, 3, rank)
-        for names in (["a dn", "a dn", "a"], ["a dn"] * 3, ["a"] * 3, ["a x", "a y", ""]):
-            own = {name: torch.tensor(3.0 * (rank + 1)) for name in names[rank].split()}
-            os.write(1, f"{helpers.reduce_dict(own)}\\n".encode())
+        collectives, stock = [], torch.distributed.all_reduce
+        torch.distributed.all_reduce = lambda x: collectives.append(stock(x))
+        for names in (["a dn", "a dn", "a"], ["a dn"] * 3, ["a"] * 3, ["a", "a dn x", "a"]):
+            step(names[rank], rank)
+        assert len(collectives) == 4
 
     torch.multiprocessing.start_processes(run, nprocs=3, start_method="fork")
 """
@@ -143,7 +186,7 @@ def test_losses_whose_keys_differ_between_ranks(tmp_path):
         {"a": 6.0, "dn": 3.0},
         {"a": 6.0, "dn": 6.0},
         {"a": 6.0},
-        {"a": 3.0, "x": 1.0, "y": 2.0},
+        {"a": 6.0, "dn": 2.0, "x": 2.0},
     ]
     done = processes.python("train.py", "ours", cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
     assert sorted(done.stdout.splitlines()) == sorted(map(str, expected * 3))

@@ -11,8 +11,9 @@ from __future__ import annotations
 import ast
 import dis
 import hashlib
+import inspect
 import operator
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, Hashable, Iterable, Mapping, Optional
 
 from tritonsafe._code import changes, source
@@ -116,13 +117,16 @@ def _are_same(now: list[Any], before: list[Any]) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
+_CONSTANTS = bool, int, float, str, type(None)
+
+
 class Survey:
     """What was found of some functions, and all that it rests on."""
 
     def __init__(self, roots: Iterable[tuple[str, Any]], known: Known) -> None:
         #: A description of each root that `known` does not list, and of each such global.
         self.unknown: list[str] = []
-        #: Each of them that was looked at, known or not: its name, its fingerprint and itself.
+        #: Each of them that was looked at, known or not: its name, its fingerprint, any function.
         self.seen: list[tuple[str, str, Any]] = []
         self._known = dict(known)
         self._parts: dict[tuple[str, FunctionType], list[Any]] = {}
@@ -146,11 +150,11 @@ class Survey:
                 return
             self._parts[name, thing] = _parts(thing)
             found = _of_function(thing)
-        elif isinstance(thing, (bool, int, float, str, type(None))):
+        elif isinstance(thing, _CONSTANTS):
             found = _hashed(repr(thing))
         else:
             found = f"none: it is a {type(thing).__name__}"
-        self.seen.append((name, found, thing))
+        self.seen.append((name, found, thing if type(thing) is FunctionType else None))
         if found not in accepted.split():
             label = thing.__qualname__ if type(thing) is FunctionType else name
             self.unknown.append(f"{label} (fingerprint {found})")
@@ -176,10 +180,32 @@ def survey(roots: Mapping[str, Any], known: Known, asker: Hashable) -> Survey:
     Each `asker` gets the same object for as long as none of that changes.
     """
     functions = [(name, getattr(root, "__func__", root)) for name, root in roots.items()]
-    key = asker, *((name, f if type(f) is FunctionType else repr(type(f))) for name, f in functions)
+    key = asker, *((name, _identity(f)) for name, f in functions)
     found = _surveys.get(key)
     if found is None or not found.still_holds(known):
         if len(_surveys) >= _MOST_SURVEYS:
             _surveys.clear()
-        found = _surveys[key] = Survey(functions, known)
+        found = _surveys[key] = Survey([(name, _detached(f)) for name, f in functions], known)
     return found
+
+
+def _is_local(thing: Any) -> bool:
+    return type(thing) is FunctionType and bool(thing.__code__.co_flags & inspect.CO_NESTED)
+
+
+def _identity(thing: Any) -> Hashable:
+    if type(thing) is not FunctionType:
+        return repr(type(thing))
+    return (thing.__code__, id(thing.__globals__)) if _is_local(thing) else thing
+
+
+def _detached(thing: Any) -> Any:
+    """A local function without its closure, or any default that may hold the user's model."""
+    if not _is_local(thing):
+        return thing
+    cells = tuple(CellType() for _ in thing.__code__.co_freevars)
+    copy = FunctionType(thing.__code__, thing.__globals__, None, None, cells)
+    if all(isinstance(x, _CONSTANTS) for x in _defaults(thing)):
+        copy.__defaults__, copy.__kwdefaults__ = thing.__defaults__, thing.__kwdefaults__
+    copy.__qualname__ = thing.__qualname__
+    return copy

@@ -4,7 +4,7 @@ All threads share the generators, so setting one back would repeat another threa
 generator is therefore touched only if this thread has drawn from it.
 
 Python's profiling hook shows that. If a profiler already holds the hook, every thread's draws in
-that time are taken back.
+that time are taken back, so only a rescue may then run code twice.
 """
 
 from __future__ import annotations
@@ -70,6 +70,10 @@ def _swap(state: State) -> State:
         held[name] = read()
         write(value)
     return held
+
+
+def can_tell_threads_apart() -> bool:
+    return threading.active_count() == 1 or not sys.getprofile()
 
 
 @contextlib.contextmanager

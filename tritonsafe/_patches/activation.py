@@ -105,7 +105,9 @@ def _at_exit(argv: list[str], folder: str) -> None:
 def _announce(running: LivePatch) -> None:
     """The one line that says what is protected. torch's own plugin protects nothing."""
     name = running.plugin.name
-    if name == "torch" or plugins is None or not (log.may_inform() and log.is_new("announcement")):
+    if name == "torch" or plugins is None or not running.patch._is_announced:
+        return
+    if not (log.may_inform() and log.is_new("announcement")):
         return
     applied = [x for plugin in plugins for x in plugin.patches if x.state == "applied"]
     own = (x for x in (running, *applied) if x.plugin is running.plugin)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import io
 import os
 import sys
 from types import CodeType, ModuleType
@@ -127,7 +128,7 @@ class Sites(NamedTuple):
 def _text_with(path: str, choices: Iterable[Sequence[str]]) -> bytes:
     """A file's text if it has every word of one of the choices, and else none."""
     try:
-        with open(path, "rb") as file:
+        with io.FileIO(path) as file:  # a test may have put a mock in the place of `open`
             text = file.read()
     except FileNotFoundError:
         return b""
@@ -200,4 +201,6 @@ class Search:
             _boot.watch(name, self._executed)
 
     def _executed(self, module: ModuleType) -> None:
+        if not issubclass(type(module), ModuleType):  # a stub has taken its place
+            return
         self.found(module.__name__, next(filter(self.structure.is_at, places_of(module)), None))

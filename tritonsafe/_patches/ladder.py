@@ -13,6 +13,7 @@ import itertools
 import traceback
 from typing import Any, Callable, Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from tritonsafe._errors import Mismatch, RequestedError, add_note, has_note
@@ -161,15 +162,16 @@ class PatchLadder(Ladder):
 def tensors_in(values: Any, depth: int = 3) -> Iterator[Tensor]:
     """It looks a little way into containers."""
     for value in itertools.islice(values, 16):
-        if isinstance(value, Tensor):
+        if issubclass(type(value), Tensor):  # `isinstance` would wake a lazy proxy
             yield value
         elif depth > 1 and type(value) in (list, tuple, dict):
             yield from tensors_in(value.values() if type(value) is dict else value, depth - 1)
 
 
 def write_counts(values: Any) -> list[int]:
-    """How often each tensor has been changed in place."""
-    return [0 if x.is_inference() else x._version for x in tensors_in(values)]
+    """How often each tensor has been changed in place. A subclass's own code is not asked."""
+    with torch._C.DisableTorchFunction():
+        return [0 if x.is_inference() else x._version for x in tensors_in(values)]
 
 
 def _is_too_large(error: Exception) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Sequence
 
 import torch
 
-from tritonsafe._dispatch import headroom
+from tritonsafe._dispatch import headroom, host_memory
 from tritonsafe._errors import Mismatch, add_note, summary
 from tritonsafe._patches.ladder import FAILED, Ladder, Way, write_counts
 from tritonsafe._patches.usage import current_call
@@ -65,10 +65,18 @@ class Load(NamedTuple):
         record_repair(self.op, detail, call_site(), error, boxes=self.boxes, is_rescue=True)
 
     def refuse(self, ladder: Ladder, reasons: Sequence[str], stock: Way) -> Any:
-        """Raises the last lack of memory, with a note. If there was none, stock is tried."""
+        """Raises the last lack of memory, with a note. If there was none, stock is tried.
+
+        So it is too if only an estimate has kept it from running, and trying cannot kill the job.
+        """
         message = f"{self.size} cannot be rescued: {'; '.join(dict.fromkeys(reasons))}"
         if self.boxes:
             message += images.listed(images.find(self.boxes))
+        is_safe = self.device.type != "cpu" or host_memory.has_room(self.need)
+        if ladder.shortage() and "stock" not in ladder.failures and is_safe:
+            if self.need < math.inf and (result := ladder.attempt_stock(stock)) is not FAILED:
+                return result
+            ladder.failures.pop("stock", None)  # the rescue's error says more
         if error := ladder.shortage():
             add_note(error, message)
             try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any, Iterator
 
 from tritonsafe._errors import Mismatch, parse
@@ -90,6 +91,11 @@ def _passed_on(definition: ast.FunctionDef) -> Iterator[tuple[ast.Name, tuple[as
             yield reads[0], (first.value, bool(others))
 
 
+def _has_word(name: str, word: str) -> bool:
+    """With `iou`, that is so of `box_giou` and `pairwiseIoU`, and not of `previous`."""
+    return bool(re.search(rf"(?:^|_|(?<=[a-z])(?=[A-Z]))(?i:[cdegs]?{word}s?)(?![a-z])", name))
+
+
 def diagonals(
     definition: ast.FunctionDef, word: str, consumer: str
 ) -> list[tuple[ast.expr, ast.expr, bool]]:
@@ -104,5 +110,6 @@ def diagonals(
                 value, is_pair = value.value if getattr(index, "value", index) == 0 else None, True
             if isinstance(value, ast.Call) and len(value.args) == 2 and not value.keywords:
                 name = getattr(value.func, "attr", None) or getattr(value.func, "id", "")
-                found += [(value.func, call.func, is_pair)] * (word in name.lower())
+                if _has_word(name, word):
+                    found.append((value.func, call.func, is_pair))
     return found

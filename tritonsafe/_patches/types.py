@@ -7,7 +7,17 @@ import inspect
 import logging
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Callable, Iterable, Literal, Mapping, NamedTuple, Sequence, get_args
+from typing import (
+    Any,
+    Callable,
+    ClassVar,
+    Iterable,
+    Literal,
+    Mapping,
+    NamedTuple,
+    Sequence,
+    get_args,
+)
 
 from tritonsafe._code import discovery
 from tritonsafe._errors import parse
@@ -41,6 +51,9 @@ class Patch:
     target: str
     #: What goes wrong without the patch, for `tritonsafe status`.
     reason: str
+
+    #: Whether its first call shows that the codebase is running, and so is worth the log's line.
+    _is_announced: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         form = r"[\w.]+:([\w.]+|\*)" if isinstance(self, Guard) else r"[\w.]+:[\w.]+"

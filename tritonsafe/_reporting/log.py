@@ -68,6 +68,11 @@ def rank() -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def remember_rank(number: int | None) -> None:
+    global _rank
+    _rank = number
+
+
 def _write(level: int, message: str) -> None:
     _logger.disabled = False  # logging.config switches off every logger that it is not told about
     number = rank()

@@ -20,6 +20,23 @@ def contains(expression: str, function: Any) -> None:
     occurrences(definition(function), expression)
 
 
+def only_calls(expression: str, function: Any) -> str | None:
+    """For an `Intercept` whose handler returns a plain function in the expression's place."""
+    tree = definition(function)
+    callees = {x.func for x in ast.walk(tree) if isinstance(x, ast.Call)}
+    is_so = callees.issuperset(occurrences(tree, expression))
+    return None if is_so else f"it does more with `{expression}` than call it"
+
+
+def only_compares(expression: str, function: Any) -> str | None:
+    """For an `Intercept` whose handler returns an object that has nothing but `==`."""
+    tree = definition(function)
+    tests = (x for x in ast.walk(tree) if isinstance(x, ast.Compare))
+    compared = {x.left for x in tests if isinstance(x.ops[0], ast.Eq)}
+    is_so = compared.issuperset(occurrences(tree, expression))
+    return None if is_so else f"it does more with `{expression}` than compare it"
+
+
 def lacks(expression: str, otherwise: str, function: Any) -> str | None:
     try:
         contains(expression, function)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 import tritonsafe
-from tritonsafe._dispatch.limits import INT_MAX, LARGE_MASK
+from tritonsafe._dispatch import limits
+from tritonsafe._dispatch.limits import LARGE_MASK
 from tritonsafe.plugin import Mismatch, count_boxes, report_repair
 from tritonsafe_plugins._adapters import logs
 from tritonsafe_plugins._families import batches
@@ -75,15 +76,15 @@ def example(iou: str, stock: Any) -> Matching:
 def nonzero_tuple(stock: Callable[[Tensor], Any], x: Tensor) -> Any:
     if x.numel() <= LARGE_MASK:
         return stock(x)
-    if x.numel() >= INT_MAX:
+    if limits.refuses_to_search(x):
         report_repair("nonzero", f"{tuple(x.shape)} has over INT_MAX elements; used 64-bit offsets")
     return tritonsafe.nonzero(x, as_tuple=True)
 
 
 def check_labels(stock: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     records = stock(*args, **options)
-    if isinstance(records, list):  # a data set of torch's would be read whole
-        batches.check_labels((batches.name_of(x), len(x.get("annotations", ()))) for x in records)
+    plain = batches.plain_list(records)
+    batches.check_labels((batches.name_of(x), len(x.get("annotations", ()))) for x in plain)
     return records
 
 

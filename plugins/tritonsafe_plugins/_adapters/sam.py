@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tritonsafe.plugin import report_repair
 from tritonsafe_plugins._families.run_lengths import Encoding
+from tritonsafe_plugins._families.targets import stock_or
 
 Stock = Callable[..., Any]
 
@@ -39,10 +40,14 @@ def predict(
     is_empty = isinstance(box, np.ndarray) and box.size == 0
     if not is_empty or points is not None or mask is not None:
         return stock(predictor, points, labels, box, mask, *options)
-    # Only the model knows its results' shapes and dtypes.
-    results = stock(predictor, None, labels, np.zeros(4), None, *options)
-    report_repair("cat", f"no box in {box.shape}; returned no masks")
-    return tuple(result[:0].copy() for result in results)
+
+    def repair() -> Any:
+        # Only the model knows its results' shapes and dtypes.
+        results = stock(predictor, None, labels, np.zeros(4), None, *options)
+        report_repair("cat", f"no box in {box.shape}; returned no masks")
+        return tuple(result[:0].copy() for result in results)
+
+    return stock_or(lambda: stock(predictor, points, labels, box, mask, *options), repair)
 
 
 def predict_masks(
@@ -67,8 +72,8 @@ def predict_masks(
 def accepting_no_prompts(transformer: Stock) -> Stock:
     """An empty batch gains one prompt of zeros, whose results are cut off."""
 
-    def call(*batches: Tensor, **options: Any) -> Any:
-        if not batches or any(x.shape[0] for x in batches):
+    def call(*batches: Any, **options: Any) -> Any:
+        if not (batches and all(isinstance(x, Tensor) and x.shape[:1] == (0,) for x in batches)):
             return transformer(*batches, **options)
         # Concatenating keeps the results in the graph, so each weight gets its zero gradient.
         padded = [torch.cat([x, x.new_zeros((1, *x.shape[1:]))]) for x in batches]

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any, Callable, Mapping, Sequence
 
-import torch.distributed
-
 from tritonsafe.plugin import add_note, explain_shapes
 from tritonsafe_plugins._families import batches
-from tritonsafe_plugins._loading import deaths
+from tritonsafe_plugins._loading import deaths, recording
 
 _SIGNS = ("equal size", "not resizable")
 
@@ -61,15 +58,8 @@ def _ragged_field(values: Sequence[Any], path: str) -> str | None:
     return next(filter(None, found), None)
 
 
-def start_workers(stock: Callable[[Any], Any], loader: Any) -> Any:
-    """A spawned worker has no process group to ask, and only torchrun sets RANK."""
-    if (
-        loader.num_workers
-        and torch.distributed.is_available()
-        and torch.distributed.is_initialized()
-    ):
-        os.environ["TRITONSAFE_RANK"] = str(torch.distributed.get_rank())
-    iterator = stock(loader)
-    if not loader.num_workers:
-        deaths.follow(iterator, loader)
-    return iterator
+def make_iterator(stock: Callable[[Any], Any], loader: Any) -> Any:
+    if loader.num_workers:
+        recording.share_with_workers(None)
+        return stock(loader)
+    return deaths.follow(loader, stock(loader))

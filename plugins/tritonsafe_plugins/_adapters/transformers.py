@@ -26,7 +26,9 @@ def post_process(stock: Any, processor: Any, /, *args: Any, **extra: Any) -> Any
     function = stock.__func__
     named = dict(zip(parameters_of(function), args))
     masks, sizes = named["masks"], torch.as_tensor(named["original_sizes"]).tolist()
-    if not (sizes and len(masks) == len(sizes) and all(getattr(x, "ndim", 0) == 4 for x in masks)):
+    are_pairs = isinstance(sizes, list) and sizes and isinstance(sizes[0], list)
+    is_batch = are_pairs and len(masks) == len(sizes)
+    if not (is_batch and all(getattr(x, "ndim", 0) == 4 for x in masks)):
         return stock(processor, *args, **extra)
     padded = _PADDED_PIXELS * ("reshaped_input_sizes" in named)
     each = [x.shape[1] * (4 * padded + 5 * math.prod(size)) for x, size in zip(masks, sizes)]

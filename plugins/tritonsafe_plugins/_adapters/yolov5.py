@@ -29,7 +29,8 @@ def noting_device(stock: Callable[..., Any], loss: Any, p: Any, targets: Any, *r
 
 
 def device_of_targets(literal: str) -> Any:
-    if _call.device in (None, torch.device(literal)):
+    """Where there is a GPU, the stock code works: nothing reads those empty tensors."""
+    if _call.device is None or torch.cuda.is_available():
         return literal
     if not _call.is_reported:
         _call.is_reported = True

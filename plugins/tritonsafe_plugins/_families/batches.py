@@ -62,7 +62,7 @@ def callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _variables_of(frame: FrameType) -> dict[str, Any]:
+def variables_of(frame: FrameType) -> dict[str, Any]:
     """Before Python 3.13, reading them fills a dict that the frame keeps for `locals()`."""
     if {"locals", "vars"} & set(frame.f_code.co_names):
         return {}
@@ -90,9 +90,14 @@ def scopes(*names: str) -> Iterator[dict[str, Any]]:
         yield from ({recalled.name: value} for (value,) in recalled.values)
     for frame in callers():
         if _names_in(frame).intersection(names):
-            found = _variables_of(frame)
+            found = variables_of(frame)
             if own := {name: found[name] for name in names if name in found}:
                 yield own
+
+
+def plain_list(value: Any) -> Sequence[Any]:
+    """The value if it is a list, and else nothing. To read any other could load it or use it up."""
+    return value if type(value) in (list, tuple) else ()
 
 
 def check_labels(labelled: Iterable[Image]) -> None:
@@ -107,7 +112,7 @@ def check_labels(labelled: Iterable[Image]) -> None:
 def data_sets(frames: Iterable[FrameType]) -> Iterator[Any]:
     """Those of the loaders that the frames hold, as variables or as attributes of `self`."""
     for frame in frames:
-        found = _variables_of(frame)
+        found = variables_of(frame)
         for value in (*found.values(), *getattr(found.get("self"), "__dict__", {}).values()):
             if issubclass(type(value), DataLoader):  # `isinstance` would wake lazy objects
                 yield value.dataset

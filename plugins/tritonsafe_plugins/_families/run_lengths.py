@@ -11,6 +11,7 @@ from torch import Tensor
 
 import tritonsafe
 from tritonsafe._dispatch.limits import GPU_SEARCH_HAS_LIMIT, INT_MAX
+from tritonsafe._patches.pieces.sizes import risky_lengths, runs
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins._families.adapter import Adapter
 
@@ -67,7 +68,9 @@ class Encoding(Adapter):
 
     def in_pieces(self, stock: Any, scratch: int, masks: Tensor) -> Encoded:
         pixels = min(scratch // (2 * masks.element_size()), INT_MAX // 2)
-        return [rle for some in _pieces(masks, pixels) for rle in stock(some)]
+        most = max(1, pixels // math.prod(masks.shape[1:]))
+        pieces = runs(len(masks), most, avoid=risky_lengths(masks))
+        return [rle for rows in pieces for rle in stock(masks[rows])]
 
 
 def _pieces(masks: Tensor, pixels: int) -> list[Tensor]:

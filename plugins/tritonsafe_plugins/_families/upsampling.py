@@ -28,7 +28,11 @@ def deferring(per_pixel: int, upsample: Callable[..., Any]) -> Callable[..., Any
     `per_pixel` is the bytes of the floats, of what the next steps make of them, and of the result.
     """
 
-    def call(masks: Any, *args: Any, **options: Any) -> Any:
+    def call(*given: Any, **options: Any) -> Any:
+        if not (given and isinstance(given[0], (Tensor, _Deferred))):
+            return upsample(*given, **options)
+        masks, *args = given
+
         def step(some: Tensor) -> Any:
             return upsample(some, *args, **options)
 
@@ -53,7 +57,7 @@ def deferring(per_pixel: int, upsample: Callable[..., Any]) -> Callable[..., Any
     return call
 
 
-def _pixels(masks: Any, size: Any = None, scale_factor: Any = None, **_: Any) -> float:
+def _pixels(masks: Any, /, size: Any = None, scale_factor: Any = None, **_: Any) -> float:
     if isinstance(size, (list, tuple)):
         return math.prod(map(int, size[:2]))
     factor = scale_factor if isinstance(scale_factor, (int, float)) else 1

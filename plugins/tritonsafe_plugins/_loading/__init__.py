@@ -1,1 +1,8 @@
-"""Which samples a `DataLoader` has handed out, and what is in them, in any codebase."""
+"""Naming the samples of a `DataLoader`'s batches, from what is noted as they pass.
+
+Nothing here loads a sample or runs other code of the user's, and only small values are kept.
+"""
+
+from tritonsafe._patches.switch import Switch
+
+naming = Switch("the naming of batches")

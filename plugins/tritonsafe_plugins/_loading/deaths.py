@@ -9,10 +9,9 @@ from typing import Any, Callable, Iterator
 
 from tritonsafe._errors import has_note, summary
 from tritonsafe._reporting import deaths, log, notes
-from tritonsafe._reporting.images import printable
 from tritonsafe._reporting.report_file import Report
 from tritonsafe_kernels.errors import ignoring, is_out_of_memory
-from tritonsafe_plugins._loading import flight, suspects
+from tritonsafe_plugins._loading import fields, flight, naming, recording, suspects
 from tritonsafe_plugins._loading.samples import Sample
 from tritonsafe_plugins._loading.suspects import Suspects
 
@@ -35,25 +34,31 @@ _ABOUT_CLASSES = re.compile(
 )
 
 
-def follow(iterator: Any, loader: Any) -> None:
+@naming.hook
+def follow(loader: Any, iterator: Any) -> None:
     deaths.watch(_speak)
     with ignoring(AttributeError, TypeError):  # a subclass with ways of its own
-        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        size = loader.batch_size or fields.attributes(loader.batch_sampler).get("batch_size")
         flight.of(iterator) or flight.Flight(iterator, size)
 
 
 def reset(stock: Callable[..., None], iterator: Any, loader: Any, is_first: bool) -> None:
     """An iterator that has workers sends them their first batches while it is being made."""
     stock(iterator, loader, is_first)
-    follow(iterator, loader)
+    follow(loader, iterator)
 
 
 def wrap_error(stock: Callable[..., None], wrapper: Any, info: Any, where: str) -> None:
     """In a worker. The wrapper goes to the main process with its attributes."""
     stock(wrapper, info, where)
-    with ignoring(Exception):
-        key, name = suspects.failed_sample((info or sys.exc_info())[2])
-        setattr(wrapper, suspects.FROM_WORKER, (key if isinstance(key, (int, str)) else None, name))
+    _note_failed_sample(wrapper, (info or sys.exc_info())[2])
+
+
+@naming.hook
+def _note_failed_sample(wrapper: Any, trace: Any) -> None:
+    if recorder := recording.in_this_worker:
+        setattr(wrapper, suspects.FROM_WORKER, (recorder.begun, suspects.file_at_fault(trace)))
+        recorder.set_begun(0)
 
 
 def run_spawned(stock: Callable[..., None], /, *args: Any) -> None:
@@ -78,13 +83,10 @@ def _listing(samples: list[Sample], most: int) -> Iterator[str]:
 
 def _likely(error: Exception, found: list[Suspects]) -> Iterator[str]:
     samples = [x for batch in found for x in batch.samples]
-    if culprit := found[0].culprit:
+    if (culprit := found[0].culprit) and found[0].role == "killed":
+        yield f"The likely cause is {culprit}, which it was loading."
+    elif culprit:
         yield f"The error came from loading {culprit}."
-    elif found[0].role in ("loading", "killed") and any(x.error for x in samples):
-        failing = [x for x in samples if x.error]
-        if len(failing) < len(samples) or len(samples) == 1:
-            for x in failing[:3]:
-                yield f"The likely cause is {x}. When it was read again: {printable(x.error or '')}"
     elif is_out_of_memory(error) or found[0].role == "killed":
         if counted := [x for x in samples if x.objects]:
             yield f"The most crowded is {max(counted, key=lambda x: x.objects or 0)}."

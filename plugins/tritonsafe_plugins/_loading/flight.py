@@ -1,7 +1,8 @@
 """Following a `DataLoader`'s iterator: the indices that it has sent for, and has handed out.
 
-This runs at every step. It keeps no batch, and it adds no frame to a traceback, because its
-functions are chained to torch's by `map`, and have returned before anything can fail.
+This runs at every step. It keeps no batch, and nothing of the user's once the iterator is gone. It
+adds no frame to a traceback, because its functions are chained to torch's by `map`, and have
+returned before anything can fail.
 """
 
 from __future__ import annotations
@@ -14,13 +15,17 @@ import threading
 import time
 import traceback
 import weakref
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any, Callable, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, dataloader
 
 from tritonsafe_kernels.errors import ignoring, may_be_failing
+from tritonsafe_plugins._loading import labels, naming, recording
+from tritonsafe_plugins._loading.notes import Notes
+from tritonsafe_plugins._loading.samples import Sample, best_named, small_key, small_keys
 
 #: How many nodes autograd has made on this thread, which shows that a model has been trained.
 work: Callable[[], int] = getattr(torch._C._autograd, "_get_sequence_nr", int)
@@ -29,8 +34,7 @@ work: Callable[[], int] = getattr(torch._C._autograd, "_get_sequence_nr", int)
 _LONGEST_PRIMING = 0.02
 
 _live: weakref.WeakSet[Flight] = weakref.WeakSet()
-#: Those whose loops an error may have left, until the next batch is asked for. So a loop that
-#: is left early, as by `next(iter(loader))`, keeps its data set in memory until then.
+#: Those whose loops an error may have left, until the next batch is asked for.
 _dropped: list[Flight] = []
 _tickets = itertools.count(1)
 
@@ -38,21 +42,30 @@ _tickets = itertools.count(1)
 class Batch(NamedTuple):
     #: Its place in the iterator's pass, from 0.
     number: int
-    #: None for an iterable data set.
-    indices: Any
+    #: Its samples' indices. It is empty for an iterable data set.
+    keys: list[Any]
     work: int
     #: Its place among all the batches of the process.
     ticket: int
+    #: Gives what was noted as it was loaded.
+    notes: Callable[[], Notes | None]
+
+
+class Unfinished(NamedTuple):
+    """A batch that was being loaded."""
+
+    keys: list[Any]
+    #: How many of its samples had been begun. It is 0 if that is not known, or all were loaded.
+    begun: int = 0
 
 
 class Flight:
     def __init__(self, iterator: Any, batch_size: int | None) -> None:
-        self.data_set, self.batch_size = iterator._dataset, batch_size
-        self.is_batched = iterator._auto_collation
-        self.has_indices = not isinstance(self.data_set, IterableDataset)
+        self.batch_size, self.is_batched = batch_size, iterator._auto_collation
+        self.has_indices = not issubclass(type(iterator._dataset), IterableDataset)
         self.batches: collections.deque[Batch] = collections.deque(maxlen=66)
         #: The indices that are being loaded, by torch's number for them.
-        self.sent: dict[int, Any] = {}
+        self.sent: dict[int, list[Any]] = {}
         #: A batch has been asked for, and has not come. The pass has ended, or loading has failed.
         self.is_waiting = False
         #: The code that last asked, and its thread.
@@ -62,28 +75,34 @@ class Flight:
         self.reads_ahead = False
 
         self._asks, self._first_stack, self._first_time = 0, object(), 0.0
-        self._at_the_end: dict[int, Any] = {}
+        #: What is kept in the place of an iterator that an error has dropped.
+        self._dead_workers: dict[int, Unfinished] = {}
+        self._listed: dict[int, Sample] = {}
         # The attributes, and not the iterator, whose workers must stop when it is dropped.
         self._state: dict[str, Any] = vars(iterator)
         self._iterator = weakref.ref(iterator, self._drop)
         kind, selves = type(iterator), iter(self._iterator, None)
-        iterator._next_data = map(self._came, map(kind._next_data, map(self._ask, selves))).__next__
-        if self.has_indices:
-            iterator._next_index = map(self._send, map(kind._next_index, selves)).__next__
+        take, draw = kind._next_data, kind._next_index
+        is_plain = kind is dataloader._SingleProcessDataLoaderIter
+        self.recorder = recording.Recorder(iterator._dataset_fetcher) if is_plain else None
+        iterator._next_data = map(self._came, map(take, map(self._ask, selves))).__next__
+        iterator._next_index = map(self._send, map(draw, selves)).__next__
         iterator._tritonsafe_flight = self
         _live.add(self)
 
-    def _ask(self, iterator: Any) -> Any:
-        frame: Any = sys._getframe(1).f_back
+    @naming.hook
+    def _ask(self, _: Any) -> None:
+        frame: Any = sys._getframe(2).f_back  # the caller of torch's `__next__`
         self.taker, self.thread = frame and frame.f_code, threading.get_ident()
         self.ticket, self._work = next(_tickets), work()
         if self._asks < 2:
             self._learn(frame)
         if self.is_waiting:  # the program has caught an error, and that batch will never come
-            self.sent = self._unfinished()
+            self._take_finished()
+            if self.recorder:
+                self.recorder.set_begun(0)
         self.is_waiting = True
         _dropped.clear()
-        return iterator
 
     def _learn(self, frame: FrameType) -> None:
         """Code that reads ahead takes its first batch at a line of its own, and runs nothing."""
@@ -94,61 +113,94 @@ class Flight:
             self.reads_ahead = is_idle and stack != self._first_stack
         self._asks, self._first_stack = self._asks + 1, stack
 
-    def _send(self, indices: Any) -> Any:
+    @naming.hook
+    def _send(self, indices: Any) -> None:
         if not (number := self._state.get("_send_idx", 0)):
             self.sent.clear()
-        self.sent[number] = indices[:] if type(indices) is list else indices
-        return indices
+        if self.has_indices:
+            self.sent[number] = small_keys(indices) if self.is_batched else [small_key(indices)]
+        else:
+            self.sent[number] = []
 
-    def _came(self, data: Any) -> Any:
-        state, indices = self._state, None
-        waiting = state.get("_task_info", ())
-        for number in self.sent:
-            if number not in waiting:
-                indices = self.sent.pop(number)
-                break
-        self.batches.append(Batch(state["_num_yielded"], indices, self._work, self.ticket))
+    @naming.hook
+    def _came(self, _: Any) -> None:
+        number, keys = self._take_finished()
+        shared, noted = self._state.get(recording.SHARED), self.recorder and self.recorder.notes
+        notes = partial(recording.decode, shared.read(number), number) if shared else lambda: noted
+        self.batches.append(
+            Batch(self._state["_num_yielded"], keys, self._work, self.ticket, notes)  # type: ignore[arg-type]
+        )
         self.is_waiting = False
         if self._asks < 2:
             self._first_time = time.monotonic()
-        return data
 
-    def _unfinished(self) -> dict[int, Any]:
-        return {n: x for n, x in self.sent.items() if n in self._state.get("_task_info", ())}
+    def _finished(self) -> list[int]:
+        """The numbers in `sent` that torch no longer waits for. The last is the batch in hand."""
+        waiting, unsent = self._state.get("_task_info", ()), self._state.get("_send_idx")
+        return [number for number in list(self.sent) if number not in waiting and number != unsent]
+
+    def _take_finished(self) -> tuple[int, list[Any]]:
+        last: tuple[int, list[Any]] = -1, []
+        for number in self._finished():
+            last = number, self.sent.pop(number, [])
+        return last
 
     def _drop(self, _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if is_finalizing():  # this module's globals may be gone
             return
-        with ignoring(Exception):
-            self._at_the_end = self.with_dead_workers()
+        _live.discard(self)
+        try:
+            with ignoring(Exception):
+                self._dead_workers = self.dead_workers()
+                if self._dead_workers or may_be_failing(sys._getframe(1)):
+                    self._keep_names()
+                    _dropped.append(self)
+        finally:
             self._state = {}
-            _live.discard(self)
-            if self._at_the_end or may_be_failing(sys._getframe(1)):
-                _dropped.append(self)
+            if self.recorder:
+                self.recorder.let_go()
 
-    def keys(self, indices: Any) -> list[Any]:
-        return [] if indices is None else list(indices) if self.is_batched else [indices]
+    def _keep_names(self) -> None:
+        """Of the samples that may yet be blamed, while the data set is there to ask."""
+        recent = [*self.running(), *list(self.batches)[-4:]]
+        lost = [x.keys for x in (self.awaited(), *self._dead_workers.values())]
+        found = [*map(self.samples, recent), *map(self.look_up, lost)]
+        self._listed = {x.key: x for samples in found for x in samples if type(x.key) is int}
+
+    def look_up(self, keys: list[Any]) -> list[Sample]:
+        """What the data set's own lists say of samples that were never noted."""
+        if "_dataset" not in self._state:
+            return [self._listed.get(x, Sample(x)) if type(x) is int else Sample(x) for x in keys]
+        return labels.look_up(self._state["_dataset"], keys)
+
+    def samples(self, batch: Batch) -> list[Sample]:
+        notes, listed = batch.notes(), self.look_up(batch.keys)
+        if notes is None or len(notes.names) != len(listed):
+            return listed
+        return [best_named(x._replace(key=y.key), y) for x, y in zip(notes.samples(), listed)]
 
     def unsent(self) -> Any:
         """The sampler's pass, from where the iterator has got to."""
         return self._state.get("_sampler_iter") or ()
 
-    def awaited(self) -> Any:
-        """The indices of the batch that did not come."""
-        unfinished = self._unfinished()
-        failed = [x for number, x in self.sent.items() if number not in unfinished]
-        return next(iter(failed or self.sent.values()), None)
+    def awaited(self) -> Unfinished:
+        """The batch that was asked for and did not come."""
+        numbers = self._finished()[-1:] or list(self.sent)[:1]
+        keys = self.sent[numbers[0]] if numbers and self.is_waiting else []
+        return Unfinished(keys, self.recorder.begun if self.recorder else 0)
 
-    def with_dead_workers(self) -> dict[int, Any]:
-        """For the pid of each, the indices that it had last taken from its queue, or None."""
-        state, found = self._state, dict(self._at_the_end)
+    def dead_workers(self) -> dict[int, Unfinished]:
+        """For the pid of each, the batch that it had last taken from its queue."""
+        state, found = self._state, dict(self._dead_workers)
         for place, worker in enumerate(state.get("_workers", ())):
             if worker.exitcode:
                 own = [n for n, task in state["_task_info"].items() if task == (place,)]
                 is_told_to_stop = not state["_workers_status"][place]
+                shared = state.get(recording.SHARED)
                 with ignoring(NotImplementedError):  # macOS cannot count a queue
                     taken = len(own) - state["_index_queues"][place].qsize() + is_told_to_stop
-                    found[worker.pid] = self.sent.get(own[taken - 1]) if taken > 0 else None
+                    keys = self.sent.get(own[taken - 1], []) if taken > 0 else []
+                    found[worker.pid] = Unfinished(keys, shared.begun(place) if shared else 0)
         return found
 
     def running(self) -> list[Batch]:

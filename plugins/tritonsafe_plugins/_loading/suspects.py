@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 import sys
 import threading
 import traceback
 from types import FrameType, TracebackType
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 from tritonsafe_kernels.errors import ignoring
+from tritonsafe_plugins._families.batches import variables_of
 from tritonsafe_plugins._loading import flight as flights
-from tritonsafe_plugins._loading.flight import Flight
-from tritonsafe_plugins._loading.rereading import look_up
-from tritonsafe_plugins._loading.samples import Sample, in_batch, name_in, plain
+from tritonsafe_plugins._loading.flight import Flight, Unfinished
+from tritonsafe_plugins._loading.notes import in_batch
+from tritonsafe_plugins._loading.recording import Recorder
+from tritonsafe_plugins._loading.samples import Sample, name_in
 
-#: The attribute in which a worker's wrapped error brings what `failed_sample` found there.
+#: The attribute in which a worker's wrapped error brings its count of begun samples, and a file.
 FROM_WORKER = "_tritonsafe_sample"
 
 _LATE = re.compile(r"(CUDA|HIP|cuDNN) error(?!: out of memory)|device-side assert|CUDA_ERROR")
@@ -33,7 +34,7 @@ class Suspects(NamedTuple):
     role: str
     is_certain: bool
     samples: list[Sample]
-    #: The one whose loading raised.
+    #: The one that was being loaded.
     culprit: Sample | None = None
 
 
@@ -45,18 +46,15 @@ def _is_in(frame: FrameType, module: str) -> bool:
     return frame.f_globals.get("__name__") == f"torch.utils.data.{module}"
 
 
-def failed_sample(trace: TracebackType | None) -> tuple[Any, str | None]:
-    """The index and the file that the data set's code was at, as far as its variables show."""
+def file_at_fault(trace: TracebackType | None) -> str | None:
+    """The file that the data set's code was at, as far as its variables show."""
     frames = _frames(trace)
     fetching = [place for place, frame in enumerate(frames) if _is_in(frame, "_utils.fetch")]
-    if not fetching:
-        return None, None
-    outer, inner = frames[fetching[-1]], frames[fetching[-1] + 1 :]
-    if "collate_fn" in linecache.getline(outer.f_code.co_filename, outer.f_lineno):
-        return None, None
+    inner = frames[fetching[-1] + 1 :] if fetching else []
+    if any(frame.f_code is Recorder.collate.__code__ for frame in inner):
+        return None
     values = (x for frame in reversed(inner) for x in list(frame.f_locals.values()))
-    name = next(filter(None, map(name_in, values)), None)
-    return plain(outer.f_locals.get("idx")), name
+    return next(filter(None, map(name_in, values)), None)
 
 
 def _held(frames: Sequence[FrameType], flight: Flight) -> Iterator[list[Sample]]:
@@ -65,7 +63,7 @@ def _held(frames: Sequence[FrameType], flight: Flight) -> Iterator[list[Sample]]
         # detectron2 makes its batches after the loader. A module's list may be the data set.
         is_module = frame.f_code.co_name == "<module>"
         most = (flight.batch_size or 1) if is_module else _LARGEST_BATCH
-        for value in list(frame.f_locals.values()):
+        for value in variables_of(frame).values():
             with ignoring(Exception):
                 if found := in_batch(value, most):
                     yield found
@@ -82,12 +80,6 @@ def _as_held(found: list[Sample], batch: list[Sample]) -> list[Sample] | None:
     ]
 
 
-def _look_up(flight: Flight, batches: Sequence[Any]) -> list[list[Sample]]:
-    keys = list(map(flight.keys, batches))
-    found = iter(look_up(flight.data_set, [key for own in keys for key in own]))
-    return [[next(found) for _ in own] for own in keys]
-
-
 def running(flight: Flight, frames: Sequence[FrameType]) -> list[Suspects]:
     """`frames` are those of the code that is using the batch, the outermost first."""
     held = list(_held(frames, flight))
@@ -98,7 +90,7 @@ def running(flight: Flight, frames: Sequence[FrameType]) -> list[Suspects]:
         batches = list(flight.batches)[-_IN_A_THREAD:]
     else:
         batches = flight.running()[-1:] if is_own_loop else flight.running()
-    found = _look_up(flight, [x.indices for x in batches])
+    found = list(map(flight.samples, batches))
     for batch in held:
         if matches := list(filter(None, (_as_held(samples, batch) for samples in found))):
             return [Suspects("running", True, matches[0])]
@@ -106,32 +98,38 @@ def running(flight: Flight, frames: Sequence[FrameType]) -> list[Suspects]:
     return [Suspects(role, is_own_loop and role == "running", samples) for samples in found]
 
 
+def _unfinished(role: str, flight: Flight, batch: Unfinished, file: str | None = None) -> Suspects:
+    samples = flight.look_up(batch.keys)
+    if 0 < batch.begun <= len(samples):
+        culprit = samples[batch.begun - 1]
+    else:
+        culprit = next((x for x in samples if file and x.name == file), Sample())
+    if file and not file.endswith(culprit.name or "") and not (culprit.name or "").endswith(file):
+        culprit = Sample(None, file)  # it may be a mosaic's other image
+    elif file and len(file) > len(culprit.name or ""):
+        culprit = culprit._replace(name=file)
+    return Suspects(role, True, samples, culprit if culprit != Sample() else None)
+
+
 def _loading(flight: Flight, error: Exception, frames: list[FrameType]) -> list[Suspects]:
     wrapper = frames[-1].f_locals.get("self") if frames[-1].f_code.co_name == "reraise" else None
-    key, name = getattr(wrapper, FROM_WORKER, None) or failed_sample(error.__traceback__)
-    (samples,) = _look_up(flight, [flight.awaited()])
-    if key is None:
-        culprit = next((x for x in samples if name and x.name == name), Sample())
-    else:
-        culprit = next((x for x in samples if x.key == key), Sample(key))
-    if name and not (culprit.name or "").endswith(name):  # it may be a mosaic's other image
-        culprit = Sample(None if culprit.name else culprit.key, name)
-    return [Suspects("loading", True, samples, culprit if culprit != Sample() else None)]
+    keys, begun = flight.awaited()
+    begun, file = getattr(wrapper, FROM_WORKER, None) or (begun, file_at_fault(error.__traceback__))
+    return [_unfinished("loading", flight, Unfinished(keys, begun), file)]
 
 
 def _killed(flight: Flight, pids: Sequence[str] | None = None) -> list[Suspects]:
     return [
-        Suspects("killed", True, _look_up(flight, [indices])[0])
-        for pid, indices in flight.with_dead_workers().items()
-        if (pids is None or str(pid) in pids) and indices is not None
+        _unfinished("killed", flight, batch)
+        for pid, batch in flight.dead_workers().items()
+        if (pids is None or str(pid) in pids) and batch.keys
     ]
 
 
 def _previous(flight: Flight) -> list[Suspects]:
     batches, now = list(flight.batches), flight.running()
     before = batches[: batches.index(now[0])] if now else batches
-    found = _look_up(flight, [x.indices for x in before[-1:]])
-    return [Suspects("previous", False, samples) for samples in found]
+    return [Suspects("previous", False, flight.samples(batch)) for batch in before[-1:]]
 
 
 def of_error(error: Exception) -> list[Suspects]:

@@ -1,54 +1,47 @@
-"""Whether another backward pass could still bring the gradients that are missing."""
+"""What a backward pass would reach. An ordinary step never asks."""
 
 from __future__ import annotations
 
-import gc
-from typing import Any, Collection
+from typing import Any, Iterator, Sequence
 
 from torch import Tensor
 
 from tritonsafe_kernels.errors import ignoring
+from tritonsafe_plugins._families import batches
+from tritonsafe_plugins._loading import fields
 
 
-def _hides_layers(node: Any) -> bool:
-    """A reentrant checkpoint that has yet to run. Its parameters are not in the graph."""
-    if "Checkpoint" in type(node).__name__:
-        with ignoring(RuntimeError):  # they have been freed
-            return node.saved_tensors is not None
-    return False
-
-
-def _grad_fn(x: Tensor) -> Any:
-    """None also for a tensor that a collective's thread has freed since the heap was listed."""
-    with ignoring(RuntimeError):
-        return x.grad_fn
-    return None
-
-
-def may_feed(missing: Collection[Any], fed: Collection[Any], since: int) -> bool:
-    """The first two are parameters' accumulators. `since` is autograd's count at the forward pass.
-
-    A later pass starts from a tensor that is alive, or is made from one. It can reach no parameter
-    that has had its gradient, or DDP would raise. Finding the tensors takes as long as a full
-    garbage collection.
-    """
-    tensors = (x for x in gc.get_objects() if issubclass(type(x), Tensor))
-    roots = [node for x in tensors if (node := _grad_fn(x)) and node._sequence_nr() >= since]
-    parents: dict[Any, list[Any]] = {node: [] for node in roots}
-    pending = list(parents)
+def _nodes(roots: Sequence[Any]) -> Iterator[Any]:
+    """`roots` are tensors, or autograd's edges."""
+    pending = [x.grad_fn if isinstance(x, Tensor) else getattr(x, "node", None) for x in roots]
+    seen = {None}
     while pending:
-        node = pending.pop()
-        for child, _ in node.next_functions:
-            if child is not None:
-                pending += [child] * (child not in parents)
-                parents.setdefault(child, []).append(node)
+        node: Any = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            yield node
 
-    def above(nodes: Collection[Any]) -> set[Any]:
-        found, pending = set(), [node for node in nodes if node in parents]
-        while pending:
-            if (node := pending.pop()) not in found:
-                found.add(node)
-                pending += parents[node]
-        return found
 
-    return any(map(_hides_layers, parents)) or bool((above(missing) - above(fed)) & set(roots))
+def leaves(roots: Sequence[Any]) -> Iterator[int]:
+    """The `id` of each tensor that would get a gradient."""
+    yield from map(id, roots)
+    yield from (id(x.variable) for x in _nodes(roots) if type(x).__name__ == "AccumulateGrad")
+
+
+def has_checkpoint(roots: Sequence[Any]) -> bool:
+    """A reentrant one, whose parameters are not in the graph until it runs."""
+    return any("Checkpoint" in type(node).__name__ for node in _nodes(roots))
+
+
+def results_in_hand(since: int) -> list[Tensor]:
+    """The tensors in the callers' variables that autograd has made since its count was `since`."""
+    values = [x for frame in batches.callers() for x in batches.variables_of(frame).values()]
+    found = {}
+    for field in (field for value in values for field in fields.fields_of(value)):
+        if issubclass(type(field.value), Tensor):
+            # A view that was taken under `no_grad` may refuse to give its node.
+            with fields.unobserved(), ignoring(RuntimeError):
+                if (node := field.value.grad_fn) and node._sequence_nr() >= since:
+                    found[id(field.value)] = field.value
+    return list(found.values())

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import sys
-import threading
 import weakref
 from typing import Any, Callable
 
@@ -16,9 +14,14 @@ import torch
 
 from tritonsafe._code import changes
 from tritonsafe._dispatch.modes import call_outside_graph
-from tritonsafe._errors import Mismatch
-from tritonsafe_plugins._ranks import board
-from tritonsafe_plugins._ranks.reduction import CAN_TELL, Pass, Reduction, has_rival_passes, passes
+from tritonsafe._errors import Mismatch, add_note, has_note
+from tritonsafe._reporting import deaths
+from tritonsafe_plugins._families import batches
+from tritonsafe_plugins._ranks import repairing
+from tritonsafe_plugins._ranks.reduction import Reduction
+
+#: An older torch cannot say whether a pass is inside another, nor whether a reduction is finished.
+_CAN_REPAIR = hasattr(torch._C._distributed_c10d.Reducer, "_check_reducer_finalized")
 
 _reductions: weakref.WeakKeyDictionary[Any, Reduction] = weakref.WeakKeyDictionary()
 
@@ -33,32 +36,61 @@ def make_reducer(
         or getattr(model, "_use_python_reducer", False)
     ):
         return
-    if not board.store_of(model.process_group):
-        raise Mismatch("its process group has no store")
     if parameters and isinstance(parameters[0], list):  # torch 1.10 has a list for each replica
         parameters, sparse = parameters[0], sparse[0]
-    _hook_backward()
-    _call_first(type(model.reducer), "_rebuild_buckets", Reduction.before_forward)
-    _call_first(type(model.reducer), "prepare_for_backward", Reduction.arm)
-    _reductions[model.reducer] = reduction = Reduction(model, list(parameters), any(sparse))
-    reduction.watch()
+    reduction = Reduction(model, parameters, sparse)
+    _hook_reducers(type(model.reducer))
+    if _CAN_REPAIR:
+        _hook_backward()
+        deaths.watch(_explain_death)
+    else:
+        reduction.reason = "that needs torch 2.1"
+    _reductions[model.reducer] = reduction
 
 
-def _call_first(kind: Any, name: str, step: Callable[[Reduction], None]) -> None:
+def _hook_reducers(kind: Any) -> None:
     """On the reducer, because mmcv and Lightning call it without DDP's `forward`."""
-    stock = getattr(kind, name)
-    if getattr(stock, "__module__", None) == __name__:
+    rebuild, prepare = kind._rebuild_buckets, kind.prepare_for_backward
+    if getattr(rebuild, "__module__", None) == __name__:
         return
 
-    def follow(reducer: Any) -> None:
-        if reduction := _reductions.get(reducer):
-            step(reduction)
+    def rebuild_buckets(reducer: Any) -> Any:
+        call_outside_graph(_before_forward, reducer)
+        try:
+            return rebuild(reducer)
+        except RuntimeError as error:
+            _explain_error(error, reducer)
+            raise
 
-    def method(reducer: Any, /, *args: Any) -> Any:
-        call_outside_graph(follow, reducer)
-        return stock(reducer, *args)
+    def prepare_for_backward(reducer: Any, outputs: Any) -> Any:
+        call_outside_graph(_after_forward, reducer)
+        return prepare(reducer, outputs)
 
-    setattr(kind, name, method)
+    kind._rebuild_buckets, kind.prepare_for_backward = rebuild_buckets, prepare_for_backward
+
+
+@repairing.hook
+def _before_forward(reducer: Any) -> None:
+    if reduction := _reductions.get(reducer):
+        reduction.before_forward()
+
+
+@repairing.hook
+def _after_forward(reducer: Any) -> None:
+    if _CAN_REPAIR and (reduction := _reductions.get(reducer)):
+        reduction.after_forward(next(batches.variables("inputs", "kwargs"), None))
+
+
+@repairing.hook
+def _explain_error(error: Exception, reducer: Any) -> None:
+    if "finished reduction" in str(error) and (reduction := _reductions.get(reducer)):
+        add_note(error, reduction.advice())
+
+
+def _explain_death(error: Exception) -> None:
+    """Such as a timeout, in a collective that the other ranks never came to."""
+    for reduction in () if has_note(error) else list(_reductions.values()):
+        reduction.explain_if_unfinished()
 
 
 def _hook_backward() -> None:
@@ -66,35 +98,38 @@ def _hook_backward() -> None:
         call = getattr(definition.body[-1], "value", None)
         if not (isinstance(call, ast.Call) and "retain_graph" in ast.dump(call) and call.args):
             raise Mismatch("torch.autograd.backward does not end with the engine's call")
-        return [(call.args[0], _outside_graph(_before)), (call, _outside_graph(_after))]
+        return [
+            (call.args[0], functools.partial(call_outside_graph, _before_backward)),
+            (call, functools.partial(call_outside_graph, _after_backward)),
+        ]
 
     (function,) = changes.functions_of(torch.autograd.backward)
     if not changes.is_intercepted(function):
         changes.intercept(function, changes.AUTOGRAD, select)
 
 
-def _outside_graph(step: Callable[[Any], None]) -> changes.Hook:
-    @functools.wraps(step)
-    def hook(value: Any) -> Any:
-        call_outside_graph(step, sys._getframe(1))
-        return value
-
-    return hook
+def _is_inner_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
-def _before(frame: Any) -> None:
-    """`frame` is that of `backward`."""
-    if CAN_TELL and torch._C._current_graph_task_id() == -1:
-        if passes and passes[0].thread != threading.get_ident():
-            has_rival_passes.set()
-        passes.clear()  # one that raised is still there
-    given = frame.f_locals
-    may_be_followed = bool(given["retain_graph"] or given.get("inputs"))
-    passes.append(Pass(may_be_followed, threading.get_ident(), []))
+def _is_partial() -> bool:
+    """Whether the running call of `backward` keeps its graph, or is for some tensors only."""
+    given = next(batches.scopes("retain_graph", "inputs"))
+    inputs = given["inputs"]  # an older torch has made a tuple of None
+    has_inputs = len(inputs) > 0 if type(inputs) is tuple else inputs is not None
+    return bool(given["retain_graph"]) or has_inputs
 
 
-def _after(_: Any) -> None:
-    if passes:
-        ended = passes.pop()
-        for reduction in ended.reductions:
-            reduction.after_pass(ended)
+@repairing.hook
+def _before_backward(roots: Any) -> None:
+    for reduction in list(_reductions.values()):
+        if _is_inner_pass():
+            reduction.has_inner_passes = True
+        else:
+            reduction.before_backward(roots, _is_partial)
+
+
+@repairing.hook
+def _after_backward(_: Any) -> None:
+    for reduction in () if _is_inner_pass() else list(_reductions.values()):
+        reduction.after_backward()

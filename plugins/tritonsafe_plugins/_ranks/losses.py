@@ -1,50 +1,107 @@
 """`reduce_dict`, with which DETR's forks average their losses over the ranks, for the log.
 
-A rank with no objects has no denoising losses, so its tensor is shorter than the others'. So each
-call compares the keys first, which takes one upload, one small all-reduce and one host sync.
+A rank with no objects has no denoising losses, so its tensor is shorter than the others'. Each rank
+of a detector leaves its losses' names in the store, just as the function comes to its all-reduce.
+Only a rank with no objects reads them. If the all-reduce would fail, that rank starts again with a
+zero for each loss that it lacks. No collective is added.
 """
 
 from __future__ import annotations
 
-import functools
-import json
-import zlib
+import threading
+import weakref
 from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
 
 from tritonsafe.plugin import report_repair
+from tritonsafe_plugins._families import batches
+from tritonsafe_plugins._ranks import evidence, repairing
 from tritonsafe_plugins._ranks.board import Board, store_of
 
 
-@functools.lru_cache(maxsize=1)
-def _is_on_every_rank(group: Any) -> bool:
-    """A rank that is not patched would take our collective for the stock one."""
-    if not store_of(group):
-        return False
-    board = Board(group, "losses")
-    board.post("here", True)
-    return board.decide("all here", board.gather("here") is not None)
+class _Lacking(BaseException):
+    """Leaves the stock function before its all-reduce. No `except Exception` there can catch it."""
+
+
+class _Running(threading.local):
+    #: The names of the running call's losses.
+    names: list[str] | None = None
+
+
+class _History:
+    """The all-reduces of one process group. Every rank comes to as many, so a count names one."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.board: Board | None = None
+        #: The names that this rank has last posted, and those of its last batch with objects.
+        self.posted: list[str] | None = None
+        self.usual: list[str] | None = None
+        #: A rank has not answered, so none is waited for again.
+        self.has_given_up = False
+
+
+_running = _Running()
+_histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
 
 
 def reduce_dict(stock: Callable[..., Any], losses: Any, /, *args: Any, **options: Any) -> Any:
-    is_shared = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    if not (is_shared and _is_on_every_rank(dist.group.WORLD)):
+    """The replacement."""
+    is_plain = isinstance(losses, dict) and all(type(name) is str for name in losses)
+    _running.names = sorted(losses) if is_plain else None
+    try:
         return stock(losses, *args, **options)
-    like = next(iter(losses.values()), None)
-    if like is None:
-        like = torch.zeros((), device="cuda" if dist.get_backend() == "nccl" else "cpu")
-    digest = zlib.crc32(json.dumps(sorted(map(str, losses))).encode())
-    extremes = torch.tensor([digest, -digest], device=like.device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    if sum(extremes.tolist()):
-        every: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(every, list(losses))
-        if lacking := sorted({key for keys in every for key in keys} - set(losses)):
-            some = ", ".join(map(str, lacking[:3])) + ", ..." * (len(lacking) > 3)
-            report_repair(
-                "reduce_dict", f"this rank lacks the others' losses {some}; took them to be zero"
-            )
-            losses = {**losses, **dict.fromkeys(lacking, torch.zeros_like(like))}
-    return stock(losses, *args, **options)
+    except _Lacking as stop:
+        lacking = stop.args
+    finally:
+        _running.names = None
+    some = ", ".join(lacking[:3]) + (", ..." if len(lacking) > 3 else "")
+    report_repair("reduce_dict", f"this rank lacks the others' losses {some}; took them to be zero")
+    zero = torch.zeros_like(next(iter(losses.values())))
+    return stock({**losses, **dict.fromkeys(lacking, zero)}, *args, **options)
+
+
+def before_all_reduce(all_reduce: Callable[..., Any]) -> Callable[..., Any]:
+    """The handler of the stock function's `all_reduce`."""
+    names, _running.names = _running.names, None
+    if names is not None:
+        lacking: list[str] = []
+        _compare_names(names, lacking)
+        if lacking:
+            raise _Lacking(*lacking)
+    return all_reduce
+
+
+@repairing.hook
+def _compare_names(names: list[str], lacking: list[str]) -> None:
+    """Fills `lacking` with the other ranks' names, if without them the all-reduce must fail."""
+    group = dist.group.WORLD
+    if group is None or not store_of(group):
+        return
+    history = _histories.setdefault(group, _History())
+    history.count += 1
+    has_objects = evidence.has_objects(next(batches.variables("targets"), None))
+    if has_objects is None and history.board is None:
+        return
+    board = history.board = history.board or Board(group, "losses")
+    if names != history.posted:
+        board.post("names", [history.count, names])
+        history.posted = names
+    board.post("count", history.count)
+    if has_objects is not False:
+        history.usual = names
+    elif names != history.usual and not history.has_given_up:
+        lacking += _lacking(history, board, names)
+
+
+def _lacking(history: _History, board: Board, names: list[str]) -> list[str]:
+    if board.gather("count", lambda count: count >= history.count) is None:
+        history.has_given_up = True
+        return []
+    posts = [board.read("names", rank) for rank in range(board.size)]
+    if any(post is None or post[0] > history.count for post in posts):
+        return []
+    fullest = max((own for _, own in posts), key=len)
+    return sorted(set(fullest) - set(names)) if set(names) < set(fullest) else []

@@ -1,273 +1,299 @@
-"""One model's reductions, and finishing one that this rank would leave waiting.
+"""One model's reductions, and finishing one that a batch with no objects would leave waiting.
 
-The missing gradients are given as zeros, in a backward pass of their own. That is done only when no
-other pass can bring them. docs/ranks.md has the rules.
+The missing gradients are given as zeros, in a backward pass of their own. That suits torch's
+reducer, as its `reducer.cpp` shows:
 
-A hook on each parameter notes its gradient. At a pass's first gradient, autograd is asked which
-parameters the pass will reach, and the rest get their zeros at once. With more than two ranks the
-sums can round differently from those of `find_unused_parameters=True`, whose buckets differ.
+- It counts a parameter as ready when its accumulator has run, in whichever pass. The engine runs
+  each accumulator on its own stream, so the zeros are ordered for NCCL as real gradients are.
+- It sends its buckets in one order on every rank, each through the communication hook if there is
+  one. So the zeros go in before the program's pass, or a bucket could wait behind a collective of
+  SyncBatchNorm's that the other ranks reach after it. `find_unused_parameters` does the same.
+- The pass that readies the last bucket waits for them all, on its caller's stream.
 """
 
 from __future__ import annotations
 
-import collections
 import re
 import sys
 import threading
 import traceback
 import weakref
 import zlib
-from functools import partial
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from tritonsafe._errors import RequestedError
+from tritonsafe._errors import RequestedError, add_note
+from tritonsafe._reporting import log
 from tritonsafe._reporting.repairs import record_repair
-from tritonsafe_kernels.errors import ignoring
+from tritonsafe_kernels.errors import ignoring, reraise_interruption
 from tritonsafe_plugins._loading import suspects
 from tritonsafe_plugins._loading.flight import work
-from tritonsafe_plugins._ranks import graphs
-from tritonsafe_plugins._ranks.board import Board
-from tritonsafe_plugins._ranks.note import Note
-
-CAN_TELL = hasattr(torch._C, "_current_graph_task_id") and work is not int
+from tritonsafe_plugins._ranks import evidence, graphs
+from tritonsafe_plugins._ranks.board import Board, store_of
 
 #: The batch is looked up for this many repairs of a model.
 _NAMED = 3
 
+#: A reduction that an empty batch leaves unfinished is explained after this, in case of a hang.
+_SECONDS_TO_EXPLAIN = 20
+
+_SYNCED = re.compile("Sync.*(Norm|BN)")
+
+_NOT_EMPTY = "nothing shows that this rank's batch had no objects"
 _MORE_TO_COME = "another backward pass may yet bring them"
-
-_names_taken: collections.Counter[tuple[int, int]] = collections.Counter()
-
-
-class Pass(NamedTuple):
-    """A call of `backward`."""
-
-    may_be_followed: bool
-    thread: int
-    #: The models that have had a gradient from it.
-    reductions: list[Reduction]
-
-
-#: The backward passes that are running, the outermost first.
-passes: list[Pass] = []
-#: Set once two threads have run a pass at the same time, which leaves that list in doubt.
-has_rival_passes = threading.Event()
 
 
 class Reduction:
-    def __init__(self, model: Any, parameters: list[Tensor], has_sparse: bool) -> None:
-        self.model, self.parameters, self.has_sparse = weakref.ref(model), parameters, has_sparse
-        with torch.enable_grad():
-            views: list[Any] = [x.expand_as(x) for x in parameters]
-        #: Each parameter's accumulator, to which the reducer has added its own hook.
-        self.nodes = [view.grad_fn.next_functions[0][0] for view in views]
-        self.board: Board | None = None
+    """It holds the parameters' ids, and no reference to them or to the model."""
+
+    def __init__(self, model: Any, parameters: Sequence[Tensor], sparse: Sequence[bool]) -> None:
+        self._model = weakref.ref(model)
+        self._ids = set(map(id, parameters))
+        self._sparse_ids = {id(x) for x, is_sparse in zip(parameters, sparse) if is_sparse}
+        self._board: Board | None = None
 
         # What the loop has shown of itself.
-        self.finished = 0
-        self.most_passes = 0
-        self.has_late_passes = self.has_joined = False
-        #: The parameters whose gradients come in an inner pass, as under a reentrant checkpoint.
-        self.hidden: set[int] = set()
-        self.known_skips: set[frozenset[int]] = set()
-        self.repairs = self.votes = 0
+        self._steps = self._repairs = 0
+        self._has_several_passes = self._has_joined = False
+        #: Whether a backward pass has run inside another, as under a reentrant checkpoint.
+        self.has_inner_passes = False
 
         # This step.
-        self.is_armed = self.is_reduced = False
-        self.since = self.passes = 0
-        self.fed: set[int] = set()
-        #: Those that have had a gradient since the last reduction, under `no_sync` too.
-        self.used: set[int] = set()
-        #: Those that have been given zeros, each with its gradient from before.
-        self.zeroed: dict[int, Tensor | None] = {}
-        self.note = Note()
-        self._names: dict[frozenset[int], str] = {}
-        self._is_feeding = False
+        self._passes = 0
+        #: Autograd's count of its nodes, from before the last forward pass.
+        self._forward_began: int | None = None
+        self._is_armed = False
+        self._has_objects: bool | None = None
+        #: Why it is not repaired, and whether its backward pass has returned.
+        self.reason, self.has_returned = _NOT_EMPTY, False
+        #: The parameters that the running pass may miss, and those of them that it has reached.
+        self._in_doubt: list[str] = []
+        self._reached: set[str] = set()
+        #: Those that have been given zeros, and those of them that had no gradient before.
+        self._zeroed: list[str] = []
+        self._were_none: list[str] = []
+        self._hooks: list[Any] = []
+        self._timer: threading.Timer | None = None
 
     def before_forward(self) -> None:
-        """Any forward pass that has gradients. If a reduction is unfinished, DDP raises next."""
-        self.note.give()
-        self.is_reduced, self.since = False, work()
-        self.zeroed = {}
+        """Any forward pass that has gradients, under `no_sync` too."""
+        self._end_watch()
+        self._passes, self._forward_began, self._zeroed = 0, work(), []
 
-    def arm(self) -> None:
-        """DDP will reduce the gradients of this forward pass."""
-        model = self.model()
-        if model is None or model.find_unused_parameters or model.static_graph:
+    def after_forward(self, given: Any) -> None:
+        """DDP will reduce the gradients of this one. `given` is its arguments."""
+        model = self._model()
+        if model is not None and not (model.find_unused_parameters or model.static_graph):
+            self._has_joined |= model._join_config.enable
+            self._is_armed, self._has_objects = True, evidence.has_objects(given)
+
+    def before_backward(self, roots: Sequence[Any], is_partial: Callable[[], bool]) -> None:
+        """Any outermost pass in the process."""
+        if self._forward_began is None:
             return
-        if self.board is None:
-            self._begin(model)
-        self.has_joined |= model._join_config.enable
-        self.is_armed, self.passes, self.fed = True, 0, set()
-
-    def _begin(self, model: Any) -> None:
-        """Every rank arms its copies of one model in the same order."""
-        shapes = zlib.crc32(repr([tuple(x.shape) for x in self.parameters]).encode())
-        key = id(model.process_group), shapes
-        _names_taken[key] += 1
-        self.board = Board(model.process_group, f"{shapes}/{_names_taken[key]}")
-        for slot in range(2):
-            self.board.post(f"unused{slot}", None)
-
-    def watch(self) -> None:
-        """The nodes must not keep this object, and so the model's parameters, alive."""
-        for index, node in enumerate(self.nodes):
-            node.register_hook(partial(_on_gradient, weakref.ref(self), index))
-
-    def on_gradient(self, index: int) -> None:
-        if self._is_feeding or not passes:
-            self.fed.add(index)
+        self._end_watch()
+        self._passes += 1
+        self._has_several_passes |= self._passes > 1
+        self.has_returned = False
+        if self._zeroed:
+            self._stop_late_gradients()
+        if not self._is_armed:
             return
-        is_first = self not in passes[0].reductions
-        if is_first:
-            passes[0].reductions.append(self)
-            self._begin_pass(index)
-        if len(passes) > 1:
-            self.hidden.add(index)
-        self.used.add(index)
-        if self.is_armed:
-            self.fed.add(index)
-            if not self.finished and len(self.fed) == len(self.nodes) and self.board:
-                self.board.post(f"first{self.votes}", [])
-            elif is_first and self.finished and len(passes) == 1 and CAN_TELL:
-                self._look_ahead()
+        self._is_armed, self.reason = False, _NOT_EMPTY
+        self._steps += 1
+        is_first_of_a_detector = self._steps == 1 and self._has_objects is not None
+        if is_first_of_a_detector or self._has_objects is False:
+            self._look_at_pass(roots, is_partial())
 
-    def _begin_pass(self, index: int) -> None:
-        self.note.hold()
-        self.passes += self.is_armed
-        if self.is_reduced and index in self.zeroed and not self.has_late_passes:
-            raise RequestedError(
-                f"tritonsafe: {self._layers([index])} had no gradient, so its reduction was "
-                "finished with zeros. Now a further backward pass has brought one, which the other "
-                "ranks would never see. Add the losses up before one backward pass, or set "
-                "TRITONSAFE_DISABLE=DistributedDataParallel._ddp_init_helper."
-            )
-        self.has_late_passes |= self.is_reduced
-
-    def _look_ahead(self) -> None:
-        """At a pass's first gradient. Later, a bucket could be out of order with SyncBatchNorm."""
-        will_run = map(torch._C._will_engine_execute_node, self.nodes)
-        missing = {i for i, runs in enumerate(will_run) if not runs} - self.fed - self.hidden
-        if missing and not self._doubt(missing, passes[0]):
-            self._feed(missing)
-
-    def after_pass(self, ended: Pass) -> None:
-        if not self.is_armed:
+    def _look_at_pass(self, roots: Sequence[Any], is_partial: bool) -> None:
+        reached, parameters = set(graphs.leaves(roots)), self._parameters()
+        missing = [name for name, x in parameters.items() if id(x) not in reached]
+        if self._steps == 1 and self._open_board():
+            assert self._board is not None
+            self._board.post("first step", {"missing": missing})
+        if self._has_objects or not missing:
             return
-        if missing := set(range(len(self.nodes))) - self.fed:
-            doubt = self._doubt(missing, ended) or self._doubt_at_the_end(missing)
-            if doubt:
-                self._keep_note(missing, doubt)
-                return
-            self._feed(missing)
-        self.is_armed, self.is_reduced, self.note.text = False, True, None
-        self.most_passes = max(self.most_passes, self.passes)
-        if self.zeroed:
+        is_hidden = self.has_inner_passes or graphs.has_checkpoint(roots)
+        if reason := self._why_not(missing, is_partial, is_hidden):
+            self._leave(missing, reason)
+        elif is_hidden:  # only the pass itself will show what it misses
+            self._in_doubt, self._reached = missing, set()
+            self._hooks = [
+                parameters[name].register_hook(lambda _, name=name: self._reached.add(name))
+                for name in missing
+            ]
+        else:
+            self._finish(missing)
+
+    def after_backward(self) -> None:
+        missing = [name for name in self._in_doubt if name not in self._reached]
+        self._remove_hooks()
+        self.has_returned = True
+        if missing:
+            self._finish(missing)
+        if self._zeroed and self._passes == 1:
             self._restore_unused()
-        self.finished += 1
-        self.used = set()
-        if self.zeroed:
-            self._report()
 
-    def _doubt(self, missing: set[int], current: Pass) -> str | None:
-        """Why they may not be given zeros."""
-        if not CAN_TELL:
-            return "before torch 2.1 it cannot be told whether another backward pass will come"
-        if self.has_joined or self.has_sparse:
-            return "the model has sparse gradients, or has been under `join`"
-        if has_rival_passes.is_set():
-            return "several threads run backward passes"
-        if not all(self.parameters[index].requires_grad for index in missing):
-            return "it was frozen after DDP was made"
-        if current.may_be_followed or self.passes < self.most_passes:
+    def _why_not(self, missing: list[str], is_partial: bool, is_hidden: bool) -> str | None:
+        model: Any = self._model()
+        parameters = self._parameters()
+        if is_partial or self._has_several_passes or self._has_a_loss_for(missing):
             return _MORE_TO_COME
-        if frozenset(missing) not in self.known_skips:
-            others = [node for index, node in enumerate(self.nodes) if index not in missing]
-            if graphs.may_feed([self.nodes[index] for index in missing], others, self.since):
-                return _MORE_TO_COME
-            self.known_skips.add(frozenset(missing))
+        if self._has_joined or any(id(parameters[x]) in self._sparse_ids for x in missing):
+            return "the gradients are sparse, or the model has been under `join`"
+        if not all(parameters[name].requires_grad for name in missing):
+            return "it was frozen after DDP was made"
+        if not self._open_board():
+            return "its process group has no store"
+        if is_hidden and any(_SYNCED.search(type(x).__name__) for x in model.modules()):
+            return "the model has SyncBatchNorm and a reentrant checkpoint"
         return None
 
-    def _doubt_at_the_end(self, missing: set[int]) -> str | None:
-        assert self.board is not None
-        if self.finished:
-            kinds = {type(x).__name__ for x in self.model().modules()}  # type: ignore[union-attr]
-            is_late = any(re.search("Sync.*(Norm|BN)", name) for name in kinds)
-            return "the other ranks' SyncBatchNorm has already gone ahead" if is_late else None
-        # No step has shown how the loop goes, nor that any rank uses these layers.
-        subject, self.votes = f"first{self.votes}", self.votes + 1
-        self.board.post(subject, sorted(missing))
-        if (all_missing := self.board.gather(subject)) is None:
+    def _has_a_loss_for(self, missing: list[str]) -> bool:
+        """A graph that reaches other parameters too cannot be run next, or DDP would raise."""
+        parameters = self._parameters()
+        others = self._ids - {id(parameters[name]) for name in missing}
+        return any(
+            others.isdisjoint(graphs.leaves([x])) and not self._ids.isdisjoint(graphs.leaves([x]))
+            for x in graphs.results_in_hand(self._forward_began or 0)
+        )
+
+    def _why_not_in_the_first_step(self, missing: list[str]) -> str | None:
+        """No step has shown how the loop goes, so the other ranks' first passes must."""
+        if self._steps > 1:
+            return None
+        assert self._board is not None
+        if (posts := self._board.gather("first step")) is None:
             return "some rank did not say whether it uses them"
-        if never := missing.intersection(*all_missing):
-            return f"no rank has ever used {self._layers(never)}, which may be disconnected"
+        if never := [name for name in missing if all(name in x["missing"] for x in posts)]:
+            return f"no rank has ever used {_layers(never)}, which may be disconnected"
         return None
 
-    def _feed(self, missing: set[int]) -> None:
-        assert self.board is not None
-        parameters = {index: self.parameters[index] for index in sorted(missing)}
-        self.zeroed.update(
-            (i, None if x.grad is None else x.grad.clone()) for i, x in parameters.items()
-        )
-        self.fed |= missing
+    def _finish(self, missing: list[str]) -> None:
+        if len(missing) == len(self._ids):  # the pass is not for this model, on any rank perhaps
+            return
+        if reason := self._why_not_in_the_first_step(missing):
+            self._leave(missing, reason)
+        else:
+            self._give_zeros(missing)
+
+    def _give_zeros(self, missing: list[str]) -> None:
+        assert self._board is not None
+        self._report(missing)  # first, since a setting may forbid the repair
+        parameters = self._parameters()
+        self._were_none = [name for name in missing if parameters[name].grad is None]
         # Before the last bucket goes, so that whoever has the result can read this.
-        self.board.post(
-            f"unused{self.finished % 2}", [self.finished, [*self.zeroed.keys() - self.used]]
-        )
-        self._is_feeding = True
+        self._board.post(f"unused{self._steps % 2}", [self._steps, self._were_none])
+        roots = tuple(parameters[name] for name in missing)
+        self._zeroed = missing
+        run_engine = torch.autograd.Variable._execution_engine.run_backward  # which has no hook
+        zeros = tuple(map(torch.zeros_like, roots))
         try:
-            zeros = [torch.zeros_like(x) for x in parameters.values()]
-            torch.autograd.backward(list(parameters.values()), zeros)
-        finally:
-            self._is_feeding = False
+            run_engine(roots, zeros, False, False, (), allow_unreachable=True, accumulate_grad=True)
+        except RuntimeError as error:  # a collective has failed, so the step cannot go on
+            add_note(error, "this came while zeros were given for a batch with no objects.")
+            raise
 
     def _restore_unused(self) -> None:
-        """A gradient that no rank had stays as it was, or AdamW would move its weight."""
-        assert self.board is not None
-        for device in {self.parameters[index].device for index in self.zeroed}:
+        """A gradient that no rank had stays None, or AdamW would move its weight."""
+        assert self._board is not None
+        parameters, unused = self._parameters(), set(self._were_none)
+        for device in {parameters[name].device for name in unused}:
             torch.zeros((), device=device).item()  # on a GPU the reduction is only queued
-        unused = set(self.zeroed)
-        for rank in range(self.board.size):
-            step, own = self.board.read(f"unused{self.finished % 2}", rank) or (None, ())
-            unused &= set(own if step == self.finished else ())
-            if not unused:
-                return
-        for index in unused:
-            parameter, before = self.parameters[index], self.zeroed[index]
-            parameter.grad = before if before is None else parameter.grad.detach().copy_(before)  # type: ignore[union-attr]
+        for rank in range(self._board.size):
+            if unused:
+                step, own = self._board.read(f"unused{self._steps % 2}", rank) or (None, ())
+                unused &= set(own if step == self._steps else ())
+        for name in unused:
+            parameters[name].grad = None
 
-    def _layers(self, indices: Iterable[int]) -> str:
-        names = {id(x): name for name, x in self.model().module.named_parameters()}  # type: ignore[union-attr]
-        own = (names.get(id(self.parameters[index]), "?") for index in sorted(indices))
-        layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in own))
-        return ", ".join(layers[:5]) + f" and {len(layers) - 5} more" * (len(layers) > 5)
+    def _stop_late_gradients(self) -> None:
+        """The loop's first second pass has come in a repaired step. Zeros do no harm there."""
 
-    def _report(self) -> None:
-        self.repairs += 1
+        def stop(name: str, gradient: Tensor | None) -> None:
+            if gradient is not None and gradient.count_nonzero():
+                raise RequestedError(
+                    f"tritonsafe: a batch with no objects did not use {_layers([name])}, so its "
+                    "reduction was finished with zeros. A second backward pass has now brought a "
+                    "gradient, which the other ranks would never see. Add the losses up before "
+                    "one backward pass, or set "
+                    "TRITONSAFE_DISABLE=DistributedDataParallel._ddp_init_helper."
+                )
+
+        if self._board and self._board.size > 1:
+            parameters = self._parameters()
+            self._hooks = [
+                parameters[name].register_hook(lambda x, name=name: stop(name, x))
+                for name in self._zeroed
+            ]
+
+    def _leave(self, missing: list[str], reason: str) -> None:
+        """Most such reductions are finished by the next backward pass, which cancels the timer."""
+        self.reason = f"the batch had no objects and did not use {_layers(missing)}, but {reason}"
+        self._timer = threading.Timer(_SECONDS_TO_EXPLAIN, self.explain_if_unfinished)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def advice(self) -> str:
+        return (
+            f"DDP's reduction was left unfinished. That is not repaired: {self.reason}. If a step "
+            "can skip a layer, give DistributedDataParallel find_unused_parameters=True."
+        )
+
+    def explain_if_unfinished(self) -> None:
+        """For a rank that waits in another collective, and so never comes to DDP's own error."""
+        model = self._model()
+        if model is not None and self.has_returned:
+            try:
+                model.reducer._check_reducer_finalized()
+            except RuntimeError as error:
+                reraise_interruption(error)
+                log.warn_once((id(self), self.reason), self.advice())
+
+    def _end_watch(self) -> None:
+        self._remove_hooks()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _remove_hooks(self) -> None:
+        self._in_doubt = []
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _parameters(self) -> dict[str, Tensor]:
+        """Those that DDP reduces, by name."""
+        model = self._model()
+        own = () if model is None else model.module.named_parameters()
+        return {name: x for name, x in own if id(x) in self._ids}
+
+    def _open_board(self) -> bool:
+        """Only once a batch has had boxes, so that other programs leave the store alone."""
+        model = self._model()
+        if self._board is None and model is not None and store_of(model.process_group):
+            names = zlib.crc32(" ".join(self._parameters()).encode())
+            self._board = Board(model.process_group, str(names))
+        return self._board is not None
+
+    def _report(self, missing: list[str]) -> None:
+        self._repairs += 1
         named = []
         with ignoring(Exception):  # a name is not worth a run
-            named = (
-                [x.as_image() for x in suspects.of_this_step()] if self.repairs <= _NAMED else []
-            )
+            if self._repairs <= _NAMED:
+                named = [x.as_image() for x in suspects.of_this_step()]
         detail = (
-            f"this rank's batch did not use {self._layers(self.zeroed)}, which would have left "
-            "the other ranks waiting; finished the reduction as find_unused_parameters=True does"
+            f"this rank's batch did not use {_layers(missing)}, which would have left the other "
+            "ranks waiting; finished the reduction as find_unused_parameters=True does"
         )
         record_repair("reduction", detail, _callers_line(), named=named)
 
-    def _keep_note(self, missing: set[int], doubt: str) -> None:
-        """A loop with several passes comes here at every step, and finding the names is slow."""
-        key = frozenset(missing)
-        if key not in self._names:
-            self._names = {key: self._layers(missing)}
-        self.note.keep(
-            f"DDP's reduction is unfinished, because this rank has no gradients for "
-            f"{self._names[key]}. That is not repaired, because {doubt}. If a batch with no "
-            "objects can skip a layer, give DistributedDataParallel find_unused_parameters=True."
-        )
+
+def _layers(names: Iterable[str]) -> str:
+    layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
+    more = f" and {len(layers) - 5} more" if len(layers) > 5 else ""
+    return ", ".join(layers[:5]) + more
 
 
 def _callers_line() -> tuple[str, int]:
@@ -276,8 +302,3 @@ def _callers_line() -> tuple[str, int]:
         if not str(frame.f_globals.get("__name__")).startswith(("torch.", "tritonsafe")):
             return frame.f_code.co_filename, line
     return "<unknown>", 0
-
-
-def _on_gradient(reduction: weakref.ref[Reduction], index: int, *_: Any) -> None:
-    if found := reduction():
-        found.on_gradient(index)

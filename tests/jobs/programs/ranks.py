@@ -14,6 +14,7 @@ import tempfile
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -38,12 +39,12 @@ class Net(nn.Module):
         super().__init__()
         self.case = case
         self.stem, self.body, self.head, self.tail = (nn.Linear(48, 48) for _ in range(4))
-        if case == "disconnected":
+        if case.startswith("disconnected"):
             self.orphan = nn.Linear(2, 2)
         if case.startswith(("two_passes", "late_graph", "surprise")):
             self.other = nn.Linear(48, 48)
 
-    def forward(self, x, has_objects):
+    def forward(self, x, has_objects, boxes=None):
         if self.case.startswith("two_passes"):
             return self.stem(x).square().mean() + self.other(x).mean(), self.rest(x, has_objects)
         x = self.stem(x)
@@ -62,8 +63,10 @@ class Net(nn.Module):
 
 
 def is_empty(case, rank, size, step):
-    if case.endswith("that_works") or case in ("disconnected", "late_graph", "surprise"):
-        return False
+    if case in ("disconnected", "late_graph", "surprise", "has_objects") or "that_works" in case:
+        return case.startswith("two_passes_from_step_3") and step == 3 and rank == 1
+    if case == "disconnected_and_empty":
+        return rank == 1
     if case == "first_step":
         return step == 0 and rank == 0
     if case in ("every_rank", "every_rank_zeroed", "accumulation", "no_sync", "bucket_view"):
@@ -73,25 +76,31 @@ def is_empty(case, rank, size, step):
 
 def backward(case, model, x, has_objects, step, scale):
     if case.startswith("two_passes"):
-        first, second = model(x, has_objects)
+        first, second = model(x, has_objects or "that_works" in case)
         if case == "two_passes_from_step_3_that_works" and step < 3:
             return (first + second).backward()
         first.backward()
-        if has_objects or case != "two_passes_but_one_is_skipped":
-            second.backward()
+        second.backward()
     elif case == "retained_that_works":
         loss, own = model(x, has_objects), list(model.parameters())
         loss.backward(inputs=own[:3], retain_graph=True)
         loss.backward(inputs=own[3:])
-    elif case in ("late_graph", "surprise"):
-        loss = model(x, has_objects)
-        if case == "surprise" and step < 3:
+    elif case.startswith(("late_graph", "surprise")):
+        loss = model(x, has_objects or case == "surprise_when_empty")
+        if case.startswith("surprise") and step < 2:
             return (loss + model.module.other(x).mean()).backward()
         loss.backward()
         model.module.other(x).mean().backward()
+    elif case == "own_zeros_that_works":  # as users mend this by hand
+        has_objects = not (step == 2 and dist.get_rank())
+        model(x, has_objects, torch.ones(3 * has_objects, 4)).backward()
+        if not has_objects:
+            (0 * model.module.head(x).sum()).backward()
     elif case == "skipped_by_the_loss":
         loss, boxes = model(x, has_objects)
         (loss + boxes.mean() if has_objects else loss).backward()
+    elif case == "has_objects":
+        model(x, not (step == 2 and dist.get_rank())).backward()
     else:
         scale(model(x, has_objects)).backward(retain_graph=case == "always_retained")
 
@@ -104,6 +113,8 @@ def train(way, case, rank, size):
         find_unused_parameters=way == "unused",
         gradient_as_bucket_view=case == "bucket_view",
     )
+    if case == "compressed":
+        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     optimiser = torch.optim.AdamW(model.parameters(), 0.01)
     scaler = torch.amp.GradScaler("cpu") if case == "scaler" else None
     run = torch.compile(model, backend="eager") if case == "compiled" else model
@@ -112,7 +123,7 @@ def train(way, case, rank, size):
         (torch.randn(4, 48), torch.ones(3 * (not is_empty(case, rank, size, x)), 4), f"{x}.jpg")
         for x in range(STEPS)
     ]
-    for step, (x, boxes, _) in enumerate(DataLoader(data, None)):
+    for step, (x, boxes, _) in enumerate(DataLoader(data, None, num_workers=case == "worker")):
         is_accumulating = case in ("accumulation", "no_sync") and step % 2 == 0
         with model.no_sync() if is_accumulating and case == "no_sync" else contextlib.nullcontext():
             backward(case, run, x, len(boxes) > 0, step, scaler.scale if scaler else lambda x: x)
@@ -138,7 +149,7 @@ def one_rank(way, case, rank, size, folder):
         outcome = {"weights": train(way, case, rank, size)}
         dist.barrier()
     except Exception as error:
-        outcome = {"error": str(error)}
+        outcome = {"error": "\n".join([str(error), *getattr(error, "__notes__", ())])}
     if tritonsafe := sys.modules.get("tritonsafe._reporting.repairs"):
         outcome["repairs"] = sum(x["count"] for x in tritonsafe.repairs())
     with open(f"{folder}/{rank}.json", "w") as file:

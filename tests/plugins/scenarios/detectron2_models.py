@@ -212,9 +212,11 @@ def with_int_max(function):
             )
         return stock(x, **kwargs)
 
-    with mock.patch.object(torch.Tensor, "nonzero", limited), mock.patch.object(
-        torch, "nonzero", limited
-    ):
+    refusing = mock.patch(
+        "tritonsafe._dispatch.limits.refuses_to_search", lambda x: x.numel() >= 2**31 - 1
+    )
+    method, alone = (mock.patch.object(x, "nonzero", limited) for x in (torch.Tensor, torch))
+    with method, alone, refusing:
         return function()
 
 

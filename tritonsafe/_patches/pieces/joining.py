@@ -9,17 +9,16 @@ from __future__ import annotations
 
 import copy
 import math
-from typing import Any, Callable
+from typing import Any, Callable, Container
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._dispatch import random_state
+from tritonsafe._dispatch import host_memory, random_state
 from tritonsafe._errors import Mismatch, add_note
 from tritonsafe._patches.pieces.rows import Rows, take
 from tritonsafe._patches.pieces.sizes import runs, shrinking
-from tritonsafe._patches.rescue import has_room
 from tritonsafe._reporting import images
 from tritonsafe_kernels.errors import is_out_of_memory
 
@@ -36,21 +35,28 @@ def joined(
     device: torch.device,
     least: int = 1,
     advice: str = "",
+    avoid: Container[int] = (),
 ) -> Any:
-    """The result for all `count` rows."""
+    """The result for all `count` rows. No piece or sample has a length to `avoid`.
+
+    A piece may have one row, since the first and last rows are always sampled, and so a piece of
+    each length is checked.
+    """
 
     def attempt(most: int) -> Any:
-        return _Joining(count, runs(count, most, least), least, advice).run(part)
+        return _Joining(count, runs(count, most, least, avoid), least, advice, avoid).run(part)
 
     return shrinking(attempt, count // 2, row_bytes, device)
 
 
 class _Joining:
-    def __init__(self, count: int, pieces: list[slice], least: int, advice: str) -> None:
+    def __init__(
+        self, count: int, pieces: list[slice], least: int, advice: str, avoid: Container[int]
+    ) -> None:
         self.count, self.pieces, self.advice = count, pieces, advice
         sizes = {piece.stop - piece.start for piece in pieces}
         size = max(2, least, min(_SAMPLED, min(sizes) - 1))
-        while size in sizes:
+        while size in sizes or size in avoid:
             size += 1
         if size >= count or len(pieces) < 2:
             raise Mismatch("it has too few rows to take apart")
@@ -144,8 +150,9 @@ def allocated(shape: tuple[int, ...], like: Any, boxes: int, advice: str) -> Any
     size = math.prod(shape) * (like.element_size() if is_tensor else like.itemsize)
     device = like.device if is_tensor else torch.device("cpu")
     try:
-        # A CPU would promise any amount, and kill the process that then used it.
-        if device.type == "cpu" and not has_room(size, device):
+        # A CPU would promise any amount, and kill the process that then used it. Past any other
+        # limit, trying is safe.
+        if device.type == "cpu" and not host_memory.has_room(size):
             raise RuntimeError("out of memory")
         return like.new_empty(shape) if is_tensor else np.empty(shape, like.dtype)
     except (RuntimeError, MemoryError) as error:

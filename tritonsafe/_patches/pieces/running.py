@@ -15,6 +15,7 @@ from tritonsafe._dispatch import random_state
 from tritonsafe._patches.ladder import write_counts
 from tritonsafe._patches.pieces.joining import joined
 from tritonsafe._patches.pieces.rows import CallRows, Rows
+from tritonsafe._patches.pieces.sizes import risky_lengths
 from tritonsafe._patches.replacing import Replacing
 from tritonsafe._patches.rescue import IN_PIECES, Load
 from tritonsafe._patches.types import InPieces, loaded, parameters_of
@@ -54,7 +55,8 @@ class Piecewise:
             patch, pieces = self.patch, _Pieces(run, given)
             each = self._need(given.part(slice(1))) if patch.need else self._weight(given, run)
             least = patch.least if isinstance(patch.least, int) else loaded(patch.least)(function)
-            result = joined(pieces, given.count, each, device, least, patch.advice)
+            avoid = risky_lengths(given.named) - {1}
+            result = joined(pieces, given.count, each, device, least, patch.advice, avoid)
             pieces.write_back()
             return result
 

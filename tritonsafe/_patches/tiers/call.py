@@ -18,7 +18,7 @@ from tritonsafe._patches.ladder import FAILED, Ladder, Way, tensors_in
 from tritonsafe._patches.rescue import IN_PIECES, OWN_CODE, Load, reason_of
 from tritonsafe._patches.tiers import contest, recognition, trials
 from tritonsafe._patches.tiers.description import Description
-from tritonsafe._patches.tiers.probing import NO_ROOM, comparing, probe
+from tritonsafe._patches.tiers.probing import comparing, probe
 from tritonsafe._patches.usage import current_call
 from tritonsafe._reporting import log
 
@@ -198,7 +198,7 @@ class Call:
 
     def _set_tier(self, reason: str | None) -> None:
         usage, self.is_fast = self.usage, not reason
-        if reason in (recognition.UNSETTLED, NO_ROOM):  # which hold for this call alone
+        if reason in recognition.PASSING:
             usage.left_to_stock(reason)
             return
         if reason and self.substitute._is_fused:

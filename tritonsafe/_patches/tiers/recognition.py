@@ -10,11 +10,16 @@ from typing import Hashable
 import torch
 
 from tritonsafe._code import fingerprint
+from tritonsafe._dispatch import random_state
 from tritonsafe._patches.tiers.description import Description
 from tritonsafe._patches.tiers.probing import NO_ROOM, probe
 
 ROUNDS_DIFFERENTLY = "a rescue rounds differently"
 UNSETTLED = "its settings keep changing, and each needs probes of its own"
+PROFILED = "a profiler is running, under which the probes could disturb other threads"
+
+#: These hold for one call alone.
+PASSING = UNSETTLED, PROFILED, NO_ROOM
 
 #: The probes take far longer than a small call. A few sets of settings, such as a cascade's, are
 #: probed at once. Any further set must first last for enough calls to pay for that.
@@ -83,6 +88,8 @@ def why_not_fast(
     reasons = verdicts.of(settings)
     for place in (device,) if substitute._is_fused else (_CPU, device):
         if str(place) not in reasons:
+            if may_wait and not random_state.can_tell_threads_apart():
+                return PROFILED
             if (reason := _probe_on(place, substitute)) == NO_ROOM:
                 return reason
             reasons[str(place)] = reason

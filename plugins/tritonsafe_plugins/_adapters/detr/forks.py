@@ -7,7 +7,7 @@ from typing import Iterator
 
 from tritonsafe._patches import selection
 from tritonsafe._patches.expect import mentioned
-from tritonsafe._patches.types import Later, Patch, Replace
+from tritonsafe._patches.types import Intercept, Later, Patch, Replace
 from tritonsafe_plugins import denoising, hungarian, paired
 
 #: These have plugins of their own, though they too may be checkouts.
@@ -16,7 +16,16 @@ _OTHERS = "mmdet", "rfdetr", "transformers", "ultralytics"
 _MASKS = {"attn_mask", "self_attn_mask", "tgt_mask"}
 
 _OTHER_KEYS = "a rank with no objects has fewer losses, which hangs the job"
-_REDUCE = Later("tritonsafe_plugins._ranks.losses:reduce_dict")
+_LOSSES = "tritonsafe_plugins._ranks.losses"
+
+
+# Programs of every kind have copied `reduce_dict`, so its calls are no sign of a DETR.
+class _QuietIntercept(Intercept):
+    _is_announced = False
+
+
+class _QuietReplace(Replace):
+    _is_announced = False
 
 
 def _functions(tree: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:
@@ -28,10 +37,30 @@ def _functions(tree: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:
         yield from ((owner, x) for x in body if isinstance(x, ast.FunctionDef))
 
 
-def _reduces_over_all_ranks(function: ast.FunctionDef) -> bool:
+def _dotted(node: ast.expr) -> str:
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else "?"
+
+
+def _for_reduce_dict(target: str, function: ast.FunctionDef) -> list[Patch]:
+    """Only if it stacks its sorted losses, and has one all-reduce, which is over all the ranks."""
     calls = (x for x in ast.walk(function) if isinstance(x, ast.Call))
     own = [x for x in calls if "all_reduce" in mentioned(x.func)]
-    return len(own) == 1 and len(own[0].args) < 3 and all(x.arg == "op" for x in own[0].keywords)
+    if len(own) != 1 or not {"sorted", "stack"} <= mentioned(function):
+        return []
+    (call,), callee = own, _dotted(own[0].func)
+    if "?" in callee or len(call.args) > 2 or any(x.arg != "op" for x in call.keywords):
+        return []
+    return [
+        _QuietIntercept(target, _OTHER_KEYS, {callee: Later(f"{_LOSSES}:before_all_reduce")}),
+        _QuietReplace(target, _OTHER_KEYS, Later(f"{_LOSSES}:reduce_dict")),
+    ]
+
+
+def _is_of_boxes(function: ast.FunctionDef) -> bool:
+    words = (*mentioned(function), *(x.arg for x in function.args.args))
+    return any("box" in word.lower() for word in words if isinstance(word, str))
 
 
 def patches(module: str, tree: ast.Module) -> list[Patch]:
@@ -42,13 +71,15 @@ def patches(module: str, tree: ast.Module) -> list[Patch]:
         is_forward = owner and function.name in ("forward", "__call__") and len(parameters) > 2
         # Only a cost of the whole batch has to be split.
         if is_forward and {"linear_sum_assignment", "split"} <= words:
-            found.append(hungarian(target))
+            if _is_of_boxes(function) or "pred_logits" in words:
+                found.append(hungarian(target))
         elif is_forward and "Decoder" in owner and "layers" in words:
             has_points = any("ref" in name and "points" in name for name in parameters)
-            found += [denoising(target)] * bool(has_points and _MASKS.intersection(parameters))
+            if has_points and _MASKS.intersection(parameters):
+                found.append(denoising(target))
         elif function.name == "reduce_dict" and parameters and not owner:
-            is_known = {"sorted", "stack"} <= words and _reduces_over_all_ranks(function)
-            found += [Replace(target, _OTHER_KEYS, _REDUCE)] * is_known
+            found += _for_reduce_dict(target, function)
         row = paired(target)
-        found += [row] * bool(selection.diagonals(function, row.producer, row.consumer))
+        if _is_of_boxes(function) and selection.diagonals(function, row.producer, row.consumer):
+            found.append(row)
     return found

@@ -180,13 +180,10 @@ class DetrMatcher(Matcher):
     def probes(self) -> Iterator[tuple[Given]]:
         """Code that ours does not stand for may need any input, so it gets some of the call's."""
         if self.given and self._is_sampled():
-            fullest = np.argsort(sizes_of(self.given))[-_IMAGES:].tolist()
-            some = self._images(self.given, fullest)
-            targets = [
-                _rows(x, count, [*range(_BOXES)]) if count > _BOXES else x
-                for x, count in zip(some.targets, sizes_of(some))
-            ]
-            yield (_given(some.outputs, targets, is_probe=True),)
+            sizes = sizes_of(self.given)
+            fullest = np.argsort(sizes)[-_IMAGES:].tolist()
+            chosen = [(n, [*range(_BOXES)] if sizes[n] > _BOXES else None) for n in fullest]
+            yield (self.images(self.given, chosen).but(is_probe=True),)
             return
         groups = 2 if "group_detr" in self.values else None
         for (x,) in super().probes():
@@ -194,13 +191,14 @@ class DetrMatcher(Matcher):
             targets = [{**dict.fromkeys(_LABELS, a), "boxes": b} for a, b in zip(x.labels, x.boxes)]
             yield (_given(outputs, targets, is_probe=True, groups=groups),)
 
-    def _images(self, given: Given, images: list[int]) -> Given:
-        outputs = _rows(given.outputs, len(given.targets), images)
-        targets = [given.targets[n] for n in images]
+    def images(self, given: Given, chosen: Sequence[tuple[int, list[int] | None]]) -> Given:
+        sizes = sizes_of(given)
+        outputs = _rows(given.outputs, len(sizes), [image for image, _ in chosen])
+        targets = [
+            given.targets[n] if rows is None else _rows(given.targets[n], sizes[n], rows)
+            for n, rows in chosen
+        ]
         return _given(outputs, targets, is_probe=given.is_probe, groups=given.groups)
-
-    def one_image(self, given: Given, image: int) -> Given:
-        return self._images(given, [image])
 
     def joined(self, given: Given, results: list[Any]) -> Any:
         first = results[0]
@@ -208,9 +206,9 @@ class DetrMatcher(Matcher):
             return {key: self.joined(given, [x[key] for x in results]) for key in first}
         if isinstance(first, tuple):
             return tuple(self.joined(given, list(part)) for part in zip(*results))
-        if not (isinstance(first, list) and len(first) == 1):
+        if not (isinstance(first, list) and 1 <= len(first) <= 2):
             raise Mismatch("its result is not a list with an item for each image")
-        return [x for (x,) in results]
+        return [x[0] for x in results]
 
 
 class OwnCosts(DetrMatcher):

@@ -43,4 +43,4 @@ class PaddedCosts(DetrMatcher):
         return Costs([result], self.cost_tolerance()) if self._is_sampled() else result
 
     def joined(self, given: Given, results: list[Tensor]) -> Tensor:
-        return torch.cat(results, 1)
+        return torch.cat([x[:, :size] for x, size in zip(results, sizes_of(given))], 1)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritonsafe._patches.pieces.sizes import risky_lengths
 from tritonsafe.plugin import Mismatch
 from tritonsafe_kernels.fcos.fallback import VAST
 from tritonsafe_plugins._families.arguments import Given
@@ -45,7 +46,8 @@ class FcosTargets(Assigner):
             )
 
         most = int(scratch // self.need.stock(len(given.boxes), 1))
-        return tuple(fcos.points_in_turns(part, given.levels, most, given.points))
+        avoid = risky_lengths(given.boxes, given.points)
+        return tuple(fcos.points_in_turns(part, given.levels, most, given.points, avoid))
 
     def ours(self, given: Given) -> Any:
         boxes, points, head = given.boxes, given.points, self.owner

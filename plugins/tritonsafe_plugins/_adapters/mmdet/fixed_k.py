@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import tritonsafe
+from tritonsafe._patches.pieces.sizes import risky_lengths, runs
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins._adapters.mmdet.assigner import MmdetAssigner
 from tritonsafe_plugins._families import lists
@@ -29,14 +30,15 @@ class _FixedK(MmdetAssigner):
     def in_pieces(self, stock: Any, scratch: int, given: Given) -> Any:
         step = max(2, int(scratch // self.need.stock(1, len(given.priors))))
 
-        def some(start: int) -> Any:
-            labels = None if given.labels is None else given.labels[start : start + step]
-            return stock(given.but(boxes=given.boxes[start : start + step], labels=labels))
+        def some(rows: slice) -> Any:
+            labels = None if given.labels is None else given.labels[rows]
+            return stock(given.but(boxes=given.boxes[rows], labels=labels))
 
-        whole = some(0)
-        for start in range(step, len(given.boxes), step):
-            part = some(start)
-            part.gt_inds += start
+        first, *others = runs(len(given.boxes), step, avoid=risky_lengths(vars(given)))
+        whole = some(first)
+        for rows in others:
+            part = some(rows)
+            part.gt_inds += rows.start
             is_better = part.max_overlaps > whole.max_overlaps
             for name in ("gt_inds", "max_overlaps", "labels", "assign_metrics"):
                 if (new := getattr(part, name, None)) is not None:

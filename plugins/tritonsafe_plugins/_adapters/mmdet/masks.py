@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._patches.expect import mentioned
-from tritonsafe._patches.pieces.sizes import runs
+from tritonsafe._patches.pieces.sizes import risky_lengths, runs
 from tritonsafe.plugin import add_note
 from tritonsafe_kernels.errors import reraise_interruption
 from tritonsafe_plugins._adapters import checks
@@ -98,7 +98,7 @@ class RtmdetMaskLoss(MaskLoss):
 
         for image, count in enumerate(given.counts):
             rows = slice(image, image + 1)
-            for run in runs(count, most):
+            for run in runs(count, most, avoid=risky_lengths(given.features)):
                 yield Piece(
                     (rows, rows), partial(share, given.samples[image], given.truth[image], run)
                 )

@@ -27,12 +27,13 @@ def _batch() -> list[batches.Image]:
 
 
 def _labelled(info: dict[str, Any]) -> batches.Image:
-    return batches.name_of(info), sum(not x.get("ignore_flag") for x in info["instances"])
+    instances = batches.plain_list(info.get("instances"))
+    return batches.name_of(info), sum(not x.get("ignore_flag") for x in instances)
 
 
 def check_labels(infos: Any) -> Any:
     """As a data set is built."""
-    batches.check_labels(map(_labelled, infos))
+    batches.check_labels(map(_labelled, batches.plain_list(infos)))
     return infos
 
 

@@ -3,6 +3,7 @@
 They take targets as flat rows of image, class, cx, cy, w, h. Padding crashes them, and the
 library's collate alone would leave x1 to be read as the class. The choice is made once for each
 loader, because a batch with equal box counts stacks without an error, into the wrong layout.
+So it is made from the labels, and a loader whose batches may all stack is left alone.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import importlib
 from typing import Any, Callable, Sequence
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, SequentialSampler, Subset
 from torch.utils.data.dataloader import default_collate
 
 from tritonsafe.plugin import add_note, count_boxes, explain_shapes, report_repair
@@ -83,6 +84,33 @@ def _sources(dataset: Any) -> list[Any]:
     return [dataset]
 
 
+def _label_counts(dataset: Any) -> list[int] | None:
+    """Each sample's, unless the labels are not in memory, or other code may pad them."""
+    if isinstance(dataset, Subset):
+        counts = _label_counts(dataset.dataset)
+        return counts and [counts[int(index)] for index in dataset.indices]
+    if isinstance(dataset, ConcatDataset):
+        parts: list[Any] = [_label_counts(part) for part in dataset.datasets]
+        return None if None in parts else [count for part in parts for count in part]
+    code = (type(dataset).__getitem__, *map(type, dataset.transforms))
+    is_stock = all("super_gradients" in x.__module__.split(".") for x in code)
+    labels = vars(dataset).get("_cached_annotations")
+    if not (is_stock and labels) or any(getattr(x, "max_targets", 0) for x in dataset.transforms):
+        return None
+    ids = dataset._non_empty_sample_ids if dataset.ignore_empty_annotations else sorted(labels)
+    return [len(labels[x]["target"]) for x in ids]
+
+
+def _will_not_stack(loader: Any) -> bool:
+    """Whether the labels show that some batch has images with different numbers of boxes."""
+    counts, size = _label_counts(loader.dataset), getattr(loader.batch_sampler, "batch_size", 1)
+    if not counts or size == 1:
+        return False
+    if type(loader.sampler) is not SequentialSampler:
+        return len(set(counts)) > 1
+    return any(len(set(counts[x : x + size])) > 1 for x in range(0, len(counts), size))
+
+
 def get(
     stock: Callable[..., Any], name: Any, dataset_params: Any, params: Any, dataset: Any
 ) -> Any:
@@ -100,7 +128,7 @@ def get(
         and source.output_target_format.num_channels == 5
         for source in sources
     )
-    if is_known and getattr(loader.batch_sampler, "batch_size", 1) > 1:
+    if is_known and _will_not_stack(loader):
         layouts = {_layout(source.output_target_format) for source in sources}
         if len(layouts) == 1:
             report_repair(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from typing import Any
 
@@ -11,22 +12,36 @@ from torch import Tensor
 from tritonsafe.plugin import add_note, report_repair
 from tritonsafe_kernels.errors import is_out_of_memory
 from tritonsafe_plugins._families import batches
-from tritonsafe_plugins._families.targets import no_rows
 
 
-def _shaped(image: Tensor, target: Any) -> Any:
+def _is_refused(model: Any, key: str, x: Any) -> bool:
+    """Whether torchvision raises for this field of an image with no objects."""
+    if not isinstance(x, Tensor) or x.numel():
+        return False
+    if key == "boxes":
+        return x.shape != (0, 4)
+    if key == "masks":
+        return x.dim() == 1 or 0 in x.shape[1:]
+    if key == "keypoints":
+        return x.shape[-1] == 0
+    return bool(x.is_floating_point() and (model.training or hasattr(model, "roi_heads")))
+
+
+def _shaped(model: Any, image: Tensor, target: Any) -> Any:
     if not (isinstance(target, dict) and isinstance(target.get("boxes"), Tensor)):
         return target
     if target["boxes"].numel():
         return target
-    rows = {"boxes": (4,), "masks": tuple(image.shape[-2:]), "keypoints": (1, 3)}
-    new = {key: no_rows(target[key], row) for key, row in rows.items() if key in target}
-    if "labels" in target:
-        new["labels"] = no_rows(target["labels"], (), torch.int64)
-    changed = [f"{key} {tuple(target[key].shape)}" for key in new if new[key] is not target[key]]
-    if not changed:
+    rows = {"boxes": (4,), "masks": tuple(image.shape[-2:]), "keypoints": (1, 3), "labels": ()}
+    refused = [key for key in rows if key in target and _is_refused(model, key, target[key])]
+    if not refused:
         return target
-    report_repair("targets", f"an image has empty {', '.join(changed)}; took that for no objects")
+    shapes = ", ".join(f"{key} {tuple(target[key].shape)}" for key in refused)
+    report_repair("targets", f"an image has empty {shapes}; took that for no objects")
+    new = {
+        key: target[key].new_zeros((0, *rows[key]), dtype=torch.int64 if key == "labels" else None)
+        for key in refused
+    }
     return {**target, **new}
 
 
@@ -36,7 +51,8 @@ def forward(stock: Any, model: Any, images: Any, targets: Any) -> Any:
     if any(
         x.get("boxes") is not None and not len(x["boxes"]) for x in targets if isinstance(x, dict)
     ):
-        targets = list(map(_shaped, images, targets))
+        shaped = [_shaped(model, *pair) for pair in zip(images, targets)]
+        targets = targets if all(map(operator.is_, shaped, targets)) else shaped
     try:
         return stock(model, images, targets)
     except (AssertionError, ValueError) as error:

@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor
 
+from tritonsafe._patches.pieces.sizes import risky_lengths
 from tritonsafe.plugin import Mismatch
 from tritonsafe_kernels.claims.fallback import LARGEST
 from tritonsafe_kernels.fcos.fallback import VAST
@@ -64,7 +65,8 @@ class FcosLoss(Assigner):
                 return stock(one.but(owner=_without_loss(self.owner)))
 
             most = int(scratch // self.need.stock(max(1, len(target["boxes"])), 1))
-            return fcos.points_in_turns(part, given.levels, most, anchors)[0]
+            avoid = risky_lengths(target["boxes"], anchors)
+            return fcos.points_in_turns(part, given.levels, most, anchors, avoid)[0]
 
         return _loss(given, [*map(match, given.targets, given.anchors)])
 

@@ -60,8 +60,8 @@ def match(iou: Callable[[Tensor, Tensor], Tensor], matcher: Any, boxes: Any, anc
 
 
 def count(stock: Callable[..., Any], transform: Any, images: Any, targets: Any) -> Any:
-    for target in (targets or ()) if transform.training else ():
-        if isinstance(target, dict) and isinstance(target.get("boxes"), Tensor):
+    for target in targets if transform.training and type(targets) in (list, tuple) else ():
+        if type(target) is dict and isinstance(target.get("boxes"), Tensor):
             count_boxes(target["boxes"].numel() // 4)
     return stock(transform, images, targets)
 

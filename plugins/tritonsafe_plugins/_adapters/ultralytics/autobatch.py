@@ -1,6 +1,6 @@
 """`batch=-1`, which sets memory aside for the stock assigner on the data set's fullest image.
 
-A run that worked must keep its batch size, so a larger one is only suggested.
+A run that worked must keep its batch size, and its model is not profiled again.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from tritonsafe.plugin import expect, report_repair
 from tritonsafe_kernels.errors import ignoring, reraise_interruption
 from tritonsafe_plugins._families.arguments import parameters_of
 
-#: Asking again profiles the model again. With fewer objects than this, there is little to gain.
+#: With fewer objects than this, the reserve is small.
 #: ultralytics counts the fullest image four times, for a mosaic.
 _FROM_OBJECTS = 1000
 
@@ -49,8 +49,7 @@ def choose(stock: Callable[..., int], model: Any, *args: Any) -> int:
         detail = f"{cause}, so no batch fitted; chose batch={fitting} without that"
         report_repair("autobatch", detail, error)
         return fitting
-    if (fitting := without_the_reserve()) and fitting > batch:
-        log.inform(f"{cause}. tritonsafe does not need that, so batch={fitting} would fit.")
+    log.inform(f"{cause}. tritonsafe does not need that, so more than batch={batch} may fit.")
     return batch
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._patches.pieces.rows import take
-from tritonsafe._patches.pieces.sizes import runs, shrinking
+from tritonsafe._patches.pieces.sizes import risky_lengths, runs, shrinking
 from tritonsafe._patches.rescue import OWN_CODE, Load
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins._families.arguments import parameters_of
@@ -94,7 +94,7 @@ def _counts(
     above = np.nextafter(np.array([limits["iou_thres"]], np.float32), np.float32(2))
     claims = Claims(labels, above, is_greedy=True)
     label, best = np.full(len(kept), -1), np.zeros(len(kept))
-    for some in runs(len(kept), most):
+    for some in runs(len(kept), most, avoid=risky_lengths(image.true_boxes)):
         iou = overlaps(image.true_boxes, boxes[some]).cpu().numpy()
         best[some] = iou.max(0)
         is_above = best[some] >= above

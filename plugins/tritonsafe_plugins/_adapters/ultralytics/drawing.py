@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._patches.pieces.rows import take
-from tritonsafe._patches.pieces.sizes import runs, shrinking
+from tritonsafe._patches.pieces.sizes import risky_lengths, runs, shrinking
 from tritonsafe._patches.rescue import OWN_CODE, Load
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins._families.arguments import Given, parameters_of
@@ -51,7 +51,7 @@ def _paint(function: Any, annotator: Any, given: Given, scales_masks: bool, most
         canvas = given.im_gpu.to(device).flip(0).permute(1, 2, 0)
     colours = torch.tensor(given.colors, device=device, dtype=torch.float32) / 255.0 * given.alpha
     left, brightest = torch.ones_like(canvas[..., :1]), torch.zeros_like(canvas)
-    for run in runs(len(given.masks), most):
+    for run in runs(len(given.masks), most, avoid=risky_lengths(given.masks, canvas)):
         some = given.masks[run]
         if scales_masks and not given.retina_masks:
             some = scope["ops"].scale_masks(some[None].float(), image.shape[:2])[0] > 0.5

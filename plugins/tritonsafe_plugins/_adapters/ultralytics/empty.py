@@ -10,6 +10,7 @@ import torch
 
 from tritonsafe.plugin import report_repair
 from tritonsafe_plugins._families.arguments import parameters_of
+from tritonsafe_plugins._families.targets import stock_or
 
 
 def prompts(stock: Any, predictor: Any, /, *args: Any) -> Any:
@@ -19,17 +20,25 @@ def prompts(stock: Any, predictor: Any, /, *args: Any) -> Any:
     is_empty = isinstance(boxes, (list, tuple, np.ndarray, torch.Tensor)) and not len(boxes)
     if not is_empty or named["points"] is not None or named["masks"] is not None:
         return stock(predictor, *args)
-    # Only the model knows its results' shapes and dtypes.
-    results = stock(predictor, *{**named, "bboxes": [[0, 0, 1, 1]]}.values())
-    report_repair("view", "SAM was given no boxes; returned no masks")
-    return tuple(result[:0] for result in results)
+
+    def repair() -> Any:
+        # Only the model knows its results' shapes and dtypes.
+        results = stock(predictor, *{**named, "bboxes": [[0, 0, 1, 1]]}.values())
+        report_repair("view", "SAM was given no boxes; returned no masks")
+        return tuple(result[:0] for result in results)
+
+    return stock_or(lambda: stock(predictor, *args), repair)
 
 
 def scale_masks(stock: Any, masks: Any, shape: Any, /, *rest: Any) -> Any:
     if masks.dim() != 4 or masks.shape[1] or masks.shape[2:] == tuple(shape[:2]):
         return stock(masks, shape, *rest)
-    report_repair("interpolate", f"{tuple(masks.shape)} has no masks to scale; returned none")
-    return masks.new_zeros((len(masks), 0, *shape[:2]))
+
+    def repair() -> Any:
+        report_repair("interpolate", f"{tuple(masks.shape)} has no masks to scale; returned none")
+        return masks.new_zeros((len(masks), 0, *shape[:2]))
+
+    return stock_or(lambda: stock(masks, shape, *rest), repair)
 
 
 def _keep_all(wanted: int, anchors: int) -> None:

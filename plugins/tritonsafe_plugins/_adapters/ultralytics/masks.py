@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._dispatch import headroom, random_state
-from tritonsafe._patches.pieces.sizes import runs
+from tritonsafe._patches.pieces.sizes import risky_lengths, runs
 from tritonsafe._patches.rescue import has_room
 from tritonsafe._patches.tiers.probing import probe
 from tritonsafe_kernels.errors import ignoring, is_out_of_memory
@@ -125,7 +125,7 @@ class BatchMaskLoss(MaskLoss):
             return stock(features, weights[:, anchors], part) * (count / sum(given.counts))
 
         counts, (_, least) = given.counts, cropping(self.method)
-        shape = given.features.shape[-2:]
+        shape, avoid = given.features.shape[-2:], risky_lengths(given.features, given.boxes)
         if any(counts[len(given.masks) :]) and self._stops_at_last_mask():
             counts = counts[: len(given.masks)]
         for image, count in enumerate(counts):
@@ -136,7 +136,7 @@ class BatchMaskLoss(MaskLoss):
                 groups = neighbourhoods(_on_features(given.boxes[image, anchors], given), shape)
             for group in groups:
                 own = anchors[group.members]
-                for run in runs(len(own), most * whole.pixels // group.pixels, least):
+                for run in runs(len(own), most * whole.pixels // group.pixels, least, avoid):
                     yield Piece(
                         (rows, rows), partial(share, image, group._replace(members=own[run]))
                     )
@@ -214,7 +214,7 @@ class ImageMaskLoss(MaskLoss):
             part = given.but(counts=[len(weights)], **own)
             return stock(features, weights, part) * (len(weights) / len(given.masks))
 
-        for run in runs(len(given.masks), most):
+        for run in runs(len(given.masks), most, avoid=risky_lengths(given.features, given.boxes)):
             yield Piece((slice(None), run), partial(share, run))
 
     def probes(self) -> Iterator[tuple[Any, ...]]:

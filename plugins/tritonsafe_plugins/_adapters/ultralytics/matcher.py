@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 import torch
 
@@ -61,11 +61,16 @@ class YoloMatcher(Matcher):
             given = given.but(predicted=given.predicted.float(), logits=given.logits.float())
         return self.joined(given, [[pair] for pair in self.matches(given)])
 
-    def one_image(self, given: Given, image: int) -> Given:
-        names = "predicted", "logits", "boxes", "labels"
-        return given.but(**{name: vars(given)[name][image : image + 1] for name in names})
+    def images(self, given: Given, chosen: Sequence[tuple[int, list[int] | None]]) -> Given:
+        numbers = [image for image, _ in chosen]
+        boxes, labels = (
+            [each[image] if rows is None else each[image][rows] for image, rows in chosen]
+            for each in (given.boxes, given.labels)
+        )
+        predicted, logits = given.predicted[numbers], given.logits[numbers]
+        return given.but(predicted=predicted, logits=logits, boxes=boxes, labels=labels)
 
     def joined(self, given: Given, results: list[Any]) -> Any:
         """A box is numbered within the batch."""
         starts = itertools.accumulate([0, *sizes_of(given)])
-        return [(queries, boxes + start) for ((queries, boxes),), start in zip(results, starts)]
+        return [(queries, boxes + start) for ((queries, boxes), *_), start in zip(results, starts)]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.sizes import runs
+from tritonsafe._patches.pieces.sizes import padded, risky_lengths, runs
 from tritonsafe_plugins._families.arguments import Given
 from tritonsafe_plugins._families.memory import PIECE
 from tritonsafe_plugins._families.neighbourhoods import neighbourhoods
@@ -51,13 +51,14 @@ def in_pieces(
     images, count, anchors = pairs.shape
     pixels, found = _pixels(given), []
     each = anchors * (5 if pixels else _IOU_BYTES) + _mask_bytes(1, anchors, pixels)
+    avoid = () if is_known else risky_lengths(given.scores, given.predicted, given.extra)
 
     def stock(image: int, box: Tensor, anchor: Tensor) -> Tensor:
         members, places, counts = box.unique_consecutive(return_inverse=True, return_counts=True)
         ends, pieces = [0, *counts.cumsum(0).tolist()], []
         for run in runs(len(members), max(1, scratch // each)):
             own = slice(ends[run.start], ends[run.stop])
-            some = part(given, image, members[run])
+            some = part(given, image, padded(members[run], avoid))
             pieces.append(iou(some, box[own] * 0, places[own] - run.start, anchor[own]))
         return torch.cat(pieces)
 

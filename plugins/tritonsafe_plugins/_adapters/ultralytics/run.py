@@ -24,7 +24,7 @@ def _trainers_frames(package: str) -> list[FrameType]:
 
 def _labelled(data_set: Any) -> dict[str, int]:
     if data_set not in _counts:
-        labels = getattr(data_set, "labels", ())
+        labels = batches.plain_list(vars(data_set).get("labels"))
         _counts[data_set] = {str(x["im_file"]): len(x["cls"]) for x in labels}
     return _counts[data_set]
 
@@ -32,7 +32,8 @@ def _labelled(data_set: Any) -> dict[str, int]:
 def check_labels(stock: Any, data_set: Any, /, *args: Any, **options: Any) -> None:
     """As a data set is built. A mosaic crops a faulty image, and may never show all its boxes."""
     stock(data_set, *args, **options)
-    batches.check_labels((x["im_file"], len(x["cls"])) for x in data_set.labels)
+    labels = batches.plain_list(vars(data_set).get("labels"))
+    batches.check_labels((x["im_file"], len(x["cls"])) for x in labels)
 
 
 def images(boxes: float) -> list[batches.Image]:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from tritonsafe._patches.pieces.joining import joined
 from tritonsafe._patches.pieces.rows import Rows, take
-from tritonsafe._patches.pieces.sizes import runs, shrinking
+from tritonsafe._patches.pieces.sizes import risky_lengths, runs, shrinking
 from tritonsafe._patches.rescue import IN_PIECES, Load, has_room
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins._families.arguments import parameters_of
@@ -113,7 +113,9 @@ def process(stock: Any, validator: Any, /, *args: Any) -> Any:
 
 def _in_blocks(function: Any, validator: Any, image: _Image, most: int) -> Any:
     count = len(image.labelled)
-    labels = runs(count, most if image.pixels else count)
+    avoid = risky_lengths(image.named)
+    labels = runs(count, most if image.pixels else count, avoid=avoid)
+    avoid.update(some.stop - some.start for some in labels)
     is_greedy, device = _find_rule(function, validator, image.predicted.device)
     thresholds = validator.iouv.cpu().numpy()
     claims: dict[int, Claims] = {}
@@ -138,7 +140,7 @@ def _in_blocks(function: Any, validator: Any, image: _Image, most: int) -> Any:
             raise Mismatch("the installed code does its own matching")
         return result
 
-    found = [score(some) for some in runs(len(image.predicted), most)]
+    found = [score(some) for some in runs(len(image.predicted), most, avoid=avoid)]
     if isinstance(found[0], dict):
         return {key: np.concatenate([x[key] for x in found]) for key in found[0]}
     return torch.cat(found)

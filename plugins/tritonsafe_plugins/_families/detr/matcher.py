@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tritonsafe._dispatch import random_state
 from tritonsafe._ops.block_cost import BLOCK_COST
+from tritonsafe._patches.pieces.sizes import next_safe, risky_lengths
 from tritonsafe.plugin import Mismatch
 from tritonsafe_kernels.block_cost.fallback import Batch, Rules, total
 from tritonsafe_plugins._families import rounding
@@ -49,11 +50,12 @@ class Matcher(Adapter):
         """Its alpha and gamma, unless the class cost is a softmax."""
 
     @abc.abstractmethod
-    def one_image(self, given: Given, image: int) -> Given: ...
+    def images(self, given: Given, chosen: Sequence[tuple[int, list[int] | None]]) -> Given:
+        """A batch of some images, each with those of its boxes, or with all for None."""
 
     @abc.abstractmethod
     def joined(self, given: Given, results: list[Any]) -> Any:
-        """The batch's result, from each image's."""
+        """The batch's result, from one for each image. Only the first image of each counts."""
 
     @property
     def traits(self) -> set[str]:
@@ -126,12 +128,27 @@ class Matcher(Adapter):
 
     def in_pieces(self, stock: Callable[..., Any], scratch: int, given: Given) -> Any:
         """Each image gets the random numbers, such as a mask's points, that the batch would."""
-        *others, last = (self.one_image(given, n) for n in range(len(given.boxes)))
+        *others, last = (self._piece(given, n) for n in range(len(given.boxes)))
         results = []
         for image in others:
             with random_state.undone():
                 results.append(stock(image))
         return self.joined(given, [*results, stock(last)])
+
+    def _piece(self, given: Given, image: int) -> Given:
+        """That image alone, unless it has one box, or as many as it has queries or classes.
+
+        A matcher puts a batch's queries and boxes in one matrix, and a fork may then take another
+        branch. A second image, with a few of the fullest one's boxes, keeps the lengths apart.
+        """
+        sizes = sizes_of(given)
+        avoid = risky_lengths(given.predicted, given.logits, given.outputs)
+        if sizes[image] not in avoid or given.is_probe or not self._survey.unknown:
+            return self.images(given, [(image, None)])
+        avoid |= {2 * length for length in avoid}
+        extra, fullest = next_safe(sizes[image], avoid) - sizes[image], sizes.index(max(sizes))
+        rows = [row % sizes[fullest] for row in range(extra)]
+        return self.images(given, [(image, None), (fullest, rows)])
 
     def matches(self, given: Given, groups: int = 1) -> list[tuple[Tensor, Tensor]]:
         """Each image's queries and boxes. Each of the `groups` of queries is matched on its own."""

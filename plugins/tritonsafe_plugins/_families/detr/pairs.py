@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._patches.hooks import FirstOf
+from tritonsafe._patches.pieces.sizes import risky_lengths, runs
 from tritonsafe._patches.rescue import has_room
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins._families.adapter import Adapter, RuleSet
@@ -115,7 +116,8 @@ class Pairs(Adapter):
     def in_pieces(self, stock: Callable[..., Tensor], scratch: int, *args: Tensor) -> Tensor:
         per_pair = self.stock_bytes(*(x[:1] for x in args))
         side = min(_BLOCK, max(1, int(math.sqrt(scratch / per_pair))))
-        return torch.cat([stock(*block) for block in zip(*(x.split(side) for x in args))])
+        blocks = runs(len(args[0]), side, avoid=risky_lengths(args))
+        return torch.cat([stock(*(x[rows] for x in args)) for rows in blocks])
 
 
 def _area(low: Tensor, high: Tensor) -> Tensor:

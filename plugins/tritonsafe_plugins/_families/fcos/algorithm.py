@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Container, Sequence
 
 import torch
 from torch import Tensor
 
 from tritonsafe._dispatch import modes
 from tritonsafe._ops.fused import FCOS
+from tritonsafe._patches.pieces.sizes import padded
 from tritonsafe_plugins._families import lists
 
 _BYTES_PER_PAIR = 200
@@ -57,6 +58,7 @@ def points_in_turns(
     levels: Sequence[int],
     most: int,
     like: Any,
+    avoid: Container[int],
 ) -> list[Tensor]:
     """Joins `call(points, their number in each level)`, for about `most` points at a time.
 
@@ -67,7 +69,8 @@ def points_in_turns(
     results: list[Tensor] = []
     for turn in range(turns):
         parts = [level[turn::turns] if turn < len(level) else level[:1] for level in everything]
-        points = torch.cat(parts)
+        points = padded(torch.cat(parts), avoid)
+        parts[-1] = points[sum(map(len, parts[:-1])) :]
         found = call(points, [len(part) for part in parts])
         results = results or [x.new_empty((sum(levels), *x.shape[1:])) for x in found]
         for result, x in zip(results, found):

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 import tritonsafe
+from tritonsafe._dispatch import limits
 from tritonsafe._dispatch.limits import GPU_SEARCH_HAS_LIMIT, INT_MAX, LARGE_MASK
+from tritonsafe._patches.pieces.sizes import padded, risky_lengths
 from tritonsafe.plugin import report_repair
 from tritonsafe_kernels.errors import is_out_of_memory
 from tritonsafe_plugins._families.adapter import Adapter
@@ -67,14 +69,18 @@ class Matching(Adapter):
 
         A piece can therefore have twice boxes x boxes pairs, and those must fit.
         """
-        best = tritonsafe.match_boxes(
-            anchors, boxes, iou=lambda some, boxes: self.overlaps(boxes, some, *rest).t()
-        ).box.unique()
+        avoid = risky_lengths(boxes, rest)
+
+        def overlaps(some: Tensor, boxes: Tensor) -> Tensor:
+            found: Tensor = self.overlaps(boxes, padded(some, {*avoid, len(boxes)}), *rest)
+            return found.t()[: len(some)]
+
+        best = tritonsafe.match_boxes(anchors, boxes, iou=overlaps).box.unique()
         step = max(len(best), int(scratch // self.need.stock(len(boxes), 1)))
         kept = []
         for own in torch.arange(len(anchors), device=anchors.device).split(step):
             chosen, places = torch.cat([own, best]).unique(return_inverse=True)
-            result = stock(boxes, anchors[chosen], *rest)
+            result = stock(boxes, anchors[padded(chosen, avoid)], *rest)
             kept.append(
                 [x if x is None else x[places[: len(own)]] for x in self.comparable(result)]
             )
@@ -113,7 +119,7 @@ def in_row_chunks(stock: Callable[..., None], *args: Any) -> None:
     *others, matrix = args
     if matrix.numel() <= LARGE_MASK:
         return stock(*args)
-    if matrix.numel() >= INT_MAX:
+    if limits.refuses_to_search(matrix):
         detail = f"the matrix, {tuple(matrix.shape)}, has over INT_MAX elements; took it in pieces"
         report_repair("nonzero", detail, boxes=len(matrix))
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tritonsafe._patches.pieces.sizes import padded, risky_lengths
 from tritonsafe_plugins._families.adapter import Adapter, RuleSet
 from tritonsafe_plugins._families.rotated_nms import neighbours
 
@@ -127,13 +128,15 @@ class Nms(Adapter):
         """Each run of ranks goes to the stock code alone, and then behind each better run."""
         boxes, scores, threshold = args
         size = max(1, int(math.sqrt(scratch / self.stock_bytes(boxes[:2]))))
+        avoid = risky_lengths(boxes)
 
         def survivors(rivals: Tensor, some: Tensor) -> Tensor:
-            both = torch.cat([rivals, some])
+            count = len(rivals) + len(some)
+            both = padded(torch.cat([rivals, some]), avoid)  # the last ranks drop no others
             # Pieces could break a tie in opposite ways, so these scores have none.
             untied = torch.linspace(1, 0.5, len(both), device=scores.device)
             kept = stock(boxes[both], untied, threshold)
-            return both[kept[kept >= len(rivals)]]
+            return both[kept[(kept >= len(rivals)) & (kept < count)]]
 
         runs, found = scores.argsort(descending=True).split(size), []
         for number, run in enumerate(runs):

@@ -7,6 +7,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from tritonsafe._patches.pieces.sizes import next_safe, risky_lengths
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins._families import scenes
 from tritonsafe_plugins._families.arguments import Given
@@ -52,12 +53,13 @@ class TaskAligned(Assigner):
         )
 
     def in_pieces(self, stock: Any, scratch: int, given: Given) -> Any:
-        """Each image, without the padding after its last box. One image must fit."""
+        """Each image, without most of the padding after its last box. One image must fit."""
         if given.mask is None:
             raise Mismatch("it is one image already")
         is_real = given.mask[..., 0].bool()
         ends = (is_real * numbered(is_real.shape[1], is_real)).amax(1).add(1).tolist()
-        found = [stock(part(given, image, slice(end))) for image, end in enumerate(ends)]
+        avoid = risky_lengths(given.scores, given.predicted, given.points)
+        found = [stock(part(given, n, slice(next_safe(end, avoid)))) for n, end in enumerate(ends)]
         return tuple(map(torch.cat, zip(*found)))
 
 

@@ -1,0 +1,168 @@
+"""Finding the boxes, classes and image in a value of any layout.
+
+It looks into dicts, lists, tuples and the attributes that an object holds. It calls no method,
+property or iterator of the user's, since those may load data or use it up.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from types import FunctionType, ModuleType
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple
+
+import numpy as np
+import torch
+
+#: Within this, reading a tensor's shape runs no `__torch_function__` of a subclass or a mode.
+unobserved = torch._C.DisableTorchFunction
+
+ARRAYS = torch.Tensor, np.ndarray
+
+#: The names of fields that have a row for each object, and that only a detector's data has.
+_OBJECTS = (
+    *("gt_boxes", "gt_bboxes", "boxes", "bboxes", "bbox"),
+    *("gt_classes", "gt_labels", "mask_labels"),
+)
+_CLASSES = (
+    *("gt_classes", "gt_labels", "class_labels", "labels", "cls", "classes"),
+    *("category_id", "category", "label", "class_id", "target"),
+)
+_UNNAMED = "", "annotations", "instances", "objects", "target", "targets"
+
+#: A value may hold a whole data set's annotations, so only so much of it is read.
+_DEEPEST, _MOST_FIELDS, _MOST_ITEMS, _MOST_KEYS = 8, 1000, 16, 64
+
+_OPAQUE = (*ARRAYS, str, int, float, type(None), type, FunctionType, ModuleType, torch.nn.Module)
+
+#: One step into a container: its type, the function that reads it, and the key to read.
+Step = Tuple[type, Callable[[Any, Any], Any], Any]
+
+
+class Field(NamedTuple):
+    #: The nearest key or attribute that leads to it. A wrapper's own attribute does not count.
+    name: str
+    value: Any
+    path: tuple[Step, ...] = ()
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Those that it holds. A lazy proxy would wake for `vars`."""
+    if any(type(vars(kind).get("__dict__")) is property for kind in type(value).__mro__):
+        return {}
+    try:
+        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
+def _attribute(value: Any, name: str) -> Any:
+    return object.__getattribute__(value, "__dict__").get(name)
+
+
+def _item(value: Any, place: int) -> Any:
+    base: Any = list if isinstance(value, list) else tuple
+    return base.__getitem__(value, place) if place < base.__len__(value) else None
+
+
+def _children(field: Field) -> Iterator[tuple[str, Step]]:
+    value, kind = field.value, type(field.value)
+    if issubclass(kind, dict):
+        for key in list(itertools.islice(dict.keys(value), _MOST_KEYS)):
+            if type(key) in (str, int):
+                yield str(key), (kind, dict.get, key)
+    elif issubclass(kind, (list, tuple)):
+        count = (list if issubclass(kind, list) else tuple).__len__(value)
+        names = getattr(kind, "_fields", None) or [field.name] * min(count, _MOST_ITEMS)
+        for place, name in enumerate(names):
+            yield name, (kind, _item, place)
+    else:
+        for key in list(itertools.islice(attributes(value), _MOST_KEYS)):
+            name = field.name if key in ("tensor", "_data") else key.lstrip("_")
+            yield name, (kind, _attribute, key)
+
+
+def _walk(field: Field) -> Iterator[Field]:
+    yield field
+    if len(field.path) == _DEEPEST or issubclass(type(field.value), _OPAQUE):
+        return
+    for name, step in () if is_records(field.value) else _children(field):
+        if not name.startswith("ignore"):
+            _, read, key = step
+            yield from _walk(Field(name, read(field.value, key), (*field.path, step)))
+
+
+def fields_of(value: Any) -> Iterator[Field]:
+    """The value and what it holds, depth first."""
+    return itertools.islice(_walk(Field("", value)), _MOST_FIELDS)
+
+
+def named(fields: Sequence[Field], names: Iterable[str]) -> Iterator[Field]:
+    """In the order of `names`."""
+    present = {field.name for field in fields}
+    return (field for name in names if name in present for field in fields if field.name == name)
+
+
+def is_array(value: Any) -> bool:
+    return issubclass(type(value), ARRAYS)
+
+
+def is_records(value: Any) -> bool:
+    """As COCO has them, one for each object."""
+    is_list = type(value) is list and len(value) > 0
+    return is_list and type(value[0]) is dict and "bbox" in value[0]
+
+
+def _is_table(value: Any) -> bool:
+    """A row for each box, which may have its class and its image too."""
+    return is_array(value) and value.ndim == 2 and 4 <= value.shape[1] <= 6
+
+
+def _is_whole(value: Any) -> bool:
+    if is_array(value):
+        return bool(re.search(r"\bint", str(value.dtype)))
+    return issubclass(type(value), (int, np.integer))
+
+
+def row_count(value: Any) -> int | None:
+    if type(value) is list:
+        return len(value)
+    return value.shape[0] if issubclass(type(value), ARRAYS) and value.ndim else None
+
+
+def names_objects(field: Field) -> bool:
+    """Whether its name or its keys say that it has a row for each object.
+
+    A list of arrays does not count, since it has one for each image or each object.
+    """
+    value = field.value
+    if field.name not in _OBJECTS:
+        return is_records(value)
+    is_of_arrays = type(value) is list and len(value) > 0 and is_array(value[0])
+    return row_count(value) is not None and not is_of_arrays
+
+
+def is_unnamed_table(field: Field) -> bool:
+    return field.name in _UNNAMED and _is_table(field.value)
+
+
+def likely_objects(fields: Sequence[Field]) -> Iterator[Field]:
+    """Those whose rows are a sample's objects, the likeliest first."""
+    yield from (x for x in named(fields, _OBJECTS) if row_count(x.value) is not None)
+    yield from (x for x in fields if is_records(x.value))
+    yield from (x for x in named(fields, _CLASSES) if row_count(x.value) is not None)
+    unnamed = [x for x in fields if x.name in _UNNAMED]
+    yield from (x for x in unnamed if _is_table(x.value) or row_count(x.value) == 0)
+    yield from (
+        x for x in unnamed if is_array(x.value) and x.value.ndim == 1 and _is_whole(x.value)
+    )
+
+
+def likely_classes(fields: Sequence[Field]) -> Iterator[Field]:
+    """Those that may hold a sample's class ids, the likeliest first."""
+    yield from named(fields, _CLASSES)
+    yield from (x for x in fields if is_records(x.value))
+    unnamed = [x for x in fields if not x.name]
+    yield from (x for x in unnamed if is_array(x.value) and _is_whole(x.value))
+    yield from (x for x in unnamed if _is_table(x.value) and x.value.shape[1] > 4)
+    yield from (x for x in unnamed if _is_whole(x.value))

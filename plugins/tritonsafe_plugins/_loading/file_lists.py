@@ -1,0 +1,119 @@
+"""The name of a sample that does not carry one, from its data set's own list of files.
+
+A data set may map its indices in any way, and a wrong name is worse than none. So the source of
+its `__getitem__` is read, to see that the index goes to the list as it is.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+import weakref
+from types import FunctionType
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+
+from tritonsafe._code import changes, source
+from tritonsafe._errors import Mismatch
+from tritonsafe._patches.expect import mentioned
+from tritonsafe_kernels.errors import ignoring
+from tritonsafe_plugins._families.batches import by_id
+from tritonsafe_plugins._loading.fields import attributes
+from tritonsafe_plugins._loading.samples import name_in, on_host, short_text
+
+#: A list with such a name tells the images apart, though it has no files' names.
+_IDS = re.compile(r"(^|_)(ids|names|stems)$")
+
+#: An assignment that mentions only these and the index leaves it the same number.
+_CONVERSIONS = {"int", "item", "tolist"}
+
+
+class Indexing(NamedTuple):
+    """What a `__getitem__` does with its index."""
+
+    #: The attributes that it reads at the index itself, as in `self.files[index]`.
+    direct: list[str]
+    #: Whether it reads anything at another place, or gives a parent class another index.
+    reads_elsewhere: bool
+
+
+_known: weakref.WeakKeyDictionary[FunctionType, Indexing] = weakref.WeakKeyDictionary()
+
+
+def _indexing(method: FunctionType) -> Indexing:
+    definition = source.definition(changes.stock_code(method), method.__globals__)
+    owner, index = method.__code__.co_varnames[:2]
+    direct, reads_elsewhere = [], False
+    for node in ast.walk(definition):
+        if isinstance(node, (ast.Assign, ast.AugAssign, ast.For)) and _changes(node, index):
+            return Indexing([], True)
+        if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Attribute):
+            if getattr(node.value.value, "id", None) != owner:
+                continue
+            if _is_index(node.slice, index):
+                direct.append(node.value.attr)
+            else:
+                reads_elsewhere = True
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "__getitem__":
+            reads_elsewhere |= not (node.args and _is_index(node.args[-1], index))
+    return Indexing(direct, reads_elsewhere)
+
+
+def _is_index(node: ast.AST, index: str) -> bool:
+    has_arithmetic = any(isinstance(x, (ast.BinOp, ast.UnaryOp)) for x in ast.walk(node))
+    return mentioned(node) - _CONVERSIONS == {index} and not has_arithmetic
+
+
+def _changes(statement: Any, index: str) -> bool:
+    targets = getattr(statement, "targets", None) or [statement.target]
+    names = (x for target in targets for x in ast.walk(target) if isinstance(x, ast.Name))
+    if not any(x.id == index and isinstance(x.ctx, ast.Store) for x in names):
+        return False
+    return not (isinstance(statement, ast.Assign) and _is_index(statement.value, index))
+
+
+def _file(entry: Any) -> str | None:
+    """An entry may be a record, or a pair such as ImageFolder's."""
+    return name_in(entry[0] if type(entry) in (tuple, list) and entry else entry)
+
+
+def _id(entry: Any) -> str | None:
+    return by_id(entry) if type(entry) in (int, np.int64) else short_text(entry)
+
+
+def _is_list(value: Any) -> bool:
+    is_array = type(value) is np.ndarray and value.ndim == 1
+    return (is_array or type(value) in (list, tuple)) and len(value) > 0
+
+
+def _may_be_an_order(value: Any) -> bool:
+    """Whether it is a list of different whole numbers, through which a helper may map the index."""
+    is_array = on_host(value) and value.ndim == 1
+    if not (is_array or type(value) in (list, tuple, range)):
+        return False
+    some = value[:1000].tolist() if is_array else value[:1000]
+    return len(some) > 1 and all(type(x) is int for x in some) and len(set(some)) == len(some)
+
+
+def namer(data_set: Any) -> Callable[[int], str | None] | None:
+    """A function from an index to its sample's name, or None if that would be a guess."""
+    own = attributes(data_set)
+    lists = {name: x for name, x in own.items() if _is_list(x)}
+    files = [name for name, x in lists.items() if _file(x[0])]
+    ids = [name for name, x in lists.items() if _IDS.search(name) and _id(x[0])]
+    method, length = (getattr(type(data_set), x, None) for x in ("__getitem__", "__len__"))
+    if not ((files or ids) and isinstance(method, FunctionType)):
+        return None
+    if method not in _known:
+        _known[method] = Indexing([], True)
+        with ignoring(Mismatch):  # it has no source
+            _known[method] = _indexing(method)
+    usable, reads_elsewhere = _known[method]
+    if not (reads_elsewhere or any(map(_may_be_an_order, own.values()))):
+        # A helper may read the list that gives the data set its length.
+        usable = [*usable, *getattr(getattr(length, "__code__", None), "co_names", ())]
+    for names, read in ((files, _file), (ids, _id)):
+        if name := next((x for x in names if x in usable), None):
+            return lambda index: read(lists[name][index])
+    return None
