@@ -11,6 +11,8 @@ import signal
 import sys
 import threading
 import warnings
+import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ import tritonsafe
 from support import processes
 from support.compare import assert_same
 from support.near import A, B, run
-from tritonsafe._code import discovery
+from tritonsafe._code import discovery, fingerprint
 
 SAME = "found.sum(1)", "found.long().sum(1)"
 
@@ -294,6 +296,29 @@ def test_the_probes_own_draws_are_taken_back_beside_an_idle_thread(kind, framewo
     done.set()
     assert_same(*outcomes)
     assert substitute.real_calls() == ["stock", "ours"] and sys.getprofile() is None
+
+
+def test_nothing_is_probed_while_a_profiler_hides_which_thread_draws(kind, framework, configure):
+    configure(fast="auto")
+    substitute, done = kind(framework()), threading.Event()
+    threading.Thread(target=done.wait, daemon=True).start()
+    sys.setprofile(lambda *_: None)
+    try:
+        with mock.patch.object(substitute, "probes", side_effect=AssertionError) as probes:
+            assert run(substitute) == ["stock"] and not probes.called
+    finally:
+        sys.setprofile(None)
+        done.set()
+    assert run(substitute)[-1] == "ours"
+
+
+def test_a_local_function_does_not_keep_what_it_closes_over():
+    model = torch.nn.Linear(2, 2)
+    alive = weakref.ref(model)
+    roots = (lambda own: {"iou": lambda a, default=own: own(a), "calculator": own})(model)
+    assert len(fingerprint.survey(roots, {}, "a test").unknown) == 2
+    del model, roots
+    assert alive() is None
 
 
 def test_threads_that_make_their_first_call_together_leave_the_filters_alone(kind, framework):

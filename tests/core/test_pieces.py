@@ -16,6 +16,7 @@ from support import memory, processes
 from support.compare import assert_same
 from tritonsafe import InPieces, in_pieces
 from tritonsafe._dispatch import host_memory
+from tritonsafe._patches.pieces import sizes
 
 
 @contextlib.contextmanager
@@ -63,6 +64,50 @@ def test_any_structure_is_joined_on_its_own_axis(count, most, is_numpy):
     found = in_pieces("x names shared absent")(measure)(*arguments, scale=3)
     assert_same((found[0], vars(found[1])), (expected[0], vars(expected[1])))
     assert (type(found[0]["found"]), type(found[1])) == (Found, Holder)
+
+
+@given(count=st.integers(1, 99), most=st.integers(1, 20), avoid=st.sets(st.integers(1, 20)))
+def test_runs_cover_the_rows_and_have_no_length_to_avoid(count, most, avoid):
+    found = sizes.runs(count, most, avoid=avoid)
+    assert [row for run in found for row in range(count)[run]] == list(range(count))
+    assert len(found) == 1 or not avoid & {run.stop - run.start for run in found}
+
+
+@pytest.mark.parametrize("others", [4, 5, 6])
+def test_a_function_that_takes_equal_shapes_for_pairs(others):
+    """Most rows come out the same either way, so a sample of them would not show it."""
+
+    def nearest(a, b):
+        room_for(limit, a)
+        gaps = a - b if a.shape == b.shape else a[:, None] - b
+        return gaps.abs().sum(-1).view(len(a), -1).amin(1)
+
+    a, b, limit = torch.zeros(40, 2), torch.ones(others, 2), 40
+    a[11], b[0] = 7, 7
+    b[1:, 0] = torch.tensor(-1.0)
+    expected, limit = nearest(a, b), others + 3
+    assert_same(in_pieces("a")(nearest)(a, b), expected)
+
+
+@pytest.mark.needs("linux")
+def test_an_estimate_raises_nothing_where_trying_is_safe(monkeypatch):
+    """Under `ulimit -v`, memory that malloc has kept looks taken, and is there to be used."""
+    monkeypatch.setattr(host_memory, "free_address_space", lambda: 2**20)
+    x = torch.rand(3000)
+
+    @in_pieces("a", lambda a, b: 24 * len(a) * len(b))
+    def table(a, b):
+        return a[:, None] * b
+
+    assert_same(table(x, x), x[:, None] * x)
+
+    @in_pieces("a", lambda a: 2**25)
+    def only_whole(a):
+        if len(a) < len(x):
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        return a + 1
+
+    assert_same(only_whole(x), x + 1)
 
 
 def test_an_axis_a_key_and_a_table():

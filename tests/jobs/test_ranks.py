@@ -115,36 +115,43 @@ def test_an_old_torch_gets_a_note():
 
 
 ONE_RANK = """
-    import sys, weakref, torch, torch.distributed as dist
+    import gc, sys, torch, torch.distributed as dist
     from tritonsafe_plugins._ranks import graphs
 
     store = dist.HashStore()
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
-    layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(50)))
-    layers.forward = lambda x, boxes: torch.nn.Sequential.forward(layers, x).sum()
-    model = torch.nn.parallel.DistributedDataParallel(layers)
 
-    def step(boxes):
-        calls = []
-        sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_filename))
-        model(torch.ones(2, 3, 4), boxes=boxes).backward()
-        sys.setprofile(None)
-        return sum("tritonsafe" in x for x in calls), sum(x == graphs.__file__ for x in calls)
+    def model_of(count):
+        layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(count)))
+        layers.forward = lambda x, boxes: torch.nn.Sequential.forward(layers, x).sum()
+        return torch.nn.parallel.DistributedDataParallel(layers)
 
-    keys = store.num_keys()
-    step(None)
-    print(store.num_keys() - keys, *step(None), *step(torch.ones(5, 4)))
-    graphs.leaves = None
-    step(torch.ones(0, 4)), step(torch.ones(0, 4))
+    def calls_in_a_step(model, boxes):
+        for _ in range(3):
+            calls = []
+            sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_filename))
+            model(torch.ones(2, 3, 4), boxes=boxes).backward()
+            sys.setprofile(None)
+        assert graphs.__file__ not in calls
+        return sum("tritonsafe" in x for x in calls)
+
+    for boxes in (None, torch.ones(5, 4)):
+        for count in (2, 50):
+            print(calls_in_a_step(model_of(count), boxes), end=" ")
+            gc.collect()
+        print(store.num_keys())
+    graphs.leaves, model = None, model_of(2)
+    for _ in range(2):
+        model(torch.ones(2, 3, 4), boxes=torch.ones(0, 4)).backward()
 """
 
 
 @pytest.mark.needs("dynamo")
 def test_an_ordinary_step_does_nothing_for_each_parameter_and_a_fault_is_no_error(tmp_path):
     done = processes.script(tmp_path, ONE_RANK, GLOO_SOCKET_IFNAME="lo")
-    keys, calls, walks, calls_with_boxes, walks_with_boxes = map(int, done.stdout.split())
-    assert (keys, walks, walks_with_boxes) == (0, 0, 0)
-    assert 0 < calls < 600 and 0 < calls_with_boxes < 600  # a hook on each of 100 made over 2,000
+    no_boxes, boxes = (list(map(int, line.split())) for line in done.stdout.splitlines())
+    assert 0 < no_boxes[0] == no_boxes[1] and 0 < boxes[0] == boxes[1]
+    assert no_boxes[2] < boxes[2]  # only a detector writes to the store
     assert done.stderr.count("the repair for ranks with no objects is off") == 1
 
 

@@ -97,6 +97,7 @@ def test_a_step_has_stocks_loss_and_gradients(scenario, patches):
     ("rfdetr", "crowd", "hungarian"),
     ("ultralytics", "crowd", "hungarian"),
     ("fork", "matcher", "hungarian"),
+    ("fork", "matcher_with_an_image_of_one_box_or_as_many_as_queries", "hungarian"),
     ("fork", "diagonal", "paired_iou"),
     ("fork", "decoder", "denoising"),
 )

@@ -222,6 +222,14 @@ def test_empty_lists_are_no_objects(framework):
 
 
 @pytest.mark.needs("torchvision")
+def test_empty_targets_that_stock_takes_are_no_repair():
+    stock, patched = (run["odd_shapes_that_stock_takes"] for run in runs("torchvision"))
+    assert stock.error is None and not any(isinstance(x, str) for x in stock.value)
+    assert_same(patched.value, stock.value)
+    assert not patched.ran["repaired targets"]
+
+
+@pytest.mark.needs("torchvision")
 def test_a_box_of_no_width_still_raises_and_is_named():
     stock, patched = (run["no_width"].error for run in runs("torchvision"))
     assert "positive height and width" in stock and "image_id" not in stock

@@ -112,13 +112,12 @@ def test_a_rescue_in_the_backward_passs_own_thread_names_the_image(framework):
 
 
 @frameworks("ultralytics")
-def test_autobatch_keeps_its_batch_and_says_what_would_fit(framework):
+def test_autobatch_keeps_its_batch_and_profiles_once(framework):
     unchanged(framework, "autobatch")
     ordinary, *crowded = outcomes(framework, "autobatch")[0].value
     log = run(framework, "always").log
-    suggested = list(map(int, re.findall(r"so batch=(\d+) would fit", log)))
-    assert len(suggested) == 3 and max(crowded) < ordinary <= min(suggested) < ordinary * 1.1
-    assert log.count("Using batch-size") == 4 + 1  # the second profiles say nothing
+    assert list(map(int, re.findall(r"more than batch=(\d+) may fit", log))) == crowded
+    assert max(crowded) < ordinary and log.count("Using batch-size") == 4 + 1
 
 
 @frameworks("ultralytics")

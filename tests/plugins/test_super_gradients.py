@@ -36,7 +36,10 @@ def test_normalised_targets_come_back_in_pixels(runs):
         assert torch.allclose(ours, configured, atol=1e-4)
 
 
-@pytest.mark.parametrize("case", ["configured", "own_collate", "batches_of_one", "other_dataset"])
+@pytest.mark.parametrize(
+    "case",
+    ["configured", "own_collate", "equal_counts", "own_padding", "batches_of_one", "other_dataset"],
+)
 def test_what_is_left_alone(runs, case):
     assert_unchanged(*(run[case] for run in runs))
 

@@ -150,8 +150,10 @@ def test_yolov7s_loss(kind):
         assert "indices should be" in stock["on_a_device"].error
         assert patched["on_a_device"].ran["repaired index"]
 
-    if not torch.cuda.is_available():
-        assert stock["empty"].error and stock["empty_on_a_device"].error
+    if torch.cuda.is_available():  # the stock code works there
+        assert not patched["empty"].ran["repaired device"]
+        return
+    assert stock["empty"].error and stock["empty_on_a_device"].error
     assert (patched["empty"].value, patched["empty_on_a_device"].value) == ({(0, "cpu")}, {True})
     assert patched["empty"].ran["repaired device"] == 2
 

@@ -37,13 +37,14 @@ _OPAQUE = (*ARRAYS, str, int, float, type(None), type, FunctionType, ModuleType,
 
 #: One step into a container: its type, the function that reads it, and the key to read.
 Step = Tuple[type, Callable[[Any, Any], Any], Any]
+Path = Tuple[Step, ...]
 
 
 class Field(NamedTuple):
     #: The nearest key or attribute that leads to it. A wrapper's own attribute does not count.
     name: str
     value: Any
-    path: tuple[Step, ...] = ()
+    path: Path = ()
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -60,11 +61,6 @@ def _attribute(value: Any, name: str) -> Any:
     return object.__getattribute__(value, "__dict__").get(name)
 
 
-def _item(value: Any, place: int) -> Any:
-    base: Any = list if isinstance(value, list) else tuple
-    return base.__getitem__(value, place) if place < base.__len__(value) else None
-
-
 def _children(field: Field) -> Iterator[tuple[str, Step]]:
     value, kind = field.value, type(field.value)
     if issubclass(kind, dict):
@@ -72,10 +68,11 @@ def _children(field: Field) -> Iterator[tuple[str, Step]]:
             if type(key) in (str, int):
                 yield str(key), (kind, dict.get, key)
     elif issubclass(kind, (list, tuple)):
-        count = (list if issubclass(kind, list) else tuple).__len__(value)
+        base: Any = list if issubclass(kind, list) else tuple
+        count = base.__len__(value)
         names = getattr(kind, "_fields", None) or [field.name] * min(count, _MOST_ITEMS)
-        for place, name in enumerate(names):
-            yield name, (kind, _item, place)
+        for place, name in enumerate(names[:count]):
+            yield name, (kind, base.__getitem__, place)
     else:
         for key in list(itertools.islice(attributes(value), _MOST_KEYS)):
             name = field.name if key in ("tensor", "_data") else key.lstrip("_")

@@ -146,15 +146,15 @@ class Flight:
         return last
 
     def _drop(self, _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing():  # this module's globals may be gone
-            return
-        _live.discard(self)
+        """The iterator is being freed, and all that it holds must go with it, as in stock."""
         try:
-            with ignoring(Exception):
-                self._dead_workers = self.dead_workers()
-                if self._dead_workers or may_be_failing(sys._getframe(1)):
-                    self._keep_names()
-                    _dropped.append(self)
+            if not is_finalizing():  # or this module's globals may be gone
+                _live.discard(self)
+                with ignoring(Exception):
+                    self._dead_workers = self.dead_workers()
+                    if self._dead_workers or may_be_failing(sys._getframe(1)):
+                        self._keep_names()
+                        _dropped.append(self)
         finally:
             self._state = {}
             if self.recorder:

@@ -7,37 +7,54 @@ the others are read along the same paths.
 from __future__ import annotations
 
 import math
-from typing import Any, Iterable, NamedTuple, Sequence
+from functools import partial
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from tritonsafe_kernels.errors import ignoring
 from tritonsafe_plugins._families.batches import by_id
 from tritonsafe_plugins._loading import fields
-from tritonsafe_plugins._loading.fields import Field, is_array, named, row_count
-from tritonsafe_plugins._loading.samples import NAME_FIELDS, Sample, file_name, on_host, short_text
+from tritonsafe_plugins._loading.fields import Field, Path, is_array, named, row_count
+from tritonsafe_plugins._loading.samples import (
+    NAME_FIELDS,
+    Sample,
+    file_name,
+    is_cpu,
+    on_host,
+    short_text,
+    small_key,
+)
 
 _ID_FIELDS = "image_id", "img_id"
 
 #: More labels than this are not read. Without boxes, they are probably a text's or a mask's.
 _MOST_IDS, _MOST_IDS_WITHOUT_BOXES = 20_000, 64
+_FEW_IDS = 32
 
 
 class Notes(NamedTuple):
     """Each list has an entry for each sample, which is None if it is not known."""
 
     names: list[str | None]
+    image_ids: list[Any]
     objects: list[int | None]
+    #: Some of its class ids, among them the lowest and the highest.
     classes: list[Any]
     shapes: list[Any]
     #: Whether `objects` counts all their boxes. If not, it may count labels of any kind.
     are_boxes: bool
 
     def samples(self) -> list[Sample]:
-        return [
-            Sample(None, name, count, ids and tuple(ids), _pixels(shape), shape and tuple(shape))
-            for name, count, ids, shape in zip(self.names, self.objects, self.classes, self.shapes)
-        ]
+        found = []
+        for name, image_id, count, ids, shape in zip(*self[:-1]):
+            if name is None and image_id is not None:
+                name = by_id(image_id)
+            classes = (min(ids), max(ids)) if ids else None
+            found.append(Sample(None, name, count, classes, _pixels(shape), shape and tuple(shape)))
+        return found
 
 
 def _pixels(shape: Sequence[int] | None) -> int | None:
@@ -67,31 +84,61 @@ def class_range(ids: Any, most: int = _MOST_IDS) -> tuple[int, int] | None:
         return None
 
 
-def _image_id(value: Any) -> str | None:
-    if on_host(value) and value.shape in ((), (1,)):
-        value = value.item()
-    return by_id(value) if issubclass(type(value), (int, np.integer)) or short_text(value) else None
-
-
 def _is_picture(value: Any) -> bool:
     return type(value).__module__.startswith("PIL.") and hasattr(type(value), "getpixel")
 
 
 def _shape(image: Any) -> Sequence[int] | None:
     if issubclass(type(image), fields.ARRAYS):
-        return tuple(image.shape)
+        return image.shape  # type: ignore[no-any-return]
     return (*image.size, 1) if _is_picture(image) else None
 
 
-def _path(found: Iterable[Field]) -> tuple[fields.Step, ...] | None:
+def _path(found: Iterable[Field]) -> Path | None:
     return next((field.path for field in found), None)
 
 
-def _follow(path: tuple[fields.Step, ...], samples: Sequence[Any]) -> Sequence[Any]:
+def _follow(path: Path, samples: Sequence[Any]) -> Sequence[Any]:
     """Each sample's value there, or None if it has another layout."""
-    for kind, read, key in path:
-        samples = [read(x, key) if type(x) is kind else None for x in samples]
+    try:
+        for kind, read, key in path:
+            samples = [read(x, key) if type(x) is kind else None for x in samples]
+    except IndexError:
+        return [None] * len(samples)
     return samples
+
+
+def _are_plain_vectors(values: Sequence[Any], most: int) -> bool:
+    """Whether they are small tensors on the host, as most labels are. Those are read in one go.
+
+    The samples of one data set are taken to be on one device, and to have as many axes.
+    """
+    return (
+        set(map(type, values)) == {Tensor}
+        and is_cpu(values[0])
+        and values[0].dim() == 1
+        and max(map(Tensor.numel, values)) <= most
+    )
+
+
+def _class_ranges(values: Sequence[Any], most: int) -> list[Any]:
+    """A few ids are kept as they are, which is quicker than finding their range."""
+    if _are_plain_vectors(values, most) and values[0].dtype is torch.int64:
+        return [x if len(x) <= _FEW_IDS else (min(x), max(x)) for x in map(Tensor.tolist, values)]
+    return [class_range(ids, most) for ids in values]
+
+
+def _row_counts(values: Sequence[Any]) -> list[Any]:
+    if set(map(type, values)) == {Tensor} and values[0].dim():
+        return [x.shape[0] for x in values]
+    return list(map(row_count, values))
+
+
+def _image_ids(values: Sequence[Any]) -> list[Any]:
+    """Each is a number or a text."""
+    if _are_plain_vectors(values, 1):
+        return [ids[0] if ids else None for ids in map(Tensor.tolist, values)]
+    return [x.item() if on_host(x) and x.shape == (1,) else small_key(x) for x in values]
 
 
 class Layout:
@@ -112,18 +159,19 @@ class Layout:
             self.image = _path(x for x in found if len(_shape(x.value) or ()) >= 3)
         names = [x for x in named(found, NAME_FIELDS) if short_text(x.value)]
         self.name = _path(names or (x for x in found if file_name(x.value)))
-        self.image_id = _path(named(found, _ID_FIELDS))
+        self.image_id = None if self.name else _path(named(found, _ID_FIELDS))
 
     def read(self, samples: Sequence[Any]) -> Notes:
-        def column(path: Any, read: Any) -> list[Any]:
-            return [None] * len(samples) if path is None else [*map(read, _follow(path, samples))]
+        def column(path: Path | None, read: Callable[[Sequence[Any]], Iterable[Any]]) -> list[Any]:
+            return [None] * len(samples) if path is None else list(read(_follow(path, samples)))
 
         with fields.unobserved():
             return Notes(
-                column(self.name, short_text) if self.name else column(self.image_id, _image_id),
-                column(self.objects, row_count),
-                column(self.classes, lambda ids: class_range(ids, self.most_ids)),
-                column(self.image, _shape),
+                column(self.name, partial(map, short_text)),
+                column(self.image_id, _image_ids),
+                column(self.objects, _row_counts),
+                column(self.classes, partial(_class_ranges, most=self.most_ids)),
+                column(self.image, partial(map, _shape)),
                 self.has_boxes,
             )
 

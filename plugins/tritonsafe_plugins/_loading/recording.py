@@ -30,7 +30,7 @@ from tritonsafe_plugins._loading.samples import MOST_SAMPLES
 #: The attribute of an iterator that has its `SharedNotes`, and of what its workers are sent.
 SHARED = "_tritonsafe_shared"
 
-_BYTES_PER_SAMPLE, _USUAL_BATCH = 320, 64
+_BYTES_PER_SAMPLE, _USUAL_BATCH = 512, 64
 
 #: In a worker, the recorder of its own loader.
 in_this_worker: Recorder | None = None
@@ -79,7 +79,7 @@ class Recorder:
 
     def __init__(self, fetcher: Any, shared: SharedNotes | None = None) -> None:
         self._collate, self._is_batched = fetcher.collate_fn, fetcher.auto_collation
-        self._shared, self._worker = shared, getattr(get_worker_info(), "id", 0)
+        self.shared, self._worker = shared, getattr(get_worker_info(), "id", 0)
         self._layout: Layout | None = None
         self._batches = 0
         #: How many of this batch's samples have been begun. It is 0 once all are loaded.
@@ -92,8 +92,8 @@ class Recorder:
 
     def set_begun(self, count: int) -> None:
         self.begun = count
-        if self._shared:
-            self._shared.set_begun(self._worker, count)
+        if self.shared:
+            self.shared.set_begun(self._worker, count)
 
     def let_go(self) -> None:
         """Its fetcher is gone, and a `collate_fn` may be a method of the data set."""
@@ -109,15 +109,16 @@ class Recorder:
         samples = loaded if self._is_batched else [loaded]
         is_usual = type(samples) is list and 0 < len(samples) <= MOST_SAMPLES
         self.notes = self._read(samples) if is_usual else None
-        if self._shared:
+        if self.shared:
             number, _ = next(batches.variables("idx", "index_queue"))  # in torch's `_worker_loop`
-            self._shared.write(number, self.notes)
+            self.shared.write(number, self.notes)
 
     def _read(self, samples: Sequence[Any]) -> Notes | None:
         """An empty sample may hide its layout, so that is sought again, ever less often."""
         self._batches += 1
         is_power_of_two = self._batches.bit_length() > (self._batches - 1).bit_length()
-        with ignoring(RuntimeError):  # a tensor has no plain shape, as a nested one
+        # A tensor may have no plain shape, as a nested one, or other axes than its batch-mates.
+        with ignoring(LookupError, RuntimeError, TypeError):
             if self._layout is None or is_power_of_two:
                 self._layout = Layout(samples[0])
             return self._layout.read(samples)
@@ -137,7 +138,10 @@ class _Counted:
 
     @property
     def __getitem__(self) -> Callable[[Any], Any]:
-        self._recorder.set_begun(self._recorder.begun + 1)
+        recorder = self._recorder
+        recorder.begun += 1
+        if recorder.shared:
+            recorder.set_begun(recorder.begun)
         return self._load
 
     @property

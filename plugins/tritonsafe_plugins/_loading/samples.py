@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from pathlib import PurePath
-from typing import Any, Hashable, NamedTuple
+from typing import Any, Callable, Hashable, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,13 @@ MOST_SAMPLES = 1024
 NAME_FIELDS = "im_file", "img_path", "image_path", "file_name", "filename", "image_file", "path"
 
 _LONGEST_TEXT = 1024
+
+#: The attribute is quicker than the device's type, but torch 1.10 lacks it.
+is_cpu: Callable[[Any], bool] = (
+    operator.attrgetter("is_cpu")
+    if hasattr(torch.Tensor, "is_cpu")
+    else lambda x: x.device.type == "cpu"
+)
 
 _FILE = re.compile(
     r".+\.(jpe?g|png|bmp|tiff?|webp|gif|p[bgp]m|jp2|avif|heic|dng|exr|dcm|nii(\.gz)?|np[yz]|pt)",
@@ -65,7 +73,7 @@ def best_named(loaded: Sample, listed: Sample) -> Sample:
 def on_host(value: Any) -> bool:
     """Whether it is an array whose values can be read with no sync, and with no subclass's code."""
     if type(value) is torch.Tensor:
-        return value.device.type == "cpu" and value.layout is torch.strided
+        return is_cpu(value) and value.layout is torch.strided
     return type(value) is np.ndarray and not value.dtype.hasobject
 
 

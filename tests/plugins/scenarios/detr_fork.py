@@ -9,8 +9,8 @@ from plugins.scenarios import detr_batches as made
 from plugins.scenarios.stages import both_ways, capped
 
 
-def _matching(kind):
-    targets = made.targets([0, 0, 0, 300, 350, 250, 300, 300])
+def _matching(kind, counts=(0, 0, 0, 300, 350, 250, 300, 300)):
+    targets = made.targets(counts)
     guesses = {"pred_boxes": made.boxes(8, 500), "scores": torch.rand(8, 500, made.CLASSES)}
     return lambda: (
         [torch.stack(x).tolist() for x in kind()(guesses, targets)],
@@ -20,6 +20,10 @@ def _matching(kind):
 
 def case_matcher():
     return both_ways(150, _matching(pairing.Pairing))
+
+
+def case_matcher_with_an_image_of_one_box_or_as_many_as_queries():
+    return both_ways(150, _matching(pairing.Relative, (0, 1, 4, 500, 510, 520, 530, 100)))
 
 
 def case_matcher_that_mixes_images():

@@ -101,6 +101,11 @@ def case_empty_lists():
     return _losses(lambda full: {key: torch.as_tensor([]) for key in full})
 
 
+def case_odd_shapes_that_stock_takes():
+    odd = {"keypoints": torch.zeros(17, 0, 3), "labels": torch.zeros(0).long()}
+    return _losses(lambda full: {**{key: x[:0] for key, x in full.items()}, **odd})
+
+
 def case_no_width():
     boxes = torch.tensor([[4.0, 4, 30, 30], [9, 9, 9, 20]])
     targets = [

@@ -93,6 +93,20 @@ def case_own_collate():
     return batches(dataset(), collate_fn=len), batches(equal_counts, collate_fn=default_collate)
 
 
+def case_equal_counts():
+    return batches(Subset(dataset(), [2, 3, 6, 7]))
+
+
+def case_own_padding():
+    class Padding(transforms.DetectionTransform):
+        def apply_to_sample(self, sample):
+            sample.bboxes_xyxy, sample.labels = np.ones((6, 4)), np.zeros(6)
+            sample.is_crowd = np.zeros(6, bool)
+            return sample
+
+    return batches(dataset([Padding()]))
+
+
 def case_batches_of_one():
     return batches(dataset(), batch_size=1)
 

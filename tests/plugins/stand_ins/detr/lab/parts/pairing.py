@@ -24,3 +24,21 @@ class Scaled(Pairing):
     def costs(self, guesses, truth):
         found = super().costs(guesses, truth)
         return found / found.mean()
+
+
+class Relative(Pairing):
+    """Its helper takes two lists of one shape for pairs, as it does in the loss."""
+
+    @staticmethod
+    def offsets(anchors, boxes):
+        if anchors.shape != boxes.shape:
+            anchors, boxes = anchors[:, None], boxes[None]
+        return (boxes - anchors) / (anchors + 0.1)
+
+    @torch.no_grad()
+    def costs(self, guesses, truth):
+        offsets = self.offsets(
+            guesses["pred_boxes"].flatten(0, 1), torch.cat([x["boxes"] for x in truth])
+        )
+        scores = guesses["scores"].flatten(0, 1)[:, torch.cat([x["labels"] for x in truth])]
+        return offsets.abs().sum(-1).squeeze() - 0.01 * scores

@@ -1,0 +1,331 @@
+"""Programs that train no detector. `unrelated.py NAME...` runs each in a forked process and folder.
+
+A name is a seed, from which a program is drawn, or that of a `case_` function. Each process ends as
+any script does, so the exit handlers run. Its output and status are left in its folder.
+"""
+
+import atexit
+import contextlib
+import datetime
+import gc
+import hashlib
+import os
+import random
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import helpers
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+
+STEPS = 5
+
+
+def show(*values):
+    print(*(hashlib.md5(x.detach().numpy().tobytes()).hexdigest() if torch.is_tensor(x) else x for x in values))  # fmt: skip
+
+
+class Inbox(Dataset):
+    """Each sample has an effect, which it would have twice if it were loaded twice."""
+
+    def __init__(self, effect, bad=None):
+        self.effect, self.bad = effect, bad
+        self.files = [f"inbox/{i}.png" for i in range(24)]
+        os.makedirs("inbox", exist_ok=True)
+        for name in self.files:
+            Path(name).write_text(name)
+        self.pipe, writer = os.pipe()
+        os.write(writer, bytes(range(200)))
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        name, value = self.files[index], index
+        if self.effect == "deletes":  # whatever has waited longest
+            os.remove(min(Path("inbox").iterdir()))
+        elif self.effect == "pipe":
+            value = os.read(self.pipe, 1)[0]
+        elif self.effect == "cache":
+            with open(f"{name}.cache", "a") as cache:
+                cache.write("once\n")
+        elif self.effect == "warns":
+            warnings.warn("an old sample", stacklevel=2)
+        if index == self.bad:
+            raise KeyError(name)
+        # An empty list of labels is no sign of a detector.
+        return {"x": torch.rand(4) + value, "path": name, "labels": list(range(index % 2))}
+
+
+class Frames(IterableDataset):
+    def __init__(self, inbox):
+        self.inbox = inbox
+
+    def __iter__(self):
+        try:
+            yield from map(self.inbox.__getitem__, range(len(self.inbox)))
+        finally:
+            Path("closed").touch()
+
+
+def loading(draw):
+    effect = draw.choice(["deletes", "pipe", "cache", "warns"])
+    ending = draw.choice(["finishes", "leaves", "crashes", "skips", "bad sample", "exits"])
+    data = Inbox(effect, bad=draw.randrange(12) if ending in ("skips", "bad sample") else None)
+    kind = draw.choice(["plain", "subset", "stream"])
+    data = {"plain": data, "subset": Subset(data, range(16)), "stream": Frames(data)}[kind]
+    # How far a worker has got when a loop is left is a race, so there the effects would vary.
+    workers = draw.choice([0, 1]) if ending in ("finishes", "skips") or effect == "pipe" else 0
+    is_shuffled = kind != "stream" and draw.random() < 0.5
+    options = {"num_workers": workers, "collate_fn": lambda samples: samples}
+    batches = iter(DataLoader(data, draw.choice([None, 1, 4]), is_shuffled, **options))
+    for step in range(99):
+        try:
+            batch = next(batches)
+        except StopIteration:
+            break
+        except KeyError as error:
+            if ending != "skips":
+                raise
+            show(error)
+            continue
+        show(*(sample["x"] for sample in (batch if isinstance(batch, list) else [batch])))
+        if step == 2 and ending == "leaves":
+            break
+        if step == 2 and ending == "exits":
+            sys.exit(3)
+        assert not (step == 2 and ending == "crashes")
+    show(torch.rand(1), random.random())
+
+
+class Towers(nn.Module):
+    def __init__(self, recomputes):
+        super().__init__()
+        self.recomputes = recomputes
+        self.stem, self.head, self.other = (nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x, uses_other=True):
+        hidden = self.stem(x)
+        if self.recomputes is None:
+            first = self.head(hidden)
+        else:
+            first = checkpoint(self.head, hidden, use_reentrant=self.recomputes)
+        return first.square().mean(), self.other(x).square().mean() if uses_other else None
+
+
+def one_pass(model, x):
+    sum(model(x)).backward()
+
+
+def two_passes(model, x):
+    for loss in model(x):
+        loss.backward()
+
+
+def late_graph(model, x):
+    model(x, uses_other=False)[0].backward()
+    model.module.other(x).square().mean().backward()
+
+
+def partial_passes(model, x):
+    if model.module.recomputes:  # a reentrant checkpoint refuses `inputs`
+        return one_pass(model, x)
+    loss, (first, *others) = sum(model(x)), model.parameters()
+    loss.backward(inputs=first, retain_graph=True)
+    loss.backward(inputs=others)
+
+
+def accumulation(model, x):
+    with model.no_sync():
+        model(x, uses_other=False)[0].backward()
+    one_pass(model, x)
+
+
+def view_under_no_grad(model, x):
+    with torch.no_grad():
+        view = model.module.other.weight[0]
+        model.module.other.weight.mul_(0.99)
+    two_passes(model, x)
+    return view
+
+
+def around_the_wrapper(model, x):
+    sum(model.module(x)).backward()
+    model.zero_grad()
+    one_pass(model, x)
+
+
+def work_on_one_rank(model, x):
+    if dist.get_rank() == 0:
+        torch.ones(3, requires_grad=True).square().sum().backward()
+        with torch.no_grad():
+            show(helpers.reduce_dict({"loss": model.module(x)[0]}, is_distributed=False))
+    one_pass(model, x)
+
+
+def logging_losses(model, x):
+    losses = dict(zip("ab", model(x)))
+    sum(losses.values()).backward()
+    show(helpers.reduce_dict({name: loss.detach() for name, loss in losses.items()}))
+
+
+STYLES = [
+    *(one_pass, two_passes, late_graph, partial_passes, accumulation),
+    *(view_under_no_grad, around_the_wrapper, work_on_one_rank, logging_losses),
+]
+
+
+def start_two_ranks():
+    """Returns in both. Rank 0 waits for rank 1 as it ends."""
+    child = os.fork()
+    rank = int(not child)
+    if rank:
+        redirect("rank1")
+    else:
+        atexit.register(lambda: show(os.waitpid(child, 0)[1]))
+    wait = datetime.timedelta(seconds=20)
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/.store", wait, 2, rank)
+    torch.manual_seed(rank)
+
+
+def train(styles, recomputes=None, ending="finishes", **options):
+    start_two_ranks()
+    model = nn.parallel.DistributedDataParallel(Towers(recomputes), **options)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1)
+    data = [{"x": torch.rand(3, 4), "labels": []} for _ in styles]
+    kept = []
+    for style, batch in zip(styles, DataLoader(data, None)):
+        optimiser.zero_grad()
+        kept.append(style(model, batch["x"]))
+        optimiser.step()
+        show(nn.utils.parameters_to_vector(model.parameters()))
+    if ending == "skips a layer":  # the reduction is never finished, and no one asks
+        optimiser.zero_grad()
+        model(batch["x"], uses_other=False)[0].backward()
+        show(model.module.head.weight.grad)
+    dist.barrier()
+    dist.destroy_process_group()
+    assert ending != "crashes"
+    return model
+
+
+def ranks(draw):
+    """Most loops keep to one style for a while, and then change."""
+    styles = [one_pass] * draw.randrange(3)
+    styles += draw.choices(STYLES, k=STEPS - len(styles))
+    ending = draw.choice(["finishes", "finishes", "skips a layer", "crashes"])
+    is_view = draw.random() < 0.3
+    train(styles, draw.choice([None, False, True]), ending, gradient_as_bucket_view=is_view)
+
+
+def case_deleting_files():
+    for step, _ in enumerate(DataLoader(Inbox("deletes"), 4, collate_fn=list)):
+        assert step == 0
+
+
+def case_slow_cache():
+    class Cached(Dataset):
+        def __getitem__(self, index):
+            if os.path.exists("seen"):  # it is time to fill the cache
+                with open("cache", "w") as cache:
+                    print("half", file=cache, flush=True)
+                    time.sleep(20)
+            Path("seen").touch()
+            return index
+
+    for _ in DataLoader(Cached(), sampler=[0, 1]):
+        raise ValueError
+
+
+def case_one_tensor_for_inputs():
+    model = train([one_pass])
+    x = torch.rand(3, 4, requires_grad=True)
+    sum(model.module(x)).backward(inputs=x)
+    show(x.grad)
+
+
+def case_second_pass_after_one_around_the_wrapper():
+    train([one_pass, around_the_wrapper, late_graph, late_graph])
+
+
+def case_second_pass():
+    train([one_pass, one_pass, late_graph, late_graph])
+
+
+def case_view_under_no_grad():
+    train([view_under_no_grad] * 3)
+
+
+def case_forward_after_the_group_has_gone():
+    start_two_ranks()
+    model = nn.parallel.DistributedDataParallel(Towers(None))
+    dist.barrier()
+    dist.destroy_process_group()
+    with contextlib.suppress(ValueError):  # from a stock torch that asks for the group itself
+        show(*model(torch.ones(3, 4)))
+
+
+def case_reduce_dict_on_one_rank():
+    train([one_pass, work_on_one_rank, logging_losses])
+
+
+def case_a_word_with_iou_in_it():
+    show(helpers.variances(torch.rand(200, 4), torch.rand(200, 4)))
+
+
+def case_a_strict_subclass():
+    class Strict(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is torch.stack or function.__name__ == "__get__":
+                return super().__torch_function__(function, types, args, kwargs)
+            return NotImplemented
+
+    show([tuple(x.shape) for x in DataLoader([torch.ones(2).as_subclass(Strict)] * 4, 2)])
+
+
+def case_a_mock_for_open():
+    from unittest import mock
+
+    with mock.patch("builtins.open", mock.mock_open()) as opened:
+        import colorsys  # noqa: F401
+    show(opened.call_count)
+
+
+def case_a_module_that_warns_its_importer():
+    import utils  # noqa: F401
+
+
+def redirect(name):
+    for number, suffix in ((1, "out"), (2, "err")):
+        os.dup2(os.open(f"{name}.{suffix}", os.O_WRONLY | os.O_CREAT), number)
+
+
+def in_a_child(names):
+    """Returns a name in the child that is to run it, and None in this process when all have run."""
+    for name in names:
+        os.mkdir(name)
+        if not (child := os.fork()):
+            os.chdir(name)
+            redirect("rank0")
+            return name
+        Path(name, "status").write_text(str(os.waitpid(child, 0)[1]))
+    return None
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    torch.optim.SGD([nn.Parameter(torch.ones(1))], 1)  # its imports are slow, so they are made once
+    gc.freeze()  # or each child's exit would spend most of a second on torch's objects
+    if name := in_a_child(sys.argv[1:]):
+        random.seed(0), torch.manual_seed(0)
+        if name.isdecimal():
+            (loading, ranks)[int(name) % 2](random.Random(name))
+        else:
+            globals()[f"case_{name}"]()
