@@ -11,7 +11,6 @@ from __future__ import annotations
 import ast
 import dis
 import hashlib
-import inspect
 import operator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, Hashable, Iterable, Mapping, Optional
@@ -190,7 +189,7 @@ def survey(roots: Mapping[str, Any], known: Known, asker: Hashable) -> Survey:
 
 
 def _is_local(thing: Any) -> bool:
-    return type(thing) is FunctionType and bool(thing.__code__.co_flags & inspect.CO_NESTED)
+    return type(thing) is FunctionType and "<locals>" in thing.__qualname__
 
 
 def _identity(thing: Any) -> Hashable:
@@ -204,7 +203,7 @@ def _detached(thing: Any) -> Any:
     if not _is_local(thing):
         return thing
     cells = tuple(CellType() for _ in thing.__code__.co_freevars)
-    copy = FunctionType(thing.__code__, thing.__globals__, None, None, cells)
+    copy = FunctionType(changes.stock_code(thing), thing.__globals__, None, None, cells)
     if all(isinstance(x, _CONSTANTS) for x in _defaults(thing)):
         copy.__defaults__, copy.__kwdefaults__ = thing.__defaults__, thing.__kwdefaults__
     copy.__qualname__ = thing.__qualname__

@@ -7,6 +7,8 @@ import sys
 import traceback
 from typing import Any, Callable, Iterator
 
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
+
 from tritonsafe._errors import has_note, summary
 from tritonsafe._reporting import deaths, log, notes
 from tritonsafe._reporting.report_file import Report
@@ -39,7 +41,9 @@ def follow(loader: Any, iterator: Any) -> None:
     deaths.watch(_speak)
     with ignoring(AttributeError, TypeError):  # a subclass with ways of its own
         size = loader.batch_size or fields.attributes(loader.batch_sampler).get("batch_size")
-        flight.of(iterator) or flight.Flight(iterator, size)
+        own = flight.of(iterator) or flight.Flight(iterator, size)
+        if type(iterator) is _SingleProcessDataLoaderIter:
+            own.recorder = recording.Recorder(iterator._dataset_fetcher)
 
 
 def reset(stock: Callable[..., None], iterator: Any, loader: Any, is_first: bool) -> None:

@@ -20,7 +20,7 @@ from types import CodeType, FrameType
 from typing import Any, Callable, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset, dataloader
+from torch.utils.data import IterableDataset
 
 from tritonsafe_kernels.errors import ignoring, may_be_failing
 from tritonsafe_plugins._loading import labels, naming, recording
@@ -74,6 +74,9 @@ class Flight:
         #: Whether the taker holds one batch back, as accelerate's loader and GPU prefetchers do.
         self.reads_ahead = False
 
+        #: What watches the loading, if there are no workers.
+        self.recorder: recording.Recorder | None = None
+
         self._asks, self._first_stack, self._first_time = 0, object(), 0.0
         #: What is kept in the place of an iterator that an error has dropped.
         self._dead_workers: dict[int, Unfinished] = {}
@@ -83,8 +86,6 @@ class Flight:
         self._iterator = weakref.ref(iterator, self._drop)
         kind, selves = type(iterator), iter(self._iterator, None)
         take, draw = kind._next_data, kind._next_index
-        is_plain = kind is dataloader._SingleProcessDataLoaderIter
-        self.recorder = recording.Recorder(iterator._dataset_fetcher) if is_plain else None
         iterator._next_data = map(self._came, map(take, map(self._ask, selves))).__next__
         iterator._next_index = map(self._send, map(draw, selves)).__next__
         iterator._tritonsafe_flight = self
