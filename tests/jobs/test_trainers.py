@@ -74,9 +74,9 @@ def test_a_death_names_its_batch(old_run):
         assert "crowd.png (" in max(folder.glob(f"run/{log}")).read_text()
 
 
-def two_ranks(**variables):
+def two_ranks(program="detr_ranks.py", **variables):
     def run(way, **more):
-        done = processes.python(PROGRAMS / "detr_ranks.py", way, check=False, **variables, **more)
+        done = processes.python(PROGRAMS / program, way, check=False, **variables, **more)
         return done, [x for x in done.stdout.splitlines() if x.startswith("weights")]
 
     has_failed = run("plain", TRITONSAFE_DISABLE=1)[0].returncode
@@ -94,6 +94,13 @@ def two_ranks(**variables):
 def test_an_empty_rank_in_transformers(name):
     ours, weights, run = two_ranks(TEST_MODEL=name)
     assert "did not use model.denoising_class_embed," in ours.stderr
+    assert run("unused", TRITONSAFE_DISABLE=1)[1] == weights
+
+
+@pytest.mark.needs("mmdet")
+def test_an_empty_rank_in_mmdet():
+    ours, weights, run = two_ranks("mmdet_ranks.py")
+    assert "did not use roi_head.grid_head." in ours.stderr
     assert run("unused", TRITONSAFE_DISABLE=1)[1] == weights
 
 

@@ -26,6 +26,7 @@ EMPTY = ["multiclass_nms", "fast_nms", "bucketing_coder", "double_head", "sabl_h
 OTHERS = [
     "symbolic_trace",
     "customised",
+    "lazy_labels",
     "points_on_the_cpu",
     "points_on_another_device",
     "point_rend_of_nothing",
@@ -87,6 +88,10 @@ def test_no_rows(runs, case):
     assert patched.error is None, patched.trace
     for_none, for_two = patched.value
     assert for_none == [(0, *shape[1:]) for shape in for_two]
+
+
+def test_counting_labels_neither_loads_nor_uses_up_any(runs):
+    assert [run["lazy_labels"].value for run in runs] == [(0, 3)] * 2
 
 
 def test_point_rend_on_an_empty_batch(runs):

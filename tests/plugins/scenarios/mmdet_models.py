@@ -1,3 +1,4 @@
+import collections.abc
 import itertools
 
 import torch
@@ -208,6 +209,31 @@ def case_sabl_head(rows):
     head = bbox_heads.SABLHead(num_classes=3)
     (classes, offsets), scores = head(torch.rand(rows, 256, 7, 7))[::-1]
     return backward_too(head, [classes, offsets, scores])
+
+
+def case_lazy_labels():
+    """How often the data set's list was read, and the boxes that an iterator still has."""
+    if api.IS_V2:
+        return 0, 3
+    from mmdet.datasets import BaseDetDataset
+
+    reads = []
+
+    class Lazy(collections.abc.Sequence):
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, index):
+            reads.append(range(9)[index])
+            return {"img_path": "a", "instances": []}
+
+    def built(infos):
+        kind = type("Own", (BaseDetDataset,), {"load_data_list": lambda _: infos})
+        return kind(ann_file="", serialize_data=False)
+
+    built(Lazy())
+    once = built([{"img_path": "a", "instances": iter([{}] * 3)}])
+    return len(reads), len(list(once.data_list[0]["instances"]))
 
 
 def case_symbolic_trace():
