@@ -31,8 +31,8 @@ MODULES = {
         def previous_kernel(a, b):
             return a @ b.T
 
-        def variances(a, box_filtered):
-            return torch.diag(previous_kernel(a, box_filtered))
+        def variances(a, b):
+            return torch.diag(previous_kernel(a, b))
     """,
     "utils.py": """
         import warnings

@@ -92,8 +92,8 @@ def _passed_on(definition: ast.FunctionDef) -> Iterator[tuple[ast.Name, tuple[as
 
 
 def _has_word(name: str, word: str) -> bool:
-    """With `iou`, that is so of `box_giou` and `pairwiseIoU`, and not of `previous`."""
-    return bool(re.search(rf"(?:^|_|(?<=[a-z])(?=[A-Z]))(?i:[cdegs]?{word}s?)(?![a-z])", name))
+    """With `iou`, that is so of `box_giou`, `probiou` and `get_ious`, but not of `previous`."""
+    return bool(re.search(rf"{word}(?![rs])|(^|_)[cdg]?{word}s", name.lower()))
 
 
 def diagonals(

@@ -19,7 +19,7 @@ _OTHER_KEYS = "a rank with no objects has fewer losses, which hangs the job"
 _LOSSES = "tritonsafe_plugins._ranks.losses"
 
 
-# Programs of every kind have copied `reduce_dict`, so its calls are no sign of a DETR.
+# Programs of every kind have a `reduce_dict` or a matcher, so its calls are no sign of a DETR.
 class _QuietIntercept(Intercept):
     _is_announced = False
 
@@ -71,8 +71,8 @@ def patches(module: str, tree: ast.Module) -> list[Patch]:
         is_forward = owner and function.name in ("forward", "__call__") and len(parameters) > 2
         # Only a cost of the whole batch has to be split.
         if is_forward and {"linear_sum_assignment", "split"} <= words:
-            if _is_of_boxes(function) or "pred_logits" in words:
-                found.append(hungarian(target))
+            matcher = hungarian(target)
+            found.append(matcher if _is_of_boxes(function) else _QuietReplace(**vars(matcher)))
         elif is_forward and "Decoder" in owner and "layers" in words:
             has_points = any("ref" in name and "points" in name for name in parameters)
             if has_points and _MASKS.intersection(parameters):
@@ -80,6 +80,6 @@ def patches(module: str, tree: ast.Module) -> list[Patch]:
         elif function.name == "reduce_dict" and parameters and not owner:
             found += _for_reduce_dict(target, function)
         row = paired(target)
-        if _is_of_boxes(function) and selection.diagonals(function, row.producer, row.consumer):
+        if selection.diagonals(function, row.producer, row.consumer):
             found.append(row)
     return found
