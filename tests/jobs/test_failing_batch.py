@@ -155,14 +155,45 @@ class Reordered(Unread):
         self.order = np.arange(40)[::-1]
 
 
+class Annotated(Files):
+    def __getitem__(self, index):
+        index: int = 39 - index
+        return self.files[index][:1]
+
+
+class Tiles(Files):
+    def __getitem__(self, index):
+        return self.read(index // 4, index % 4)
+
+
+class Repeated(Unread):
+    def __len__(self):
+        return len(self.files) * 4
+
+
 class WithBackgrounds(Unread):
     def __len__(self):
         return 40
 
 
-@pytest.mark.parametrize("kind", [Reversed, AtRandom, Retrying, Reordered, WithBackgrounds])
+@pytest.mark.parametrize(
+    "kind", [Reversed, AtRandom, Retrying, Annotated, Reordered, Tiles, Repeated, WithBackgrounds]
+)
 def test_no_name_where_the_index_does_not_say(kind):
     assert [(x.key, x.name) for x in labels.look_up(kind(), [0, 7])] == [(0, None), (7, None)]
+
+
+def test_a_persistent_worker_goes_by_its_own_copy_of_the_list():
+    loader, seen = load(Files(), num_workers=1, persistent_workers=True), []
+    list(loader)
+    loader.dataset.files.reverse()
+
+    def program():
+        for batch in loader:
+            seen.extend(numbers(batch))
+            raise ValueError
+
+    assert named(suspects_of(program)[0]) == truth(seen)
 
 
 class Listed(Dataset):
@@ -467,6 +498,9 @@ def test_an_iterable_data_set_is_named_by_its_samples():
         ({"labels": {"class_labels": torch.tensor([4]), "image_id": torch.tensor([8])}}, ("image_id 8", 1, (4, 4), None)),
         ((torch.ones(8), 12), (None, None, (12, 12), None)),
         ({"boxes": torch.as_tensor([]), "labels": torch.as_tensor([])}, (None, 0, None, None)),
+        ({"image": torch.ones(3, 4, 5), "label": torch.ones(4, 9).long()}, (None, None, None, 20)),
+        ({"bbox": torch.ones(4), "label": 3}, (None, None, (3, 3), None)),
+        ({"label": [3, np.ones(3)], "image_id": np.array([b"ab"])}, (None, 2, (3, 3), None)),
         ("text", (None, None, None, None)),
     ],
 )  # fmt: skip

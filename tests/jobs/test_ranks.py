@@ -16,7 +16,7 @@ PROGRAM = Path(__file__).parent / "programs" / "ranks.py"
 LOOPS = [
     *("plain", "first_step", "every_rank", "every_rank_zeroed", "accumulation", "no_sync"),
     *("clipping", "checkpoint", "collective", "bucket_view", "skipped_by_the_loss", "sync_norm"),
-    *("compressed", "worker", *["scaler"] * (features.TORCH >= (2, 4))),
+    *("compressed", "worker", "other_passes", "collated", *["scaler"] * (features.TORCH >= (2, 4))),
 ]
 OF_THREE = "plain", "first_step", "every_rank", "accumulation", "sync_norm"
 REPAIRED = [*(f"{loop}:2" for loop in LOOPS), *(f"{loop}:3" for loop in OF_THREE)]
@@ -24,7 +24,7 @@ REPAIRED = [*(f"{loop}:2" for loop in LOOPS), *(f"{loop}:3" for loop in OF_THREE
 BEYOND_TORCH = {"reentrant_checkpoint:2": "plain:2", "compiled:2": "plain:2"}
 WORKING = [
     *("plain_that_works:3", "two_passes_that_works:2", "two_passes_from_step_3_that_works:2"),
-    *("retained_that_works:2", "late_graph:2", "surprise:2"),
+    *("retained_that_works:2", "late_graph:2", "surprise:2", "own_function_that_works:2"),
 ]
 REFUSED = {
     "has_objects:2": "nothing shows that this rank's batch had no objects",

@@ -89,6 +89,11 @@ def call_outside_graph(function: Callable[..., Any], *args: Any) -> Any:
     return (_call_outside_dynamo or _call)(function, *args)
 
 
+def never_compile(function: Any) -> None:
+    """`torch.compile` passes over its frame, though not over the functions that it calls."""
+    getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", id)(function.__code__)
+
+
 def _run_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the second that importing dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ from typing import Any, Callable, Iterator
 
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
+from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe._errors import has_note, summary
 from tritonsafe._reporting import deaths, log, notes
 from tritonsafe._reporting.report_file import Report
@@ -49,7 +50,7 @@ def follow(loader: Any, iterator: Any) -> None:
 def reset(stock: Callable[..., None], iterator: Any, loader: Any, is_first: bool) -> None:
     """An iterator that has workers sends them their first batches while it is being made."""
     stock(iterator, loader, is_first)
-    follow(loader, iterator)
+    call_outside_graph(follow, loader, iterator)
 
 
 def wrap_error(stock: Callable[..., None], wrapper: Any, info: Any, where: str) -> None:

@@ -143,11 +143,21 @@ def is_unnamed_table(field: Field) -> bool:
     return field.name in _UNNAMED and _is_table(field.value)
 
 
+def _has_a_row_each(field: Field) -> bool:
+    """Not so for one box's four numbers, or for a mask of labels."""
+    value = field.value
+    if not row_count(value):
+        return row_count(value) == 0
+    if "box" not in field.name:
+        return type(value) is list or value.shape[1:] in ((), (1,)) or field.name == "mask_labels"
+    return not issubclass(type(value[0]), (int, float)) if type(value) is list else value.ndim > 1
+
+
 def likely_objects(fields: Sequence[Field]) -> Iterator[Field]:
     """Those whose rows are a sample's objects, the likeliest first."""
-    yield from (x for x in named(fields, _OBJECTS) if row_count(x.value) is not None)
+    yield from filter(_has_a_row_each, named(fields, _OBJECTS))
     yield from (x for x in fields if is_records(x.value))
-    yield from (x for x in named(fields, _CLASSES) if row_count(x.value) is not None)
+    yield from filter(_has_a_row_each, named(fields, _CLASSES))
     unnamed = [x for x in fields if x.name in _UNNAMED]
     yield from (x for x in unnamed if _is_table(x.value) or row_count(x.value) == 0)
     yield from (

@@ -34,7 +34,7 @@ class Indexing(NamedTuple):
 
     #: The attributes that it reads at the index itself, as in `self.files[index]`.
     direct: list[str]
-    #: Whether it reads anything at another place, or gives a parent class another index.
+    #: Whether it reads anything at another place, or gives a method another index.
     reads_elsewhere: bool
 
 
@@ -45,8 +45,11 @@ def _indexing(method: FunctionType) -> Indexing:
     definition = source.definition(changes.stock_code(method), method.__globals__)
     owner, index = method.__code__.co_varnames[:2]
     direct, reads_elsewhere = [], False
+    assignments = (x for x in ast.walk(definition) if isinstance(x, ast.Assign))
+    converted = [x.targets[0] for x in assignments if _is_index(x.value, index)]
     for node in ast.walk(definition):
-        if isinstance(node, (ast.Assign, ast.AugAssign, ast.For)) and _changes(node, index):
+        is_assigned = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+        if is_assigned and mentioned(node) == {index} and node not in converted:
             return Indexing([], True)
         if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Attribute):
             if getattr(node.value.value, "id", None) != owner:
@@ -57,20 +60,15 @@ def _indexing(method: FunctionType) -> Indexing:
                 reads_elsewhere = True
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "__getitem__":
             reads_elsewhere |= not (node.args and _is_index(node.args[-1], index))
+        elif isinstance(node, ast.Call) and owner in mentioned(node.func):
+            passed = (x for x in node.args if index in mentioned(x))
+            reads_elsewhere |= not all(_is_index(x, index) for x in passed)
     return Indexing(direct, reads_elsewhere)
 
 
 def _is_index(node: ast.AST, index: str) -> bool:
     has_arithmetic = any(isinstance(x, (ast.BinOp, ast.UnaryOp)) for x in ast.walk(node))
     return mentioned(node) - _CONVERSIONS == {index} and not has_arithmetic
-
-
-def _changes(statement: Any, index: str) -> bool:
-    targets = getattr(statement, "targets", None) or [statement.target]
-    names = (x for target in targets for x in ast.walk(target) if isinstance(x, ast.Name))
-    if not any(x.id == index and isinstance(x.ctx, ast.Store) for x in names):
-        return False
-    return not (isinstance(statement, ast.Assign) and _is_index(statement.value, index))
 
 
 def _file(entry: Any) -> str | None:
@@ -96,6 +94,17 @@ def _may_be_an_order(value: Any) -> bool:
     return len(some) > 1 and all(type(x) is int for x in some) and len(set(some)) == len(some)
 
 
+def _measured_by(length: Any) -> tuple[str, ...]:
+    """The `x` of a `__len__` that is just `len(self.x)`."""
+    code = getattr(length, "__code__", None)
+    is_plain = code is not None and code.co_code == _plain_length.__code__.co_code
+    return code.co_names[1:] if code and is_plain and code.co_names[0] == "len" else ()
+
+
+def _plain_length(self: Any) -> int:
+    return len(self.x)
+
+
 def namer(data_set: Any) -> Callable[[int], str | None] | None:
     """A function from an index to its sample's name, or None if that would be a guess."""
     own = attributes(data_set)
@@ -112,7 +121,7 @@ def namer(data_set: Any) -> Callable[[int], str | None] | None:
     usable, reads_elsewhere = _known[method]
     if not (reads_elsewhere or any(map(_may_be_an_order, own.values()))):
         # A helper may read the list that gives the data set its length.
-        usable = [*usable, *getattr(getattr(length, "__code__", None), "co_names", ())]
+        usable = [*usable, *_measured_by(length)]
     for names, read in ((files, _file), (ids, _id)):
         if name := next((x for x in names if x in usable), None):
             return lambda index: read(lists[name][index])

@@ -16,12 +16,13 @@ import time
 import traceback
 import weakref
 from functools import partial
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, Callable, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset
 
+from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe_kernels.errors import ignoring, may_be_failing
 from tritonsafe_plugins._loading import labels, naming, recording
 from tritonsafe_plugins._loading.notes import Notes
@@ -68,9 +69,8 @@ class Flight:
         self.sent: dict[int, list[Any]] = {}
         #: A batch has been asked for, and has not come. The pass has ended, or loading has failed.
         self.is_waiting = False
-        #: The code that last asked, and its thread.
-        self.taker: CodeType | None = None
-        self.thread = self.ticket = self._work = 0
+        #: The `id` of the code that last asked, and its thread.
+        self.taker = self.thread = self.ticket = self._work = 0
         #: Whether the taker holds one batch back, as accelerate's loader and GPU prefetchers do.
         self.reads_ahead = False
 
@@ -86,15 +86,21 @@ class Flight:
         self._iterator = weakref.ref(iterator, self._drop)
         kind, selves = type(iterator), iter(self._iterator, None)
         take, draw = kind._next_data, kind._next_index
-        iterator._next_data = map(self._came, map(take, map(self._ask, selves))).__next__
-        iterator._next_index = map(self._send, map(draw, selves)).__next__
+        ask, came, send = (
+            partial(call_outside_graph, x) for x in (self._ask, self._came, self._send)
+        )
+        iterator._next_data = map(came, map(take, map(ask, selves))).__next__
+        iterator._next_index = map(send, map(draw, selves)).__next__
         iterator._tritonsafe_flight = self
         _live.add(self)
 
     @naming.hook
     def _ask(self, _: Any) -> None:
-        frame: Any = sys._getframe(2).f_back  # the caller of torch's `__next__`
-        self.taker, self.thread = frame and frame.f_code, threading.get_ident()
+        frame: Any = sys._getframe(1)
+        while frame.f_code is not call_outside_graph.__code__:
+            frame = frame.f_back
+        frame = frame.f_back and frame.f_back.f_back  # the caller of torch's `__next__`
+        self.taker, self.thread = id(frame and frame.f_code), threading.get_ident()
         self.ticket, self._work = next(_tickets), work()
         if self._asks < 2:
             self._learn(frame)
@@ -107,7 +113,7 @@ class Flight:
 
     def _learn(self, frame: FrameType) -> None:
         """Code that reads ahead takes its first batch at a line of its own, and runs nothing."""
-        stack = [(caller.f_code, line) for caller, line in traceback.walk_stack(frame)]
+        stack = [(id(caller.f_code), line) for caller, line in traceback.walk_stack(frame)]
         if self._asks and self.batches:
             is_at_once = time.monotonic() - self._first_time < _LONGEST_PRIMING
             is_idle = is_at_once if work is int else self.batches[0].work == work()

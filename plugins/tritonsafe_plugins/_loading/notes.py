@@ -76,7 +76,7 @@ def class_range(ids: Any, most: int = _MOST_IDS) -> tuple[int, int] | None:
             ids = [record["category_id"] for record in ids]
         elif type(ids[0]) is list:
             ids = [row[max(len(row) - 5, 0)] for row in ids]
-        if len(ids) > most or type(ids[0]) not in (int, float, np.int64):
+        if len(ids) > most or not {int, float, np.int64}.issuperset(map(type, ids)):
             return None
         low, high = min(ids), max(ids)
         return (int(low), int(high)) if low % 1 == high % 1 == 0 else None
@@ -138,7 +138,7 @@ def _image_ids(values: Sequence[Any]) -> list[Any]:
     """Each is a number or a text."""
     if _are_plain_vectors(values, 1):
         return [ids[0] if ids else None for ids in map(Tensor.tolist, values)]
-    return [x.item() if on_host(x) and x.shape == (1,) else small_key(x) for x in values]
+    return [small_key(x.item() if on_host(x) and x.shape == (1,) else x) for x in values]
 
 
 class Layout:

@@ -18,14 +18,14 @@ from typing import Any, Callable, Sequence
 from torch.utils.data import Subset, dataloader, get_worker_info
 
 from tritonsafe._code import changes
-from tritonsafe._dispatch.modes import call_outside_graph
+from tritonsafe._dispatch.modes import call_outside_graph, never_compile
 from tritonsafe._errors import Mismatch
 from tritonsafe._reporting import log
 from tritonsafe_kernels.errors import ignoring
 from tritonsafe_plugins._families import batches
-from tritonsafe_plugins._loading import naming
+from tritonsafe_plugins._loading import labels, naming
 from tritonsafe_plugins._loading.notes import Layout, Notes
-from tritonsafe_plugins._loading.samples import MOST_SAMPLES
+from tritonsafe_plugins._loading.samples import MOST_SAMPLES, small_key, small_keys
 
 #: The attribute of an iterator that has its `SharedNotes`, and of what its workers are sent.
 SHARED = "_tritonsafe_shared"
@@ -87,6 +87,7 @@ class Recorder:
         #: Those of the last batch, if there are no workers.
         self.notes: Notes | None = None
         fetcher.collate_fn = self.collate
+        never_compile(Recorder.collate)
         if not hasattr(fetcher, "dataset_iter"):
             fetcher.dataset = _Counted(fetcher.dataset, self)
 
@@ -110,7 +111,14 @@ class Recorder:
         is_usual = type(samples) is list and 0 < len(samples) <= MOST_SAMPLES
         self.notes = self._read(samples) if is_usual else None
         if self.shared:
-            number, _ = next(batches.variables("idx", "index_queue"))  # in torch's `_worker_loop`
+            # These are the variables of torch's `_worker_loop`.
+            found = next(batches.variables("idx", "index", "dataset", "persistent_workers"))
+            number, indices, data_set, is_persistent = found
+            if is_persistent and self.notes and not any(self.notes.names):
+                # The main process may have reordered its own list since this copy was made.
+                keys = small_keys(indices) if self._is_batched else [small_key(indices)]
+                if len(keys) == len(samples):
+                    self.notes.names[:] = [x.name for x in labels.look_up(data_set, keys)]
             self.shared.write(number, self.notes)
 
     def _read(self, samples: Sequence[Any]) -> Notes | None:
@@ -204,7 +212,8 @@ def _allocate(loader: Any) -> SharedNotes | None:
 
 def create_fetcher(stock: Callable[..., Any], /, *args: Any) -> Any:
     """The replacement. A worker makes a fetcher for each pass."""
-    return _record_in_worker(stock(*args))
+    fetcher = stock(*args)
+    return _record_in_worker(fetcher) if get_worker_info() else fetcher
 
 
 @naming.hook

@@ -85,7 +85,7 @@ def running(flight: Flight, frames: Sequence[FrameType]) -> list[Suspects]:
     held = list(_held(frames, flight))
     if not flight.has_indices:
         return [Suspects("running", True, batch) for batch in held[:1]]
-    is_own_loop = not flight.reads_ahead and any(x.f_code is flight.taker for x in frames)
+    is_own_loop = not flight.reads_ahead and any(id(x.f_code) == flight.taker for x in frames)
     if flight.thread not in (threading.get_ident(), threading.main_thread().ident):
         batches = list(flight.batches)[-_IN_A_THREAD:]
     else:

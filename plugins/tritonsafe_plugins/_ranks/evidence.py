@@ -15,7 +15,8 @@ def has_objects(given: Any) -> bool | None:
     with fields.unobserved(), ignoring(RuntimeError):  # a nested tensor has no shape
         for field in fields.fields_of(given):
             if fields.names_objects(field):
-                if fields.row_count(field.value):
+                # A collated batch of one image has an axis before its rows.
+                if fields.row_count(field.value) and 0 not in getattr(field.value, "shape", ()):
                     return True
                 is_empty = True
             elif fields.is_unnamed_table(field):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterator, Sequence
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from tritonsafe_kernels.errors import ignoring
 from tritonsafe_plugins._families import batches
@@ -29,9 +30,9 @@ def leaves(roots: Sequence[Any]) -> Iterator[int]:
     yield from (id(x.variable) for x in _nodes(roots) if type(x).__name__ == "AccumulateGrad")
 
 
-def has_checkpoint(roots: Sequence[Any]) -> bool:
-    """A reentrant one, whose parameters are not in the graph until it runs."""
-    return any("Checkpoint" in type(node).__name__ for node in _nodes(roots))
+def functions(roots: Sequence[Any]) -> set[str]:
+    """The names of those written in Python. One may run a pass of its own, as a checkpoint does."""
+    return {type(x).__name__ for x in _nodes(roots) if isinstance(x, BackwardCFunction)}
 
 
 def results_in_hand(since: int) -> list[Tensor]:

@@ -27,7 +27,7 @@ from torch import Tensor
 from tritonsafe._errors import RequestedError, add_note
 from tritonsafe._reporting import log
 from tritonsafe._reporting.repairs import record_repair
-from tritonsafe_kernels.errors import ignoring, reraise_interruption
+from tritonsafe_kernels.errors import ignoring
 from tritonsafe_plugins._loading import suspects
 from tritonsafe_plugins._loading.flight import work
 from tritonsafe_plugins._ranks import evidence, graphs
@@ -38,8 +38,6 @@ _NAMED = 3
 
 #: A reduction that an empty batch leaves unfinished is explained after this, in case of a hang.
 _SECONDS_TO_EXPLAIN = 20
-
-_SYNCED = re.compile("Sync.*(Norm|BN)")
 
 _NOT_EMPTY = "nothing shows that this rank's batch had no objects"
 _MORE_TO_COME = "another backward pass may yet bring them"
@@ -56,12 +54,15 @@ class Reduction:
 
         # What the loop has shown of itself.
         self._steps = self._repairs = 0
-        self._has_several_passes = self._has_joined = False
+        #: Whether a reduction has needed more than one backward pass.
+        self._has_several_passes = False
+        self._has_joined = False
         #: Whether a backward pass has run inside another, as under a reentrant checkpoint.
         self.has_inner_passes = False
+        #: The names of the first step's autograd functions that are written in Python.
+        self._usual_functions: set[str] = set()
 
         # This step.
-        self._passes = 0
         #: Autograd's count of its nodes, from before the last forward pass.
         self._forward_began: int | None = None
         self._is_armed = False
@@ -80,7 +81,7 @@ class Reduction:
     def before_forward(self) -> None:
         """Any forward pass that has gradients, under `no_sync` too."""
         self._end_watch()
-        self._passes, self._forward_began, self._zeroed = 0, work(), []
+        self._forward_began, self.has_returned, self._zeroed = work(), False, []
 
     def after_forward(self, given: Any) -> None:
         """DDP will reduce the gradients of this one. `given` is its arguments."""
@@ -90,36 +91,44 @@ class Reduction:
             self._is_armed, self._has_objects = True, evidence.has_objects(given)
 
     def before_backward(self, roots: Sequence[Any], is_partial: Callable[[], bool]) -> None:
-        """Any outermost pass in the process."""
+        """Any outermost pass in the process, which may be another model's."""
         if self._forward_began is None:
             return
         self._end_watch()
-        self._passes += 1
-        self._has_several_passes |= self._passes > 1
-        self.has_returned = False
         if self._zeroed:
-            self._stop_late_gradients()
+            self._watch_late_pass(roots)
+        elif self.has_returned and not self._has_several_passes:
+            self._has_several_passes = self._has_objects is None or self._is_unfinished()
+        self.has_returned = False
         if not self._is_armed:
             return
+        missing = None
+        if self._has_objects is False or (self._has_objects and not self._steps):
+            reached = set(graphs.leaves(roots))
+            missing = [name for name, x in self._parameters().items() if id(x) not in reached]
+            if len(missing) == len(self._ids) and not graphs.functions(roots):
+                return
         self._is_armed, self.reason = False, _NOT_EMPTY
         self._steps += 1
-        is_first_of_a_detector = self._steps == 1 and self._has_objects is not None
-        if is_first_of_a_detector or self._has_objects is False:
-            self._look_at_pass(roots, is_partial())
+        if missing is not None:
+            self._look_at_pass(roots, missing, is_partial())
 
-    def _look_at_pass(self, roots: Sequence[Any], is_partial: bool) -> None:
-        reached, parameters = set(graphs.leaves(roots)), self._parameters()
-        missing = [name for name, x in parameters.items() if id(x) not in reached]
-        if self._steps == 1 and self._open_board():
-            assert self._board is not None
-            self._board.post("first step", {"missing": missing})
+    def _look_at_pass(self, roots: Sequence[Any], missing: list[str], is_partial: bool) -> None:
+        """That of a detector's first step, or of a batch with no objects."""
+        functions = graphs.functions(roots)
+        if self._steps == 1:
+            self._usual_functions = functions
+            if board := self._open_board():
+                board.post("first step", {"missing": missing})
         if self._has_objects or not missing:
             return
-        is_hidden = self.has_inner_passes or graphs.has_checkpoint(roots)
-        if reason := self._why_not(missing, is_partial, is_hidden):
+        has_checkpoint = self.has_inner_passes or any("Checkpoint" in x for x in functions)
+        if reason := self._why_not(missing, is_partial, has_checkpoint):
             self._leave(missing, reason)
-        elif is_hidden:  # only the pass itself will show what it misses
+        elif has_checkpoint or (functions - self._usual_functions and not self._has_sync_norm()):
+            # An inner pass may reach them, which only running this one will show.
             self._in_doubt, self._reached = missing, set()
+            parameters = self._parameters()
             self._hooks = [
                 parameters[name].register_hook(lambda _, name=name: self._reached.add(name))
                 for name in missing
@@ -133,11 +142,10 @@ class Reduction:
         self.has_returned = True
         if missing:
             self._finish(missing)
-        if self._zeroed and self._passes == 1:
+        if self._were_none:
             self._restore_unused()
 
-    def _why_not(self, missing: list[str], is_partial: bool, is_hidden: bool) -> str | None:
-        model: Any = self._model()
+    def _why_not(self, missing: list[str], is_partial: bool, has_checkpoint: bool) -> str | None:
         parameters = self._parameters()
         if is_partial or self._has_several_passes or self._has_a_loss_for(missing):
             return _MORE_TO_COME
@@ -147,18 +155,27 @@ class Reduction:
             return "it was frozen after DDP was made"
         if not self._open_board():
             return "its process group has no store"
-        if is_hidden and any(_SYNCED.search(type(x).__name__) for x in model.modules()):
+        if has_checkpoint and self._has_sync_norm():
             return "the model has SyncBatchNorm and a reentrant checkpoint"
         return None
 
+    def _has_sync_norm(self) -> bool:
+        model: Any = self._model()
+        return any(re.search("Sync.*(Norm|BN)", type(x).__name__) for x in model.modules())
+
     def _has_a_loss_for(self, missing: list[str]) -> bool:
-        """A graph that reaches other parameters too cannot be run next, or DDP would raise."""
+        results = graphs.results_in_hand(self._forward_began or 0)
+        return any(self._reaches_only(missing, [x]) for x in results)
+
+    def _reaches_only(self, names: list[str], roots: Sequence[Any]) -> bool:
+        """A pass that reached other parameters too could not finish the reduction."""
         parameters = self._parameters()
-        others = self._ids - {id(parameters[name]) for name in missing}
-        return any(
-            others.isdisjoint(graphs.leaves([x])) and not self._ids.isdisjoint(graphs.leaves([x]))
-            for x in graphs.results_in_hand(self._forward_began or 0)
-        )
+        own, is_reached = {id(parameters[name]) for name in names}, False
+        for leaf in graphs.leaves(roots):
+            if leaf in self._ids and leaf not in own:
+                return False
+            is_reached |= leaf in own
+        return is_reached
 
     def _why_not_in_the_first_step(self, missing: list[str]) -> str | None:
         """No step has shown how the loop goes, so the other ranks' first passes must."""
@@ -199,7 +216,7 @@ class Reduction:
     def _restore_unused(self) -> None:
         """A gradient that no rank had stays None, or AdamW would move its weight."""
         assert self._board is not None
-        parameters, unused = self._parameters(), set(self._were_none)
+        parameters, unused, self._were_none = self._parameters(), set(self._were_none), []
         for device in {parameters[name].device for name in unused}:
             torch.zeros((), device=device).item()  # on a GPU the reduction is only queued
         for rank in range(self._board.size):
@@ -209,8 +226,8 @@ class Reduction:
         for name in unused:
             parameters[name].grad = None
 
-    def _stop_late_gradients(self) -> None:
-        """The loop's first second pass has come in a repaired step. Zeros do no harm there."""
+    def _watch_late_pass(self, roots: Sequence[Any]) -> None:
+        """A second pass in a repaired step, which may be the one that stock was waiting for."""
 
         def stop(name: str, gradient: Tensor | None) -> None:
             if gradient is not None and gradient.count_nonzero():
@@ -222,8 +239,11 @@ class Reduction:
                     "TRITONSAFE_DISABLE=DistributedDataParallel._ddp_init_helper."
                 )
 
+        parameters = self._parameters()
+        if not self._reaches_only(self._zeroed, roots):
+            return
+        self._has_several_passes = True
         if self._board and self._board.size > 1:
-            parameters = self._parameters()
             self._hooks = [
                 parameters[name].register_hook(lambda x, name=name: stop(name, x))
                 for name in self._zeroed
@@ -244,13 +264,15 @@ class Reduction:
 
     def explain_if_unfinished(self) -> None:
         """For a rank that waits in another collective, and so never comes to DDP's own error."""
-        model = self._model()
-        if model is not None and self.has_returned:
-            try:
+        if self.has_returned and self._is_unfinished():
+            log.warn_once((id(self), self.reason), self.advice())
+
+    def _is_unfinished(self) -> bool:
+        with ignoring(RuntimeError):
+            if (model := self._model()) is not None:
                 model.reducer._check_reducer_finalized()
-            except RuntimeError as error:
-                reraise_interruption(error)
-                log.warn_once((id(self), self.reason), self.advice())
+            return False
+        return True
 
     def _end_watch(self) -> None:
         self._remove_hooks()
@@ -269,13 +291,13 @@ class Reduction:
         own = () if model is None else model.module.named_parameters()
         return {name: x for name, x in own if id(x) in self._ids}
 
-    def _open_board(self) -> bool:
+    def _open_board(self) -> Board | None:
         """Only once a batch has had boxes, so that other programs leave the store alone."""
         model = self._model()
         if self._board is None and model is not None and store_of(model.process_group):
             names = zlib.crc32(" ".join(self._parameters()).encode())
             self._board = Board(model.process_group, str(names))
-        return self._board is not None
+        return self._board
 
     def _report(self, missing: list[str]) -> None:
         self._repairs += 1

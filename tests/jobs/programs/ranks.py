@@ -34,6 +34,21 @@ class AllReduce(torch.autograd.Function):
         return total
 
 
+class Recompute(torch.autograd.Function):
+    """A reentrant checkpoint under another name."""
+
+    @staticmethod
+    def forward(context, layers, x):
+        context.layers, context.x = layers, x.detach().requires_grad_()
+        return layers(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        with torch.enable_grad():
+            context.layers(context.x).backward(gradient)
+        return None, context.x.grad
+
+
 class Net(nn.Module):
     def __init__(self, case):
         super().__init__()
@@ -50,6 +65,8 @@ class Net(nn.Module):
         x = self.stem(x)
         if self.case == "sync_norm":
             x = AllReduce.apply(x)
+        if self.case == "own_function_that_works" and boxes is not None:
+            return Recompute.apply(lambda x: self.rest(x, True), x)
         if self.case.endswith("checkpoint"):
             is_reentrant = self.case.startswith("reentrant")
             return checkpoint(self.rest, x, has_objects, use_reentrant=is_reentrant)
@@ -96,9 +113,17 @@ def backward(case, model, x, has_objects, step, scale):
         model(x, has_objects, torch.ones(3 * has_objects, 4)).backward()
         if not has_objects:
             (0 * model.module.head(x).sum()).backward()
+    elif case == "own_function_that_works":
+        model(x, True, torch.ones(0, 4) if step == 2 else None).backward()
     elif case == "skipped_by_the_loss":
         loss, boxes = model(x, has_objects)
         (loss + boxes.mean() if has_objects else loss).backward()
+    elif case == "other_passes":
+        loss, other = model(x, has_objects), torch.ones(1, requires_grad=True)
+        for each in (other * 2, loss, other * 3):
+            each.backward()
+    elif case == "collated":
+        model(x, has_objects, boxes=torch.ones(1, 3 * has_objects, 4)).backward()
     elif case == "has_objects":
         model(x, not (step == 2 and dist.get_rank())).backward()
     else:

@@ -18,7 +18,7 @@ from torch import Tensor
 from tritonsafe._dispatch import host_memory, random_state
 from tritonsafe._errors import Mismatch, add_note
 from tritonsafe._patches.pieces.rows import Rows, take
-from tritonsafe._patches.pieces.sizes import runs, shrinking
+from tritonsafe._patches.pieces.sizes import next_safe, runs, shrinking
 from tritonsafe._reporting import images
 from tritonsafe_kernels.errors import is_out_of_memory
 
@@ -37,7 +37,7 @@ def joined(
     advice: str = "",
     avoid: Container[int] = (),
 ) -> Any:
-    """The result for all `count` rows. No piece or sample has a length to `avoid`.
+    """The result for all `count` rows. No piece has a length to `avoid`.
 
     A piece may have one row, since the first and last rows are always sampled, and so a piece of
     each length is checked.
@@ -56,8 +56,8 @@ class _Joining:
         self.count, self.pieces, self.advice = count, pieces, advice
         sizes = {piece.stop - piece.start for piece in pieces}
         size = max(2, least, min(_SAMPLED, min(sizes) - 1))
-        while size in sizes or size in avoid:
-            size += 1
+        size = next_safe(size, sizes)
+        size = next((x for x in range(size, count) if x not in sizes and x not in avoid), size)
         if size >= count or len(pieces) < 2:
             raise Mismatch("it has too few rows to take apart")
         several = min(math.ceil(_SAMPLED / size), count // size)
