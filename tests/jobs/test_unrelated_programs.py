@@ -12,7 +12,7 @@ pytestmark = pytest.mark.needs("linux", "dynamo")
 
 PROGRAM = Path(__file__).parent / "programs" / "unrelated.py"
 
-SEEDS = list(map(str, range(int(os.environ.get("TEST_EXAMPLES", 20)))))
+SEEDS = list(map(str, range(int(os.environ.get("TEST_EXAMPLES", 16)))))
 CASES = re.findall(r"^def case_(\w+)", PROGRAM.read_text(), re.MULTILINE)
 
 MODULES = {

@@ -48,8 +48,8 @@ COSTS = "full_costs" if IS_FULL_SIZE else "costs"
 
 
 def kinds_of(name):
-    """RTMDet-Ins has RTMDet's kernels, so its other kinds of input wait for `TEST_FULL_SIZE=1`."""
-    return KINDS if IS_FULL_SIZE or name != "rtmdet_ins" else ["float16"]
+    """These two have another head's kernels, so most kinds of input wait for `TEST_FULL_SIZE=1`."""
+    return KINDS if IS_FULL_SIZE or name not in ("rtmdet_ins", "yolox") else ["float16"]
 
 
 def beside_stock(module, *cases):

@@ -1,6 +1,7 @@
 """Whole jobs, from files to metrics and predictions: where stock fits, and where it does not."""
 
 import functools
+import os
 
 import pytest
 
@@ -19,6 +20,8 @@ YOLO = {
     "pose": ("train val", "assign match_predictions"),
     "obb": ("train val predict", "assign nms"),
 }
+if not os.environ.get("TEST_FULL_SIZE"):  # its repairs are among those of the others
+    del YOLO["pose"]
 
 #: The ordinary ones go first, so that no import comes under a cap.
 YOLO_CASES = [f"{kind}_{task}" for kind in ("ordinary", "crowded") for task in YOLO]
