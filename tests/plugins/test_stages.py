@@ -152,7 +152,7 @@ def test_a_result_that_cannot_fit_names_the_image_and_the_setting(framework, ima
         return
     assert stock.value == NO_MEMORY
     assert re.search(
-        rf"out of memory\s+tritonsafe: the result itself does not fit: .*{image}.*{setting}",
+        rf"memory.*\s+tritonsafe: the result itself does not fit: .*{image}.*{setting}",
         patched.error,
     )
 

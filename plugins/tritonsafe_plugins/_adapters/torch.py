@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping, Sequence
 from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe.plugin import add_note, explain_shapes
 from tritonsafe_plugins._families import batches
-from tritonsafe_plugins._loading import deaths, recording
+from tritonsafe_plugins._loading import deaths, sharing
 
 _SIGNS = ("equal size", "not resizable")
 
@@ -61,6 +61,6 @@ def _ragged_field(values: Sequence[Any], path: str) -> str | None:
 
 def make_iterator(stock: Callable[[Any], Any], loader: Any) -> Any:
     if loader.num_workers:
-        call_outside_graph(recording.share_with_workers, None)
+        call_outside_graph(sharing.share_with_workers, None)
         return stock(loader)
     return call_outside_graph(deaths.follow, loader, stock(loader))

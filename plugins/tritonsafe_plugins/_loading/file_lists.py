@@ -38,12 +38,14 @@ class Indexing(NamedTuple):
     reads_elsewhere: bool
 
 
-_known: weakref.WeakKeyDictionary[FunctionType, Indexing] = weakref.WeakKeyDictionary()
+_answers: weakref.WeakKeyDictionary[FunctionType, Any] = weakref.WeakKeyDictionary()
 
 
-def _indexing(method: FunctionType) -> Indexing:
-    definition = source.definition(changes.stock_code(method), method.__globals__)
-    owner, index = method.__code__.co_varnames[:2]
+def _indexing(definition: ast.FunctionDef) -> Indexing:
+    parameters = [x.arg for x in (*definition.args.posonlyargs, *definition.args.args)]
+    if len(parameters) < 2:
+        return Indexing([], True)
+    owner, index = parameters[:2]
     direct, reads_elsewhere = [], False
     assignments = (x for x in ast.walk(definition) if isinstance(x, ast.Assign))
     converted = [x.targets[0] for x in assignments if _is_index(x.value, index)]
@@ -94,15 +96,25 @@ def _may_be_an_order(value: Any) -> bool:
     return len(some) > 1 and all(type(x) is int for x in some) and len(set(some)) == len(some)
 
 
-def _measured_by(length: Any) -> tuple[str, ...]:
-    """The `x` of a `__len__` that is just `len(self.x)`."""
-    code = getattr(length, "__code__", None)
-    is_plain = code is not None and code.co_code == _plain_length.__code__.co_code
-    return code.co_names[1:] if code and is_plain and code.co_names[0] == "len" else ()
+def _measured_by(definition: ast.FunctionDef) -> list[str]:
+    """The `x` of a `__len__` that returns just `len(self.x)`."""
+    call = getattr(definition.body[-1], "value", None)
+    if not (isinstance(call, ast.Call) and mentioned(call.func) == {"len"}):
+        return []
+    own = (x for x in call.args if isinstance(x, ast.Attribute) and isinstance(x.value, ast.Name))
+    return [x.attr for x in own]
 
 
-def _plain_length(self: Any) -> int:
-    return len(self.x)
+def _read(method: Any, question: Callable[[ast.FunctionDef], Any]) -> Any:
+    """The answer for that method's source, or None if it has none."""
+    if not isinstance(method, FunctionType):
+        return None
+    if method not in _answers:
+        _answers[method] = None
+        with ignoring(Mismatch):
+            definition = source.definition(changes.stock_code(method), method.__globals__)
+            _answers[method] = question(definition)
+    return _answers[method]
 
 
 def namer(data_set: Any) -> Callable[[int], str | None] | None:
@@ -111,17 +123,14 @@ def namer(data_set: Any) -> Callable[[int], str | None] | None:
     lists = {name: x for name, x in own.items() if _is_list(x)}
     files = [name for name, x in lists.items() if _file(x[0])]
     ids = [name for name, x in lists.items() if _IDS.search(name) and _id(x[0])]
-    method, length = (getattr(type(data_set), x, None) for x in ("__getitem__", "__len__"))
-    if not ((files or ids) and isinstance(method, FunctionType)):
+    kind = type(data_set)
+    indexing = _read(getattr(kind, "__getitem__", None), _indexing) if files or ids else None
+    if indexing is None:
         return None
-    if method not in _known:
-        _known[method] = Indexing([], True)
-        with ignoring(Mismatch):  # it has no source
-            _known[method] = _indexing(method)
-    usable, reads_elsewhere = _known[method]
-    if not (reads_elsewhere or any(map(_may_be_an_order, own.values()))):
+    usable = indexing.direct
+    if not (indexing.reads_elsewhere or any(map(_may_be_an_order, own.values()))):
         # A helper may read the list that gives the data set its length.
-        usable = [*usable, *_measured_by(length)]
+        usable = [*usable, *(_read(getattr(kind, "__len__", None), _measured_by) or ())]
     for names, read in ((files, _file), (ids, _id)):
         if name := next((x for x in names if x in usable), None):
             return lambda index: read(lists[name][index])

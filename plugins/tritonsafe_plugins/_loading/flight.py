@@ -24,7 +24,7 @@ from torch.utils.data import IterableDataset
 
 from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe_kernels.errors import ignoring, may_be_failing
-from tritonsafe_plugins._loading import labels, naming, recording
+from tritonsafe_plugins._loading import labels, naming, recording, sharing
 from tritonsafe_plugins._loading.notes import Notes
 from tritonsafe_plugins._loading.samples import Sample, best_named, small_key, small_keys
 
@@ -132,8 +132,8 @@ class Flight:
     @naming.hook
     def _came(self, _: Any) -> None:
         number, keys = self._take_finished()
-        shared, noted = self._state.get(recording.SHARED), self.recorder and self.recorder.notes
-        notes = partial(recording.decode, shared.read(number), number) if shared else lambda: noted
+        shared, noted = self._state.get(sharing.SHARED), self.recorder and self.recorder.notes
+        notes = partial(sharing.decode, shared.read(number), number) if shared else lambda: noted
         self.batches.append(
             Batch(self._state["_num_yielded"], keys, self._work, self.ticket, notes)  # type: ignore[arg-type]
         )
@@ -203,7 +203,7 @@ class Flight:
             if worker.exitcode:
                 own = [n for n, task in state["_task_info"].items() if task == (place,)]
                 is_told_to_stop = not state["_workers_status"][place]
-                shared = state.get(recording.SHARED)
+                shared = state.get(sharing.SHARED)
                 with ignoring(NotImplementedError):  # macOS cannot count a queue
                     taken = len(own) - state["_index_queues"][place].qsize() + is_told_to_stop
                     keys = self.sent.get(own[taken - 1], []) if taken > 0 else []

@@ -136,7 +136,10 @@ class BatchMaskLoss(MaskLoss):
                 groups = neighbourhoods(_on_features(given.boxes[image, anchors], given), shape)
             for group in groups:
                 own = anchors[group.members]
-                for run in runs(len(own), most * whole.pixels // group.pixels, least, avoid):
+                longest = most * whole.pixels // group.pixels
+                if 1 < len(own) < count and len(own) in avoid:  # the probes have groups of one
+                    longest = min(longest, len(own) - 1)
+                for run in runs(len(own), longest, least, avoid):
                     yield Piece(
                         (rows, rows), partial(share, image, group._replace(members=own[run]))
                     )
