@@ -34,6 +34,7 @@ MODULES = {
         def variances(a, b):
             return torch.diag(previous_kernel(a, b))
     """,
+    "imported_late.py": "",
     "utils.py": """
         import warnings
 

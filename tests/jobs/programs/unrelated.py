@@ -293,7 +293,7 @@ def case_a_mock_for_open():
     from unittest import mock
 
     with mock.patch("builtins.open", mock.mock_open()) as opened:
-        import colorsys  # noqa: F401
+        import imported_late  # noqa: F401
     show(opened.call_count)
 
 
