@@ -26,7 +26,7 @@ from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe_kernels.errors import ignoring, may_be_failing
 from tritonsafe_plugins._loading import labels, naming, recording, sharing
 from tritonsafe_plugins._loading.notes import Notes
-from tritonsafe_plugins._loading.samples import Sample, best_named, small_key, small_keys
+from tritonsafe_plugins._loading.samples import Sample, best_named, small_keys
 
 #: How many nodes autograd has made on this thread, which shows that a model has been trained.
 work: Callable[[], int] = getattr(torch._C._autograd, "_get_sequence_nr", int)
@@ -124,10 +124,7 @@ class Flight:
     def _send(self, indices: Any) -> None:
         if not (number := self._state.get("_send_idx", 0)):
             self.sent.clear()
-        if self.has_indices:
-            self.sent[number] = small_keys(indices) if self.is_batched else [small_key(indices)]
-        else:
-            self.sent[number] = []
+        self.sent[number] = small_keys(indices, self.is_batched) if self.has_indices else []
 
     @naming.hook
     def _came(self, _: Any) -> None:

@@ -13,7 +13,7 @@ from tritonsafe_kernels.errors import ignoring
 from tritonsafe_plugins._families import batches
 from tritonsafe_plugins._loading import labels, naming
 from tritonsafe_plugins._loading.notes import Layout, Notes
-from tritonsafe_plugins._loading.samples import MOST_SAMPLES, small_key, small_keys
+from tritonsafe_plugins._loading.samples import MOST_SAMPLES, small_keys
 from tritonsafe_plugins._loading.sharing import SharedNotes, received
 
 #: In a worker, the recorder of its own loader.
@@ -62,7 +62,7 @@ class Recorder:
             number, indices, data_set, is_persistent = found
             if is_persistent and self.notes and not any(self.notes.names):
                 # The main process may have reordered its own list since this copy was made.
-                keys = small_keys(indices) if self._is_batched else [small_key(indices)]
+                keys = small_keys(indices, self._is_batched)
                 if len(keys) == len(samples):
                     self.notes.names[:] = [x.name for x in labels.look_up(data_set, keys)]
             self.shared.write(number, self.notes)

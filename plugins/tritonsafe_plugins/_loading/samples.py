@@ -91,8 +91,10 @@ def small_key(key: Any) -> Any:
     return key if type(key) in (int, bool, float) else short_text(key)
 
 
-def small_keys(indices: Any) -> list[Any]:
-    """A copy of a batch sampler's indices. It is empty if they are too many, or are a generator."""
+def small_keys(indices: Any, is_batched: bool) -> list[Any]:
+    """A copy of what a sampler gave for one batch. It is empty for too many, or a generator."""
+    if not is_batched:
+        return [small_key(indices)]
     is_sequence = type(indices) in (list, tuple, range) or (on_host(indices) and indices.ndim == 1)
     if not is_sequence or len(indices) > MOST_SAMPLES:
         return []

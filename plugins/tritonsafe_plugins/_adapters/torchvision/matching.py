@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tritonsafe.plugin import count_boxes
 from tritonsafe_kernels.errors import reraise_interruption
+from tritonsafe_plugins._families.batches import plain_list
 from tritonsafe_plugins._families.matching.algorithm import Matching, low_quality, match_indices
 
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
@@ -60,7 +61,7 @@ def match(iou: Callable[[Tensor, Tensor], Tensor], matcher: Any, boxes: Any, anc
 
 
 def count(stock: Callable[..., Any], transform: Any, images: Any, targets: Any) -> Any:
-    for target in targets if transform.training and type(targets) in (list, tuple) else ():
+    for target in plain_list(targets) if transform.training else ():
         if type(target) is dict and isinstance(target.get("boxes"), Tensor):
             count_boxes(target["boxes"].numel() // 4)
     return stock(transform, images, targets)
