@@ -24,8 +24,8 @@ import sys
 assert "tritonsafe._startup" in sys.modules and "torch" not in sys.modules
 import torch
 assert "__tritonsafe_hooks__" in torch.utils.data.dataloader.default_collate.__code__.co_names
-import pathlib, tritonsafe, tritonsafe_bench, tritonsafe_drill, tritonsafe_kernels, tritonsafe_plugins, tritonsafe_scan
-for package in (tritonsafe, tritonsafe_bench, tritonsafe_drill, tritonsafe_kernels, tritonsafe_plugins, tritonsafe_scan):
+import pathlib, tritonsafe, tritonsafe_bench, tritonsafe_kernels, tritonsafe_plugins
+for package in (tritonsafe, tritonsafe_bench, tritonsafe_kernels, tritonsafe_plugins):
     assert pathlib.Path(package.__file__).with_name("py.typed").exists()
     assert package.__file__.startswith(sys.argv[1]), package.__file__
 print(torch.zeros(0, 2).view(0, -1).shape[1])

@@ -27,7 +27,7 @@ from typing import Any, Iterator
 from known_code import KNOWN, KnownCode, order
 from releases import Refusal, Release, definitions, locate, named
 from tritonsafe._code.fingerprint import of_definition
-from tritonsafe_scan.console import printable
+from tritonsafe._scan.console import printable
 
 ROOT = Path(__file__).resolve().parents[1]
 

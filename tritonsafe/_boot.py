@@ -17,14 +17,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-OUR_PACKAGES = (
-    "tritonsafe",
-    "tritonsafe_kernels",
-    "tritonsafe_plugins",
-    "tritonsafe_bench",
-    "tritonsafe_scan",
-    "tritonsafe_drill",
-)
+OUR_PACKAGES = ("tritonsafe", "tritonsafe_kernels", "tritonsafe_plugins", "tritonsafe_bench")
 
 #: The values that switch an environment variable on.
 TRUE = ("1", "true", "yes", "on")

@@ -30,7 +30,7 @@ def _start_drill() -> None:
     """Python would carry on after an error here, and the job would then run for real."""
     before = set(sys.modules)
     try:
-        __import__("tritonsafe_drill.job", fromlist=["start"]).start(os.environ[_boot.DRILL])
+        __import__("tritonsafe._drill.job", fromlist=["start"]).start(os.environ[_boot.DRILL])
     except Exception as error:
         _boot.write_to_stderr(f"tritonsafe: this process cannot be drilled: {error!r}\n")
         _boot.reraise_interruption(error)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tritonsafe._dispatch import random_state
-from tritonsafe_drill.rows import Row
+from tritonsafe._drill.rows import Row
 
 
 @pytest.mark.parametrize("has_threads", [False, True])

@@ -49,7 +49,7 @@ def imports(folder):
 
 
 PUBLIC_OPS = [f"tritonsafe.{module}" for module, names in tritonsafe._OPS.items() if names]
-COMMANDS = ("tritonsafe_bench", "tritonsafe_scan", "tritonsafe_drill")
+COMMANDS = ("tritonsafe_bench", "tritonsafe._scan", "tritonsafe._drill")
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ COMMANDS = ("tritonsafe_bench", "tritonsafe_scan", "tritonsafe_drill")
         ("tritonsafe", ("tritonsafe_plugins", *COMMANDS, "triton.")),
         ("plugins", ("tritonsafe._cli", "tritonsafe._guard", *PUBLIC_OPS, *COMMANDS)),
         ("drill", ("tritonsafe._guard", "tritonsafe_plugins._adapters", "tritonsafe_bench")),
-        ("bench", ("tritonsafe._", "tritonsafe_kernels", "tritonsafe_plugins", "tritonsafe_scan")),
+        ("bench", ("tritonsafe._", "tritonsafe_kernels", "tritonsafe_plugins", "tritonsafe._scan")),
         (
             "scan",
             (
@@ -100,7 +100,7 @@ def import_graph():
     """Imports count wherever they stand, and so does a module's name in a call that imports."""
     paths = {
         ".".join(path.relative_to(top.parent).with_suffix("").parts).replace(".__init__", ""): path
-        for top in (ROOT / "tritonsafe", ROOT / "drill" / "tritonsafe_drill")
+        for top in (ROOT / "tritonsafe", ROOT / "drill" / "tritonsafe._drill")
         for path in top.rglob("*.py")
     }
 
@@ -134,7 +134,7 @@ def import_graph():
 def test_no_circle_of_imports():
     graph = import_graph()
     assert "tritonsafe._patches.activation" in graph["tritonsafe._startup"]  # a deferred one
-    graph["tritonsafe._startup"].remove("tritonsafe_drill.job")  # only in a drill's own job
+    graph["tritonsafe._startup"].remove("tritonsafe._drill.job")  # only in a drill's own job
     while leaves := [module for module, needs in graph.items() if not needs & graph.keys()]:
         graph = {module: needs for module, needs in graph.items() if module not in leaves}
     assert sorted(graph) == []

@@ -19,8 +19,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
 import tritonsafe
 from support import processes
+from tritonsafe._data import flight, labels, naming, notes, suspects
 from tritonsafe._reporting import deaths
-from tritonsafe_plugins._loading import flight, labels, naming, notes, suspects
 
 pytestmark = pytest.mark.needs("linux")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils import data as loading
 
-from tritonsafe_drill import boxes, plan, sampling, survey
+from tritonsafe._drill import boxes, plan, sampling, survey
 
 
 def samples(counts):

@@ -116,7 +116,7 @@ def test_an_old_torch_gets_a_note():
 
 ONE_RANK = """
     import gc, sys, torch, torch.distributed as dist
-    from tritonsafe_plugins._ranks import graphs
+    from tritonsafe._ddp import graphs
 
     store = dist.HashStore()
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)

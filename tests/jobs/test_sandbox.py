@@ -13,7 +13,7 @@ import pytest
 
 from support import processes
 from support.drilling import drill, snapshot
-from tritonsafe_drill import kernel, system_calls
+from tritonsafe._drill import kernel, system_calls
 
 pytestmark = pytest.mark.needs("sandbox")
 
@@ -192,7 +192,7 @@ def test_a_native_call_that_a_signal_interrupts_is_no_failure(tmp_path):
 #: It runs the command as on a kernel that lacks one system call.
 WITHOUT = """
     import os, sys
-    from tritonsafe_drill import kernel
+    from tritonsafe._drill import kernel
 
     kernel._call("prctl", kernel._SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     os.close(kernel.listen_to([], [int(sys.argv[1])]))

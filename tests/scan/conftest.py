@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tritonsafe_scan import cli
+from tritonsafe._scan import cli
 
 
 class Done(NamedTuple):

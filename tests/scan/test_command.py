@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-import tritonsafe_scan
 from scan import samples
 from support import processes
-from tritonsafe_scan import discovery
+from tritonsafe import _scan
+from tritonsafe._scan import discovery
 
 BOX = (0, 1, 1, 9, 9)
 NASTY = "a\x1b[2J\x9b\u202e\n$\\x{$東京"
@@ -139,15 +139,15 @@ def test_a_fresh_process_needs_no_torch_nor_utf8_and_changes_no_file(write, tmp_
 
 def test_a_missing_matplotlib_is_said_before_any_work(write, refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.delitem(sys.modules, "tritonsafe_scan.plot", raising=False)
-    monkeypatch.delattr(tritonsafe_scan, "plot", raising=False)
+    monkeypatch.delitem(sys.modules, "tritonsafe._scan.plot", raising=False)
+    monkeypatch.delattr(_scan, "plot", raising=False)
     assert refusal("absent", "--plot", "a.png").endswith("pip install matplotlib")
 
 
 @pytest.mark.needs("matplotlib")
 class TestPlot:
     def test_the_curve(self, write):
-        from tritonsafe_scan import plot
+        from tritonsafe._scan import plot
 
         write(samples.coco({"a": [], "b": [BOX] * 2, "c": [BOX] * 2, "d": [BOX] * 7}))
         (axes,) = plot.draw(discovery.read(".")).axes
@@ -159,7 +159,7 @@ class TestPlot:
         ("name", "magic"), [("a.PNG", b"PNG"), ("a.pdf", b"PDF"), ("a.svg", b"svg")]
     )
     def test_an_earlier_plot_may_be_replaced(self, name, magic, write, run):
-        from tritonsafe_scan import plot
+        from tritonsafe._scan import plot
 
         write(samples.coco({f"{NASTY}\udcff": [BOX]}))
         assert run(".", "--plot", name).status == 0

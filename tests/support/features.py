@@ -68,7 +68,7 @@ def _triton_from(*oldest):
 
 
 def _why_no_sandbox():
-    from tritonsafe_drill import sandbox
+    from tritonsafe._drill import sandbox
 
     return sandbox.why_unavailable()
 

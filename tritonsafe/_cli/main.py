@@ -76,11 +76,13 @@ def _run_command(argv: list[str]) -> int:
             print(f"tritonsafe: error: {problem}", file=sys.stderr)
         return 2
     command: Any
-    if name in ("bench", "scan", "drill"):
+    if name == "bench":
         found = [entry for entry in discovery.entries("tritonsafe.commands") if entry.name == name]
         if not found:
             sys.exit(f"tritonsafe: error: {name} needs the package installed: run `pip install .`")
         command = found[0].load()
+    elif name in ("scan", "drill"):
+        command = importlib.import_module(f"tritonsafe._{name}.cli").main
     else:
         command = importlib.import_module(f"tritonsafe._cli.{name}").main
     parser = argparse.ArgumentParser(prog=f"tritonsafe {name}", description=_COMMANDS[name])

@@ -183,7 +183,7 @@ class LivePlugin:
         self, entry: Entry, disabled: tuple[str, ...], on_first_call: Callable[[LivePatch], None]
     ) -> None:
         self.name, self.disabled, self.on_first_call = entry.name, disabled, on_first_call
-        self.is_built_in = entry.module.startswith("tritonsafe_plugins.")
+        self.is_built_in = entry.module.startswith(("tritonsafe.", "tritonsafe_plugins."))
         self.plugin: Plugin | None = None
         self.patches: list[LivePatch] = []
         self.fault: str | None = None

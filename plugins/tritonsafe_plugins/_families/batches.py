@@ -5,17 +5,14 @@ They are read from the callers' variables when a name is needed, and no sample c
 
 from __future__ import annotations
 
-import contextlib
 import heapq
-import inspect
-import sys
-import threading
-from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Iterable, Iterator, Mapping, Sequence, Tuple
 
 from torch.utils.data import DataLoader
 
+from tritonsafe._code.callers import Recalled, callers, scopes, variables, variables_of  # noqa: F401
+from tritonsafe._data.samples import by_id, name_of  # noqa: F401
 from tritonsafe._reporting import log
 from tritonsafe.plugin import count_boxes
 from tritonsafe_kernels.errors import ignoring
@@ -28,71 +25,6 @@ _IN_A_MOSAIC = 4
 #: No sample has the boxes of more images than this, repeats included: two mosaics of nine, mixed
 #: up, with their objects pasted in again.
 _MOST_TILES = 36
-
-
-class Recalled:
-    """A variable of the callers, kept for a backward pass. Within `again`, it counts as there.
-
-    By then those callers have returned, and on a GPU the pass has a thread of its own.
-    """
-
-    def __init__(self, name: str) -> None:
-        self.thread, self.name = threading.get_ident(), name
-        self.values = list(variables(name))
-
-    @contextlib.contextmanager
-    def again(self) -> Iterator[None]:
-        token = _recalled.set(self)
-        try:
-            yield
-        finally:
-            _recalled.reset(token)
-
-
-_recalled: ContextVar[Recalled | None] = ContextVar("recalled", default=None)
-
-
-def callers() -> Iterator[FrameType]:
-    """The nearest first."""
-    frame = sys._getframe(1).f_back
-    if (recalled := _recalled.get()) and recalled.thread != threading.get_ident():
-        frame = sys._current_frames().get(recalled.thread)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def variables_of(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13, reading them fills a dict that the frame keeps for `locals()`."""
-    if {"locals", "vars"} & set(frame.f_code.co_names):
-        return {}
-    shown = frame.f_locals
-    found = dict(shown)
-    # Left there, a step's tensors would live as long as the training loop.
-    if isinstance(shown, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        for name in _names_in(frame):
-            shown.pop(name, None)
-    return found
-
-
-def _names_in(frame: FrameType) -> set[str]:
-    return {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}
-
-
-def variables(*names: str) -> Iterator[list[Any]]:
-    """Their values, in each calling function that has them all."""
-    return ([*found.values()] for found in scopes(*names) if len(found) == len(names))
-
-
-def scopes(*names: str) -> Iterator[dict[str, Any]]:
-    """Those that it has, for each calling function that has any."""
-    if (recalled := _recalled.get()) and recalled.name in names:
-        yield from ({recalled.name: value} for (value,) in recalled.values)
-    for frame in callers():
-        if _names_in(frame).intersection(names):
-            found = variables_of(frame)
-            if own := {name: found[name] for name in names if name in found}:
-                yield own
 
 
 def plain_list(value: Any) -> Sequence[Any]:
@@ -116,17 +48,6 @@ def data_sets(frames: Iterable[FrameType]) -> Iterator[Any]:
         for value in (*found.values(), *getattr(found.get("self"), "__dict__", {}).values()):
             if issubclass(type(value), DataLoader):  # `isinstance` would wake lazy objects
                 yield value.dataset
-
-
-def by_id(image_id: Any) -> str:
-    """An id may be a tensor of one element."""
-    return f"image_id {image_id.item() if hasattr(image_id, 'item') else image_id}"
-
-
-def name_of(record: Mapping[str, Any]) -> str:
-    """For mmdet's records and detectron2's."""
-    name = next(filter(None, map(record.get, ("img_path", "file_name", "filename"))), None)
-    return str(name or by_id(record["img_id" if "img_id" in record else "image_id"]))
 
 
 def targets() -> Sequence[Mapping[str, Any]]:

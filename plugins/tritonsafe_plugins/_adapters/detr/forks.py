@@ -16,7 +16,7 @@ _OTHERS = "mmdet", "rfdetr", "transformers", "ultralytics"
 _MASKS = {"attn_mask", "self_attn_mask", "tgt_mask"}
 
 _OTHER_KEYS = "a rank with no objects has fewer losses, which hangs the job"
-_LOSSES = "tritonsafe_plugins._ranks.losses"
+_LOSSES = "tritonsafe._ddp.losses"
 
 
 # Programs of every kind have a `reduce_dict` or a matcher, so its calls are no sign of a DETR.

@@ -1,0 +1,36 @@
+"""Whether this rank's batch has objects. The answer is None if nothing shows that it has boxes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tritonsafe._data import fields, flight
+from tritonsafe_kernels.errors import ignoring
+
+
+def has_objects(given: Any) -> bool | None:
+    """`given` is what the step was called with. It counts for more than the loader's notes do."""
+    is_empty = False
+    tables = []
+    with fields.unobserved(), ignoring(RuntimeError):  # a nested tensor has no shape
+        for field in fields.fields_of(given):
+            if fields.names_objects(field):
+                # A collated batch of one image has an axis before its rows.
+                if fields.row_count(field.value) and 0 not in getattr(field.value, "shape", ()):
+                    return True
+                is_empty = True
+            elif fields.is_unnamed_table(field):
+                tables.append(fields.row_count(field.value))
+    if is_empty or (tables and not any(tables)):
+        return False
+    by_the_loader = _by_the_loader()
+    return True if tables and by_the_loader is None else by_the_loader
+
+
+def _by_the_loader() -> bool | None:
+    """A loop that has read several batches in one go may be on any of them."""
+    noted = (batch.notes() for loader in flight.in_use() for batch in loader.running())
+    counts = [x.objects for x in noted if x and x.are_boxes]
+    if not counts:
+        return None
+    return not any(set(objects) == {0} for objects in counts)

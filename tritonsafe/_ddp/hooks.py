@@ -1,0 +1,134 @@
+"""Hooking DDP's reducer and `torch.autograd.backward`, once a process has made such a model.
+
+The hooks on `backward` run before and after the engine, so they add no frame to a traceback.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import weakref
+from typing import Any, Callable
+
+import torch
+
+from tritonsafe._code import callers, changes
+from tritonsafe._ddp import repairing
+from tritonsafe._ddp.reduction import Reduction
+from tritonsafe._dispatch.modes import call_outside_graph
+from tritonsafe._errors import Mismatch, add_note, has_note
+from tritonsafe._reporting import deaths
+
+#: An older torch cannot say whether a pass is inside another, nor whether a reduction is finished.
+_CAN_REPAIR = hasattr(torch._C._distributed_c10d.Reducer, "_check_reducer_finalized")
+
+_reductions: weakref.WeakKeyDictionary[Any, Reduction] = weakref.WeakKeyDictionary()
+
+
+def make_reducer(
+    stock: Callable[..., None], model: Any, parameters: Any, sparse: Any, /, *rest: Any
+) -> None:
+    stock(model, parameters, sparse, *rest)
+    if (
+        model.find_unused_parameters
+        or model.static_graph
+        or getattr(model, "_use_python_reducer", False)
+    ):
+        return
+    if parameters and isinstance(parameters[0], list):  # torch 1.10 has a list for each replica
+        parameters, sparse = parameters[0], sparse[0]
+    reduction = Reduction(model, parameters, sparse)
+    _hook_reducers(type(model.reducer))
+    if _CAN_REPAIR:
+        _hook_backward()
+        deaths.watch(_explain_death)
+    else:
+        reduction.reason = "that needs torch 2.1"
+    _reductions[model.reducer] = reduction
+
+
+def _hook_reducers(kind: Any) -> None:
+    """On the reducer, because mmcv and Lightning call it without DDP's `forward`."""
+    rebuild, prepare = kind._rebuild_buckets, kind.prepare_for_backward
+    if getattr(rebuild, "__module__", None) == __name__:
+        return
+
+    def rebuild_buckets(reducer: Any) -> Any:
+        call_outside_graph(_before_forward, reducer)
+        try:
+            return rebuild(reducer)
+        except RuntimeError as error:
+            _explain_error(error, reducer)
+            raise
+
+    def prepare_for_backward(reducer: Any, outputs: Any) -> Any:
+        call_outside_graph(_after_forward, reducer)
+        return prepare(reducer, outputs)
+
+    kind._rebuild_buckets, kind.prepare_for_backward = rebuild_buckets, prepare_for_backward
+
+
+@repairing.hook
+def _before_forward(reducer: Any) -> None:
+    if reduction := _reductions.get(reducer):
+        reduction.before_forward()
+
+
+@repairing.hook
+def _after_forward(reducer: Any) -> None:
+    if _CAN_REPAIR and (reduction := _reductions.get(reducer)):
+        reduction.after_forward(next(callers.variables("inputs", "kwargs"), None))
+
+
+@repairing.hook
+def _explain_error(error: Exception, reducer: Any) -> None:
+    if "finished reduction" in str(error) and (reduction := _reductions.get(reducer)):
+        add_note(error, reduction.advice())
+
+
+def _explain_death(error: Exception) -> None:
+    """Such as a timeout, in a collective that the other ranks never came to."""
+    for reduction in () if has_note(error) else list(_reductions.values()):
+        reduction.explain_if_unfinished()
+
+
+def _hook_backward() -> None:
+    def select(definition: ast.FunctionDef) -> list[tuple[ast.expr, changes.Hook]]:
+        call = getattr(definition.body[-1], "value", None)
+        if not (isinstance(call, ast.Call) and "retain_graph" in ast.dump(call) and call.args):
+            raise Mismatch("torch.autograd.backward does not end with the engine's call")
+        return [
+            (call.args[0], functools.partial(call_outside_graph, _before_backward)),
+            (call, functools.partial(call_outside_graph, _after_backward)),
+        ]
+
+    (function,) = changes.functions_of(torch.autograd.backward)
+    if not changes.is_intercepted(function):
+        changes.intercept(function, changes.AUTOGRAD, select)
+
+
+def _is_inner_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _is_partial() -> bool:
+    """Whether the running call of `backward` keeps its graph, or is for some tensors only."""
+    given = next(callers.scopes("retain_graph", "inputs"))
+    inputs = given["inputs"]  # an older torch has made a tuple of None
+    has_inputs = len(inputs) > 0 if type(inputs) is tuple else inputs is not None
+    return bool(given["retain_graph"]) or has_inputs
+
+
+@repairing.hook
+def _before_backward(roots: Any) -> None:
+    for reduction in list(_reductions.values()):
+        if _is_inner_pass():
+            reduction.has_inner_passes = True
+        else:
+            reduction.before_backward(roots, _is_partial)
+
+
+@repairing.hook
+def _after_backward(_: Any) -> None:
+    for reduction in () if _is_inner_pass() else list(_reductions.values()):
+        reduction.after_backward()

@@ -1,0 +1,107 @@
+"""`reduce_dict`, with which DETR's forks average their losses over the ranks, for the log.
+
+A rank with no objects has no denoising losses, so its tensor is shorter than the others'. Each rank
+of a detector leaves its losses' names in the store, just as the function comes to its all-reduce.
+Only a rank with no objects reads them. If the all-reduce would fail, that rank starts again with a
+zero for each loss that it lacks. No collective is added.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+
+from tritonsafe._code import callers
+from tritonsafe._ddp import evidence, repairing
+from tritonsafe._ddp.board import Board, store_of
+from tritonsafe.plugin import report_repair
+
+
+class _Lacking(BaseException):
+    """Leaves the stock function before its all-reduce. No `except Exception` there can catch it."""
+
+
+class _Running(threading.local):
+    #: The names of the running call's losses.
+    names: list[str] | None = None
+
+
+class _History:
+    """The all-reduces of one process group. Every rank comes to as many, so a count names one."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.board: Board | None = None
+        #: The names that this rank has last posted, and those of its last batch with objects.
+        self.posted: list[str] | None = None
+        self.usual: list[str] | None = None
+        #: A rank has not answered, so none is waited for again.
+        self.has_given_up = False
+
+
+_running = _Running()
+_histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+
+
+def reduce_dict(stock: Callable[..., Any], losses: Any, /, *args: Any, **options: Any) -> Any:
+    """The replacement."""
+    is_plain = isinstance(losses, dict) and all(type(name) is str for name in losses)
+    _running.names = sorted(losses) if is_plain else None
+    try:
+        return stock(losses, *args, **options)
+    except _Lacking as stop:
+        lacking = stop.args
+    finally:
+        _running.names = None
+    some = ", ".join(lacking[:3]) + (", ..." if len(lacking) > 3 else "")
+    report_repair("reduce_dict", f"this rank lacks the others' losses {some}; took them to be zero")
+    zero = torch.zeros_like(next(iter(losses.values())))
+    return stock({**losses, **dict.fromkeys(lacking, zero)}, *args, **options)
+
+
+def before_all_reduce(all_reduce: Callable[..., Any]) -> Callable[..., Any]:
+    """The handler of the stock function's `all_reduce`."""
+    names, _running.names = _running.names, None
+    if names is not None:
+        lacking: list[str] = []
+        _compare_names(names, lacking)
+        if lacking:
+            raise _Lacking(*lacking)
+    return all_reduce
+
+
+@repairing.hook
+def _compare_names(names: list[str], lacking: list[str]) -> None:
+    """Fills `lacking` with the other ranks' names, if without them the all-reduce must fail."""
+    group = dist.group.WORLD
+    if group is None or not store_of(group):
+        return
+    history = _histories.setdefault(group, _History())
+    history.count += 1
+    has_objects = evidence.has_objects(next(callers.variables("targets"), None))
+    if has_objects is None and history.board is None:
+        return
+    board = history.board = history.board or Board(group, "losses")
+    if names != history.posted:
+        board.post("names", [history.count, names])
+        history.posted = names
+    board.post("count", history.count)
+    if has_objects is not False:
+        history.usual = names
+    elif names != history.usual and not history.has_given_up:
+        lacking += _lacking(history, board, names)
+
+
+def _lacking(history: _History, board: Board, names: list[str]) -> list[str]:
+    if board.gather("count", lambda count: count >= history.count) is None:
+        history.has_given_up = True
+        return []
+    posts = [board.read("names", rank) for rank in range(board.size)]
+    if any(post is None or post[0] > history.count for post in posts):
+        return []
+    fullest = max((own for _, own in posts), key=len)
+    return sorted(set(fullest) - set(names)) if set(names) < set(fullest) else []
