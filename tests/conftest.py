@@ -140,6 +140,15 @@ def gpu(machine):
     return machine.ptx
 
 
+@pytest.fixture
+def gpus():
+    """Two simulated GPUs, with no Triton."""
+    if not features.has("dispatch_modes"):
+        pytest.skip("needs dispatch_modes")
+    with simulated_gpu.running(kernels=False, count=2) as machine:
+        yield machine
+
+
 @pytest.fixture(
     params=[
         "torch",

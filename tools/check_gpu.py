@@ -83,7 +83,7 @@ def stages(is_rehearsal: bool) -> dict[str, list[Step]]:
         "tests": [
             Step("selftest", [*selftest, *quick], 120, output="selftest.json"),
             pytest("gpu", "test_gpu.py", 120, "-m", "not slow" if is_rehearsal else ""),
-            pytest("jobs", "plugins/test_trials.py", 130, "-k", "verdict or every_step"),
+            pytest("jobs", "plugins/common/test_trials.py", 130, "-k", "verdict or every_step"),
             pytest("ops", "ops", 120, "-m", "not slow"),
         ],
         "bench": [bench(group, [group], 165) for group in FIRST_GROUPS],

@@ -29,35 +29,35 @@ from tritonsafe_plugins._families import adapter
 
 #: The equality scenes of each package, as cases of the tests' scenarios.
 SCENES = {
-    "detectron2": ["detectron2_models:hard_input rotated"],
-    "maskrcnn_benchmark": ["relaug_statistics:matching"],
-    "mmdet": ["mmdet_models:hard_input options", "mmdet_assigners:*_scenes *_autocast"],
-    "mmrotate": ["mmrotate_models:max_iou"],
-    "rfdetr": ["detr_rfdetr:matchers steps"],
-    "sam2": ["release_scenes:sam2"],
-    "segment_anything": ["release_scenes:segment_anything"],
-    "super_gradients": ["super_gradients_assigners:*_scenes *_autocast"],
+    "detectron2": ["detectron2.models:hard_input rotated"],
+    "maskrcnn_benchmark": ["maskrcnn_benchmark.relaug_statistics:matching"],
+    "mmdet": ["mmdet.models:hard_input options", "mmdet.assigners:*_scenes *_autocast"],
+    "mmrotate": ["mmrotate.models:max_iou"],
+    "rfdetr": ["detr.of_rfdetr:matchers steps"],
+    "sam2": ["common.release_scenes:sam2"],
+    "segment_anything": ["common.release_scenes:segment_anything"],
+    "super_gradients": ["super_gradients.assigners:*_scenes *_autocast"],
     "torchvision": [
-        "torchvision_models:hard_input ssd",
-        "torchvision_assigners:*_scenes *_autocast",
+        "torchvision.models:hard_input ssd",
+        "torchvision.assigners:*_scenes *_autocast",
     ],
-    "transformers": ["detr_transformers:matchers* steps"],
+    "transformers": ["detr.of_transformers:matchers* steps"],
     "ultralytics": [
-        "ultralytics_assigners:*_scenes *_autocast",
-        "release_scenes:rotated_nms polygons",
-        "detr_ultralytics:matchers*",
+        "ultralytics.assigners:*_scenes *_autocast",
+        "common.release_scenes:rotated_nms polygons",
+        "detr.of_ultralytics:matchers*",
     ],
-    "yolox": ["yolox_assigners:*_scenes *_autocast"],
-    **{name: ["detr_checkouts:matchers steps"] for name in DETR_CHECKOUTS},
+    "yolox": ["yolox.assigners:*_scenes *_autocast"],
+    **{name: ["detr.checkouts:matchers steps"] for name in DETR_CHECKOUTS},
 }
 
 
 #: Those of the fused assigners, whose kernels run as PTX. They need Triton and gcc.
 FUSED_SCENES = {
-    "mmdet": "mmdet_heads:rtmdet*_float16 yolox_*_float16",
-    "super_gradients": "super_gradients_assigners:*_float16",
-    "ultralytics": "ultralytics_assigners:detect_*_float16 second_*_float16 rotated_*_float16",
-    "yolox": "yolox_assigners:*_float16",
+    "mmdet": "mmdet.heads:rtmdet*_float16 yolox_*_float16",
+    "super_gradients": "super_gradients.assigners:*_float16",
+    "ultralytics": "ultralytics.assigners:detect_*_float16 second_*_float16 rotated_*_float16",
+    "yolox": "yolox.assigners:*_float16",
 }
 
 
@@ -68,8 +68,10 @@ def on_a_gpu() -> Any:
 
 
 def cases_in(text: str) -> dict[str, Callable[[], Any]]:
+    from support import scenario
+
     module, _, patterns = text.partition(":")
-    scope = vars(importlib.import_module(f"plugins.scenarios.{module}"))
+    scope = vars(scenario.load(module))
     names = (name for x in patterns.split() for name in fnmatch.filter(scope, f"case_{x}"))
     return {name[5:]: scope[name] for name in names}
 

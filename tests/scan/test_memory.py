@@ -1,4 +1,4 @@
-"""Which batches are estimated. tests/plugins/test_estimates.py holds the figures to real runs."""
+"""Which batches are estimated. tests/plugins/common/test_estimates.py holds the figures to real runs."""
 
 import sys
 

@@ -19,12 +19,12 @@ DETR's family, in `detr`:
 
     pip install faster-coco-eval tensorboard calflops
     export DETR_CHECKOUTS=path/to/D-FINE:path/to/RT-DETR/rtdetrv2_pytorch
-    pytest tests/plugins/test_detr.py tests/jobs -k checkout
+    pytest tests/plugins/detr/test_detr.py tests/drill -k checkout
 
 To test checkouts of SAM and SAM 2 in the place of conda-forge's, in `onedl`:
 
     export PYTHONPATH=path/to/segment-anything:path/to/sam2
-    pytest --require=segment_anything,sam2 tests/plugins/test_sam.py
+    pytest --require=segment_anything,sam2 tests/plugins/sam/test_sam.py
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""A small framework of our own, and a `Substitute` for it. `tests/core/conftest.py` loads it."""
+"""A small framework of our own, and a `Substitute` for it. `tests/patches/conftest.py` loads it."""
 
 import math
 import weakref

@@ -70,8 +70,14 @@ def _count_only_calls_on_the_gpu():
     Op._dispatch = dispatch
 
 
-def main(module, path, *wanted):
-    cases = vars(importlib.import_module(f"plugins.scenarios.{module}"))
+def load(scenario):
+    """The scenario `mmdet.heads` is the module in tests/plugins/mmdet/scenarios/heads.py."""
+    folder, _, name = scenario.partition(".")
+    return importlib.import_module(f"plugins.{folder}.scenarios.{name}")
+
+
+def main(scenario, path, *wanted):
+    cases = vars(load(scenario))
     names = wanted or [name[5:] for name in cases if name.startswith("case_")]
     if simulated_gpu.started:
         _count_only_calls_on_the_gpu()

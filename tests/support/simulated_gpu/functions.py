@@ -41,7 +41,7 @@ def _is_called_by_a_test():
     while frame.f_globals.get("__name__", "").startswith(_NOT_CALLERS):
         frame = frame.f_back
     return (
-        frame.f_code.co_filename.startswith(_TESTS) and "stand_ins" not in frame.f_code.co_filename
+        frame.f_code.co_filename.startswith(_TESTS) and "stand_in" not in frame.f_code.co_filename
     )
 
 

@@ -1,0 +1,96 @@
+"""Forks of transformers' matcher and GIoU. Like `forks`, this imports tritonsafe."""
+
+import collections
+import os
+import tempfile
+from unittest import mock
+
+import torch
+from transformers.loss import loss_for_object_detection as home
+from transformers.loss import loss_rt_detr
+
+import tritonsafe
+from plugins.detr.scenarios import batches as made
+from plugins.detr.scenarios import of_transformers as api
+from support import edits, mutation
+from tritonsafe._dispatch import host_memory
+from tritonsafe._reporting import log
+from tritonsafe_plugins._adapters.detr.matcher import DetrMatcher
+from tritonsafe_plugins._families.detr import memory, pairs
+
+STRIDE = int(os.environ.get("TEST_MUTANT_STRIDE", 3))
+
+_KIND = loss_rt_detr.RTDetrHungarianMatcher
+
+
+def _outcome(call):
+    try:
+        return repr(call())
+    except Exception as error:
+        return type(error).__name__
+
+
+def _ways():
+    """For each: the stock call, the patched one, and the bytes in which only a piece fits."""
+    matcher, targets = api.matcher("rt_detr")[0], made.targets([9, 30, 0, 12], "class_labels")
+    outputs = {"logits": torch.randn(4, 64, made.CLASSES), "pred_boxes": made.boxes(4, 64)}
+    a, b = (home.center_to_corners_format(made.boxes(512)) for _ in "ab")
+
+    def matched(call):
+        return [torch.stack(x).tolist() for x in call(matcher, outputs, targets)]
+
+    def forward():
+        return getattr(_KIND.forward, "__wrapped__", _KIND.forward)
+
+    yield (
+        lambda: matched(forward()),
+        lambda: matched(lambda *args: DetrMatcher.call("", forward(), *args)),
+        memory.matcher(64, 40),
+    )
+    yield (
+        lambda: torch.diag(home.generalized_box_iou(a, b)).tolist(),
+        lambda: pairs.diagonal(home.generalized_box_iou, torch.diag, a, b).tolist(),
+        memory.diagonal(200, False),
+    )
+
+
+def _checked(forks):
+    """Counts the forks that were rescued, having checked that each got its own result."""
+    counts, ways = collections.Counter(), list(_ways())
+    tritonsafe.deactivate()
+    for place, fork in forks:
+        stock, patched, room = ways[place]
+        with fork, log.muted():
+            expected, before = _outcome(stock), sum(x["count"] for x in tritonsafe.repairs())
+            assert _outcome(patched) == expected
+            is_under = mock.patch.object(
+                host_memory, "has_room", lambda size, room=room: size < room
+            )
+            with is_under, mock.patch.object(
+                pairs, "has_room", lambda x, _: host_memory.has_room(x)
+            ):
+                assert _outcome(patched) == expected, "in a rescue"
+        is_rescued = sum(x["count"] for x in tritonsafe.repairs()) > before
+        counts["rescued" if is_rescued else "left" if expected[0] == "[" else "broken"] += 1
+    return counts
+
+
+_PLACES = [(0, _KIND, "forward"), (1, home, "generalized_box_iou"), (1, home, "box_iou")]
+
+
+def case_mutants():
+    folder = tempfile.mkdtemp(dir=".")
+    return _checked(
+        (place, mutation.installed(owner, name, source, folder))
+        for place, owner, name in _PLACES
+        for source in list(mutation.forks(vars(owner)[name]))[::STRIDE]
+    )
+
+
+def case_edits():
+    folder = tempfile.mkdtemp(dir=".")
+    return _checked(
+        (place, edits.installed(sources, folder))
+        for place, owner, name in _PLACES[:2]
+        for _, sources in list(edits.of([(owner, name)]))
+    )
