@@ -12,6 +12,8 @@ from hypothesis import HealthCheck, Phase, settings
 import tritonsafe
 from support import features, releases, simulated_gpu, workers
 
+pytest.register_assert_rewrite("plugins.common")  # it has the tests that frameworks share
+
 settings.register_profile(
     "seeded",
     derandomize=True,

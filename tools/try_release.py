@@ -12,6 +12,7 @@ import fnmatch
 import importlib
 import inspect
 import json
+import runpy
 import sys
 from pathlib import Path
 from typing import Any, Callable
@@ -20,7 +21,7 @@ from unittest import mock
 import torch
 
 import tritonsafe
-from releases import DETR_CHECKOUTS, Refusal, definitions, locate, parsed
+from releases import Refusal, definitions, locate, parsed
 from tritonsafe._code import changes
 from tritonsafe._patches.ladder import FAILED
 from tritonsafe._patches.tiers.call import Call
@@ -28,37 +29,15 @@ from tritonsafe._patches.usage import Usage
 from tritonsafe_plugins._families import adapter
 
 #: The equality scenes of each package, as cases of the tests' scenarios.
-SCENES = {
-    "detectron2": ["detectron2.models:hard_input rotated"],
-    "maskrcnn_benchmark": ["maskrcnn_benchmark.relaug_statistics:matching"],
-    "mmdet": ["mmdet.models:hard_input options", "mmdet.assigners:*_scenes *_autocast"],
-    "mmrotate": ["mmrotate.models:max_iou"],
-    "rfdetr": ["detr.of_rfdetr:matchers steps"],
-    "sam2": ["common.release_scenes:sam2"],
-    "segment_anything": ["common.release_scenes:segment_anything"],
-    "super_gradients": ["super_gradients.assigners:*_scenes *_autocast"],
-    "torchvision": [
-        "torchvision.models:hard_input ssd",
-        "torchvision.assigners:*_scenes *_autocast",
-    ],
-    "transformers": ["detr.of_transformers:matchers* steps"],
-    "ultralytics": [
-        "ultralytics.assigners:*_scenes *_autocast",
-        "common.release_scenes:rotated_nms polygons",
-        "detr.of_ultralytics:matchers*",
-    ],
-    "yolox": ["yolox.assigners:*_scenes *_autocast"],
-    **{name: ["detr.checkouts:matchers steps"] for name in DETR_CHECKOUTS},
-}
-
+SCENES: dict[str, list[str]] = {}
 
 #: Those of the fused assigners, whose kernels run as PTX. They need Triton and gcc.
-FUSED_SCENES = {
-    "mmdet": "mmdet.heads:rtmdet*_float16 yolox_*_float16",
-    "super_gradients": "super_gradients.assigners:*_float16",
-    "ultralytics": "ultralytics.assigners:detect_*_float16 second_*_float16 rotated_*_float16",
-    "yolox": "yolox.assigners:*_float16",
-}
+FUSED_SCENES: dict[str, str] = {}
+
+for _path in Path(__file__).resolve().parents[1].glob("tests/plugins/*/release_scenes.py"):
+    _tables = runpy.run_path(str(_path))
+    SCENES.update(_tables["SCENES"])
+    FUSED_SCENES.update(_tables.get("FUSED_SCENES", {}))
 
 
 def on_a_gpu() -> Any:

@@ -1,4 +1,4 @@
-"""The drill, the name of a failing batch, and an empty rank, in the real frameworks."""
+"""The drill, and the name of a failing batch, in the real frameworks."""
 
 import json
 import os
@@ -10,8 +10,7 @@ import pytest
 from support import processes
 from support.drilling import drill, names, rows, snapshot
 
-PROGRAMS = Path(__file__).parent / "programs"
-TRAINERS = PROGRAMS / "trainers.py"
+TRAINERS = Path(__file__).parent / "programs" / "trainers.py"
 
 FRAMEWORKS = "ultralytics", "mmdet", "detectron2", "lightning", "transformers"
 
@@ -165,48 +164,3 @@ def test_the_real_error_under_hydra(tmp_path):
     result = drill(tmp_path, "job.py", "hydra.job.chdir=True", "hydra.run.dir=out", status=1)
     assert result["reasons"] == ["training, most crowded: AssertionError: too many"]
     assert f"[8] {tmp_path}/out/8.jpg " in result["advice"] and os.listdir(tmp_path) == ["job.py"]
-
-
-def two_ranks(program="detr_ranks.py", **variables):
-    def run(way, **more):
-        done = processes.python(
-            processes.TESTS / "ddp" / "programs" / program, way, check=False, **variables, **more
-        )
-        return done, [x for x in done.stdout.splitlines() if x.startswith("weights")]
-
-    has_failed = run("plain", TRITONSAFE_DISABLE=1)[0].returncode
-    if not has_failed and "PYTHONPATH" in variables:
-        pytest.skip("this checkout has been mended upstream")
-    ours, weights = run("plain")
-    assert len(weights) == 2 and weights[0] == weights[1], ours.stderr[-3000:]
-    assert "[rank 1]: repaired reduc" in ours.stderr
-    assert has_failed
-    return ours, weights, run
-
-
-@pytest.mark.needs("transformers")
-@pytest.mark.parametrize("name", ["RTDetr", "DFine"])
-def test_an_empty_rank_in_transformers(name):
-    ours, weights, run = two_ranks(TEST_MODEL=name)
-    assert "did not use model.denoising_class_embed," in ours.stderr
-    assert run("unused", TRITONSAFE_DISABLE=1)[1] == weights
-
-
-@pytest.mark.needs("mmdet")
-def test_an_empty_rank_in_mmdet():
-    ours, weights, run = two_ranks("mmdet_ranks.py")
-    assert "did not use roi_head.grid_head." in ours.stderr
-    assert run("unused", TRITONSAFE_DISABLE=1)[1] == weights
-
-
-@pytest.mark.needs("detr_checkouts")
-@pytest.mark.parametrize("folder", os.environ.get("DETR_CHECKOUTS", "").split(os.pathsep))
-def test_an_empty_rank_in_a_checkout(folder):
-    if not list(Path(folder).glob("*/misc/dist_utils.py")):
-        pytest.skip("it is not of RT-DETRv2's line")
-    ours, weights, run = two_ranks(PYTHONPATH=folder)
-    has_every_key = Path(folder, "src/zoo/dfine").is_dir()
-    assert ("[rank 1]: repaired reduce_dict" in ours.stderr) != has_every_key
-    assert (
-        run("unused", TRITONSAFE_DISABLE="DistributedDataParallel._ddp_init_helper")[1] == weights
-    )

@@ -126,15 +126,3 @@ KNOWN = {
 @functools.lru_cache(maxsize=None)
 def has(name):
     return bool(KNOWN[name]())
-
-
-def each(table):
-    """Runs a test for each name of each framework."""
-    return pytest.mark.parametrize(
-        ("framework", "name"),
-        [
-            pytest.param(framework, name, marks=pytest.mark.needs(framework))
-            for framework, names in table.items()
-            for name in names
-        ],
-    )

@@ -1,5 +1,7 @@
 """Holding each test to the releases that `--release` states, by what its processes imported."""
 
+import importlib.metadata
+import importlib.util
 import re
 import sys
 from pathlib import Path
@@ -20,6 +22,19 @@ PACKAGES = {
 
 #: For the test that is running, the release of each package that it needs.
 expected = {}
+
+
+def installed(package):
+    """Its release as up to three numbers, read without importing it. It is `()` if there is none."""
+    if importlib.util.find_spec(package) is None:
+        return ()
+    try:
+        version = importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:  # a fork, which has a name of its own
+        version = importlib.metadata.version(
+            importlib.metadata.packages_distributions()[package][0]
+        )
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
 
 
 def parse(text):

@@ -1,0 +1,7 @@
+"""The cases in which tools/add_release.py compares a release with our code."""
+
+#: For each package, `scenario:patterns of cases`.
+SCENES = {"super_gradients": ["super_gradients.assigners:*_scenes *_autocast"]}
+
+#: Those of the fused assigners, whose kernels run as PTX.
+FUSED_SCENES = {"super_gradients": "super_gradients.assigners:*_float16"}

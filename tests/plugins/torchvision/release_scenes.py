@@ -1,0 +1,9 @@
+"""The cases in which tools/add_release.py compares a release with our code."""
+
+#: For each package, `scenario:patterns of cases`.
+SCENES = {
+    "torchvision": [
+        "torchvision.models:hard_input ssd",
+        "torchvision.assigners:*_scenes *_autocast",
+    ]
+}
