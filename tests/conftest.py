@@ -67,6 +67,8 @@ def pytest_cmdline_main(config):
 
 
 def pytest_configure(config):
+    for name in features.KNOWN:
+        config.addinivalue_line("markers", f"{name}: given to each test that needs it")
     # For the processes that start from here on. Huge pages spare most page faults of large tensors,
     # and a thread that spins while it waits takes a core from another test.
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
@@ -92,6 +94,12 @@ def _needs(item):
 
 def _required(config):
     return set(filter(None, config.getoption("--require").split(",")))
+
+
+def pytest_itemcollected(item):
+    """So `-m "mmdet or yolox"` selects the tests that need those."""
+    for name in _needs(item):
+        item.add_marker(name)
 
 
 def pytest_collection_modifyitems(config, items):

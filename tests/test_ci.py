@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -162,6 +163,85 @@ def test_a_release_that_a_kept_environment_lacks_is_installed_and_expected(tmp_p
     old, new = "ran 1.0 --release=yolo==1.0", "ran 2.0 --release=yolo==2.0"
     assert tested("1.0") == ["installed", old]
     assert tested("1.0", "2.0") == [old, "installed", new]
+
+
+#: In place of the real recipe: an environment whose pytest says how it was started, and waits.
+TOY_RECIPE = """
+make_torch110() {
+  mkdir -p "$PREFIX/bin"
+  cat >"$PREFIX/bin/pytest" <<'END'
+#!/bin/sh
+printf '%s|' "$@" "$PYTEST_ADDOPTS"
+echo
+read status
+exit "$status"
+END
+  chmod +x "$PREFIX/bin/pytest"
+}
+"""
+
+
+@pytest.fixture
+def start_ci(tmp_path):
+    """Starts a copy of `.ci/run`, which has the toy recipe."""
+    shutil.copytree(processes.ROOT / ".ci", tmp_path / ".ci")
+    shutil.copy(processes.ROOT / "pyproject.toml", tmp_path)
+    with open(tmp_path / ".ci" / "environments", "a") as file:
+        file.write(TOY_RECIPE)
+    tools = processes.write(tmp_path / "tools", {"micromamba": "#!/bin/sh\nexit 1"})
+    (tools / "micromamba").chmod(0o755)
+    path = os.pathsep.join([str(tools), os.environ["PATH"]])
+
+    def start(*arguments):
+        return subprocess.Popen(
+            ["timeout", "60", "bash", tmp_path / ".ci" / "run", *arguments],
+            env=processes.environment(ENVS=tmp_path / "envs", PATH=path),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    return start
+
+
+@pytest.mark.needs("linux")
+@pytest.mark.parametrize("status", [0, 5])
+def test_one_test_runs_in_a_lanes_environment_with_live_output(start_ci, status):
+    with start_ci("torch110", "--", "tests/ops", "-m", "not slow") as run:
+        *arguments, options, _ = run.stdout.readline().split("|")  # while pytest still waits
+        rest, _ = run.communicate(f"{status}\n")
+    assert arguments == ["tests/ops", "-m", "not slow"]
+    assert options.endswith("--release=torch==1.10 --release=torchvision==0.11")
+    assert (run.returncode, rest) == (status, "")
+
+
+@pytest.mark.needs("linux")
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("torch111 -- tests", "no environment torch111"),
+        ("torch110 classic -- tests", "exactly one lane"),
+        ("-- tests", "exactly one lane"),
+        ("readme -- tests", "use full"),
+    ],
+)
+def test_one_test_needs_one_lane_that_has_pytest(start_ci, arguments, message, tmp_path):
+    with start_ci(*arguments.split()) as run:
+        shown, _ = run.communicate()
+    assert run.returncode == 2 and message in shown
+    assert not (tmp_path / "envs").exists()
+
+
+def test_no_lane_selects_by_a_tests_name():
+    """A renamed test would leave its lane, and nothing would fail."""
+    assert not re.search(r"\s-k\s", (processes.ROOT / ".ci" / "run").read_text())
+
+
+def test_no_folder_of_tests_hides_a_package():
+    """With an `__init__.py`, pytest would import tests/plugins/mmdet as `mmdet`."""
+    packages = {path.parent for path in processes.TESTS.rglob("__init__.py")}
+    assert not packages & {path.parent for path in processes.TESTS.rglob("test_*.py")}
 
 
 @pytest.mark.parametrize(

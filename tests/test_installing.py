@@ -97,8 +97,19 @@ def contents(package):
     return {path.relative_to(package): path.read_bytes() for path in files}
 
 
-@pytest.mark.parametrize("installer", ["pip", "uv"])
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git", "editable"])
+@pytest.mark.parametrize(
+    ("kind", "installer"),
+    [
+        ("wheel", "pip"),
+        ("sdist", "uv"),
+        ("git", "pip"),
+        ("editable", "uv"),
+        pytest.param("wheel", "uv", marks=pytest.mark.extra),
+        pytest.param("sdist", "pip", marks=pytest.mark.extra),
+        pytest.param("git", "uv", marks=pytest.mark.extra),
+        pytest.param("editable", "pip", marks=pytest.mark.extra),
+    ],
+)
 def test_install_use_and_uninstall(kind, installer, sources, tmp_path):
     python = environment_with_torch(tmp_path / "env")
     tool = [python, "-m", "pip"] if installer == "pip" else [*UV, "pip"]

@@ -574,6 +574,7 @@ PROGRAM = """
         ("spawned", "running", "The highest class id is 80, in [8999] img_8999.jpg"),
     ],
 )
+@pytest.mark.slow
 def test_a_real_death(tmp_path, how, role, cause):
     done = processes.script(tmp_path, PROGRAM, check=False, HOW=how, TRITONSAFE_REPORT=tmp_path)
     traceback, _, ours = done.stderr.partition("tritonsafe: ")

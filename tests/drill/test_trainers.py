@@ -62,6 +62,7 @@ def test_a_drill_blames_the_right_batch(old_run):
 
 
 @pytest.mark.needs("sandbox")
+@pytest.mark.extra
 def test_a_resume_with_few_steps_left(old_run):
     framework, folder = old_run
     before = snapshot(folder)

@@ -9,7 +9,10 @@ from support import features, processes
 pytestmark = [pytest.mark.needs("every_kernel"), pytest.mark.slow]
 
 
-@pytest.fixture(scope="module", params=["sm_80", "sm_90", "sm_100", "gfx942"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("sm_80", marks=pytest.mark.other_releases), "sm_90", "sm_100", "gfx942"],
+)
 def target(request):
     if request.param in ("sm_100", "gfx942") and features.triton_version() < (3, 6):
         pytest.skip("an older Triton may lack this GPU, or need ROCm's linker")

@@ -62,6 +62,7 @@ def spied_ptxas(folder, action):
     return {"TRITON_PTXAS_PATH": spy}
 
 
+@pytest.mark.other_releases
 def test_a_gpu_that_is_newer_than_triton_gets_torchs_path_and_one_line(tmp_path):
     more = "    match(); tritonsafe.nonzero(torch.arange(2**22).cuda() % 99_991 == 0)"
     for gpu in TOO_NEW.get(features.triton_version()[:2], [NO_SUCH_GPU]):
@@ -81,6 +82,7 @@ def test_so_does_a_compiler_that_dies_of_one_kernel_late_in_a_run(tmp_path):
 
 
 @has_a_worker
+@pytest.mark.other_releases
 def test_only_the_worker_compiles_and_a_later_run_needs_none(tmp_path):
     """Between its kernels the worker leaves, as it does when it has been idle."""
     more = """

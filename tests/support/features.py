@@ -19,7 +19,7 @@ DETR's family, in `detr`:
 
     pip install faster-coco-eval tensorboard calflops
     export DETR_CHECKOUTS=path/to/D-FINE:path/to/RT-DETR/rtdetrv2_pytorch
-    pytest tests/plugins/detr/test_detr.py tests/drill -k checkout
+    pytest -m detr_checkouts
 
 To test checkouts of SAM and SAM 2 in the place of conda-forge's, in `onedl`:
 

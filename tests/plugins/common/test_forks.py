@@ -10,7 +10,12 @@ SURVEYS = {"torchvision": (7, 50), "detectron2": (5, 40), "mmdet": (4, 100)}
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "framework", [pytest.param(name, marks=pytest.mark.needs(name)) for name in SURVEYS]
+    "framework",
+    [
+        pytest.param("torchvision", marks=pytest.mark.needs("torchvision")),
+        pytest.param("detectron2", marks=pytest.mark.needs("detectron2")),
+        pytest.param("mmdet", marks=[pytest.mark.needs("mmdet"), pytest.mark.extra]),
+    ],
 )
 def test_each_mutant_gets_its_own_bits_and_a_copy_is_still_fused(framework):
     outcome = processes.run_scenario("common.forks", framework)[framework]

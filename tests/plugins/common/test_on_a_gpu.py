@@ -86,6 +86,7 @@ def test_with_no_kernel_and_no_memory_it_matches_in_pieces(framework, stock, wit
 
 
 @pytest.mark.needs("torchvision")
+@pytest.mark.extra
 def test_with_only_rescues_a_compiled_caller_runs_the_stock_code():
     outcome = run("torchvision", "compiled", TRITONSAFE_FAST="never")["compiled"]
     assert outcome.error is None, outcome.trace

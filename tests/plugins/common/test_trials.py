@@ -8,13 +8,18 @@ import pytest
 from support import features, processes
 from support.compare import assert_unchanged
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.needs("linux", "every_kernel", "gcc"),
-    pytest.mark.parametrize(
-        "framework", [pytest.param(x, marks=pytest.mark.needs(x)) for x in ("ultralytics", "mmdet")]
-    ),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.needs("linux", "every_kernel", "gcc")]
+
+
+def in_each_framework(*marks_for_mmdet):
+    return pytest.mark.parametrize(
+        "framework",
+        [
+            pytest.param("ultralytics", marks=pytest.mark.needs("ultralytics")),
+            pytest.param("mmdet", marks=[pytest.mark.needs("mmdet"), *marks_for_mmdet]),
+        ],
+    )
+
 
 #: The assigner, and at least how often a job calls it. Then the same for the fused one.
 ASSIGNERS = {
@@ -48,6 +53,7 @@ def job(framework, fast="auto", is_fused=False, **variables):
     return run
 
 
+@in_each_framework()
 def test_a_trial_runs_the_kernels_and_the_log_gives_its_verdict(framework):
     run, (name, _, kernel) = job(framework, is_fused=True), FUSED[framework]
     assert run[framework].ran[kernel] >= 2 and not run[framework].ran["box_pairs/torch"]
@@ -57,6 +63,7 @@ def test_a_trial_runs_the_kernels_and_the_log_gives_its_verdict(framework):
     assert len(re.findall(verdict, run.log)) == 1 and "differed" not in run.log
 
 
+@in_each_framework()
 def test_every_step_on_the_kernels_gives_stocks_weights(framework):
     run, (_, calls, kernel) = job(framework, "always", is_fused=True), FUSED[framework]
     assert run[framework].ran[kernel] >= calls and not run[framework].ran["box_pairs/triton"]
@@ -64,6 +71,7 @@ def test_every_step_on_the_kernels_gives_stocks_weights(framework):
     assert not [name for name in run[framework].ran if name.startswith("declined")]
 
 
+@in_each_framework(pytest.mark.extra)
 def test_a_gpu_that_triton_cannot_compile_for_trains_on_torchs_ops(framework):
     """Triton 3.1 came out before the first of these, and no Triton knows the other."""
     gpu = "sm_120" if features.triton_version() < (3, 3) else "sm_990"
@@ -74,6 +82,7 @@ def test_a_gpu_that_triton_cannot_compile_for_trains_on_torchs_ops(framework):
     assert len(ours) == 1 and f"dies compiling for {gpu} (LLVM ERROR" in ours[0]
 
 
+@in_each_framework(pytest.mark.extra)
 def test_when_ours_is_slow_on_a_gpu_the_lists_have_a_trial_too(framework):
     run = job(framework, is_fused=True, TEST_OURS="slow")
     fused, *others = run["trials"]
@@ -81,6 +90,7 @@ def test_when_ours_is_slow_on_a_gpu_the_lists_have_a_trial_too(framework):
     assert others and {trial["device"] for trial in others} == {"cuda:0"}
 
 
+@in_each_framework()
 def test_when_the_fused_kernels_are_wrong_the_lists_take_over(framework):
     run = job(framework, is_fused=True, TEST_OURS="wrong")
     assert run.log.count("ours took a real batch") == 1
@@ -88,6 +98,7 @@ def test_when_the_fused_kernels_are_wrong_the_lists_take_over(framework):
     assert run["trials"][0]["outcome"] == "different" and run[framework].ran["box_pairs/triton"]
 
 
+@in_each_framework(pytest.mark.extra)
 def test_when_ours_is_slow_the_run_settles_on_stock(framework):
     run = job(framework, TEST_OURS="slow")
     first = run["trials"][0]
@@ -96,6 +107,7 @@ def test_when_ours_is_slow_the_run_settles_on_stock(framework):
     assert "kept the stock code, because ours is 0." in run.log
 
 
+@in_each_framework(pytest.mark.extra)
 def test_when_ours_is_wrong_on_real_batches_the_run_keeps_stocks_bits(framework):
     run = job(framework, TEST_OURS="wrong")
     assert run.log.count("ours took a real batch") == 1

@@ -41,9 +41,21 @@ def runs(scenario):
     return processes.stock_and_patched(f"detr.{name}", *cases, **STRICT, **path)
 
 
+#: The cases that are not run with transformers 4.
+ONLY_IN_TRANSFORMERS_5 = "d_fine", "lw_detr", "grounding_dino", "fused_attention"
+
+
+def marks_of(scenario, case, *expected):
+    marks = [pytest.mark.needs(SCENARIOS[scenario][0])]
+    if scenario in ("transformers", "trouble") and case not in ONLY_IN_TRANSFORMERS_5:
+        marks.append(pytest.mark.other_releases)
+    if "denoising" in expected:
+        marks.append(pytest.mark.full_size)
+    return marks
+
+
 def each(names, *rows):
-    marked = (pytest.param(*x, marks=pytest.mark.needs(SCENARIOS[x[0]][0])) for x in rows)
-    return pytest.mark.parametrize(names, list(marked))
+    return pytest.mark.parametrize(names, [pytest.param(*x, marks=marks_of(*x)) for x in rows])
 
 
 def assert_fast(run, at_least):
@@ -118,6 +130,7 @@ def test_masks_are_matched_an_image_at_a_time_on_the_batchs_random_points():
 
 
 @each(("scenario", "name"), ("trouble", "image_id 41"), ("mmdet", "1.png"))
+@pytest.mark.full_size
 def test_the_crowded_image_is_named(scenario, name):
     assert re.search(
         rf"repaired denoising .* Image: {name} \({CROWD} boxes\)", runs(scenario)[1].log
@@ -221,6 +234,7 @@ def test_one_of_a_forks_patches_is_switched_off_by_its_target():
 
 
 @pytest.mark.needs("transformers", "dynamo")
+@pytest.mark.extra
 def test_torch_compile():
     stock, patched = (
         x["compiled"] for x in processes.stock_and_patched("detr.of_transformers", "compiled")
@@ -278,6 +292,7 @@ def test_one_rank_is_rescued_and_both_end_with_stocks_weights():
 
 
 @pytest.mark.needs("transformers", "timm", "accelerate")
+@pytest.mark.extra  # common/test_default_settings.py has the same job
 def test_the_trainer_ends_with_stocks_weights():
     stock, patched = (run["job"] for run in processes.stock_and_patched("detr.trainer"))
     assert stock.error is None, stock.trace

@@ -59,6 +59,7 @@ class TestFused(FusedTests):
         assert fused.ran["DynamicSoftLabelAssigner.assign"] == 3
         assert self.runs()[1].log.count("how torch.topk breaks ties for a k of 16") == 1
 
+    @pytest.mark.extra
     def test_a_crowd_is_logged_as_a_rescue_and_its_image_is_named(self):
         run = processes.run_scenario("mmdet.heads", "crowd", TEST_GPU="sm_80")
         assert run["crowd"].value == ["loss_cls", "loss_bbox"], run["crowd"].trace
@@ -67,5 +68,6 @@ class TestFused(FusedTests):
         assert "crowd.png" in rescue and "calm.png" not in run.log
         assert run.log.count("one image has 10,000 boxes") == 1
 
+    @pytest.mark.extra
     def test_a_models_losses_and_gradients(self):
         assert_model_is_fused("mmdet.assigners", "yolox_model", "dynamic_k")

@@ -102,6 +102,7 @@ def test_point_rend_on_an_empty_batch(runs):
     assert "no points in (0, 80, 196); loss_point is zero" in runs[1].log
 
 
+@pytest.mark.readme_release
 def test_status_says_how_to_get_mmcvs_ops(tmp_path):
     shown = processes.python("-m", "tritonsafe", "status").stdout
     assert f"mmdet {importlib.metadata.version('mmdet')}: protected\n" in shown
@@ -125,11 +126,13 @@ def test_status_says_how_to_get_mmcvs_ops(tmp_path):
         ("pkg_resources", 'pip install "setuptools<80"'),
     ],
 )
+@pytest.mark.readme_release
 def test_status_says_what_mmdet_lacks(hidden, advice, monkeypatch):
     monkeypatch.setitem(sys.modules, hidden, None)
     assert advice in diagnose()
 
 
+@pytest.mark.readme_release
 def test_status_says_which_versions_do_not_fit(tmp_path, monkeypatch):
     monkeypatch.setattr("numpy.__version__", "2.2.6")
     assert diagnose() == 'This torch cannot use NumPy 2: `pip install "numpy<2"`.'

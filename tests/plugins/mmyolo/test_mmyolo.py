@@ -24,12 +24,14 @@ def has_the_fault():
     return importlib.metadata.version("mmyolo").startswith("0.2.")
 
 
+@pytest.mark.other_releases
 def test_only_a_release_with_the_fault_is_patched(patched, has_the_fault):
     (patch,) = (x for x in patched["patches"] if "BatchYOLOv7Assigner" in x["target"])
     assert patch["state"] == ("applied" if has_the_fault else "skipped")
     assert patched["on_another_device"].error is None, patched["on_another_device"].trace
 
 
+@pytest.mark.other_releases
 def test_status_does_not_call_it_protected():
     code = "import plugins.mmyolo.scenarios.assigners, runpy; runpy.run_module('tritonsafe', None, '__main__')"
     shown = processes.python("-c", code, "status", check=False).stdout

@@ -18,5 +18,6 @@ class TestFused(FusedTests):
         "one_image": Assigner("task_aligned", most_launches=30, most_syncs=1),
     }
 
+    @pytest.mark.extra  # common/test_default_settings.py trains the same model
     def test_a_models_losses_and_gradients(self):
         assert_model_is_fused("super_gradients.assigners", "model", "task_aligned")

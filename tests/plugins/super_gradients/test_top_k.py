@@ -15,5 +15,6 @@ class TestTopK(TopKTests):
     most_costs = {"batched": (220, 2)}
     mutants = Mutants(functions=4, least_count=150, least_share_rescued=0.9)
 
+    @pytest.mark.extra  # common/test_default_settings.py trains the same model
     def test_a_models_losses_and_gradients(self):
         self.assert_stocks_losses_and_gradients("model")

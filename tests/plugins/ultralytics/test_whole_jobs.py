@@ -23,6 +23,8 @@ YOLO = {
 if not os.environ.get("TEST_FULL_SIZE"):  # its repairs are among those of the others
     del YOLO["pose"]
 
+TASKS = [pytest.param(x, marks=pytest.mark.full_size) if x == "pose" else x for x in YOLO]
+
 #: The ordinary ones go first, so that no import comes under a cap.
 YOLO_CASES = [f"{kind}_{task}" for kind in ("ordinary", "crowded") for task in YOLO]
 
@@ -32,7 +34,7 @@ def runs(*cases):
     return processes.stock_and_patched("ultralytics.whole_jobs", *cases, **memory.STRICT)
 
 
-@pytest.mark.parametrize("task", YOLO)
+@pytest.mark.parametrize("task", TASKS)
 def test_yolo_has_stocks_weights_metrics_and_predictions(task):
     both = runs(*YOLO_CASES)
     stock, patched = (run[f"ordinary_{task}"] for run in both)
@@ -41,7 +43,7 @@ def test_yolo_has_stocks_weights_metrics_and_predictions(task):
     assert bool(patched.ran["polygons2masks_overlap"]) == (task == "segment")
 
 
-@pytest.mark.parametrize("task", YOLO)
+@pytest.mark.parametrize("task", TASKS)
 def test_yolo_gets_through_5000_objects_under_a_cap(task):
     both = runs(*YOLO_CASES)
     stock, patched = (run[f"crowded_{task}"] for run in both)

@@ -26,5 +26,6 @@ class TestFused(FusedTests):
         assert_unchanged(stock, fused)
         assert_fused(fused, "dynamic_k", 1)
 
+    @pytest.mark.extra  # common/test_default_settings.py trains the same model
     def test_a_models_losses_and_gradients(self):
         assert_model_is_fused("yolox.assigners", "model", "dynamic_k")
