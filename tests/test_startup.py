@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 
@@ -10,6 +11,11 @@ def modules(code, **variables):
             "-c", f"{code}; import sys; print(*sys.modules)", **variables
         ).stdout.split()
     )
+
+
+def assert_not_loaded(module, loaded):
+    assert importlib.util.find_spec(module), f"there is no {module}"
+    assert module not in loaded
 
 
 def test_the_hook_imports_three_modules_of_its_own_and_nothing_else():
@@ -35,13 +41,12 @@ def test_importing_torch_activates_and_imports_no_framework_and_no_triton():
 
 
 def test_activation_loads_no_op():
-    assert [name for name in modules("import torch") if name.startswith("tritonsafe._ops")] == []
+    assert_not_loaded("tritonsafe._ops", modules("import torch"))
 
 
 def test_disabled_means_no_activation_at_all():
-    assert "tritonsafe._patches.activation" not in modules(
-        "import torch", TRITONSAFE_DISABLE=" True "
-    )
+    loaded = modules("import torch", TRITONSAFE_DISABLE=" True ")
+    assert_not_loaded("tritonsafe._patches.activation", loaded)
 
 
 def test_warnings_as_errors():

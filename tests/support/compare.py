@@ -44,7 +44,7 @@ def assert_unchanged(stock, patched):
     assert patched.error is None, patched.trace
     assert_same(patched.value, stock.value)
     assert patched.random == stock.random
-    assert not any(name.startswith("repaired") for name in patched.ran)
+    assert not patched.ran.starting_with("repaired")
 
 
 def assert_same_gradients(ours, stock, *inputs):

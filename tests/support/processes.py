@@ -108,7 +108,10 @@ def run_scenario(module, *cases, **variables):
         path = Path(folder, "outcomes.pickle")
         done = python("-m", "support.scenario", module, path, *cases, cwd=folder, **variables)
         assert done.imported or not releases.expected, "the process did not say what it imported"
-        return Run(pickle.loads(path.read_bytes()), done.stdout + done.stderr, done.stdout)
+        outcomes = pickle.loads(path.read_bytes())
+    is_stock = variables.get("TRITONSAFE_DISABLE") == 1
+    assert is_stock or "patches" in outcomes, "tritonsafe was not active, so nothing was counted"
+    return Run(outcomes, done.stdout + done.stderr, done.stdout)
 
 
 def stock_and_patched(module, *cases, **variables):

@@ -16,13 +16,11 @@ import numpy as np
 import torch
 
 from support import simulated_gpu
+from support.counts import DECLINED, Counts
 
 
 def _counts():
-    """How often each patch and implementation has run, and each op has been repaired.
-
-    A patch's reason for declining a call counts once, when it is new.
-    """
+    """What has run so far, under the names that `Counts` describes."""
     gpu = simulated_gpu.started and simulated_gpu.started.ptx
     counts = collections.Counter(f"ptx {launch.name}" for launch in (gpu.launches if gpu else ()))
     if "tritonsafe._patches.activation" in sys.modules:
@@ -30,7 +28,7 @@ def _counts():
         for plugin in found["plugins"]:
             for patch in plugin["patches"]:
                 counts[patch["target"].partition(":")[2]] += patch["calls"]
-                if patch["detail"].startswith("some calls ran the stock code"):
+                if patch["detail"].startswith(DECLINED):
                     counts[f"declined: {patch['target']}: {patch['detail']}"] += 1
         for op, candidates in found["ops"].items():
             counts.update({f"{op}/{c['name']}": c["calls"] for c in candidates})
@@ -51,7 +49,8 @@ def _outcome(case):
     states = [torch.rand(1).item(), np.random.rand(), random.random()]
     if torch.cuda.is_initialized():
         states.append(torch.rand(1, device="cuda").item())
-    ran = _counts() - before
+    after = _counts()
+    ran = Counts(after - before, listed=after)
     return SimpleNamespace(value=value, error=error, trace=trace, random=states, ran=ran)
 
 

@@ -40,7 +40,7 @@ def beside_stock(scenario, *cases):
 
 def assert_fused(outcome, op, calls):
     assert outcome.ran[f"{op}/triton"] >= calls and not outcome.ran[f"{op}/torch"]
-    assert not [name for name in outcome.ran if name.startswith(("declined", "box_pairs"))]
+    assert not outcome.ran.starting_with("declined", "box_pairs")
 
 
 def assert_costs(stock, fused, most_launches=None, most_syncs=None):

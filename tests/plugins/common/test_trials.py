@@ -68,7 +68,7 @@ def test_every_step_on_the_kernels_gives_stocks_weights(framework):
     run, (_, calls, kernel) = job(framework, "always", is_fused=True), FUSED[framework]
     assert run[framework].ran[kernel] >= calls and not run[framework].ran["box_pairs/triton"]
     assert not run["trials"] and "trials:" not in run.log
-    assert not [name for name in run[framework].ran if name.startswith("declined")]
+    assert not run[framework].ran.starting_with("declined")
 
 
 @in_each_framework(pytest.mark.extra)
@@ -77,6 +77,7 @@ def test_a_gpu_that_triton_cannot_compile_for_trains_on_torchs_ops(framework):
     gpu = "sm_120" if features.triton_version() < (3, 3) else "sm_990"
     run = processes.run_scenario("common.jobs", framework, TRITONSAFE_FAST="auto", TEST_GPU=gpu)
     assert_unchanged(stock(framework, TEST_GPU="sm_90"), run[framework])
+    assert not run[framework].ran[FUSED[framework][2]]
     assert not [name for name in run[framework].ran if name.endswith("/triton")]
     ours = [x for x in run.log.splitlines() if "tritonsafe:" in x and "QUIET" not in x]
     assert len(ours) == 1 and f"dies compiling for {gpu} (LLVM ERROR" in ours[0]

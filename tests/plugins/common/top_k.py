@@ -25,7 +25,7 @@ class Mutants(NamedTuple):
 def assert_ours_ran(outcome, calls):
     """Each call of ours ends with `best_pairs`."""
     assert outcome.ran["best_pairs/torch"] + outcome.ran["best_pairs/triton"] >= calls
-    assert not [name for name in outcome.ran if name.startswith("declined")]
+    assert not outcome.ran.starting_with("declined")
 
 
 class TopKTests:
@@ -96,7 +96,7 @@ class TopKTests:
             assert_ours_ran(patched, 1)
         else:
             _, first = self.outcomes(f"{self.declined_after.get(name, name)}_nan")
-            assert any(x.startswith("declined") for x in first.ran)
+            assert first.ran.starting_with("declined")
 
     def test_15000_boxes_under_a_cap_that_stops_stock(self, capped):
         stock, patched = self.outcomes(f"{capped}_capped")

@@ -50,7 +50,7 @@ def test_fused_matching_gives_stocks_bits(runs, case):
 def test_what_must_run_the_stock_code(runs, case):
     stock, patched = (run[case] for run in runs)
     assert_unchanged(stock, patched)
-    assert not any(name.startswith("match_boxes") for name in patched.ran)
+    assert not patched.ran.starting_with("match_boxes")
 
 
 @pytest.mark.slow

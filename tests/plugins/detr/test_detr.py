@@ -82,7 +82,7 @@ def test_the_solver_is_given_stocks_costs(scenario, case):
     assert stock.error is None, stock.trace
     assert_unchanged(stock, patched)
     assert patched.ran["block_cost/torch"] >= 6
-    assert not [x for x in patched.ran if x.startswith(("declined", "repaired"))]
+    assert not patched.ran.starting_with("declined", "repaired")
 
 
 @pytest.mark.needs("transformers")
@@ -163,7 +163,7 @@ def test_code_that_cannot_be_split_is_not(scenario, case, reason):
     stock, patched = runs(scenario)
     assert stock[case].value == NO_MEMORY and patched[case].value in (NO_MEMORY, None)
     assert re.search(reason, patched[case].error or patched.log)
-    assert not [x for x in patched[case].ran if x.startswith("repaired")]
+    assert not patched[case].ran.starting_with("repaired")
 
 
 @pytest.mark.needs("transformers")
@@ -309,6 +309,6 @@ def test_a_checkout(folder):
         assert stock[case].error is None, stock[case].trace
         assert_unchanged(stock[case], patched[case])
     assert_fast(patched, 2)
-    if patched["steps"].ran["TransformerDecoder.forward"]:
+    if "TransformerDecoder.forward" in patched["steps"].ran:  # some checkouts have no such patch
         assert_rescued(stock["crowd"], patched["crowd"], "denoising")
         assert f"Image: image_id 41 ({CROWD} boxes)" in patched.log

@@ -104,7 +104,7 @@ def outcomes(models, case, crash):
     assert crash in stock[f"{case}_of_none"].error
     outcome = patched[f"{case}_of_none"]
     assert outcome.error is None, outcome.trace
-    assert any(name.startswith("repaired") for name in outcome.ran)
+    assert outcome.ran.starting_with("repaired")
     return outcome.value, stock[case].value
 
 

@@ -48,7 +48,7 @@ def test_fused_matching_gives_stocks_bits(runs, case):
 def test_what_must_run_the_stock_code(runs, case):
     stock, patched = (run[case] for run in runs)
     assert_unchanged(stock, patched)
-    assert not any(name.startswith("match_boxes") for name in patched.ran)
+    assert not patched.ran.starting_with("match_boxes")
 
 
 def test_status_says_why_a_subclass_was_left_alone(runs):
@@ -116,9 +116,7 @@ def test_torch_compile():
         assert_unchanged(stock[case], patched[case])
     assert patched["compile"].ran["match_boxes/tiled"] and not patched["compiled_subclass"].ran
     assert "is not protected" in patched.log
-    is_protected = any(
-        name.startswith("match_boxes") for name in patched["compile_whole_graph"].ran
-    )
+    is_protected = bool(patched["compile_whole_graph"].ran.starting_with("match_boxes"))
     assert is_protected == features.has("custom_ops")
     assert is_protected or f"{RPN} is not protected here" in patched.log
 

@@ -74,7 +74,7 @@ def test_polygons_have_stocks_masks_by_our_code():
         x for x in stages.runs(SCENARIO)[1]["patches"] if "polygons2" in x["target"] and x["calls"]
     ]
     assert [x["tier"] for x in own] == ["fast"] * 2
-    assert not [name for name in patched.ran if name.startswith(("declined", "repaired"))]
+    assert not patched.ran.starting_with("declined", "repaired")
 
 
 def test_256_polygons():

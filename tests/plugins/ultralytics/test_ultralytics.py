@@ -24,7 +24,7 @@ def test_losses_gradients_and_weights_have_stocks_bits(runs, case):
     stock, patched = (run[case] for run in runs)
     assert_unchanged(stock, patched)
     assert patched.ran["box_pairs/tiled"] >= 2 and not stock.ran
-    assert not [name for name in patched.ran if name.startswith("declined")]
+    assert not patched.ran.starting_with("declined")
 
 
 def test_yolo_train_gets_through_15000_boxes_under_a_cap_that_stops_stock(runs):

@@ -142,7 +142,7 @@ def test_yolov7s_loss(kind):
     path = STAND_IN if kind == "stand-in" else Path(os.environ["YOLOV7_CHECKOUT"])
     stock, patched = processes.stock_and_patched("yolov5.yolov7_loss", PYTHONPATH=path)
     assert_unchanged(stock["usual"], patched["usual"])
-    assert not any(name.startswith("repaired") for name in patched["usual"].ran)
+    assert not patched["usual"].ran.starting_with("repaired")
 
     assert patched["on_a_device"].error is None, patched["on_a_device"].trace
     assert_same(patched["on_a_device"].value, stock["usual"].value)
