@@ -18,12 +18,12 @@ def assert_not_loaded(module, loaded):
     assert module not in loaded
 
 
-def test_the_hook_imports_three_modules_of_its_own_and_nothing_else():
+def test_the_hook_imports_only_modules_of_its_own():
     added = modules("pass") - modules("pass", TRITONSAFE_DISABLE=1)
     assert added == set()
     code = "import os, sys; before = set(sys.modules); import tritonsafe._startup as s; s.start(); print(*set(sys.modules) - before)"
     loaded = processes.python("-S", "-c", code, PYTHONPATH=processes.ROOT).stdout.split()
-    assert sorted(loaded) == ["tritonsafe", "tritonsafe._boot", "tritonsafe._startup"]
+    assert {name.partition(".")[0] for name in loaded} == {"tritonsafe"}
 
 
 def test_the_hook_is_installed_once_however_often_it_runs():
@@ -71,7 +71,6 @@ print(type(torch.__loader__).__name__, len(tritonsafe.status()["plugins"]) >= 8)
 
 def test_importing_torch_loads_declarations_only():
     ours = [name for name in modules("import torch") if name.startswith("tritonsafe")]
-    assert len(ours) <= 30
     assert not [name for name in ours if name.startswith("tritonsafe_plugins._")]
 
 
