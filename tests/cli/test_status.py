@@ -252,9 +252,9 @@ def test_an_import_that_hangs_is_ended(tmp_path):
 
 def install_uncovered(folder, *modules):
     for module in modules:
-        package, name = module.split(".")
+        package, path = module.partition(".")[0], module.replace(".", "/")
         source = "open('imported', 'w')"
-        processes.write(folder, {f"{package}/__init__.py": source, f"{package}/{name}.py": source})
+        processes.write(folder, {f"{package}/__init__.py": source, f"{path}.py": source})
     return folder
 
 
@@ -266,6 +266,7 @@ def test_a_framework_with_no_plugin_is_not_covered_and_not_imported(tmp_path):
     assert list(listed) == [framework.name for framework in WITHOUT_PLUGINS]
     assert not (tmp_path / "imported").exists()
     assert "not covered" not in [x["verdict"] for x in found["verdicts"]]  # as in version 1
+    assert {"LibreYOLO", "lightly-train", "Mask2Former", "MONAI", "SAM 3"} <= set(listed)
     effdet = listed["effdet"]
     assert (effdet["verdict"], effdet["packages"]) == ("not covered", {"effdet": "0.4"})
     assert "batch is still named" in effdet["reasons"][-1]

@@ -10,7 +10,7 @@ from typing import Any, Iterator
 
 from tritonsafe import _settings, _startup
 from tritonsafe._cli.survey import survey
-from tritonsafe._cli.uncovered import uncovered
+from tritonsafe._cli.uncovered import uncovered, unpatched_assigners
 from tritonsafe._cli.verdict import Obstacle, judge
 from tritonsafe._code import discovery
 from tritonsafe._patches import activation
@@ -26,6 +26,10 @@ _NO_HOOK = Obstacle(
 _RAISES = Obstacle(
     "TRITONSAFE_ON_REPAIR=raise stops a run where a repair would be made",
     "Unset TRITONSAFE_ON_REPAIR.",
+)
+_ONLY_THE_PATH = (
+    "Only Python's path was searched. In a checkout, run `python -m tritonsafe status`.",
+    "This cannot see folders that a program adds to sys.path as it runs: put those in PYTHONPATH.",
 )
 
 
@@ -53,16 +57,18 @@ def _find() -> dict[str, Any]:
     with _plugins_switched_off() if obstacle is _DISABLED else contextlib.nullcontext():
         plugins = activation.plugins or []
         surveys = survey(plugins)
-    verdicts = (
-        judge(each, needs_of(live.plugin) if live.plugin else [], obstacle)
-        for each, live in zip(surveys, plugins)
-    )
-    surveyed = [each.plugin for each in surveys]
+    unpatched = unpatched_assigners(surveys)
+    verdicts = []
+    for each, live in zip(surveys, plugins):
+        needs = needs_of(live.plugin) if live.plugin else []
+        if verdict := judge(each, needs, obstacle, unpatched):
+            verdicts.append(verdict)
+    not_covered = uncovered(surveys, verdicts, obstacle, unpatched)
     found = status()
-    found["verdicts"] = [verdict._asdict() for verdict in verdicts if verdict]
-    found["not_covered"] = [verdict._asdict() for verdict in uncovered(surveyed, obstacle)]
+    found["verdicts"] = [verdict._asdict() for verdict in verdicts]
+    found["not_covered"] = [verdict._asdict() for verdict in not_covered]
     if found["active"]:
-        found["plugins"] = surveyed
+        found["plugins"] = [each.plugin for each in surveys]
     if obstacle is _NO_HOOK:
         found["problems"].append(
             f"{_NO_HOOK.why}. "
@@ -107,11 +113,10 @@ def _summary(found: dict[str, Any]) -> Iterator[str]:
         yield "No plugin was found, so no framework is protected."
         yield "  To do: Install tritonsafe into this environment with pip."
     elif not found["verdicts"] and not found["not_covered"]:
-        yield "No framework that has a plugin is installed."
-        yield "  A checkout such as YOLOv5 shows only on the path: in its folder, run"
-        yield "  `python -m tritonsafe status`."
+        yield "No framework that has a plugin was found."
         yield "  To do: Guard any other code with `tritonsafe run train.py`."
     yield ""
+    yield from _ONLY_THE_PATH
     yield from (f"problem: {problem}" for problem in found["problems"])
     judged = {verdict["framework"] for verdict in found["verdicts"]}
     for plugin in found["plugins"]:
@@ -181,7 +186,7 @@ def _details(found: dict[str, Any]) -> Iterator[str]:
     yield "plugins" if found["active"] else "plugins: none, because TRITONSAFE_DISABLE is set"
     for plugin in found["plugins"]:
         present = [patch for patch in plugin["patches"] if patch["state"] != "absent"]
-        headline = plugin["problem"] or ("" if present else "not installed")
+        headline = plugin["problem"] or ("" if present else "not found on Python's path")
         yield f"  {plugin['name']}: {headline}".rstrip()
         for patch in present:
             tier = f", in the {patch['tier']} tier" if patch["tier"] else ""

@@ -25,10 +25,12 @@ from tritonsafe._cli.children import Outcome, call_each
 from tritonsafe._code import changes
 from tritonsafe._errors import summary
 from tritonsafe._patches import activation
-from tritonsafe._patches.expect import Sites, is_users
+from tritonsafe._patches.expect import Sites, expect, is_users
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
 from tritonsafe._patches.tiers.recognition import why_not_fast, why_not_rescued
 from tritonsafe._status import plugin_status
+
+_NOT_DICTS = "it takes targets that are not dicts, and those calls are not rescued"
 
 
 @dataclass
@@ -102,18 +104,23 @@ def _modules_in(folder: Path, package: str = "") -> Iterator[tuple[str, str]]:
             yield package + name, os.path.abspath(folder / name)
 
 
+def users_modules() -> Iterator[tuple[str, str]]:
+    """The name and place of each module in a package that is on the path, but not installed."""
+    for folder in map(Path, sys.path):
+        if folder.is_dir() and is_users(str(folder)):
+            yield from _modules_in(folder)
+
+
 def _search_path(live: LivePlugin) -> bool:
     """Whether the plugin's code may be here. Its structure is looked for, and nothing imported."""
     structure = live.plugin and live.plugin.structure
     if not structure:
         return True
-    folders = list(filter(Path.is_dir, map(Path, sys.path)))
     if isinstance(structure, Sites):
-        for folder in (x for x in folders if is_users(str(x))):
-            for name, place in _modules_in(folder):
-                live.found(structure, name, place)
+        for name, place in users_modules():
+            live.found(structure, name, place)
         return bool(live.patches)
-    for folder in folders:
+    for folder in filter(Path.is_dir, map(Path, sys.path)):
         others = pkgutil.iter_modules([str(folder)]) if is_users(str(folder)) else ()
         for name in (structure.module, *(module.name for module in others)):
             if structure.is_at(place := os.path.abspath(folder.joinpath(*name.split(".")))):
@@ -177,6 +184,22 @@ def _import(module: str, errors: dict[str, str]) -> None:
         return
 
 
+def _import_copies(
+    plugins: list[LivePlugin], known: list[LivePatch], errors: dict[str, str]
+) -> None:
+    """An import can find more of a plugin's code, as YOLOv5's `utils.segment` has a loss too."""
+    tried = {patch.module for patch in known}
+    while new := {module for live in plugins for module in _to_import(live)} - tried:
+        tried |= new
+        for module in sorted(new):
+            _import(module, errors)
+
+
+def _reads_objects(live: LivePatch) -> bool:
+    """Whether it is a matcher that reads `target.boxes`. Its patch takes only `target["boxes"]`."""
+    return expect(uses="linear_sum_assignment boxes")(live.functions[-1]) is None
+
+
 def _is_anothers(patch: Any, module: str) -> bool:
     return module not in sys.modules or bool(patch.check and patch.check(sys.modules[module]))
 
@@ -185,6 +208,9 @@ def _find_tier(live: LivePatch, found: Survey) -> None:
     """Without waiting for a call. A built-in patch may give several examples."""
     make, target = getattr(live.patch, "substitute", None), live.patch.target
     if make is None or live.state != "applied":
+        return
+    if live.place and _reads_objects(live):
+        live.detail = found.why_not_rescued[target] = _NOT_DICTS
         return
     try:
         made = make(changes.stock_copy(live.functions[-1]))
@@ -198,6 +224,9 @@ def _find_tier(live: LivePatch, found: Survey) -> None:
         live.usage.tier = "rescue" if live.detail else "fast"
     except Exception as error:
         live.detail = f"its tier shows only in a run: an example raised {summary(error)}"
+        if live.place:  # it was found by its structure, so no plugin's author has tried it
+            gap = f"it may not be rescued, because a test call raised {summary(error)}"
+            found.why_not_rescued[target] = gap
 
 
 def _in_child(name: str, packages: dict[str, Any], modules: list[str]) -> tuple[Any, Any]:
@@ -214,6 +243,9 @@ def _in_child(name: str, packages: dict[str, Any], modules: list[str]) -> tuple[
             if module != name and whole[module].state != "failed":
                 packages = {} if _is_anothers(whole[module].patch, module) else packages
             break
+    else:
+        _import_copies(plugins, patches, errors)
+    patches = [patch for live in plugins for patch in live.patches]
     found = Survey({}, packages, [live.patch.target for live in patches if live.is_missing])
     for patch in patches:
         _find_tier(patch, found)

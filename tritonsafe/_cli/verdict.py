@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, NamedTuple, Optional, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from tritonsafe._cli.survey import Survey, package_of
 from tritonsafe._patches.expect import NO_PATCH
 from tritonsafe._patches.types import names_of
 
 PROTECTED, PARTLY, NOT = "protected", "partly protected", "not protected"
+
+DETR_CHECKOUTS = "detr-family"
+
+AVOID_CROWDS = "Keep crowded images out of the run. `tritonsafe scan` lists them."
 
 Need = Sequence[Optional[str]]
 
@@ -27,11 +31,25 @@ class Verdict(NamedTuple):
     action: str | None
 
 
-def judge(found: Survey, needs: Sequence[Need], obstacle: Obstacle | None) -> Verdict | None:
-    """None unless it is an installed framework. An `obstacle` is in the way of every plugin."""
+def judge(
+    found: Survey,
+    needs: Sequence[Need],
+    obstacle: Obstacle | None,
+    unpatched: Mapping[str, list[str]],
+) -> Verdict | None:
+    """None unless it is an installed framework.
+
+    Args:
+        obstacle: what is in the way of every plugin.
+        unpatched: by package, the matchers and assigners that no patch names.
+    """
     plugin = found.plugin
     name, patches = plugin["name"], plugin["patches"]
     if name == "torch" or not (found.packages or (plugin["problem"] and not patches)):
+        return None
+    # Many a checkout has a copy of `reduce_dict`, whose patch covers none of its detection code.
+    of_detection = [patch for patch in patches if not patch["target"].endswith(":reduce_dict")]
+    if patches and not of_detection:
         return None
 
     def unprotected(cause: Obstacle) -> Verdict:
@@ -43,7 +61,7 @@ def judge(found: Survey, needs: Sequence[Need], obstacle: Obstacle | None) -> Ve
     gaps = list(_gaps(found, needs))
     is_any_covered = any(
         _works(patch, found) and package_of(patch) in found.packages and _needs_of(patch, needs)
-        for patch in patches
+        for patch in of_detection
     )
     if not is_any_covered and (gaps or needs):
         cause = _main_cause(found, gaps)
@@ -51,9 +69,19 @@ def judge(found: Survey, needs: Sequence[Need], obstacle: Obstacle | None) -> Ve
         return unprotected(cause if is_broken else obstacle or cause)
     if obstacle:
         return unprotected(obstacle)
-    reasons = [*_grouped(found, gaps), *_notes(found)]
-    action = _main_cause(found, gaps).action if gaps else plugin["advice"]
-    return Verdict(name, found.packages, PARTLY if gaps else PROTECTED, reasons, action)
+    reasons = list(_grouped(found, gaps))
+    action = plugin["advice"]
+    if classes := [each for package in found.packages for each in unpatched.get(package, ())]:
+        reasons.append(no_patch_for(classes))
+        action = AVOID_CROWDS
+    if gaps:
+        action = _main_cause(found, gaps).action
+    verdict = PARTLY if reasons else PROTECTED
+    return Verdict(name, found.packages, verdict, [*reasons, *_notes(found)], action)
+
+
+def no_patch_for(classes: list[str]) -> str:
+    return f"No protection in {', '.join(dict.fromkeys(classes))}: {NO_PATCH}"
 
 
 def _needs_of(patch: dict[str, Any], needs: Sequence[Need]) -> list[Need]:
@@ -98,9 +126,11 @@ def _cause(found: Survey, patch: dict[str, Any]) -> Obstacle:
         mend = f"Mend the installation, until `import {target.partition(':')[0]}` works."
         return Obstacle(detail, found.plugin["advice"] or mend)
     if target in found.why_not_rescued:
-        return Obstacle(found.why_not_rescued[target], known)
+        # A checkout that was found by its structure has no known release to go back to.
+        is_own_code = name == DETR_CHECKOUTS
+        return Obstacle(found.why_not_rescued[target], AVOID_CROWDS if is_own_code else known)
     if detail == NO_PATCH:
-        return Obstacle(detail, "Keep crowded images out of the run. `tritonsafe scan` lists them.")
+        return Obstacle(detail, AVOID_CROWDS)
     if detail.endswith("has already patched it"):
         return Obstacle(detail, "Uninstall one of the two plugins.")
     return Obstacle(f"the patch does not suit this code: {detail}", known)

@@ -185,9 +185,9 @@ def test_status_finds_a_fork_and_runs_no_script(tmp_path):
         TRITONSAFE_DISABLE=others,
     ).stdout
     found = json.loads(shown)
-    assert [x["verdict"] for x in found["verdicts"] if x["framework"] == "detr-family"] == [
-        "protected"
-    ]
+    (verdict,) = (x for x in found["verdicts"] if x["framework"] == "detr-family")
+    assert verdict["verdict"] == "partly protected"
+    assert "Pairing.forward: it may not be rescued" in verdict["reasons"][0]
     (patches,) = (x["patches"] for x in found["plugins"] if x["name"] == "detr-family")
     names = "Pairing.forward", "QueryDecoder.forward", "box_loss", "relative_loss"
     states = {x["target"].partition(":")[2]: x["state"] for x in patches}
