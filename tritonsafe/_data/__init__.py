@@ -3,6 +3,6 @@
 Nothing here loads a sample or runs other code of the user's, and only small values are kept.
 """
 
-from tritonsafe._patches.switch import Switch
+from tritonsafe._dispatch.switch import Switch
 
 naming = Switch("the naming of batches")

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator
 
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
-from tritonsafe._data import fields, flight, naming, recording, suspects
+from tritonsafe._data import fields, naming, recording, suspects, tracking
 from tritonsafe._data.samples import Sample
 from tritonsafe._data.suspects import Suspects
 from tritonsafe._dispatch.modes import call_outside_graph
@@ -42,7 +42,7 @@ def follow(loader: Any, iterator: Any) -> None:
     deaths.watch(_speak)
     with ignoring(AttributeError, TypeError):  # a subclass with ways of its own
         size = loader.batch_size or fields.attributes(loader.batch_sampler).get("batch_size")
-        own = flight.of(iterator) or flight.Flight(iterator, size)
+        own = tracking.of(iterator) or tracking.Flight(iterator, size)
         if type(iterator) is _SingleProcessDataLoaderIter:
             own.recorder = recording.Recorder(iterator._dataset_fetcher)
 
@@ -107,7 +107,7 @@ def _likely(error: Exception, found: list[Suspects]) -> Iterator[str]:
 def _speak(error: Exception) -> None:
     from tritonsafe._patches import activation
 
-    if activation.plugins is None or not flight.every():
+    if activation.plugins is None or not tracking.every():
         return
     found = [x for x in suspects.of_error(error) if x.samples or x.culprit]
     lines, last = [], ""
@@ -119,7 +119,7 @@ def _speak(error: Exception) -> None:
         lines += _likely(error, found)
         log.warn("\n".join(lines))
     note = None if has_note(error) else notes.for_empty_or_ragged(str(error))
-    if note and (found or flight.in_use()):
+    if note and (found or tracking.in_use()):
         log.warn(note)
     batches = [
         {

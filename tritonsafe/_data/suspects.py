@@ -10,11 +10,11 @@ from types import FrameType, TracebackType
 from typing import Iterator, NamedTuple, Sequence
 
 from tritonsafe._code.callers import variables_of
-from tritonsafe._data import flight as flights
-from tritonsafe._data.flight import Flight, Unfinished
+from tritonsafe._data import tracking
 from tritonsafe._data.notes import in_batch
 from tritonsafe._data.recording import Recorder
 from tritonsafe._data.samples import Sample, name_in
+from tritonsafe._data.tracking import Flight, Unfinished
 from tritonsafe_kernels.errors import ignoring
 
 #: The attribute in which a worker's wrapped error brings its count of begun samples, and a file.
@@ -135,20 +135,20 @@ def _previous(flight: Flight) -> list[Suspects]:
 def of_error(error: Exception) -> list[Suspects]:
     frames, message = _frames(error.__traceback__), str(error)
     if dead := re.search(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)", message):
-        return [x for flight in flights.every() for x in _killed(flight, dead[1].split(", "))]
+        return [x for flight in tracking.every() for x in _killed(flight, dead[1].split(", "))]
     iterators = (x.f_locals.get("self") for x in frames if _is_in(x, "dataloader"))
-    loading = next(filter(None, (flights.of(x) for x in iterators if x is not None)), None)
+    loading = next(filter(None, (tracking.of(x) for x in iterators if x is not None)), None)
     if loading and not _LATE.search(message):
         # A worker that dies while its last batch is being read shows as a broken connection.
         return _killed(loading) or _loading(loading, error, frames)
-    found = [x for flight in flights.in_use() for x in running(flight, frames)]
+    found = [x for flight in tracking.in_use() for x in running(flight, frames)]
     if _LATE.search(message):
-        found += [x for flight in flights.every()[:1] for x in _previous(flight)]
+        found += [x for flight in tracking.every()[:1] for x in _previous(flight)]
     return found
 
 
 def of_this_step() -> list[Sample]:
     """The samples that the callers are on, if that is one batch."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
-    found = (x for flight in flights.in_use()[:1] for x in running(flight, frames))
+    found = (x for flight in tracking.in_use()[:1] for x in running(flight, frames))
     return next((x.samples for x in found if x.role == "running"), [])

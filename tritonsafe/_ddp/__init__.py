@@ -3,6 +3,6 @@
 Any other step is stock's. It has no hook on a parameter, no collective of ours, and no host sync.
 """
 
-from tritonsafe._patches.switch import Switch
+from tritonsafe._dispatch.switch import Switch
 
 repairing = Switch("the repair for ranks with no objects")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tritonsafe._data import fields, flight
+from tritonsafe._data import fields, tracking
 from tritonsafe_kernels.errors import ignoring
 
 
@@ -29,7 +29,7 @@ def has_objects(given: Any) -> bool | None:
 
 def _by_the_loader() -> bool | None:
     """A loop that has read several batches in one go may be on any of them."""
-    noted = (batch.notes() for loader in flight.in_use() for batch in loader.running())
+    noted = (batch.notes() for loader in tracking.in_use() for batch in loader.running())
     counts = [x.objects for x in noted if x and x.are_boxes]
     if not counts:
         return None

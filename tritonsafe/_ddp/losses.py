@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from tritonsafe._code import callers
 from tritonsafe._ddp import evidence, repairing
-from tritonsafe._ddp.board import Board, store_of
+from tritonsafe._ddp.store import Board, store_of
 from tritonsafe.plugin import report_repair
 
 

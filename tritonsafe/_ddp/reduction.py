@@ -14,9 +14,9 @@ from typing import Any, Callable, Collection, Sequence
 
 from torch import Tensor
 
-from tritonsafe._data.flight import work
+from tritonsafe._data.tracking import work
 from tritonsafe._ddp import evidence, graphs, zeros
-from tritonsafe._ddp.board import Board, store_of
+from tritonsafe._ddp.store import Board, store_of
 from tritonsafe._reporting import log
 from tritonsafe_kernels.errors import ignoring
 

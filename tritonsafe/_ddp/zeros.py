@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._data import suspects
-from tritonsafe._ddp.board import Board
+from tritonsafe._ddp.store import Board
 from tritonsafe._errors import RequestedError, add_note
 from tritonsafe._reporting.repairs import record_repair
 from tritonsafe_kernels.errors import ignoring

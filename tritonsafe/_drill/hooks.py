@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import dataloader
 
 from tritonsafe._drill import caught, scratch
-from tritonsafe._drill.steering import Drill
+from tritonsafe._drill.loop import Drill
 from tritonsafe._drill.weights import Weights
 from tritonsafe._reporting import deaths
 

@@ -8,9 +8,9 @@ import sys
 from typing import Any, Callable
 
 from tritonsafe._code import risky_sites, source
+from tritonsafe._code.wrapping import Wrapping
 from tritonsafe._errors import Mismatch, no_warnings_from
 from tritonsafe._guard import modules, numba_support
-from tritonsafe._guard.wrapping import Wrapping
 from tritonsafe._reporting import log
 
 _MODULE = "IPython.core.interactiveshell"

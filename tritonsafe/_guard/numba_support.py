@@ -6,7 +6,7 @@ from types import CodeType
 from typing import Any, Callable
 
 from tritonsafe._code.source import unguarded
-from tritonsafe._guard.wrapping import Wrapping
+from tritonsafe._code.wrapping import Wrapping
 
 
 def _stock_code(get_code_object: Callable[[Any], Any], function: Any) -> Any:

@@ -6,9 +6,9 @@ from types import ModuleType
 from typing import Any, Callable
 
 from tritonsafe._code import source
+from tritonsafe._code.wrapping import Wrapping
 from tritonsafe._errors import Mismatch
 from tritonsafe._guard import modules
-from tritonsafe._guard.wrapping import Wrapping
 from tritonsafe._reporting import log
 
 

@@ -11,9 +11,9 @@ from typing import Any, Callable, Iterator, NoReturn
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from tritonsafe._data import flight as flights
+from tritonsafe._data import tracking
 from tritonsafe._drill import caught, overlay, plan, sampling, scratch, validators
-from tritonsafe._drill.course import Course, Pass
+from tritonsafe._drill.loaders import Course, Pass
 from tritonsafe._drill.rows import Row
 from tritonsafe._drill.weights import Weights
 from tritonsafe._errors import summary
@@ -112,7 +112,7 @@ class Drill:
     def on_pass(self, iterator: Any, loader: Any) -> None:
         if not self.is_inside:
             self._finish_rows()
-            flight = flights.of(iterator) or flights.Flight(iterator, loader.batch_size)
+            flight = tracking.of(iterator) or tracking.Flight(iterator, loader.batch_size)
             vars(iterator)[_PASS] = Pass(loader, flight)
             self._asked = []
 

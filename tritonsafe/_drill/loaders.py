@@ -13,8 +13,8 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
 
-from tritonsafe._data import flight as flights
-from tritonsafe._data.flight import Flight
+from tritonsafe._data import tracking
+from tritonsafe._data.tracking import Flight
 from tritonsafe._drill import plan, sampling, survey
 from tritonsafe._drill.plan import ORDINARY
 from tritonsafe._drill.rows import Row
@@ -182,7 +182,7 @@ class Course:
 
     def lost_row(self) -> Row | None:
         """The one that a worker was loading when it died."""
-        for flight in flights.every():
+        for flight in tracking.every():
             for keys, _ in flight.dead_workers().values():
                 if lost := next((x for x in self.rows if keys and x.keys == keys), None):
                     return lost
