@@ -11,8 +11,11 @@ import weakref
 from typing import Any, Callable
 
 import torch
+from torch import Tensor
+from torch._C._distributed_c10d import Reducer
 
 from tritonsafe._code import callers, changes
+from tritonsafe._code.wrapping import Function, wrap
 from tritonsafe._ddp import repairing
 from tritonsafe._ddp.reduction import Reduction
 from tritonsafe._dispatch.modes import call_outside_graph
@@ -20,9 +23,9 @@ from tritonsafe._errors import Mismatch, add_note, has_note
 from tritonsafe._reporting import deaths
 
 #: An older torch cannot say whether a pass is inside another, nor whether a reduction is finished.
-_CAN_REPAIR = hasattr(torch._C._distributed_c10d.Reducer, "_check_reducer_finalized")
+_CAN_REPAIR = hasattr(Reducer, "_check_reducer_finalized")
 
-_reductions: weakref.WeakKeyDictionary[Any, Reduction] = weakref.WeakKeyDictionary()
+_reductions: weakref.WeakKeyDictionary[Reducer, Reduction] = weakref.WeakKeyDictionary()
 
 
 def make_reducer(
@@ -38,7 +41,7 @@ def make_reducer(
     if parameters and isinstance(parameters[0], list):  # torch 1.10 has a list for each replica
         parameters, sparse = parameters[0], sparse[0]
     reduction = Reduction(model, parameters, sparse)
-    _hook_reducers(type(model.reducer))
+    _hook_reducer_class(type(model.reducer))
     if _CAN_REPAIR:
         _hook_backward()
         deaths.watch(_explain_death)
@@ -47,41 +50,47 @@ def make_reducer(
     _reductions[model.reducer] = reduction
 
 
-def _hook_reducers(kind: Any) -> None:
-    """On the reducer, because mmcv and Lightning call it without DDP's `forward`."""
-    rebuild, prepare = kind._rebuild_buckets, kind.prepare_for_backward
-    if getattr(rebuild, "__module__", None) == __name__:
-        return
+@functools.lru_cache(maxsize=None)  # so that it runs once
+def _hook_reducer_class(reducer_class: type) -> None:
+    """Hook the reducer, because mmcv and Lightning call it without DDP's `forward`."""
+    wrap(reducer_class, "_rebuild_buckets", _watch_forward_start)
+    wrap(reducer_class, "prepare_for_backward", _watch_forward_end)
 
-    def rebuild_buckets(reducer: Any) -> Any:
+
+def _watch_forward_start(stock: Function) -> Function:
+    def rebuild_buckets(reducer: Reducer) -> Any:
         call_outside_graph(_before_forward, reducer)
         try:
-            return rebuild(reducer)
+            return stock(reducer)
         except RuntimeError as error:
             _explain_error(error, reducer)
             raise
 
-    def prepare_for_backward(reducer: Any, outputs: Any) -> Any:
-        call_outside_graph(_after_forward, reducer)
-        return prepare(reducer, outputs)
+    return rebuild_buckets
 
-    kind._rebuild_buckets, kind.prepare_for_backward = rebuild_buckets, prepare_for_backward
+
+def _watch_forward_end(stock: Function) -> Function:
+    def prepare_for_backward(reducer: Reducer, outputs: list[Tensor]) -> Any:
+        call_outside_graph(_after_forward, reducer)
+        return stock(reducer, outputs)
+
+    return prepare_for_backward
 
 
 @repairing.hook
-def _before_forward(reducer: Any) -> None:
+def _before_forward(reducer: Reducer) -> None:
     if reduction := _reductions.get(reducer):
         reduction.before_forward()
 
 
 @repairing.hook
-def _after_forward(reducer: Any) -> None:
+def _after_forward(reducer: Reducer) -> None:
     if _CAN_REPAIR and (reduction := _reductions.get(reducer)):
         reduction.after_forward(next(callers.variables("inputs", "kwargs"), None))
 
 
 @repairing.hook
-def _explain_error(error: Exception, reducer: Any) -> None:
+def _explain_error(error: Exception, reducer: Reducer) -> None:
     if "finished reduction" in str(error) and (reduction := _reductions.get(reducer)):
         add_note(error, reduction.advice())
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import traceback
 from types import FrameType
 from typing import Any, Callable
 
+from tritonsafe._code.wrapping import Function, wrap
 from tritonsafe._dispatch.modes import never_compile
 
 
@@ -45,12 +45,13 @@ class Watcher:
 
 def watch_exits(tell: Callable[[Exception], None]) -> None:
     """Hydra, and many a script, prints an error and calls `sys.exit` while handling it."""
-    stock = sys.exit
 
-    @functools.wraps(stock)
-    def leave(status: Any = None) -> Any:
-        if status and isinstance(error := sys.exc_info()[1], Exception):
-            tell(error)
-        stock(status)
+    def watching(stock: Function) -> Function:
+        def leave(status: object = None) -> None:
+            if status and isinstance(error := sys.exc_info()[1], Exception):
+                tell(error)
+            stock(status)
 
-    sys.exit = leave
+        return leave
+
+    wrap(sys, "exit", watching)

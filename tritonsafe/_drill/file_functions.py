@@ -13,8 +13,9 @@ import io
 import os
 import stat
 import sys
-from typing import Any, Callable
+from typing import Any
 
+from tritonsafe._code.wrapping import Function, wrap
 from tritonsafe._drill import overlay
 from tritonsafe._drill.overlay import (
     copy_of,
@@ -28,7 +29,7 @@ from tritonsafe._drill.overlay import (
 )
 
 
-def _open_descriptor(stock: Any, path: Any, flags: int, *args: Any, **options: Any) -> Any:
+def _open_descriptor(stock: Function, path: Any, flags: int, *args: Any, **options: Any) -> Any:
     if not flags & overlay.WRITES:
         return stock(readable(path, follow=not flags & os.O_NOFOLLOW), flags, *args, **options)
     if flags & os.O_EXCL and flags & os.O_CREAT and place_of(path):
@@ -41,7 +42,7 @@ def _opener(path: Any, flags: int) -> int:
     return os.open(path, flags, 0o666)
 
 
-def _open(stock: Any, *args: Any, **options: Any) -> Any:
+def _open(stock: Function, *args: Any, **options: Any) -> Any:
     """With an opener, the file keeps its name. An opener of the job's calls `os.open` too."""
     if len(args) < 8 and options.get("opener") is None:
         options["opener"] = _opener
@@ -59,7 +60,7 @@ def _names(path: Any) -> list[str] | None:
     return seen if folders else None
 
 
-def _listdir(stock: Any, path: Any = ".") -> Any:
+def _listdir(stock: Function, path: Any = ".") -> Any:
     names = _names(path := "." if path is None else path)
     if names is None:
         return stock(readable(path))
@@ -110,13 +111,13 @@ class _Entries(contextlib.AbstractContextManager):  # type: ignore[type-arg]
     __exit__ = close
 
 
-def _scandir(stock: Any, path: Any = ".") -> Any:
+def _scandir(stock: Function, path: Any = ".") -> Any:
     if _names(path := "." if path is None else path) is None:
         return stock(readable(path))
     return _Entries([_Entry(path, name) for name in _listdir(os.listdir, path)])
 
 
-def _create(stock: Any, path: Any, *args: Any, **options: Any) -> Any:
+def _create(stock: Function, path: Any, *args: Any, **options: Any) -> Any:
     if place_of(path, follow=False):
         require(path, to_exist=False)
     return stock(writable(path, follow=False), *args, **options)
@@ -126,7 +127,7 @@ def _is_folder(path: Any) -> bool:
     return stat.S_ISDIR(os.lstat(readable(path, follow=False)).st_mode)
 
 
-def _delete(stock: Any, path: Any, **_: Any) -> None:
+def _delete(stock: Function, path: Any, **_: Any) -> None:
     if (place := place_of(path, follow=False)) is None:
         stock(readable(path, follow=False))
         return
@@ -141,7 +142,7 @@ def _delete(stock: Any, path: Any, **_: Any) -> None:
     overlay.bury(place)
 
 
-def _rename(stock: Any, src: Any, dst: Any, **_: Any) -> None:
+def _rename(stock: Function, src: Any, dst: Any, **_: Any) -> None:
     old, new = place_of(src, follow=False), place_of(dst, follow=False)
     source = readable(src, follow=False)
     if old is None and new is None:
@@ -171,11 +172,11 @@ def _rename(stock: Any, src: Any, dst: Any, **_: Any) -> None:
         _delete(os.remove, src)
 
 
-def _symlink(stock: Any, src: Any, dst: Any, *_: Any, **__: Any) -> None:
+def _symlink(stock: Function, src: Any, dst: Any, *_: Any, **__: Any) -> None:
     _create(lambda path: stock(src, path), dst)
 
 
-def _link(stock: Any, src: Any, dst: Any, **_: Any) -> None:
+def _link(stock: Function, src: Any, dst: Any, **_: Any) -> None:
     require(src, to_exist=True)
     place = place_of(src)
     if place is None or source_of(place) == copy_of(place):
@@ -185,17 +186,17 @@ def _link(stock: Any, src: Any, dst: Any, **_: Any) -> None:
         _create(lambda path: make(source_of(place), path), dst)
 
 
-def _getcwd(stock: Any) -> Any:
+def _getcwd(stock: Function) -> Any:
     """The job may have gone into a folder that is only a copy."""
     return without_scratch(stock())
 
 
-def _reading(stock: Any, path: Any, *args: Any, **options: Any) -> Any:
+def _reading(stock: Function, path: Any, *args: Any, **options: Any) -> Any:
     follow = options.get("follow_symlinks", stock.__name__ not in ("lstat", "readlink"))
     return stock(readable(path, follow), *args, **options)
 
 
-def _changing(stock: Any, path: Any, *args: Any, **options: Any) -> Any:
+def _changing(stock: Function, path: Any, *args: Any, **options: Any) -> Any:
     follow = options.get("follow_symlinks", stock.__name__ != "lchown")
     is_link = not follow and os.path.islink(readable(path, follow=False))
     if not is_link:  # a link's own owner and times are of no use to a job
@@ -203,7 +204,7 @@ def _changing(stock: Any, path: Any, *args: Any, **options: Any) -> Any:
     return None
 
 
-_OF_OS: dict[str, Callable[..., Any]] = {
+_OF_OS: dict[str, Function] = {
     **dict.fromkeys(
         ("stat", "lstat", "access", "readlink", "chdir", "statvfs", "listxattr"), _reading
     ),
@@ -224,7 +225,7 @@ _OF_OS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _retrying(stock: Any) -> Any:
+def _retrying(stock: Function) -> Function:
     """A signal can interrupt a call while it waits for the sandbox, before it has done anything."""
 
     @functools.wraps(stock)
@@ -239,13 +240,11 @@ def _retrying(stock: Any) -> Any:
 class _Function:
     """Like a built-in, and unlike a function, it does not become a method in a class's body."""
 
-    def __init__(self, stock: Any, handler: Callable[..., Any]) -> None:
+    def __init__(self, stock: Function, handler: Function) -> None:
         self._stock, self._handler = stock if handler is _open else _retrying(stock), handler
-        self.__name__ = self.__qualname__ = stock.__name__
-        self.__wrapped__, self.__doc__ = stock, stock.__doc__
 
     def __reduce__(self) -> Any:
-        return getattr, (_Module("io" if self._handler is _open else "os"), self.__name__)
+        return getattr, (_Module("io" if self._handler is _open else "os"), self._stock.__name__)
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         is_relative = any(key.endswith("dir_fd") and x is not None for key, x in options.items())
@@ -273,15 +272,16 @@ class _Module:
 def start() -> None:
     for name, handler in _OF_OS.items():
         if stock := getattr(os, name, None):
-            setattr(os, name, ours := _Function(stock, handler))
+            wrap(os, name, functools.partial(_Function, handler=handler))
             for supported in (
                 os.supports_fd,
                 os.supports_follow_symlinks,
                 os.supports_effective_ids,
             ):
                 if stock in supported:
-                    supported.add(ours)
-    builtins.open = io.open = _Function(io.open, _open)
+                    supported.add(getattr(os, name))
+    wrap(io, "open", functools.partial(_Function, handler=_open))
+    builtins.open = io.open
     if shutil := sys.modules.get("shutil"):
         shutil._use_fd_functions = False  # type: ignore[attr-defined]
     importer: Any = sys.modules["_frozen_importlib_external"]

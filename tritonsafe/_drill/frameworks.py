@@ -9,6 +9,7 @@ import sys
 from typing import Any, Callable
 
 from tritonsafe import _boot
+from tritonsafe._code.wrapping import WrapOnImport
 from tritonsafe._drill import overlay
 
 #: Trackers that a job starts by itself.
@@ -182,24 +183,10 @@ _REPLACED: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-def _replace(qualname: str, handler: Callable[..., Any], module: Any) -> None:
-    """As soon as its module has run, so that those which import it by name get ours."""
-    *path, name = qualname.split(".")
-    owner = functools.reduce(lambda x, y: getattr(x, y, None), path, module)
-    if (stock := getattr(owner, name, None)) is not None:
-
-        @functools.wraps(stock, updated=())
-        def replacement(*args: Any, **options: Any) -> Any:
-            return handler(stock, *args, **options)
-
-        setattr(owner, name, replacement)
-
-
 def start(folder: str, real_writes: bool) -> None:
     names = [*environment(folder, real_writes), _boot.DRILL, "TRITONSAFE_REPORT"]
     variables = {name: os.environ[name] for name in names if name in os.environ}
     table = dict(_REPLACED) if real_writes else {**_REPLACED, **_REDIRECTED}
     table["subprocess:Popen.__init__"] = functools.partial(_still_drilled, variables)
     for target, handler in table.items():
-        module, _, qualname = target.partition(":")
-        _boot.watch(module, functools.partial(_replace, qualname, handler))
+        WrapOnImport(target, handler, missing_ok=True).start()

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import sys
 import threading
 from typing import Any
 
 import torch
-from torch.utils.data import dataloader
+from torch.optim import Optimizer
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from tritonsafe._code.wrapping import Function, wrap
 from tritonsafe._drill import caught, scratch
 from tritonsafe._drill.loop import Drill
 from tritonsafe._drill.weights import Weights
@@ -19,44 +20,35 @@ from tritonsafe._reporting import deaths
 
 
 def _hook_loaders(drill: Drill) -> None:
-    base: Any = dataloader._BaseDataLoaderIter
-    make, reset, take = base.__init__, base._reset, base.__next__
+    def starting_a_pass(stock: Function) -> Function:
+        def start_pass(iterator: Any, loader: Any, *args: Any, **options: Any) -> None:
+            stock(iterator, loader, *args, **options)
+            drill.on_pass(iterator, loader)
 
-    @functools.wraps(make)
-    def made(iterator: Any, loader: Any) -> None:
-        make(iterator, loader)
-        drill.on_pass(iterator, loader)
+        return start_pass
 
-    def was_reset(iterator: Any, loader: Any, *args: Any, **options: Any) -> None:
-        reset(iterator, loader, *args, **options)
-        drill.on_pass(iterator, loader)
-
-    def next_batch(iterator: Any) -> Any:
-        return drill.on_request(take, iterator)
-
-    base.__init__, base._reset, base.__next__ = made, was_reset, next_batch
+    wrap(_BaseDataLoaderIter, "__init__", starting_a_pass)
+    wrap(_BaseDataLoaderIter, "_reset", starting_a_pass)
+    wrap(_BaseDataLoaderIter, "__next__", lambda stock: lambda x: drill.on_request(stock, x))
 
 
 def _hook_backward(drill: Drill) -> None:
-    backward = torch.autograd.backward
+    def following(stock: Function) -> Function:
+        return lambda tensors, *args, **options: drill.on_backward(stock, tensors, *args, **options)
 
-    @functools.wraps(backward)
-    def run_backward(tensors: Any, *args: Any, **options: Any) -> Any:
-        return drill.on_backward(backward, tensors, *args, **options)
-
-    torch.autograd.backward = run_backward
+    wrap(torch.autograd, "backward", following)
 
 
 def _hook_optimisers(weights: Weights) -> None:
+    def noting_weights(stock: Function) -> Function:
+        def add_param_group(optimiser: Optimizer, *args: Any, **options: Any) -> None:
+            stock(optimiser, *args, **options)
+            weights.add(optimiser)
+
+        return add_param_group
+
+    wrap(Optimizer, "add_param_group", noting_weights)
     module = sys.modules["torch.optim.optimizer"]
-    add_group = module.Optimizer.add_param_group
-
-    @functools.wraps(add_group)
-    def added_group(optimiser: Any, *args: Any, **options: Any) -> None:
-        add_group(optimiser, *args, **options)
-        weights.add(optimiser)
-
-    module.Optimizer.add_param_group = added_group
     if hasattr(module, "register_optimizer_step_post_hook"):
         module.register_optimizer_step_post_hook(weights.note_optimiser_step)
     else:  # torch 1 does not tell, so no step is waited for

@@ -8,7 +8,7 @@ import sys
 from typing import Any, Callable
 
 from tritonsafe._code import risky_sites, source
-from tritonsafe._code.wrapping import Wrapping
+from tritonsafe._code.wrapping import WrapOnImport
 from tritonsafe._errors import Mismatch, no_warnings_from
 from tritonsafe._guard import modules, numba_support
 from tritonsafe._reporting import log
@@ -51,7 +51,7 @@ def _prepare(shell: Any) -> None:
     modules.guarded.add("__main__")
 
 
-_wrapping = Wrapping(f"{_MODULE}:CachingCompiler.__call__", _compile)
+_wrapping = WrapOnImport(f"{_MODULE}:CachingCompiler.__call__", _compile)
 stop = _wrapping.stop
 
 

@@ -6,7 +6,7 @@ from types import CodeType
 from typing import Any, Callable
 
 from tritonsafe._code.source import unguarded
-from tritonsafe._code.wrapping import Wrapping
+from tritonsafe._code.wrapping import WrapOnImport
 
 
 def _stock_code(get_code_object: Callable[[Any], Any], function: Any) -> Any:
@@ -14,5 +14,5 @@ def _stock_code(get_code_object: Callable[[Any], Any], function: Any) -> Any:
     return unguarded(code) if isinstance(code, CodeType) else code
 
 
-_wrapping = Wrapping("numba.core.bytecode:get_code_object", _stock_code)
+_wrapping = WrapOnImport("numba.core.bytecode:get_code_object", _stock_code)
 start, stop = _wrapping.start, _wrapping.stop

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any, Callable
 
 from tritonsafe._code import source
-from tritonsafe._code.wrapping import Wrapping
+from tritonsafe._code.wrapping import WrapOnImport
 from tritonsafe._errors import Mismatch
 from tritonsafe._guard import modules
 from tritonsafe._reporting import log
@@ -28,5 +28,5 @@ def _exec_module(stock: Callable[..., None], loader: Any, module: ModuleType) ->
         exec(code, vars(module))
 
 
-_wrapping = Wrapping(f"{source.PYTEST}:AssertionRewritingHook.exec_module", _exec_module)
+_wrapping = WrapOnImport(f"{source.PYTEST}:AssertionRewritingHook.exec_module", _exec_module)
 start, stop = _wrapping.start, _wrapping.stop

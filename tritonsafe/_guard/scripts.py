@@ -11,6 +11,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from tritonsafe import _boot, _settings
+from tritonsafe._code.wrapping import Function, wrap
 from tritonsafe._guard import modules, shadowing
 
 #: Whether `tritonsafe run` is running the program in this very process.
@@ -106,21 +107,19 @@ class _ChildScript:
         return compile(f"import {__name__} as s; s.run({self._path!r})", "<tritonsafe>", "exec")
 
 
-def _guard_after_preparing(spawn: Any) -> None:
+def _guard_after_preparing(stock: Function) -> Function:
     """A spawned process loads its parent's script with `runpy`, past every import hook."""
-    stock = spawn.prepare
 
-    @functools.wraps(stock)
-    def prepare(data: Any) -> None:
+    def prepare(data: dict[str, Any]) -> None:
         stock(data)
         modules.guarded.discard("__mp_main__")  # it was half executed when torch was imported
         modules.guard_loaded()
 
-    spawn.prepare = prepare
+    return prepare
 
 
 def start() -> None:
     """At start-up this guards the script that Python is about to run, or to spawn a worker from."""
     if _ChildScript not in sys.path_hooks:
         sys.path_hooks.insert(0, _ChildScript)
-        _boot.watch("multiprocessing.spawn", _guard_after_preparing)
+        _boot.watch("multiprocessing.spawn", lambda x: wrap(x, "prepare", _guard_after_preparing))
