@@ -21,9 +21,6 @@ from tritonsafe._errors import Mismatch, parse
 #: A global of each patched module: the table of hooks.
 HOOKS = "__tritonsafe_hooks__"
 
-#: The guard and DDP's patch both change `torch.autograd.backward`, as this one owner.
-AUTOGRAD = "tritonsafe"
-
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 Hook = Callable[..., Any]

@@ -1,11 +1,7 @@
-"""Hooking DDP's reducer and `torch.autograd.backward`, once a process has made such a model.
-
-The hooks on `backward` run before and after the engine, so they add no frame to a traceback.
-"""
+"""Hooking DDP's reducer and the backward pass, once a process has made such a model."""
 
 from __future__ import annotations
 
-import ast
 import functools
 import weakref
 from typing import Any, Callable
@@ -14,12 +10,13 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Reducer
 
-from tritonsafe._code import callers, changes
+from tritonsafe._code import callers
 from tritonsafe._code.wrapping import Function, wrap
 from tritonsafe._ddp import repairing
 from tritonsafe._ddp.reduction import Reduction
+from tritonsafe._dispatch import backward
 from tritonsafe._dispatch.modes import call_outside_graph
-from tritonsafe._errors import Mismatch, add_note, has_note
+from tritonsafe._errors import add_note, has_note
 from tritonsafe._reporting import deaths
 
 #: An older torch cannot say whether a pass is inside another, nor whether a reduction is finished.
@@ -43,7 +40,7 @@ def make_reducer(
     reduction = Reduction(model, parameters, sparse)
     _hook_reducer_class(type(model.reducer))
     if _CAN_REPAIR:
-        _hook_backward()
+        backward.watch_engine(_before_backward, _after_backward)
         deaths.watch(_explain_death)
     else:
         reduction.reason = "that needs torch 2.1"
@@ -99,21 +96,6 @@ def _explain_death(error: Exception) -> None:
     """Such as a timeout, in a collective that the other ranks never came to."""
     for reduction in () if has_note(error) else list(_reductions.values()):
         reduction.explain_if_unfinished()
-
-
-def _hook_backward() -> None:
-    def select(definition: ast.FunctionDef) -> list[tuple[ast.expr, changes.Hook]]:
-        call = getattr(definition.body[-1], "value", None)
-        if not (isinstance(call, ast.Call) and "retain_graph" in ast.dump(call) and call.args):
-            raise Mismatch("torch.autograd.backward does not end with the engine's call")
-        return [
-            (call.args[0], functools.partial(call_outside_graph, _before_backward)),
-            (call, functools.partial(call_outside_graph, _after_backward)),
-        ]
-
-    (function,) = changes.functions_of(torch.autograd.backward)
-    if not changes.is_intercepted(function):
-        changes.intercept(function, changes.AUTOGRAD, select)
 
 
 def _is_inner_pass() -> bool:

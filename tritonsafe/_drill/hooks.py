@@ -6,13 +6,14 @@ import atexit
 import os
 import sys
 import threading
+from functools import partial
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from tritonsafe._code.wrapping import Function, wrap
+from tritonsafe._dispatch import backward
 from tritonsafe._drill import caught, scratch
 from tritonsafe._drill.loop import Drill
 from tritonsafe._drill.weights import Weights
@@ -30,13 +31,6 @@ def _hook_loaders(drill: Drill) -> None:
     wrap(_BaseDataLoaderIter, "__init__", starting_a_pass)
     wrap(_BaseDataLoaderIter, "_reset", starting_a_pass)
     wrap(_BaseDataLoaderIter, "__next__", lambda stock: lambda x: drill.on_request(stock, x))
-
-
-def _hook_backward(drill: Drill) -> None:
-    def following(stock: Function) -> Function:
-        return lambda tensors, *args, **options: drill.on_backward(stock, tensors, *args, **options)
-
-    wrap(torch.autograd, "backward", following)
 
 
 def _hook_optimisers(weights: Weights) -> None:
@@ -70,6 +64,6 @@ def _hook_endings(drill: Drill) -> None:
 def start(folder: str, options: scratch.Options) -> None:
     drill = Drill(folder, options)
     _hook_loaders(drill)
-    _hook_backward(drill)
     _hook_optimisers(drill.weights)
     _hook_endings(drill)
+    backward.wrap(lambda stock: partial(drill.on_backward, stock), outlasts_deactivate=True)

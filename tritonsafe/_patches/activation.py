@@ -123,6 +123,7 @@ def _announce(running: LivePatch) -> None:
 
 def deactivate() -> None:
     """Give every patched or guarded function its stock code back, and patch no more."""
+    from tritonsafe._dispatch import backward
     from tritonsafe._guard import last_words, switch
     from tritonsafe._guard.empty_step import hooks as empty_step_hooks
 
@@ -139,6 +140,7 @@ def deactivate() -> None:
     last_words.unwatch_cells()
     empty_step_hooks.forget()
     changes.undo_all()
+    backward.reset()
 
 
 def unknown_disabled_names() -> list[str]:
