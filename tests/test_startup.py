@@ -102,3 +102,22 @@ def test_plugins_are_found_in_eggs_and_zip_files_and_hide_their_later_copies(tmp
     code = "import torch, tritonsafe; print(*(x['name'] for x in tritonsafe.status()['plugins']))"
     names = set(processes.python("-c", code, PYTHONPATH=path).stdout.split())
     assert names & {"zipped", "egg", "twice", "old"} == {"zipped", "egg", "twice"}
+
+
+def test_another_packages_malformed_metadata_stops_no_plugin(tmp_path):
+    processes.install_plugin(tmp_path, "sound", "")
+    broken = {
+        "unrelated": b"[console_scripts]\nno equals sign\n",
+        "related": b"[tritonsafe.plugins]\nno equals sign\n",
+        "undecodable": b"[tritonsafe.plugins]\n\xff\n",
+    }
+    for name, text in broken.items():
+        (tmp_path / f"{name}-1.0.dist-info").mkdir()
+        (tmp_path / f"{name}-1.0.dist-info" / "entry_points.txt").write_bytes(text)
+    (tmp_path / "broken.zip").write_text("not an archive")
+    code = (
+        "import sys; from tritonsafe._code import discovery; sys.path += ['broken.zip', None];"
+        "print(*(x.name for x in discovery.entries('tritonsafe.plugins')))"
+    )
+    done = processes.python("-W", "error", "-c", code, cwd=tmp_path)
+    assert {"sound", "torch"} <= set(done.stdout.split()) and done.stderr == ""

@@ -80,11 +80,6 @@ def test_the_kernels_leave_settings_to_the_core():
     assert users == {"precompile.py", "compile_worker.py"}
 
 
-def test_one_module_uses_entrypoints():
-    users = [file for file, name in imports("tritonsafe") if name == "entrypoints"]
-    assert users == ["discovery.py"]
-
-
 def import_graph():
     """Imports count wherever they stand, and so does a module's name in a call that imports."""
     paths = {

@@ -35,7 +35,7 @@ GRACE_SECONDS = 8
 REHEARSAL_SLOWDOWN = 10
 
 #: What a machine with torch, Triton, torchvision, transformers, OpenCV and pytest still lacks.
-PACKED = "entrypoints imagesize dill ultralytics==8.4.190 ultralytics-thop polars polars-runtime-32"
+PACKED = "imagesize dill ultralytics==8.4.190 ultralytics-thop polars polars-runtime-32"
 
 FIRST_GROUPS = "assigners", "training", "detr"
 OTHER_GROUPS = """

@@ -1,23 +1,22 @@
-"""Reading entry points.
-
-Every process that imports torch does this, and a library would parse each package's file for it.
-So only eggs and zip files are left to one.
-"""
+"""Reading entry points, and importing what they name."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import os
-import re
 import sys
-from typing import Any, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tritonsafe._boot import reraise_interruption
-from tritonsafe._errors import no_warnings_from
+
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution, EntryPoint
 
 
 class Entry(NamedTuple):
+    """Python 3.8's `EntryPoint` has no `module`."""
+
     name: str
     module: str
     qualname: str
@@ -32,31 +31,34 @@ def load(module: str, qualname: str) -> Any:
 
 
 def entries(group: str) -> list[Entry]:
-    """The entry points of `group`, in order of name. A package hides its later copies."""
-    found: dict[str, list[Entry]] = {}
-    for folder in (x for x in sys.path if isinstance(x, str)):
-        is_packed = folder.endswith(".egg") or os.path.isfile(folder)
+    """The entry points of `group`, in order of name. A package hides its later copies.
+
+    `importlib.metadata.entry_points()` would parse every package's file, fail if any one is
+    malformed, and on Python 3.8 list a package once for each copy.
+    """
+    from importlib.metadata import distributions  # slow, unless torch has already imported it
+
+    by_package: dict[str, list[Entry]] = {}
+    path = [folder or os.curdir for folder in sys.path if isinstance(folder, str)]
+    for package in distributions(path=path):
         try:
-            for package, own in (_packed if is_packed else _in_folder)(folder, group):
-                found.setdefault(package, own)
-        except Exception as error:  # a zip file's metadata is malformed
+            if text := package.read_text("entry_points.txt"):
+                points = package.entry_points if group in text else ()
+                own = [_as_entry(point) for point in points if point.group == group]
+                by_package.setdefault(_name_of(package), own)
+        except Exception as error:  # its metadata is malformed
             reraise_interruption(error)
-    return sorted({entry for own in found.values() for entry in own})
+    return sorted({entry for own in by_package.values() for entry in own})
 
 
-def _in_folder(folder: str, group: str) -> Iterator[tuple[str, list[Entry]]]:
-    names = os.listdir(folder or os.curdir) if os.access(folder or os.curdir, os.R_OK) else ()
-    for name in (x for x in names if x.endswith((".dist-info", ".egg-info"))):
-        if os.access(path := os.path.join(folder, name, "entry_points.txt"), os.R_OK):
-            with open(path, encoding="utf-8", errors="replace") as file:
-                section = file.read().partition(f"[{group}]")[2].partition("\n[")[0]
-            rows = re.findall(r"^ *([^#;=\s][^=\n]*?) *= *([\w.]+) *:? *([\w.]*)", section, re.M)
-            yield os.path.splitext(name)[0].partition("-")[0], [Entry(*row) for row in rows]
+def _as_entry(point: EntryPoint) -> Entry:
+    """Its value reads `module:qualname [extras]`."""
+    module, _, qualname = point.value.partition("[")[0].partition(":")
+    return Entry(point.name, module.strip(), qualname.strip())
 
 
-def _packed(path: str, group: str) -> Iterator[tuple[str, list[Entry]]]:
-    import entrypoints
-
-    with no_warnings_from("entrypoints"):  # about others' metadata, and fatal under -W error
-        for x in entrypoints.get_group_all(group, [path]):
-            yield f"{path} {x.name}", [Entry(x.name, x.module_name, x.object_name or "")]
+def _name_of(package: Distribution) -> str:
+    """From a folder such as `name-1.0.dist-info` if it has one, since parsing METADATA is slow."""
+    folder = os.path.basename(str(getattr(package, "_path", "")).rstrip("/"))
+    stem, suffix = os.path.splitext(folder)
+    return stem.partition("-")[0] if suffix.endswith("-info") else package.metadata["Name"]
