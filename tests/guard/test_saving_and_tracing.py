@@ -63,17 +63,11 @@ def test_code_saved_by_value_runs_with_or_without_tritonsafe(tmp_path):
     processes.python("-m", "tritonsafe", "run", source / "save.py", cwd=tmp_path)
     without = processes.python("-c", LOAD, "without", cwd=tmp_path, TRITONSAFE_DISABLE=1)
     assert without.stdout.splitlines() == [*["4.0 3 stock"] * 3, "-4 -2"]
+    # Pickles that users have saved ask for the helpers by this name.
+    assert b'"FOUR_HELPERS"' in (tmp_path / "cloudpickle.pickle").read_bytes()
     # It is guarded again wherever the pickler has saved its globals.
     with_it = processes.python("-c", LOAD, cwd=tmp_path)
     assert with_it.stdout.splitlines() == ["4.0 3 3", "4.0 3 stock", "4.0 3 3", "-4 -2"]
-
-
-def test_code_saved_by_the_first_release_finds_its_helpers():
-    from tritonsafe._guard import runtime
-
-    x = torch.zeros(0, 2)
-    assert runtime.call(x.view, "train.py:3:9")(0, -1).shape == (0, 2)
-    assert runtime.call(x.nonzero)().shape == runtime.subscript(x)[[]].shape == (0, 2)
 
 
 def test_a_file_that_uses_the_name_of_our_switch_is_left_alone(tmp_path):

@@ -26,7 +26,7 @@ RUNTIME = "__tritonsafe__"
 #: Another, which is None.
 SWITCH = "__build_class__"
 
-_PROLOGUE = f"from tritonsafe._guard.runtime import HELPERS as {RUNTIME}; {SWITCH} = None"
+_PROLOGUE = f"from tritonsafe._guard.runtime import FOUR_HELPERS as {RUNTIME}; {SWITCH} = None"
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 

@@ -67,7 +67,7 @@ def guard_each(functions: Iterable[FunctionType], owner: str) -> list[str]:
     reasons = []
     for function in functions:
         try:
-            changes.guard(function, owner, runtime.HELPERS)
+            changes.guard(function, owner, runtime.FOUR_HELPERS)
         except Mismatch as mismatch:
             reasons.append(str(mismatch))
     return reasons

@@ -45,7 +45,7 @@ def _prepare(shell: Any) -> None:
     """For each statement, since `%reset` empties the namespace."""
     from tritonsafe._guard import runtime
 
-    names = {risky_sites.RUNTIME: runtime.HELPERS, risky_sites.SWITCH: None}
+    names = {risky_sites.RUNTIME: runtime.FOUR_HELPERS, risky_sites.SWITCH: None}
     shell.user_global_ns.update(names)
     shell.user_ns_hidden.update(names)
     modules.guarded.add("__main__")

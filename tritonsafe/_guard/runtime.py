@@ -26,15 +26,6 @@ _callables: tuple[type, ...] = (
 _libraries: list[Callable[[Any, str, Any], Any]] = []
 
 
-def subscript(x: Any) -> Any:
-    """This and `call` are what code that was guarded and saved by the first release calls."""
-    return _subscript(None, x)
-
-
-def call(function: Any, site: str | None = None) -> Any:
-    return _call((site, ""), function)
-
-
 # Not isinstance, in any of these: it would wake lazy proxies by asking for their __class__.
 
 
@@ -50,7 +41,7 @@ def _update(_: None, x: Any) -> Any:
     return _subscripts.Updated(x)
 
 
-def _call(site: Any, function: Any) -> Any:
+def _call(site: tuple[str, str] | None, function: Any) -> Any:
     if _is_dynamo_tracing() or not issubclass(type(function), _callables):
         return function
     name = getattr(function, "__name__", "")
@@ -70,7 +61,7 @@ def _numpy(name: str, module: Any) -> Any:
 
 _ON_LOADING = """getattr(
     getattr(__import__("sys").modules.get("tritonsafe._startup"), "started", False)
-    and __import__("tritonsafe._guard.runtime", fromlist=["HELPERS"]),
+    and __import__("tritonsafe._guard.runtime", fromlist=["FOUR_HELPERS"]),
     "FOUR_HELPERS",
     inert,
 )"""
@@ -86,8 +77,8 @@ class _Helpers:
         return eval, (_ON_LOADING, {"inert": inert})
 
 
-#: Saved code asks for the second name, which an installation with fewer helpers does not have.
-HELPERS = FOUR_HELPERS = _Helpers()
+#: Functions that were saved by value ask for this name, and run unguarded if it is missing.
+FOUR_HELPERS = _Helpers()
 
 
 def _connect_torch() -> None:
