@@ -78,7 +78,7 @@ class Release:
 
 def _patterns(checkout: Path) -> list[str]:
     """A DETR's scenes build its model from its own configuration."""
-    return ["*.py", *["configs"] * (checkout / "configs").is_dir()]
+    return ["*.py", "configs"] if (checkout / "configs").is_dir() else ["*.py"]
 
 
 def _download(requirement: str, into: Path) -> Path:

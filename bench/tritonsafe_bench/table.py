@@ -41,6 +41,6 @@ def lines(entry: dict[str, Any]) -> Iterator[str]:
             f"{f'{median / ours:.2f}x' if ours else '':>9}",
             f"{'' if peak is None else f'{peak / 1e6:,.1f} MB':>11}",
             f"{'' if share is None else f'{share:.0%}':>9}",
-            "  (its result differs)" * (row["outcome"] == "inexact"),
+            "  (its result differs)" if row["outcome"] == "inexact" else "",
         )
         yield f"  {row['name']:<22}{''.join(cells)}".rstrip()

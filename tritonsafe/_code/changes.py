@@ -132,7 +132,8 @@ def _trampoline(stock: CodeType, key: str) -> CodeType:
     arguments = [*positional, *rest, *(f"{name}={name}" for name in keywords), *extra]
     if stock.co_posonlyargcount:
         positional.insert(stock.co_posonlyargcount, "/")
-    parameters = [*positional, *(rest or ["*"] * bool(keywords)), *keywords, *extra]
+    star = ["*"] if keywords and not rest else rest
+    parameters = [*positional, *star, *keywords, *extra]
     # Code can only be swapped for code with as many free variables.
     free = ", ".join(stock.co_freevars)
     text = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import traceback
 from typing import Any, Callable, Iterator
@@ -31,10 +30,6 @@ _HEADINGS = {
     ("loading", True): "this batch was being loaded when the error came:",
     ("killed", True): "the worker that died had last been given this batch:",
 }
-
-_ABOUT_CLASSES = re.compile(
-    r"Target -?\d+ is out of bounds|device-side assert|Class values must|out of (bounds|range)"
-)
 
 
 @naming.hook
@@ -76,9 +71,12 @@ def run_spawned(stock: Callable[..., None], /, *args: Any) -> None:
 
 
 def _listing(samples: list[Sample], most: int) -> Iterator[str]:
+    """Lines that name up to `most` of the samples."""
+    texts = [str(sample) for sample in samples[:most]]
+    if len(samples) > most:
+        texts.append(f"and {len(samples) - most:,} more")
     line = ""
-    more = [f"and {len(samples) - most:,} more"] * (len(samples) > most)
-    for text in (*map(str, samples[:most]), *more):
+    for text in texts:
         if line and len(line) + len(text) > _WIDTH:
             yield f"  {line},"
             line = ""
@@ -95,7 +93,7 @@ def _likely(error: Exception, found: list[Suspects]) -> Iterator[str]:
     elif is_out_of_memory(error) or found[0].role == "killed":
         if counted := [x for x in samples if x.objects]:
             yield f"The most crowded is {max(counted, key=lambda x: x.objects or 0)}."
-    elif _ABOUT_CLASSES.search(str(error)):
+    elif notes.MAYBE_BAD_CLASS_ID.search(str(error)):
         ids = [(number, x) for x in samples for number in x.classes or ()]
         if ids:
             (low, lowest), (high, highest) = (f(ids, key=lambda x: x[0]) for f in (min, max))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from typing import Any, Container, NamedTuple
 
+from tritonsafe._reporting.notes import BAD_CLASS_ID
+
 SEE_THE_LOG = "The job's own output, above, shows where it failed."
 
 _ABOUT_MEMORY = re.compile(r"memory|bad_alloc|alloc_failed|signal 9|signal: killed", re.IGNORECASE)
-_ABOUT_CLASSES = re.compile(r"Target -?\d+ is out of bounds|Class values must")
 
 #: A sample with so many times the median's objects or pixels is the odd one of its batch.
 _MANY_TIMES = 10
@@ -112,7 +113,7 @@ def explain(row: dict[str, Any], loader: dict[str, Any]) -> Explanation:
     is_about_memory = _ABOUT_MEMORY.search(error) and "illegal memory" not in error
     if is_about_memory and row["samples"]:
         return _of_memory(row)
-    by_words = _of_classes(row, "Target -" in error) if _ABOUT_CLASSES.search(error) else None
+    by_words = _of_classes(row, "Target -" in error) if BAD_CLASS_ID.search(error) else None
     found = (
         by_words
         or _of_faults(row, _survived(loader))

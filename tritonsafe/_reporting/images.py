@@ -23,7 +23,8 @@ class Image(NamedTuple):
     boxes: int
 
     def __str__(self) -> str:
-        return f"{printable(self.name)} ({self.boxes:,} box{'es' * (self.boxes != 1)})"
+        noun = "box" if self.boxes == 1 else "boxes"
+        return f"{printable(self.name)} ({self.boxes:,} {noun})"
 
 
 def find(boxes: float) -> list[Image]:
@@ -38,7 +39,8 @@ def find(boxes: float) -> list[Image]:
 def listed(images: Sequence[Image]) -> str:
     """A sentence to put after a message, or nothing."""
     names = ", ".join(map(str, images[:LIMIT]))
-    return names and f". Image{'s' * (len(images) > 1)}: {names}"
+    heading = "Images" if len(images) > 1 else "Image"
+    return f". {heading}: {names}" if names else ""
 
 
 def listed_once(images: Sequence[Image]) -> str:

@@ -35,6 +35,10 @@ ACROSS_DEVICES = re.compile(
     r"[io]n the same device|on the expected device|Expected tensor to have \w+ Device"
 )
 
+#: Errors that a class id out of range gives. Those that the second adds have other causes too.
+BAD_CLASS_ID = re.compile(r"Target -?\d+ is out of bounds|Class values must")
+MAYBE_BAD_CLASS_ID = re.compile(f"{BAD_CLASS_ID.pattern}|device-side assert|out of (bounds|range)")
+
 _JOINS_NOTHING = (
     "non-empty (list of Tensors|TensorList)|at least one array to (concatenate|stack)"
     "|no tensor arguments to this function"

@@ -12,16 +12,18 @@ def explain_shapes(shapes: Sequence[Sequence[int]], noun: str = "sample") -> str
     groups: dict[tuple[int, ...], list[int]] = {}
     for number, shape in enumerate(shapes):
         groups.setdefault(tuple(shape), []).append(number)
-    parts = [
-        f"{noun}{'s' * (len(numbers) > 1)} {_some([str(number) for number in numbers], ', ')} "
-        f"{'have' if len(numbers) > 1 else 'has'} shape {shape}"
-        for shape, numbers in groups.items()
-    ]
+    parts = []
+    for shape, numbers in groups.items():
+        subject, verb = (f"{noun}s", "have") if len(numbers) > 1 else (noun, "has")
+        listed = _some([str(number) for number in numbers], ", ")
+        parts.append(f"{subject} {listed} {verb} shape {shape}")
     return f"{_some(parts, '; ')}. {likely_cause(list(groups))}"
 
 
 def _some(items: Sequence[str], separator: str) -> str:
-    return separator.join([*items[:_LISTED], *["..."] * (len(items) > _LISTED)])
+    if len(items) > _LISTED:
+        items = [*items[:_LISTED], "..."]
+    return separator.join(items)
 
 
 def likely_cause(shapes: Sequence[tuple[int, ...]]) -> str:

@@ -107,7 +107,9 @@ def _memory(steps: list[dict[str, Any]], size: int) -> Iterator[str]:
     for step in steps:
         stage = "" if step["stage"] == "training" else f" in {step['stage']}"
         name = f"{'*' if step['installed'] else ' '} {step['family']}: {step['step']}{stage}"
-        batch = f"{'mosaics, ' * step['mosaic']}{step['images']:,} x {step['most_boxes']:,}"
+        batch = f"{step['images']:,} x {step['most_boxes']:,}"
+        if step["mosaic"]:
+            batch = f"mosaics, {batch}"
         ours = step["tritonsafe_bytes"]
         rows.append(
             (

@@ -62,8 +62,11 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     for op in ("index", "index_put_", "gather", "index_select"):
         for home in dict.fromkeys([device, torch.device("cpu")]):
             name = f"{_CHOSEN:,} of {_ROWS:,} rows of {_COLUMNS} float32"
-            name += ", pinned" * (home != device)
+            if home != device:
+                name += ", pinned"
             yield Case(op, name, partial(_indexing, op, home, device), op == "index_select")
     for rows in (16, 2100):
-        name = f"{rows:,} MiB of uint8, transposed{' (past 2^31)' * (rows > 2048)}"
+        name = f"{rows:,} MiB of uint8, transposed"
+        if rows > 2048:
+            name += " (past 2^31)"
         yield Case("reshape", name, partial(_reshape, rows, device), rows == 16, 4 * rows * 2**20)

@@ -54,7 +54,9 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         (2100, 1e-5),
     ]
     for rows, density in sizes:
-        name = f"{rows:,} x 1024 x 1024 bool, density {density:g}{' (past 2^31)' * (rows > 2048)}"
+        name = f"{rows:,} x 1024 x 1024 bool, density {density:g}"
+        if rows > 2048:
+            name += " (past 2^31)"
         in_quick = (rows, density) in ((64, 1e-4), (1, 0.5))
         yield Case(
             "nonzero", name, partial(_nonzero, rows, density, device), in_quick, rows * 2**20

@@ -131,7 +131,7 @@ def _print_row(row: list[Check]) -> None:
 
 def _verdict(counts: collections.Counter[str]) -> str:
     if counts[FAILED]:
-        number = f"{counts[FAILED]} check{'s' * (counts[FAILED] > 1)}"
+        number = "1 check" if counts[FAILED] == 1 else f"{counts[FAILED]} checks"
         return (
             f"{number} FAILED. Please report it, with the output of `tritonsafe selftest --json`."
         )
