@@ -254,7 +254,7 @@ def test_no_code_of_a_samples_own_is_run():
         boxes = torch.ones(3, 4).as_subclass(Watched)
     sample = collections.defaultdict(list, lazy=Lazy(), labels=iter([1]), boxes=boxes)
     (batch,) = iterator = iter(load([sample, collections.defaultdict(list)]))
-    assert tracking.of(iterator).batches[0].notes().objects == [3, None]
+    assert tracking.tracker_of(iterator).batches[0].notes().objects == [3, None]
     assert not touched and not batch[1] and next(sample["labels"]) == 1
 
 
@@ -315,7 +315,7 @@ def read_ahead(loader):
 
 @pytest.mark.parametrize("step", [0, 3, 9])
 def test_a_loop_that_reads_ahead(step, monkeypatch):
-    monkeypatch.setattr(tracking, "_LONGEST_PRIMING", 60)
+    monkeypatch.setattr(tracking, "_LONGEST_PREFETCH_PAUSE", 60)
 
     def program():
         for batch in read_ahead(load(Files())):

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import sys
 import traceback
+from types import TracebackType
 from typing import Any, Callable, Iterator
 
-from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
+from torch._utils import ExceptionWrapper
+from torch.utils.data.dataloader import (
+    DataLoader,
+    _BaseDataLoaderIter,
+    _SingleProcessDataLoaderIter,
+)
 
 from tritonsafe._data import fields, naming, recording, suspects, tracking
 from tritonsafe._data.samples import Sample
@@ -33,36 +39,44 @@ _HEADINGS = {
 
 
 @naming.hook
-def follow(loader: Any, iterator: Any) -> None:
-    deaths.watch(_speak)
+def follow(loader: DataLoader[Any], iterator: _BaseDataLoaderIter) -> None:
+    """Track a new iterator's batches, so that they can be named if the process dies."""
+    deaths.watch(_report_death)
     with ignoring(AttributeError, TypeError):  # a subclass with ways of its own
         size = loader.batch_size or fields.attributes(loader.batch_sampler).get("batch_size")
-        own = tracking.of(iterator) or tracking.Flight(iterator, size)
+        tracker = tracking.tracker_of(iterator) or tracking.BatchTracker(iterator, size)
         if type(iterator) is _SingleProcessDataLoaderIter:
-            own.recorder = recording.Recorder(iterator._dataset_fetcher)
+            tracker.recorder = recording.Recorder(iterator._dataset_fetcher)
 
 
-def reset(stock: Callable[..., None], iterator: Any, loader: Any, is_first: bool) -> None:
-    """An iterator that has workers sends them their first batches while it is being made."""
+def reset(
+    stock: Callable[..., None],
+    iterator: _BaseDataLoaderIter,
+    loader: DataLoader[Any],
+    is_first: bool,
+) -> None:
+    """Follow an iterator that has workers. It sends for batches while it is still being made."""
     stock(iterator, loader, is_first)
     call_outside_graph(follow, loader, iterator)
 
 
-def wrap_error(stock: Callable[..., None], wrapper: Any, info: Any, where: str) -> None:
-    """In a worker. The wrapper goes to the main process with its attributes."""
+def wrap_error(
+    stock: Callable[..., None], wrapper: ExceptionWrapper, info: Any, where: str
+) -> None:
+    """Note which sample a worker failed on, in the wrapper that goes to the main process."""
     stock(wrapper, info, where)
     _note_failed_sample(wrapper, (info or sys.exc_info())[2])
 
 
 @naming.hook
-def _note_failed_sample(wrapper: Any, trace: Any) -> None:
+def _note_failed_sample(wrapper: ExceptionWrapper, trace: TracebackType | None) -> None:
     if recorder := recording.in_this_worker:
         setattr(wrapper, suspects.FROM_WORKER, (recorder.begun, suspects.file_at_fault(trace)))
         recorder.set_begun(0)
 
 
-def run_spawned(stock: Callable[..., None], /, *args: Any) -> None:
-    """torch gives the traceback to the parent, and exits."""
+def run_spawned(stock: Callable[..., None], /, *args: object) -> None:
+    """Report a spawned rank's death. torch gives the traceback to the parent, and exits."""
     try:
         stock(*args)
     except SystemExit as leaving:
@@ -84,7 +98,7 @@ def _listing(samples: list[Sample], most: int) -> Iterator[str]:
     yield f"  {line}"
 
 
-def _likely(error: Exception, found: list[Suspects]) -> Iterator[str]:
+def _likely_cause(error: Exception, found: list[Suspects]) -> Iterator[str]:
     samples = [x for batch in found for x in batch.samples]
     if (culprit := found[0].culprit) and found[0].role == "killed":
         yield f"The likely cause is {culprit}, which it was loading."
@@ -96,16 +110,18 @@ def _likely(error: Exception, found: list[Suspects]) -> Iterator[str]:
     elif notes.MAYBE_BAD_CLASS_ID.search(str(error)):
         ids = [(number, x) for x in samples for number in x.classes or ()]
         if ids:
-            (low, lowest), (high, highest) = (f(ids, key=lambda x: x[0]) for f in (min, max))
+            low, lowest = min(ids, key=lambda x: x[0])
+            high, highest = max(ids, key=lambda x: x[0])
             yield f"The highest class id is {high}, in {highest}."
             if low < 0:
                 yield f"The lowest is {low}, in {lowest}."
 
 
-def _speak(error: Exception) -> None:
+def _report_death(error: Exception) -> None:
+    """Name the suspect batches in the log, and in the report."""
     from tritonsafe._patches import activation
 
-    if activation.plugins is None or not tracking.every():
+    if activation.plugins is None or not tracking.all_trackers():
         return
     found = [x for x in suspects.of_error(error) if x.samples or x.culprit]
     lines, last = [], ""
@@ -114,11 +130,15 @@ def _speak(error: Exception) -> None:
             lines.append(last := heading)
         lines += _listing(batch.samples, max(_LISTED // len(found), 1))
     if found:
-        lines += _likely(error, found)
+        lines += _likely_cause(error, found)
         log.warn("\n".join(lines))
     note = None if has_note(error) else notes.for_empty_or_ragged(str(error))
     if note and (found or tracking.in_use()):
         log.warn(note)
+    _write_report(error, found, note)
+
+
+def _write_report(error: Exception, found: list[Suspects], note: str | None) -> None:
     batches = [
         {
             "role": x.role,

@@ -47,8 +47,8 @@ class Field(NamedTuple):
     path: Path = ()
 
 
-def attributes(value: Any) -> dict[str, Any]:
-    """Those that it holds. A lazy proxy would wake for `vars`."""
+def attributes(value: object) -> dict[str, Any]:
+    """The attributes that it holds. A lazy proxy would wake for `vars`."""
     if any(type(vars(kind).get("__dict__")) is property for kind in type(value).__mro__):
         return {}
     try:
@@ -57,7 +57,7 @@ def attributes(value: Any) -> dict[str, Any]:
         return {}
 
 
-def _attribute(value: Any, name: str) -> Any:
+def _attribute(value: object, name: str) -> Any:
     return object.__getattribute__(value, "__dict__").get(name)
 
 
@@ -89,33 +89,33 @@ def _walk(field: Field) -> Iterator[Field]:
             yield from _walk(Field(name, read(field.value, key), (*field.path, step)))
 
 
-def fields_of(value: Any) -> Iterator[Field]:
+def fields_of(value: object) -> Iterator[Field]:
     """The value and what it holds, depth first."""
     return itertools.islice(_walk(Field("", value)), _MOST_FIELDS)
 
 
 def named(fields: Sequence[Field], names: Iterable[str]) -> Iterator[Field]:
-    """In the order of `names`."""
+    """The fields that have one of `names`, in that order."""
     present = {field.name for field in fields}
     return (field for name in names if name in present for field in fields if field.name == name)
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return issubclass(type(value), ARRAYS)
 
 
 def is_records(value: Any) -> bool:
-    """As COCO has them, one for each object."""
+    """Whether it is a list of COCO's records, one for each object."""
     is_list = type(value) is list and len(value) > 0
     return is_list and type(value[0]) is dict and "bbox" in value[0]
 
 
 def _is_table(value: Any) -> bool:
-    """A row for each box, which may have its class and its image too."""
+    """Whether it is an array [boxes, 4 to 6]. A row may have its class and its image too."""
     return is_array(value) and value.ndim == 2 and 4 <= value.shape[1] <= 6
 
 
-def _is_whole(value: Any) -> bool:
+def _is_integer(value: Any) -> bool:
     if is_array(value):
         return bool(re.search(r"\bint", str(value.dtype)))
     return issubclass(type(value), (int, np.integer))
@@ -144,7 +144,7 @@ def is_unnamed_table(field: Field) -> bool:
 
 
 def _has_a_row_each(field: Field) -> bool:
-    """Not so for one box's four numbers, or for a mask of labels."""
+    """Whether it has a row for each object, unlike one box's four numbers or a mask of labels."""
     value = field.value
     if not row_count(value):
         return row_count(value) == 0
@@ -154,22 +154,22 @@ def _has_a_row_each(field: Field) -> bool:
 
 
 def likely_objects(fields: Sequence[Field]) -> Iterator[Field]:
-    """Those whose rows are a sample's objects, the likeliest first."""
+    """The fields whose rows are a sample's objects, the likeliest first."""
     yield from filter(_has_a_row_each, named(fields, _OBJECTS))
     yield from (x for x in fields if is_records(x.value))
     yield from filter(_has_a_row_each, named(fields, _CLASSES))
     unnamed = [x for x in fields if x.name in _UNNAMED]
     yield from (x for x in unnamed if _is_table(x.value) or row_count(x.value) == 0)
     yield from (
-        x for x in unnamed if is_array(x.value) and x.value.ndim == 1 and _is_whole(x.value)
+        x for x in unnamed if is_array(x.value) and x.value.ndim == 1 and _is_integer(x.value)
     )
 
 
 def likely_classes(fields: Sequence[Field]) -> Iterator[Field]:
-    """Those that may hold a sample's class ids, the likeliest first."""
+    """The fields that may hold a sample's class ids, the likeliest first."""
     yield from named(fields, _CLASSES)
     yield from (x for x in fields if is_records(x.value))
     unnamed = [x for x in fields if not x.name]
-    yield from (x for x in unnamed if is_array(x.value) and _is_whole(x.value))
+    yield from (x for x in unnamed if is_array(x.value) and _is_integer(x.value))
     yield from (x for x in unnamed if _is_table(x.value) and x.value.shape[1] > 4)
-    yield from (x for x in unnamed if _is_whole(x.value))
+    yield from (x for x in unnamed if _is_integer(x.value))

@@ -73,7 +73,7 @@ def _is_index(node: ast.AST, index: str) -> bool:
 
 
 def _file(entry: Any) -> str | None:
-    """An entry may be a record, or a pair such as ImageFolder's."""
+    """The file in a list's entry, which may be a record, or a pair such as ImageFolder's."""
     return name_in(entry[0] if type(entry) in (tuple, list) and entry else entry)
 
 
@@ -104,7 +104,7 @@ def _measured_by(definition: ast.FunctionDef) -> list[str]:
     return [x.attr for x in own]
 
 
-def _read(method: Any, question: Callable[[ast.FunctionDef], Any]) -> Any:
+def _read(method: object, question: Callable[[ast.FunctionDef], Any]) -> Any:
     """The answer for that method's source, or None if it has none."""
     if not isinstance(method, FunctionType):
         return None
@@ -116,7 +116,7 @@ def _read(method: Any, question: Callable[[ast.FunctionDef], Any]) -> Any:
     return _answers[method]
 
 
-def namer(data_set: Any) -> Callable[[int], str | None] | None:
+def namer(data_set: object) -> Callable[[int], str | None] | None:
     """A function from an index to its sample's name, or None if that would be a guess."""
     own = attributes(data_set)
     lists = {name: x for name, x in own.items() if _is_list(x)}

@@ -36,7 +36,7 @@ _FEW_IDS = 32
 
 
 class Notes(NamedTuple):
-    """Each list has an entry for each sample, which is None if it is not known."""
+    """What is noted of a batch. Each list has an entry for each sample, or None if not known."""
 
     names: list[str | None]
     image_ids: list[Any]
@@ -58,7 +58,7 @@ class Notes(NamedTuple):
 
 
 def _pixels(shape: Sequence[int] | None) -> int | None:
-    """The shortest axis is taken for the channels."""
+    """An image's area. The shortest axis is taken for the channels."""
     return math.prod(shape) // min(shape) if shape and min(shape) else None
 
 
@@ -84,7 +84,7 @@ def class_range(ids: Any, most: int = _MOST_IDS) -> tuple[int, int] | None:
         return None
 
 
-def _is_picture(value: Any) -> bool:
+def _is_picture(value: object) -> bool:
     return type(value).__module__.startswith("PIL.") and hasattr(type(value), "getpixel")
 
 
@@ -122,20 +122,20 @@ def _are_plain_vectors(values: Sequence[Any], most: int) -> bool:
 
 
 def _class_ranges(values: Sequence[Any], most: int) -> list[Any]:
-    """A few ids are kept as they are, which is quicker than finding their range."""
+    """Each sample's range of class ids. A few ids are kept as they are, which is quicker."""
     if _are_plain_vectors(values, most) and values[0].dtype is torch.int64:
         return [x if len(x) <= _FEW_IDS else (min(x), max(x)) for x in map(Tensor.tolist, values)]
     return [class_range(ids, most) for ids in values]
 
 
-def _row_counts(values: Sequence[Any]) -> list[Any]:
+def _row_counts(values: Sequence[Any]) -> list[int | None]:
     if set(map(type, values)) == {Tensor} and values[0].dim():
         return [x.shape[0] for x in values]
     return list(map(row_count, values))
 
 
 def _image_ids(values: Sequence[Any]) -> list[Any]:
-    """Each is a number or a text."""
+    """Each sample's id, as a number or a text."""
     if _are_plain_vectors(values, 1):
         return [ids[0] if ids else None for ids in map(Tensor.tolist, values)]
     return [small_key(x.item() if on_host(x) and x.shape == (1,) else x) for x in values]
@@ -144,7 +144,7 @@ def _image_ids(values: Sequence[Any]) -> list[Any]:
 class Layout:
     """Where one sample has each thing that is noted. A path is None if it has no such thing."""
 
-    def __init__(self, sample: Any) -> None:
+    def __init__(self, sample: object) -> None:
         with fields.unobserved():
             found = list(fields.fields_of(sample))
             objects = next(fields.likely_objects(found), None)
@@ -177,14 +177,15 @@ class Layout:
 
 
 def _is_all_its_boxes(objects: Field, among: list[Field]) -> bool:
-    """A sample that is a whole batch, or several views, has such a field for each image."""
+    """Whether one field has them all. A sample of several images has such a field for each."""
     if fields.names_objects(objects):
         alike = [x for x in among if x.name == objects.name and fields.names_objects(x)]
         return all(x.path[: len(objects.path)] == objects.path for x in alike)
     return fields.is_unnamed_table(objects) and sum(map(fields.is_unnamed_table, among)) == 1
 
 
-def describe(sample: Any, key: Any = None) -> Sample:
+def describe(sample: object, key: object = None) -> Sample:
+    """What can be told of one loaded sample, whose index is `key`."""
     return Layout(sample).read([sample]).samples()[0]._replace(key=key)
 
 

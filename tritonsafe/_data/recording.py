@@ -21,7 +21,7 @@ in_this_worker: Recorder | None = None
 
 
 class Recorder:
-    """Stands in one fetcher for its `collate_fn`, which is given the loaded samples."""
+    """Takes notes of one fetcher's samples, by standing in for its `collate_fn`."""
 
     def __init__(self, fetcher: Any, shared: SharedNotes | None = None) -> None:
         self._collate, self._is_batched = fetcher.collate_fn, fetcher.auto_collation
@@ -35,15 +35,15 @@ class Recorder:
         fetcher.collate_fn = self.collate
         never_compile(Recorder.collate)
         if not hasattr(fetcher, "dataset_iter"):
-            fetcher.dataset = _Counted(fetcher.dataset, self)
+            fetcher.dataset = _CountingDataSet(fetcher.dataset, self)
 
     def set_begun(self, count: int) -> None:
         self.begun = count
         if self.shared:
             self.shared.set_begun(self._worker, count)
 
-    def let_go(self) -> None:
-        """Its fetcher is gone, and a `collate_fn` may be a method of the data set."""
+    def release(self) -> None:
+        """Drop the `collate_fn` with its fetcher, since it may be a method of the data set."""
         self._collate = None
 
     def collate(self, loaded: Any) -> Any:
@@ -68,7 +68,7 @@ class Recorder:
             self.shared.write(number, self.notes)
 
     def _read(self, samples: Sequence[Any]) -> Notes | None:
-        """An empty sample may hide its layout, so that is sought again, ever less often."""
+        """Take notes. An empty sample may hide its layout, so that is sought again now and then."""
         self._batches += 1
         is_power_of_two = self._batches.bit_length() > (self._batches - 1).bit_length()
         # A tensor may have no plain shape, as a nested one, or other axes than its batch-mates.
@@ -79,7 +79,7 @@ class Recorder:
         return None
 
 
-class _Counted:
+class _CountingDataSet:
     """A data set as its fetcher sees it, which counts the samples that are begun.
 
     Its methods are properties that return the data set's own, so no frame of ours is running while
@@ -102,12 +102,12 @@ class _Counted:
     def __getitems__(self) -> Any:
         data_set: Any = self._data_set
         if type(data_set) is Subset:  # its own loop goes through the inner data set
-            data_set = Subset(_Counted(data_set.dataset, self._recorder), data_set.indices)  # type: ignore[arg-type]
+            data_set = Subset(_CountingDataSet(data_set.dataset, self._recorder), data_set.indices)  # type: ignore[arg-type]
         return data_set.__getitems__
 
 
 def create_fetcher(stock: Callable[..., Any], /, *args: Any) -> Any:
-    """The replacement. A worker makes a fetcher for each pass."""
+    """Give a worker's fetcher a `Recorder`. A worker makes a fetcher for each pass."""
     fetcher = stock(*args)
     return _record_in_worker(fetcher) if get_worker_info() else fetcher
 

@@ -12,7 +12,7 @@ import json
 import mmap
 import multiprocessing.heap
 import struct
-from typing import Any
+from typing import Any, Callable
 
 from torch.utils.data import dataloader
 
@@ -33,10 +33,16 @@ _BYTES_PER_SAMPLE, _USUAL_BATCH = 512, 64
 class SharedNotes:
     """Each worker's count of begun samples, and then a slot of JSON for each batch under way."""
 
-    def __init__(self, memory: Any, workers: int, slots: int, slot_bytes: int) -> None:
+    def __init__(
+        self,
+        memory: mmap.mmap | multiprocessing.heap.Arena,
+        workers: int,
+        slots: int,
+        slot_bytes: int,
+    ) -> None:
         #: All that it is made from, none of which is of a class of ours.
         self.parts = memory, workers, slots, slot_bytes
-        self._bytes = getattr(memory, "buffer", memory)
+        self._bytes: Any = getattr(memory, "buffer", memory)
 
     def _start(self, number: int) -> int:
         _, workers, slots, slot_bytes = self.parts
@@ -48,7 +54,7 @@ class SharedNotes:
         struct.pack_into(f"I{len(text)}s", self._bytes, start, len(text), text)
 
     def read(self, number: int) -> bytes:
-        """For `decode`, which most batches never need."""
+        """The JSON in a batch's slot. Most batches never need it decoded."""
         start = self._start(number)
         (length,) = struct.unpack_from("I", self._bytes, start)
         return self._bytes[start + 4 : start + min(4 + length, self.parts[3])]  # type: ignore[no-any-return]
@@ -61,7 +67,7 @@ class SharedNotes:
 
 
 def decode(text: bytes, number: int) -> Notes | None:
-    """With `in_order=False`, a later batch may have taken the slot of a slow one."""
+    """The notes of batch `number`. With `in_order=False`, a later one may have taken its slot."""
     with ignoring(TypeError, ValueError):
         own, columns = json.loads(text)
         return Notes(*columns) if own == number else None
@@ -69,7 +75,7 @@ def decode(text: bytes, number: int) -> Notes | None:
 
 
 @naming.hook
-def share_with_workers(_: Any) -> None:
+def share_with_workers(_: None) -> None:
     """From now on, torch's iterators send their workers `_with_shared_notes`."""
 
     def select(definition: ast.FunctionDef) -> list[tuple[ast.expr, changes.Hook]]:
@@ -83,7 +89,7 @@ def share_with_workers(_: Any) -> None:
                 changes.intercept(function, "torch", select)
 
 
-class _Carrier(functools.partial):  # type: ignore[type-arg]
+class _CollateWithNotes(functools.partial):  # type: ignore[type-arg]
     """A `collate_fn` with attributes. multiprocessing would drop those of a plain `partial`."""
 
     def __reduce__(self) -> Any:
@@ -92,12 +98,12 @@ class _Carrier(functools.partial):  # type: ignore[type-arg]
 
 
 @naming.hook
-def _with_shared_notes(collate: Any) -> Any:
+def _with_shared_notes(collate: Callable[..., Any]) -> Callable[..., Any]:
     iterator, loader = next(callers.variables("self", "loader"))
     if SHARED not in vars(iterator):
         vars(iterator)[SHARED] = _allocate(loader)
     if shared := vars(iterator)[SHARED]:
-        collate = _Carrier(collate)
+        collate = _CollateWithNotes(collate)
         vars(collate)[SHARED] = shared.parts, log.rank()
     return collate
 
@@ -118,9 +124,9 @@ def _allocate(loader: Any) -> SharedNotes | None:
     return None
 
 
-def received(collate: Any) -> SharedNotes | None:
-    """In a worker, what came with its `collate_fn`."""
-    if type(collate) not in (_Carrier, functools.partial) or SHARED not in vars(collate):
+def received(collate: object) -> SharedNotes | None:
+    """In a worker, the shared memory that came with its `collate_fn`."""
+    if type(collate) not in (_CollateWithNotes, functools.partial) or SHARED not in vars(collate):
         return None
     parts, rank = vars(collate)[SHARED]
     log.remember_rank(rank)  # a spawned worker has no process group to ask

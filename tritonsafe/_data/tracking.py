@@ -17,10 +17,11 @@ import traceback
 import weakref
 from functools import partial
 from types import FrameType
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from tritonsafe._data import labels, naming, recording, sharing
 from tritonsafe._data.notes import Notes
@@ -29,15 +30,15 @@ from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe_kernels.errors import ignoring, may_be_failing
 
 #: How many nodes autograd has made on this thread, which shows that a model has been trained.
-work: Callable[[], int] = getattr(torch._C._autograd, "_get_sequence_nr", int)
+autograd_node_count: Callable[[], int] = getattr(torch._C._autograd, "_get_sequence_nr", int)
 
 #: Where autograd cannot show it, a longer pause between two batches means that one was run.
-_LONGEST_PRIMING = 0.02
+_LONGEST_PREFETCH_PAUSE = 0.02
 
-_live: weakref.WeakSet[Flight] = weakref.WeakSet()
+_live: weakref.WeakSet[BatchTracker] = weakref.WeakSet()
 #: Those whose loops an error may have left, until the next batch is asked for.
-_dropped: list[Flight] = []
-_tickets = itertools.count(1)
+_dropped: list[BatchTracker] = []
+_serials = itertools.count(1)
 
 
 class Batch(NamedTuple):
@@ -45,9 +46,10 @@ class Batch(NamedTuple):
     number: int
     #: Its samples' indices. It is empty for an iterable data set.
     keys: list[Any]
-    work: int
+    #: The `autograd_node_count` when it was asked for.
+    node_count: int
     #: Its place among all the batches of the process.
-    ticket: int
+    serial: int
     #: Gives what was noted as it was loaded.
     notes: Callable[[], Notes | None]
 
@@ -60,8 +62,10 @@ class Unfinished(NamedTuple):
     begun: int = 0
 
 
-class Flight:
-    def __init__(self, iterator: Any, batch_size: int | None) -> None:
+class BatchTracker:
+    """Records the recent batches of one iterator. Making one hooks the iterator."""
+
+    def __init__(self, iterator: _BaseDataLoaderIter, batch_size: int | None) -> None:
         self.batch_size, self.is_batched = batch_size, iterator._auto_collation
         self.has_indices = not issubclass(type(iterator._dataset), IterableDataset)
         self.batches: collections.deque[Batch] = collections.deque(maxlen=66)
@@ -70,40 +74,52 @@ class Flight:
         #: A batch has been asked for, and has not come. The pass has ended, or loading has failed.
         self.is_waiting = False
         #: The `id` of the code that last asked, and its thread.
-        self.taker = self.thread = self.ticket = self._work = 0
-        #: Whether the taker holds one batch back, as accelerate's loader and GPU prefetchers do.
+        self.consumer = self.thread = 0
+        #: The last request's place among all those of the process, and autograd's count by then.
+        self.serial = self._node_count = 0
+        #: Whether the consumer holds one batch back, as accelerate's loader and GPU prefetchers do.
         self.reads_ahead = False
 
         #: What watches the loading, if there are no workers.
         self.recorder: recording.Recorder | None = None
 
-        self._asks, self._first_stack, self._first_time = 0, object(), 0.0
+        # The first two requests show whether the consumer reads ahead.
+        self._requests = 0
+        self._first_stack: list[tuple[int, int]] = []
+        self._first_batch_time = 0.0
         #: What is kept in the place of an iterator that an error has dropped.
         self._dead_workers: dict[int, Unfinished] = {}
         self._listed: dict[int, Sample] = {}
         # The attributes, and not the iterator, whose workers must stop when it is dropped.
         self._state: dict[str, Any] = vars(iterator)
-        self._iterator = weakref.ref(iterator, self._drop)
-        kind, selves = type(iterator), iter(self._iterator, None)
-        take, draw = kind._next_data, kind._next_index
-        ask, came, send = (
-            partial(call_outside_graph, x) for x in (self._ask, self._came, self._send)
-        )
-        iterator._next_data = map(came, map(take, map(ask, selves))).__next__
-        iterator._next_index = map(send, map(draw, selves)).__next__
-        iterator._tritonsafe_flight = self
+        self._iterator = weakref.ref(iterator, self._on_iterator_freed)
+        self._hook(iterator)
         _live.add(self)
 
+    def _hook(self, iterator: _BaseDataLoaderIter) -> None:
+        """Chain our callbacks to its methods, with no frame of ours and no strong reference."""
+        on_request = partial(call_outside_graph, self._on_request)
+        on_batch = partial(call_outside_graph, self._on_batch)
+        on_indices = partial(call_outside_graph, self._on_indices)
+        kind = type(iterator)
+        selves = iter(self._iterator, None)  # it gives the iterator, for as long as that lives
+        batches = map(on_batch, map(kind._next_data, map(on_request, selves)))
+        indices = map(on_indices, map(kind._next_index, selves))
+        vars(iterator).update(
+            _next_data=batches.__next__, _next_index=indices.__next__, _tritonsafe_tracker=self
+        )
+
     @naming.hook
-    def _ask(self, _: Any) -> None:
+    def _on_request(self, _: _BaseDataLoaderIter) -> None:
+        """The program has asked for a batch."""
         frame: Any = sys._getframe(1)
         while frame.f_code is not call_outside_graph.__code__:
             frame = frame.f_back
         frame = frame.f_back and frame.f_back.f_back  # the caller of torch's `__next__`
-        self.taker, self.thread = id(frame and frame.f_code), threading.get_ident()
-        self.ticket, self._work = next(_tickets), work()
-        if self._asks < 2:
-            self._learn(frame)
+        self.consumer, self.thread = id(frame and frame.f_code), threading.get_ident()
+        self.serial, self._node_count = next(_serials), autograd_node_count()
+        if self._requests < 2:
+            self._detect_reading_ahead(frame)
         if self.is_waiting:  # the program has caught an error, and that batch will never come
             self._take_finished()
             if self.recorder:
@@ -111,32 +127,38 @@ class Flight:
         self.is_waiting = True
         _dropped.clear()
 
-    def _learn(self, frame: FrameType) -> None:
+    def _detect_reading_ahead(self, frame: FrameType) -> None:
         """Code that reads ahead takes its first batch at a line of its own, and runs nothing."""
         stack = [(id(caller.f_code), line) for caller, line in traceback.walk_stack(frame)]
-        if self._asks and self.batches:
-            is_at_once = time.monotonic() - self._first_time < _LONGEST_PRIMING
-            is_idle = is_at_once if work is int else self.batches[0].work == work()
+        if self._requests and self.batches:
+            is_at_once = time.monotonic() - self._first_batch_time < _LONGEST_PREFETCH_PAUSE
+            is_idle = (
+                is_at_once
+                if autograd_node_count is int
+                else self.batches[0].node_count == autograd_node_count()
+            )
             self.reads_ahead = is_idle and stack != self._first_stack
-        self._asks, self._first_stack = self._asks + 1, stack
+        self._requests, self._first_stack = self._requests + 1, stack
 
     @naming.hook
-    def _send(self, indices: Any) -> None:
+    def _on_indices(self, indices: object) -> None:
+        """The sampler has given a batch's indices, which torch is about to load."""
         if not (number := self._state.get("_send_idx", 0)):
             self.sent.clear()
         self.sent[number] = small_keys(indices, self.is_batched) if self.has_indices else []
 
     @naming.hook
-    def _came(self, _: Any) -> None:
+    def _on_batch(self, _: object) -> None:
+        """A batch has been loaded, and is about to be handed out."""
         number, keys = self._take_finished()
         shared, noted = self._state.get(sharing.SHARED), self.recorder and self.recorder.notes
         notes = partial(sharing.decode, shared.read(number), number) if shared else lambda: noted
         self.batches.append(
-            Batch(self._state["_num_yielded"], keys, self._work, self.ticket, notes)  # type: ignore[arg-type]
+            Batch(self._state["_num_yielded"], keys, self._node_count, self.serial, notes)  # type: ignore[arg-type]
         )
         self.is_waiting = False
-        if self._asks < 2:
-            self._first_time = time.monotonic()
+        if self._requests < 2:
+            self._first_batch_time = time.monotonic()
 
     def _finished(self) -> list[int]:
         """The numbers in `sent` that torch no longer waits for. The last is the batch in hand."""
@@ -144,12 +166,15 @@ class Flight:
         return [number for number in list(self.sent) if number not in waiting and number != unsent]
 
     def _take_finished(self) -> tuple[int, list[Any]]:
+        """Forget the finished batches, and return the last one's number and indices."""
         last: tuple[int, list[Any]] = -1, []
         for number in self._finished():
             last = number, self.sent.pop(number, [])
         return last
 
-    def _drop(self, _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    def _on_iterator_freed(
+        self, _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing
+    ) -> None:
         """The iterator is being freed, and all that it holds must go with it, as in stock."""
         try:
             if not is_finalizing():  # or this module's globals may be gone
@@ -162,10 +187,10 @@ class Flight:
         finally:
             self._state = {}
             if self.recorder:
-                self.recorder.let_go()
+                self.recorder.release()
 
     def _keep_names(self) -> None:
-        """Of the samples that may yet be blamed, while the data set is there to ask."""
+        """Look up the samples that may yet be blamed, while the data set is there to ask."""
         recent = [*self.running(), *list(self.batches)[-4:]]
         lost = [x.keys for x in (self.awaited(), *self._dead_workers.values())]
         found = [*map(self.samples, recent), *map(self.look_up, lost)]
@@ -178,12 +203,13 @@ class Flight:
         return labels.look_up(self._state["_dataset"], keys)
 
     def samples(self, batch: Batch) -> list[Sample]:
+        """What was noted of a batch's samples, with names from the data set's lists."""
         notes, listed = batch.notes(), self.look_up(batch.keys)
         if notes is None or len(notes.names) != len(listed):
             return listed
         return [best_named(x._replace(key=y.key), y) for x, y in zip(notes.samples(), listed)]
 
-    def unsent(self) -> Any:
+    def unsent(self) -> Iterable[Any]:
         """The sampler's pass, from where the iterator has got to."""
         return self._state.get("_sampler_iter") or ()
 
@@ -214,33 +240,36 @@ class Flight:
         if not batches or (self.is_waiting and not self.reads_ahead):
             return []
         count = 1
-        if self._work != work():  # a model is being trained, which shows where the steps begin
-            together = [x.number for x in batches if x.work == self._work]
+        if (
+            self._node_count != autograd_node_count()
+        ):  # a model is being trained, which shows where the steps begin
+            together = [x.number for x in batches if x.node_count == self._node_count]
             count = len(together) + self.is_waiting - (self.reads_ahead and 0 in together)
         end = max(len(batches) - ahead, 1)
         return batches[max(end - max(count, 1), 0) : end]
 
 
-def of(iterator: Any) -> Flight | None:
-    return getattr(iterator, "_tritonsafe_flight", None)
+def tracker_of(iterator: object) -> BatchTracker | None:
+    return getattr(iterator, "_tritonsafe_tracker", None)
 
 
-def every() -> list[Flight]:
-    """The one that was last asked comes first."""
-    return sorted((x for x in (*_live, *_dropped) if x.ticket), key=lambda x: -x.ticket)
+def all_trackers() -> list[BatchTracker]:
+    """Those that have been asked for a batch, the most recent first."""
+    return sorted((x for x in (*_live, *_dropped) if x.serial), key=lambda x: -x.serial)
 
 
-def in_use() -> list[Flight]:
-    """The last whose pass has not ended, and any that the program reads in turn with it."""
-    found = [x for x in every() if x.running()]
+def in_use() -> list[BatchTracker]:
+    """The latest one whose pass has not ended, and any that the program reads in turn with it."""
+    found = [x for x in all_trackers() if x.running()]
 
-    def stride(flight: Flight) -> int:
-        return flight.ticket - flight.batches[-2].ticket if len(flight.batches) > 1 else 0
+    def stride(tracker: BatchTracker) -> int:
+        """How many requests, to any loader, lie between its last two."""
+        return tracker.serial - tracker.batches[-2].serial if len(tracker.batches) > 1 else 0
 
     return found[:1] + [
         x
         for x in found[1:]
-        if stride(x) == stride(found[0]) and found[0].ticket - x.ticket < stride(x)
+        if stride(x) == stride(found[0]) and found[0].serial - x.serial < stride(x)
     ]
 
 

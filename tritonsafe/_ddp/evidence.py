@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tritonsafe._data import fields, tracking
 from tritonsafe_kernels.errors import ignoring
 
 
-def has_objects(given: Any) -> bool | None:
-    """`given` is what the step was called with. It counts for more than the loader's notes do."""
+def has_objects(arguments: object) -> bool | None:
+    """Judged by the step's `arguments`, or failing that by the loader's notes."""
     is_empty = False
     tables = []
     with fields.unobserved(), ignoring(RuntimeError):  # a nested tensor has no shape
-        for field in fields.fields_of(given):
+        for field in fields.fields_of(arguments):
             if fields.names_objects(field):
                 # A collated batch of one image has an axis before its rows.
                 if fields.row_count(field.value) and 0 not in getattr(field.value, "shape", ()):
@@ -28,7 +26,7 @@ def has_objects(given: Any) -> bool | None:
 
 
 def _by_the_loader() -> bool | None:
-    """A loop that has read several batches in one go may be on any of them."""
+    """False if any running batch is empty, since a loop that read several may be on any of them."""
     noted = (batch.notes() for loader in tracking.in_use() for batch in loader.running())
     counts = [x.objects for x in noted if x and x.are_boxes]
     if not counts:

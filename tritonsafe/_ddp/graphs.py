@@ -13,7 +13,7 @@ from tritonsafe_kernels.errors import ignoring
 
 
 def _nodes(roots: Sequence[Any]) -> Iterator[Any]:
-    """`roots` are tensors, or autograd's edges."""
+    """The nodes that a pass would run. `roots` are tensors, or autograd's edges."""
     pending = [x.grad_fn if isinstance(x, Tensor) else getattr(x, "node", None) for x in roots]
     seen = {None}
     while pending:
@@ -31,11 +31,11 @@ def leaves(roots: Sequence[Any]) -> Iterator[int]:
 
 
 def functions(roots: Sequence[Any]) -> set[str]:
-    """The names of those written in Python. One may run a pass of its own, as a checkpoint does."""
+    """The names of the nodes written in Python. One may run its own pass, as a checkpoint does."""
     return {type(x).__name__ for x in _nodes(roots) if isinstance(x, BackwardCFunction)}
 
 
-def results_in_hand(since: int) -> list[Tensor]:
+def results_in_callers(since: int) -> list[Tensor]:
     """The tensors in the callers' variables that autograd has made since its count was `since`."""
     values = [x for frame in callers.callers() for x in callers.variables_of(frame).values()]
     found = {}

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Reducer
+from torch.nn.parallel import DistributedDataParallel
 
 from tritonsafe._code import callers
 from tritonsafe._code.wrapping import Function, wrap
@@ -26,8 +27,14 @@ _reductions: weakref.WeakKeyDictionary[Reducer, Reduction] = weakref.WeakKeyDict
 
 
 def make_reducer(
-    stock: Callable[..., None], model: Any, parameters: Any, sparse: Any, /, *rest: Any
+    stock: Callable[..., None],
+    model: DistributedDataParallel,
+    parameters: Any,
+    sparse: Any,
+    /,
+    *rest: object,
 ) -> None:
+    """Replaces `_ddp_init_helper`, and starts to follow the model's reductions."""
     stock(model, parameters, sparse, *rest)
     if (
         model.find_unused_parameters
@@ -38,7 +45,7 @@ def make_reducer(
     if parameters and isinstance(parameters[0], list):  # torch 1.10 has a list for each replica
         parameters, sparse = parameters[0], sparse[0]
     reduction = Reduction(model, parameters, sparse)
-    _hook_reducer_class(type(model.reducer))
+    _hook_reducers()
     if _CAN_REPAIR:
         backward.watch_engine(_before_backward, _after_backward)
         deaths.watch(_explain_death)
@@ -48,10 +55,10 @@ def make_reducer(
 
 
 @functools.lru_cache(maxsize=None)  # so that it runs once
-def _hook_reducer_class(reducer_class: type) -> None:
+def _hook_reducers() -> None:
     """Hook the reducer, because mmcv and Lightning call it without DDP's `forward`."""
-    wrap(reducer_class, "_rebuild_buckets", _watch_forward_start)
-    wrap(reducer_class, "prepare_for_backward", _watch_forward_end)
+    wrap(Reducer, "_rebuild_buckets", _watch_forward_start)
+    wrap(Reducer, "prepare_for_backward", _watch_forward_end)
 
 
 def _watch_forward_start(stock: Function) -> Function:
@@ -93,7 +100,7 @@ def _explain_error(error: Exception, reducer: Reducer) -> None:
 
 
 def _explain_death(error: Exception) -> None:
-    """Such as a timeout, in a collective that the other ranks never came to."""
+    """An unfinished reduction may show as a timeout, in a collective that no other rank reached."""
     for reduction in () if has_note(error) else list(_reductions.values()):
         reduction.explain_if_unfinished()
 
@@ -111,7 +118,7 @@ def _is_partial() -> bool:
 
 
 @repairing.hook
-def _before_backward(roots: Any) -> None:
+def _before_backward(roots: Sequence[Any]) -> None:
     for reduction in list(_reductions.values()):
         if _is_inner_pass():
             reduction.has_inner_passes = True
@@ -120,6 +127,6 @@ def _before_backward(roots: Any) -> None:
 
 
 @repairing.hook
-def _after_backward(_: Any) -> None:
+def _after_backward(_: object) -> None:
     for reduction in () if _is_inner_pass() else list(_reductions.values()):
         reduction.after_backward()

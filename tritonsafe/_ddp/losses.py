@@ -17,15 +17,15 @@ import torch.distributed as dist
 
 from tritonsafe._code import callers
 from tritonsafe._ddp import evidence, repairing
-from tritonsafe._ddp.store import Board, store_of
+from tritonsafe._ddp.store import RankStore, store_of
 from tritonsafe.plugin import report_repair
 
 
-class _Lacking(BaseException):
+class _MissingLosses(BaseException):
     """Leaves the stock function before its all-reduce. No `except Exception` there can catch it."""
 
 
-class _Running(threading.local):
+class _CurrentCall(threading.local):
     #: The names of the running call's losses.
     names: list[str] | None = None
 
@@ -35,7 +35,7 @@ class _History:
 
     def __init__(self) -> None:
         self.count = 0
-        self.board: Board | None = None
+        self.store: RankStore | None = None
         #: The names that this rank has last posted, and those of its last batch with objects.
         self.posted: list[str] | None = None
         self.usual: list[str] | None = None
@@ -43,64 +43,65 @@ class _History:
         self.has_given_up = False
 
 
-_running = _Running()
+_current_call = _CurrentCall()
 _histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
 
 
 def reduce_dict(stock: Callable[..., Any], losses: Any, /, *args: Any, **options: Any) -> Any:
-    """The replacement."""
+    """Run the stock function, and once more with zeros if this rank turns out to lack losses."""
     is_plain = isinstance(losses, dict) and all(type(name) is str for name in losses)
-    _running.names = sorted(losses) if is_plain else None
+    _current_call.names = sorted(losses) if is_plain else None
     try:
         return stock(losses, *args, **options)
-    except _Lacking as stop:
-        lacking = stop.args
+    except _MissingLosses as stop:
+        missing = stop.args
     finally:
-        _running.names = None
-    some = ", ".join(lacking[:3]) + (", ..." if len(lacking) > 3 else "")
+        _current_call.names = None
+    some = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
     report_repair("reduce_dict", f"this rank lacks the others' losses {some}; took them to be zero")
     zero = torch.zeros_like(next(iter(losses.values())))
-    return stock({**losses, **dict.fromkeys(lacking, zero)}, *args, **options)
+    return stock({**losses, **dict.fromkeys(missing, zero)}, *args, **options)
 
 
 def before_all_reduce(all_reduce: Callable[..., Any]) -> Callable[..., Any]:
-    """The handler of the stock function's `all_reduce`."""
-    names, _running.names = _running.names, None
+    """Intercepts the stock function's `all_reduce`, and raises if losses are missing."""
+    names, _current_call.names = _current_call.names, None
     if names is not None:
-        lacking: list[str] = []
-        _compare_names(names, lacking)
-        if lacking:
-            raise _Lacking(*lacking)
+        missing: list[str] = []
+        _compare_names(names, missing)
+        if missing:
+            raise _MissingLosses(*missing)
     return all_reduce
 
 
 @repairing.hook
-def _compare_names(names: list[str], lacking: list[str]) -> None:
-    """Fills `lacking` with the other ranks' names, if without them the all-reduce must fail."""
+def _compare_names(names: list[str], missing: list[str]) -> None:
+    """Fills `missing` with the other ranks' names, if without them the all-reduce must fail."""
     group = dist.group.WORLD
     if group is None or not store_of(group):
         return
     history = _histories.setdefault(group, _History())
     history.count += 1
     has_objects = evidence.has_objects(next(callers.variables("targets"), None))
-    if has_objects is None and history.board is None:
+    if has_objects is None and history.store is None:
         return
-    board = history.board = history.board or Board(group, "losses")
+    store = history.store = history.store or RankStore(group, "losses")
     if names != history.posted:
-        board.post("names", [history.count, names])
+        store.post("names", [history.count, names])
         history.posted = names
-    board.post("count", history.count)
+    store.post("count", history.count)
     if has_objects is not False:
         history.usual = names
     elif names != history.usual and not history.has_given_up:
-        lacking += _lacking(history, board, names)
+        missing += _missing_names(history, store, names)
 
 
-def _lacking(history: _History, board: Board, names: list[str]) -> list[str]:
-    if board.gather("count", lambda count: count >= history.count) is None:
+def _missing_names(history: _History, store: RankStore, names: list[str]) -> list[str]:
+    """Wait for the other ranks to reach this all-reduce, and return what `names` lacks."""
+    if store.gather("count", lambda count: count >= history.count) is None:
         history.has_given_up = True
         return []
-    posts = [board.read("names", rank) for rank in range(board.size)]
+    posts = [store.read("names", rank) for rank in range(store.size)]
     if any(post is None or post[0] > history.count for post in posts):
         return []
     fullest = max((own for _, own in posts), key=len)

@@ -13,15 +13,16 @@ from functools import cached_property, partial
 from typing import Any, Callable, Collection, Sequence
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
-from tritonsafe._data.tracking import work
+from tritonsafe._data.tracking import autograd_node_count
 from tritonsafe._ddp import evidence, graphs, zeros
-from tritonsafe._ddp.store import Board, store_of
+from tritonsafe._ddp.store import RankStore, store_of
 from tritonsafe._reporting import log
 from tritonsafe_kernels.errors import ignoring
 
 #: The batch is named in this many of a model's repairs.
-_NAMED = 3
+_REPAIRS_NAMED = 3
 
 #: A reduction that an empty batch leaves unfinished is explained after this, in case of a hang.
 _SECONDS_TO_EXPLAIN = 20
@@ -30,9 +31,11 @@ _NOT_EMPTY = "nothing shows that this rank's batch had no objects"
 
 
 class Reduction:
-    """It holds the parameters' ids, and no reference to them or to the model."""
+    """The state of one DDP model. It holds no reference to the model or to its parameters."""
 
-    def __init__(self, model: Any, parameters: Sequence[Tensor], sparse: Sequence[bool]) -> None:
+    def __init__(
+        self, model: DistributedDataParallel, parameters: Sequence[Tensor], sparse: Sequence[bool]
+    ) -> None:
         self._model: Callable[[], Any] = weakref.ref(model)
         self._ids = set(map(id, parameters))
         self._sparse_ids = {id(x) for x, is_sparse in zip(parameters, sparse) if is_sparse}
@@ -47,7 +50,7 @@ class Reduction:
 
         # This step.
         #: Autograd's count of its nodes, from before the forward pass.
-        self._forward_began = 0
+        self._nodes_before_forward = 0
         self._is_awaiting_backward = self._has_backward_returned = False
         self._has_objects: bool | None = None
         #: Why it is not repaired.
@@ -61,20 +64,24 @@ class Reduction:
         self._to_undo: list[Callable[[], None]] = []
 
     def before_forward(self) -> None:
-        """Any forward pass that has gradients, under `no_sync` too."""
+        """Called for any forward pass that has gradients, under `no_sync` too."""
         self._undo()
-        self._forward_began, self._has_backward_returned, self._zeroed = work(), False, ()
+        self._nodes_before_forward, self._has_backward_returned, self._zeroed = (
+            autograd_node_count(),
+            False,
+            (),
+        )
 
-    def after_forward(self, given: Any) -> None:
-        """DDP will reduce the gradients of this one. `given` is its arguments."""
+    def after_forward(self, arguments: object) -> None:
+        """Called for a forward pass whose gradients DDP will reduce."""
         model = self._model()
         is_plain = model is not None and not (model.find_unused_parameters or model.static_graph)
         if is_plain and store_of(model.process_group):
             self._has_joined |= model._join_config.enable
-            self._is_awaiting_backward, self._has_objects = True, evidence.has_objects(given)
+            self._is_awaiting_backward, self._has_objects = True, evidence.has_objects(arguments)
 
     def before_backward(self, roots: Sequence[Any], is_partial: Callable[[], bool]) -> None:
-        """Any outermost pass in the process, which may be another model's."""
+        """Called for any outermost backward pass in the process, which may be another model's."""
         self._undo()
         if self._has_backward_returned:
             self._note_further_pass(roots)
@@ -90,37 +97,38 @@ class Reduction:
         self._is_awaiting_backward, self.reason = False, _NOT_EMPTY
         self._steps += 1
         if missing is not None:
-            self._look_at_pass(graphs.functions(roots), missing, is_partial())
+            self._consider_repair(graphs.functions(roots), missing, is_partial())
 
     def after_backward(self) -> None:
+        """Give zeros to what the pass did not reach, and take back those that no rank needed."""
         self._has_backward_returned = True
         if missing := self._unreached:
             self._undo()
             self._finish(sorted(missing))
         if unused := self._unused:
             self._unused = ()
-            zeros.restore(self._parameters(unused), self._board, self._steps)
+            zeros.restore(self._parameters(unused), self._store, self._steps)
 
     def _note_further_pass(self, roots: Sequence[Any]) -> None:
-        """After zeros, it may be the very pass that stock would have waited for."""
+        """A step has a second pass. After zeros, it may be the one that stock would wait for."""
         if self._zeroed and self._reaches_only(self._zeroed, roots):
             self._has_needed_several_passes = True
-            if self._board.size > 1:
+            if self._store.size > 1:
                 self._hook(self._zeroed, zeros.refuse_late_gradient)
         elif not self._has_needed_several_passes:
             # Asking leaves an error in DDP's own log, so only a detector's reducer is asked.
             self._has_needed_several_passes = self._has_objects is None or self._is_unfinished()
 
-    def _look_at_pass(self, functions: set[str], missing: list[str], is_partial: bool) -> None:
-        """That of a detector's first step, or of a batch with no objects."""
+    def _consider_repair(self, functions: set[str], missing: list[str], is_partial: bool) -> None:
+        """Decide on the `missing` gradients of a first step, or of a batch with no objects."""
         if self._steps == 1:
             self._usual_functions = functions
-            self._board.post("first step", {"missing": missing})
+            self._store.post("first step", {"missing": missing})
         if self._has_objects or not missing:
             return
         has_checkpoint = self.has_inner_passes or any("Checkpoint" in x for x in functions)
-        if reason := self._why_not(missing, is_partial, has_checkpoint):
-            self._leave(missing, reason)
+        if reason := self._why_not_repair(missing, is_partial, has_checkpoint):
+            self._leave_unfinished(missing, reason)
         elif has_checkpoint or (functions - self._usual_functions and not self._has_sync_norm()):
             # An inner pass may reach them, which only running this one will show.
             self._unreached = set(missing)
@@ -128,10 +136,13 @@ class Reduction:
         else:
             self._finish(missing)
 
-    def _why_not(self, missing: list[str], is_partial: bool, has_checkpoint: bool) -> str | None:
+    def _why_not_repair(
+        self, missing: list[str], is_partial: bool, has_checkpoint: bool
+    ) -> str | None:
         parameters = self._parameters(missing).values()
         has_loss_for_them = any(
-            self._reaches_only(missing, [x]) for x in graphs.results_in_hand(self._forward_began)
+            self._reaches_only(missing, [x])
+            for x in graphs.results_in_callers(self._nodes_before_forward)
         )
         if is_partial or has_loss_for_them or self._has_needed_several_passes:
             return "another backward pass may yet bring them"
@@ -145,25 +156,28 @@ class Reduction:
 
     def _why_not_in_the_first_step(self, missing: list[str]) -> str | None:
         """No step has shown how the loop goes, so the other ranks' first passes must."""
-        if (posts := self._board.gather("first step")) is None:
+        if (posts := self._store.gather("first step")) is None:
             return "some rank did not say whether it uses them"
         if never := [name for name in missing if all(name in x["missing"] for x in posts)]:
             return f"no rank has ever used {zeros.layers(never)}, which may be disconnected"
         return None
 
     def _finish(self, missing: list[str]) -> None:
+        """Repair the step, by giving zeros for the `missing` gradients."""
         if len(missing) == len(self._ids):  # the pass is not for this model
             return
         if self._steps == 1 and (reason := self._why_not_in_the_first_step(missing)):
-            self._leave(missing, reason)
+            self._leave_unfinished(missing, reason)
             return
         self._repairs += 1
-        zeros.report(missing, self._repairs <= _NAMED)  # first, since a setting may forbid it
+        zeros.report(
+            missing, self._repairs <= _REPAIRS_NAMED
+        )  # first, since a setting may forbid it
         self._zeroed = missing
-        self._unused = zeros.give(self._parameters(missing), self._board, self._steps)
+        self._unused = zeros.give(self._parameters(missing), self._store, self._steps)
 
-    def _leave(self, missing: list[str], reason: str) -> None:
-        """Most such reductions are finished by the next backward pass, which cancels the timer."""
+    def _leave_unfinished(self, missing: list[str], reason: str) -> None:
+        """Explain it after a while. Mostly the next backward pass finishes it, and cancels that."""
         layers = zeros.layers(missing)
         self.reason = f"the batch had no objects and did not use {layers}, but {reason}"
         timer = threading.Timer(_SECONDS_TO_EXPLAIN, self.explain_if_unfinished)
@@ -193,7 +207,7 @@ class Reduction:
         return any(re.search("Sync.*(Norm|BN)", type(x).__name__) for x in self._model().modules())
 
     def _reaches_only(self, names: Collection[str], roots: Sequence[Any]) -> bool:
-        """A pass that reached other parameters too could not finish the reduction."""
+        """Whether a pass from `roots` reaches some of those parameters, and none of the others."""
         own, is_reached = set(map(id, self._parameters(names).values())), False
         for leaf in graphs.leaves(roots):
             if leaf in self._ids and leaf not in own:
@@ -202,13 +216,13 @@ class Reduction:
         return is_reached
 
     def _parameters(self, names: Collection[str] | None = None) -> dict[str, Tensor]:
-        """Those that DDP reduces, or the named ones."""
+        """The parameters that DDP reduces, or the named ones among them."""
         model = self._model()
         every = () if model is None else model.module.named_parameters()
         own = {name: x for name, x in every if id(x) in self._ids}
         return own if names is None else {name: own[name] for name in names}
 
-    def _hook(self, names: Collection[str], hook: Callable[[str, Any], None]) -> None:
+    def _hook(self, names: Collection[str], hook: Callable[[str, Tensor], None]) -> None:
         for name, parameter in self._parameters(names).items():
             self._to_undo.append(parameter.register_hook(partial(hook, name)).remove)
 
@@ -218,7 +232,7 @@ class Reduction:
             self._to_undo.pop()()
 
     @cached_property
-    def _board(self) -> Board:
+    def _store(self) -> RankStore:
         """It is made once a batch has had boxes, so that other programs leave the store alone."""
         names = zlib.crc32(" ".join(self._parameters()).encode())
-        return Board(self._model().process_group, str(names))
+        return RankStore(self._model().process_group, str(names))

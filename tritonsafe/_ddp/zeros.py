@@ -20,17 +20,17 @@ import torch
 from torch import Tensor
 
 from tritonsafe._data import suspects
-from tritonsafe._ddp.store import Board
+from tritonsafe._ddp.store import RankStore
 from tritonsafe._errors import RequestedError, add_note
 from tritonsafe._reporting.repairs import record_repair
 from tritonsafe_kernels.errors import ignoring
 
 
-def give(missing: dict[str, Tensor], board: Board, step: int) -> list[str]:
-    """`missing` has the parameters by name. Returns those that had no gradient, for `restore`."""
+def give(missing: dict[str, Tensor], store: RankStore, step: int) -> list[str]:
+    """Run a pass of zeros for the `missing` parameters. Returns those that had no `grad` before."""
     unused = [name for name, x in missing.items() if x.grad is None]
     # Before the last bucket goes, so that whoever has the result can read this.
-    board.post(f"unused{step % 2}", [step, unused])
+    store.post(f"unused{step % 2}", [step, unused])
     roots = tuple(missing.values())
     zeros = tuple(map(torch.zeros_like, roots))
     run_engine = torch.autograd.Variable._execution_engine.run_backward  # which has no hook
@@ -42,13 +42,13 @@ def give(missing: dict[str, Tensor], board: Board, step: int) -> list[str]:
     return unused
 
 
-def restore(unused: dict[str, Tensor], board: Board, step: int) -> None:
-    """After the reduction. A gradient that no rank had is None again, or AdamW would use it."""
+def restore(unused: dict[str, Tensor], store: RankStore, step: int) -> None:
+    """After the reduction, set a gradient that no rank had to None again, or AdamW would use it."""
     for device in {x.device for x in unused.values()}:
         torch.zeros((), device=device).item()  # on a GPU the reduction is only queued
     names = set(unused)
-    for rank in range(board.size):
-        own_step, own = board.read(f"unused{step % 2}", rank) or (None, ())
+    for rank in range(store.size):
+        own_step, own = store.read(f"unused{step % 2}", rank) or (None, ())
         names.intersection_update(own if own_step == step else ())
         if not names:
             return
@@ -85,7 +85,7 @@ def layers(parameters: Iterable[str]) -> str:
 
 
 def _callers_line() -> tuple[str, int]:
-    """That of the program's call of `backward`."""
+    """The file and line of the program's call of `backward`."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         if not str(frame.f_globals.get("__name__")).startswith(("torch.", "tritonsafe")):
             return frame.f_code.co_filename, line

@@ -11,19 +11,19 @@ from tritonsafe._code.wrapping import Function, wrap
 from tritonsafe._dispatch.modes import never_compile
 
 
-def _trace_nothing(*_: Any) -> None:
+def _trace_nothing(*_: object) -> None:
     """Python calls a frame's own trace function only while there is a global one."""
 
 
-class Watcher:
-    """It is told of each error that reaches a frame which it watches."""
+class ErrorWatcher:
+    """Calls `on_error` for each error that reaches one of the frames that it watches."""
 
-    def __init__(self, tell: Callable[[Exception], None]) -> None:
-        self._tell = tell
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        self._on_error = on_error
 
     def watch_callers(self) -> None:
         never_compile(_trace_nothing)
-        never_compile(Watcher._trace)
+        never_compile(ErrorWatcher._trace)
         for frame, _ in traceback.walk_stack(sys._getframe(1)):
             if frame.f_trace is None:  # a debugger keeps its own
                 frame.f_trace_lines, frame.f_trace = False, self._trace
@@ -39,17 +39,17 @@ class Watcher:
         if event == "exception":
             error = details[1]
             if isinstance(error, Exception) and not isinstance(error, StopIteration):
-                self._tell(error)
+                self._on_error(error)
         return self._trace
 
 
-def watch_exits(tell: Callable[[Exception], None]) -> None:
+def watch_exits(on_error: Callable[[Exception], None]) -> None:
     """Hydra, and many a script, prints an error and calls `sys.exit` while handling it."""
 
     def watching(stock: Function) -> Function:
         def leave(status: object = None) -> None:
             if status and isinstance(error := sys.exc_info()[1], Exception):
-                tell(error)
+                on_error(error)
             stock(status)
 
         return leave

@@ -108,7 +108,7 @@ def _of_kind(row: dict[str, Any], phase: str) -> Explanation | None:
 
 
 def explain(row: dict[str, Any], loader: dict[str, Any]) -> Explanation:
-    """`row` and `loader` are as in the JSON. The error's words count for more than the kind."""
+    """Explain a `row` of `loader`, as in the JSON. Its error counts for more than its kind."""
     error = row["error"] or ""
     is_about_memory = _ABOUT_MEMORY.search(error) and "illegal memory" not in error
     if is_about_memory and row["samples"]:

@@ -68,7 +68,7 @@ def _listdir(stock: Function, path: Any = ".") -> Any:
 
 
 class _Entry:
-    """As `os.DirEntry`."""
+    """Stands in for `os.DirEntry`."""
 
     def __init__(self, folder: Any, name: Any) -> None:
         self.name, self.path = name, os.path.join(folder, name)
@@ -139,7 +139,7 @@ def _delete(stock: Function, path: Any, **_: Any) -> None:
         raise failure(errno.ENOTEMPTY, path)
     if os.path.lexists(copy_of(place)):
         stock(copy_of(place))
-    overlay.bury(place)
+    overlay.mark_deleted(place)
 
 
 def _rename(stock: Function, src: Any, dst: Any, **_: Any) -> None:
@@ -164,7 +164,7 @@ def _rename(stock: Function, src: Any, dst: Any, **_: Any) -> None:
         stock(source, target)
     elif source_of(old) == copy_of(old):
         stock(source, target)
-        overlay.bury(old)
+        overlay.mark_deleted(old)
     else:
         if os.path.lexists(target):
             os.remove(target)
@@ -237,8 +237,8 @@ def _retrying(stock: Function) -> Function:
     return call
 
 
-class _Function:
-    """Like a built-in, and unlike a function, it does not become a method in a class's body."""
+class _FileFunction:
+    """A file function on the overlay. Like a built-in, it is no method in a class's body."""
 
     def __init__(self, stock: Function, handler: Function) -> None:
         self._stock, self._handler = stock if handler is _open else _retrying(stock), handler
@@ -248,12 +248,12 @@ class _Function:
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         is_relative = any(key.endswith("dir_fd") and x is not None for key, x in options.items())
-        if overlay.busy.is_so or is_relative:
+        if overlay.bypass.is_set or is_relative:
             return self._stock(*args, **options)
         if self._handler is _open:  # it runs the job's own code, such as a codec or an opener
             return _open(self._stock, *args, **options)
         try:
-            with overlay.really():
+            with overlay.real_file_functions():
                 return self._handler(self._stock, *args, **options)
         except OSError as error:
             if args and str(error.filename).startswith(copy_of("/")):
@@ -262,6 +262,8 @@ class _Function:
 
 
 class _Module:
+    """Unpickles as the module of that name."""
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -272,7 +274,7 @@ class _Module:
 def start() -> None:
     for name, handler in _OF_OS.items():
         if stock := getattr(os, name, None):
-            wrap(os, name, functools.partial(_Function, handler=handler))
+            wrap(os, name, functools.partial(_FileFunction, handler=handler))
             for supported in (
                 os.supports_fd,
                 os.supports_follow_symlinks,
@@ -280,7 +282,7 @@ def start() -> None:
             ):
                 if stock in supported:
                     supported.add(getattr(os, name))
-    wrap(io, "open", functools.partial(_Function, handler=_open))
+    wrap(io, "open", functools.partial(_FileFunction, handler=_open))
     builtins.open = io.open
     if shutil := sys.modules.get("shutil"):
         shutil._use_fd_functions = False  # type: ignore[attr-defined]

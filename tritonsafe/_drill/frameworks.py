@@ -9,7 +9,7 @@ import sys
 from typing import Any, Callable
 
 from tritonsafe import _boot
-from tritonsafe._code.wrapping import WrapOnImport
+from tritonsafe._code.wrapping import Function, WrapOnImport
 from tritonsafe._drill import overlay
 
 #: Trackers that a job starts by itself.
@@ -47,13 +47,13 @@ def environment(folder: str, real_writes: bool) -> dict[str, str]:
     return {**variables, **folders, **logs, "HF_HUB_DISABLE_XET": "1"}  # xet downloads natively
 
 
-def _moving(place: int, names: str, move: Callable[[Any], Any]) -> Callable[..., Any]:
-    """For native code that is given a path, by position or by one of these names."""
+def _redirecting(place: int, names: str, move: Callable[[Any], Any]) -> Function:
+    """A handler that passes a path through `move`. It is at `place`, or has one of `names`."""
 
     def moved(value: Any) -> Any:
         return move(value) if isinstance(value, (str, os.PathLike)) else value
 
-    def call(stock: Any, /, *args: Any, **options: Any) -> Any:
+    def call(stock: Function, /, *args: Any, **options: Any) -> Any:
         given = (moved(x) if number == place else x for number, x in enumerate(args))
         return stock(
             *given, **{k: moved(x) if k in names.split() else x for k, x in options.items()}
@@ -74,7 +74,7 @@ def _database(name: Any) -> Any:
     return f"{prefix}{overlay.writable(path, keep=True)}{mark}{query}"
 
 
-def _unless_remote(stock: Any, owner: Any, /, *args: Any, **options: Any) -> Any:
+def _unless_remote(stock: Function, owner: Any, /, *args: Any, **options: Any) -> Any:
     """Checkpoints are neither saved to an object store, nor deleted there."""
     paths = [*args, *options.values(), getattr(owner, "out_dir", None)]
     is_url = any(isinstance(path, str) and "://" in path for path in paths)
@@ -84,7 +84,9 @@ def _unless_remote(stock: Any, owner: Any, /, *args: Any, **options: Any) -> Any
     return stock(owner, *args, **options)
 
 
-def _still_drilled(variables: dict[str, str], stock: Any, /, *args: Any, **options: Any) -> Any:
+def _with_drill_environment(
+    variables: dict[str, str], stock: Function, /, *args: Any, **options: Any
+) -> Any:
     """A child that is given an environment of its own is part of the job too."""
     if options.get("env") is not None:
         options["env"] = {**variables, **options["env"]}
@@ -93,12 +95,12 @@ def _still_drilled(variables: dict[str, str], stock: Any, /, *args: Any, **optio
     return stock(*args, **options)
 
 
-def _nothing(*_: Any, **__: Any) -> None:
+def _do_nothing(*_: object, **__: object) -> None:
     return None
 
 
-def _with(**values: Any) -> Callable[..., Any]:
-    def call(stock: Any, /, *args: Any, **options: Any) -> Any:
+def _with_arguments(**values: Any) -> Function:
+    def call(stock: Function, /, *args: Any, **options: Any) -> Any:
         bound = inspect.signature(stock).bind(*args, **options)
         bound.arguments.update(values)
         return stock(*bound.args, **bound.kwargs)
@@ -106,24 +108,28 @@ def _with(**values: Any) -> Callable[..., Any]:
     return call
 
 
-def _without_hub(stock: Any, arguments: Any) -> None:
+def _without_hub(stock: Function, arguments: Any) -> None:
     stock(arguments)
     arguments.push_to_hub, arguments.report_to = False, []
 
 
-def _own_callbacks(stock: Any, handler: Any, callback: Any) -> None:
+def _own_callbacks(stock: Function, handler: Any, callback: Any) -> None:
     kind = callback if isinstance(callback, type) else type(callback)
     if not any(x.__module__.startswith("transformers.integrations") for x in kind.__mro__):
         stock(handler, callback)
 
 
-def _dummy_loggers(package: str, stock: Any, connector: Any, *args: Any, **options: Any) -> None:
+def _dummy_loggers(
+    package: str, stock: Function, connector: Any, *args: Any, **options: Any
+) -> None:
     stock(connector, *args, **options)
     dummy = sys.modules[f"{package}.loggers.logger"].DummyLogger
     connector.trainer.loggers = [dummy() for _ in connector.trainer.loggers]
 
 
-def _by_index(stock: Any, data_set: Any, sampler: Any, total: int = 0, /, **options: Any) -> Any:
+def _by_index(
+    stock: Function, data_set: Any, sampler: Any, total: int = 0, /, **options: Any
+) -> Any:
     """detectron2 hides its indices in an iterable data set."""
     from torch.utils.data import DataLoader, IterableDataset
 
@@ -142,37 +148,41 @@ def _by_index(stock: Any, data_set: Any, sampler: Any, total: int = 0, /, **opti
 
 
 #: Native writers that ordinary jobs use. The sandbox would refuse them a real path.
-_REDIRECTED: dict[str, Callable[..., Any]] = {
-    "torch.serialization:save": _moving(1, "f", overlay.writable),
-    "torch.jit._serialization:save": _moving(1, "f", overlay.writable),
-    "torch.jit._script:RecursiveScriptModule.save": _moving(1, "f", overlay.writable),
-    "torch.jit._script:ScriptModule.save": _moving(1, "f", overlay.writable),
-    "torch.autograd.profiler:profile.export_chrome_trace": _moving(1, "path", overlay.writable),
-    "torchvision.io.image:write_file": _moving(0, "filename", overlay.writable),
-    "torchvision.io.image:read_file": _moving(0, "path", overlay.readable),  # it asks for the size
-    "tokenizers:Tokenizer.save": _moving(1, "path", overlay.writable),
-    "torch.distributed.rendezvous:FileStore": _moving(0, "", overlay.writable),
-    "safetensors:serialize_file": _moving(1, "filename", overlay.writable),
-    "cv2:imwrite": _moving(0, "filename", overlay.writable),
-    "sqlite3.dbapi2:connect": _moving(0, "database", _database),
+_REDIRECTED: dict[str, Function] = {
+    "torch.serialization:save": _redirecting(1, "f", overlay.writable),
+    "torch.jit._serialization:save": _redirecting(1, "f", overlay.writable),
+    "torch.jit._script:RecursiveScriptModule.save": _redirecting(1, "f", overlay.writable),
+    "torch.jit._script:ScriptModule.save": _redirecting(1, "f", overlay.writable),
+    "torch.autograd.profiler:profile.export_chrome_trace": _redirecting(
+        1, "path", overlay.writable
+    ),
+    "torchvision.io.image:write_file": _redirecting(0, "filename", overlay.writable),
+    "torchvision.io.image:read_file": _redirecting(
+        0, "path", overlay.readable
+    ),  # it asks for the size
+    "tokenizers:Tokenizer.save": _redirecting(1, "path", overlay.writable),
+    "torch.distributed.rendezvous:FileStore": _redirecting(0, "", overlay.writable),
+    "safetensors:serialize_file": _redirecting(1, "filename", overlay.writable),
+    "cv2:imwrite": _redirecting(0, "filename", overlay.writable),
+    "sqlite3.dbapi2:connect": _redirecting(0, "database", _database),
 }
 
 #: Each function, and what is called in its place with the function and its arguments.
-_REPLACED: dict[str, Callable[..., Any]] = {
-    "ultralytics.utils.callbacks.base:add_integration_callbacks": _nothing,
-    "ultralytics.yolo.utils.callbacks.base:add_integration_callbacks": _nothing,
-    "mmengine.visualization.visualizer:Visualizer.__init__": _with(vis_backends=None),
+_REPLACED: dict[str, Function] = {
+    "ultralytics.utils.callbacks.base:add_integration_callbacks": _do_nothing,
+    "ultralytics.yolo.utils.callbacks.base:add_integration_callbacks": _do_nothing,
+    "mmengine.visualization.visualizer:Visualizer.__init__": _with_arguments(vis_backends=None),
     "mmengine.runner.runner:Runner.save_checkpoint": _unless_remote,
     "mmengine.hooks.checkpoint_hook:CheckpointHook._save_checkpoint": _unless_remote,
     "mmengine.hooks.checkpoint_hook:CheckpointHook._save_best_checkpoint": _unless_remote,
-    "mmcv.runner.base_runner:BaseRunner.register_logger_hooks": _nothing,
+    "mmcv.runner.base_runner:BaseRunner.register_logger_hooks": _do_nothing,
     "detectron2.data.build:build_batch_data_loader": _by_index,
-    "detectron2.utils.events:TensorboardXWriter.write": _nothing,
+    "detectron2.utils.events:TensorboardXWriter.write": _do_nothing,
     "transformers.training_args:TrainingArguments.__post_init__": _without_hub,
     "transformers.trainer_callback:CallbackHandler.add_callback": _own_callbacks,
-    "transformers.trainer:Trainer.init_hf_repo": _nothing,
-    "transformers.trainer:Trainer.push_to_hub": _nothing,
-    "transformers.trainer:Trainer._push_from_checkpoint": _nothing,
+    "transformers.trainer:Trainer.init_hf_repo": _do_nothing,
+    "transformers.trainer:Trainer.push_to_hub": _do_nothing,
+    "transformers.trainer:Trainer._push_from_checkpoint": _do_nothing,
     **{f"{x}.trainer.trainer:Trainer.save_checkpoint": _unless_remote for x in _LIGHTNINGS},
     **{f"{x}.strategies.strategy:Strategy.remove_checkpoint": _unless_remote for x in _LIGHTNINGS},
     **{
@@ -187,6 +197,6 @@ def start(folder: str, real_writes: bool) -> None:
     names = [*environment(folder, real_writes), _boot.DRILL, "TRITONSAFE_REPORT"]
     variables = {name: os.environ[name] for name in names if name in os.environ}
     table = dict(_REPLACED) if real_writes else {**_REPLACED, **_REDIRECTED}
-    table["subprocess:Popen.__init__"] = functools.partial(_still_drilled, variables)
+    table["subprocess:Popen.__init__"] = functools.partial(_with_drill_environment, variables)
     for target, handler in table.items():
         WrapOnImport(target, handler, missing_ok=True).start()

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from tritonsafe._code.wrapping import Function, wrap
 from tritonsafe._dispatch import backward
@@ -22,7 +22,9 @@ from tritonsafe._reporting import deaths
 
 def _hook_loaders(drill: Drill) -> None:
     def starting_a_pass(stock: Function) -> Function:
-        def start_pass(iterator: Any, loader: Any, *args: Any, **options: Any) -> None:
+        def start_pass(
+            iterator: _BaseDataLoaderIter, loader: DataLoader[Any], *args: Any, **options: Any
+        ) -> None:
             stock(iterator, loader, *args, **options)
             drill.on_pass(iterator, loader)
 

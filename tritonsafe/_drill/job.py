@@ -18,17 +18,17 @@ def start(folder: str) -> None:
         overlay.start(folder)
         file_functions.start()
     frameworks.start(folder, options.real_writes)
-    steer = functools.partial(_steer, folder, options)
-    _boot.watch("torch", lambda _: _boot.when_loaded(_boot.OUR_PACKAGES, steer))
+    hook_torch = functools.partial(_hook_torch, folder, options)
+    _boot.watch("torch", lambda _: _boot.when_loaded(_boot.OUR_PACKAGES, hook_torch))
 
 
 def _end_with(lock: int) -> None:
-    """The command may be killed before it can kill us."""
+    """Exit once the command lets go of its lock. It may be killed before it can kill us."""
     fcntl.flock(lock, fcntl.LOCK_SH)
     os._exit(1)
 
 
-def _steer(folder: str, options: scratch.Options) -> None:
+def _hook_torch(folder: str, options: scratch.Options) -> None:
     from tritonsafe._drill import hooks  # it imports torch
 
     hooks.start(folder, options)

@@ -12,39 +12,45 @@ import itertools
 from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
+from torch.utils.data import DataLoader
 
 from tritonsafe._data import tracking
-from tritonsafe._data.tracking import Flight
+from tritonsafe._data.tracking import BatchTracker
 from tritonsafe._drill import plan, sampling, survey
 from tritonsafe._drill.plan import ORDINARY
 from tritonsafe._drill.rows import Row
 
-#: How many of its own batches are run from a loader that cannot be steered.
-_UNSTEERED = 3
+#: How many of its own batches are run from a loader whose batches cannot be chosen.
+_BATCHES_IF_ITERABLE = 3
 
 
 class Pass(NamedTuple):
-    loader: Any
-    flight: Flight
+    """One iteration over a loader."""
+
+    loader: DataLoader[Any]
+    tracker: BatchTracker
 
 
-class Course:
+class DrilledLoader:
+    """One of the job's loaders, with a `Row` for each batch that it has been or will be given."""
+
     def __init__(self, first: Pass, save: Callable[[], None]) -> None:
-        self.loader, self.flight = self.running_pass = first
+        self.loader, self.tracker = self.running_pass = first
         self._save = save
-        is_sized = self.flight.has_indices and hasattr(self.loader.dataset, "__len__")
-        self._size = len(self.loader.dataset) if is_sized else None
+        self._size: int | None = None
+        if self.tracker.has_indices and hasattr(self.loader.dataset, "__len__"):
+            self._size = len(self.loader.dataset)
         self.rows = [Row([ORDINARY])]
-        #: Those that the job has been given, and has not finished. It is on the first.
+        #: The rows that the job has been given, and has not finished. It is on the first.
         self.pending: collections.deque[Row] = collections.deque()
         self.draws: sampling.Draws | None = None
-        self.found: survey.Survey | None = None
+        self.table: survey.SampleTable | None = None
         #: Why its worst batches cannot be vouched for.
         self.problem: str | None = None
         #: Whether its batches have been chosen.
-        self.is_warm = False
+        self.is_planned = False
         self.is_training = self.is_reading = self._has_had_a_step = False
-        #: A loader that is also read under `no_grad` has a second course for that.
+        #: A loader that is also read under `no_grad` gets a second instance for that.
         self.has_gradients = torch.is_grad_enabled()
         #: Its place among the loaders of one training step, or of one validation.
         self.place = 0
@@ -54,12 +60,12 @@ class Course:
         #: How many passes the job has left before their end.
         self._abandoned = 0
         #: Whether the job runs each batch before it asks for the next.
-        self._takes_one = False
-        self._ours: tuple[Iterator[Row], Iterator[Any]] | None = None
+        self._runs_one_at_a_time = False
+        self._chosen: tuple[Iterator[Row], Iterator[Any]] | None = None
 
     @property
     def is_finished(self) -> bool:
-        return self.is_warm and all(row.is_over for row in self.rows)
+        return self.is_planned and all(row.is_over for row in self.rows)
 
     @property
     def is_endless(self) -> bool:
@@ -72,16 +78,16 @@ class Course:
 
     @property
     def key(self) -> str:
-        """It is the same for the loader that takes this one's place, in a later epoch or run."""
+        """A name that it shares with the loader that takes its place, in a later epoch or run."""
         return f"{self.phase} {self.place} {type(self.loader.dataset).__name__} {self._size}"
 
     def begin_pass(self, new: Pass) -> None:
-        """What the last pass read and never ran is given once more."""
+        """Start a new pass. What the last one read and never ran is given once more."""
         if self.draws and self.taken < (self.draws.length or 0):
             self._abandoned += 1
             if self._abandoned > 1 or not self.is_training:  # a resume may leave one
                 self._drop_short_batches(self.draws)
-        self.running_pass, self.flight, self._ours, self.taken = new, new.flight, None, 0
+        self.running_pass, self.tracker, self._chosen, self.taken = new, new.tracker, None, 0
         self._left = self.draws.length if self.draws else None
         for row in self.pending:
             row.pause()
@@ -94,12 +100,12 @@ class Course:
         self.rows = [x for x in self.rows if x.is_over or not 0 < len(x.keys) < size]
 
     def take(self, stock: Callable[[], Any]) -> Any:
-        """The next batch."""
+        """Load the job's next batch. `stock` loads the loader's own."""
         before = self.rows
-        if not self.is_warm:
+        if not self.is_planned:
             self.pending.clear()
             self.rows = [Row([ORDINARY])] if self.rows[0].is_over else self.rows
-        elif self.pending and self._takes_one:  # the job has passed over it
+        elif self.pending and self._runs_one_at_a_time:  # the job has passed over it
             self.pending[0].pause()
             self.pending.popleft().outcome = "skipped"
         row, source = self._next(stock)
@@ -107,48 +113,48 @@ class Course:
             other.pause()
         row.resume()
         self.pending.appendleft(row)  # an error now is this batch's
-        if self.is_warm:
+        if self.is_planned:
             self._save()
         try:
             batch = source()
         except StopIteration:
             self.pending.popleft().outcome = "not run"
-            if not self.is_warm and self.flight.running():
-                self._wait_on(row)  # the job has read its only batch ahead
+            if not self.is_planned and self.tracker.running():
+                self._mark_pending(row)  # the job has read its only batch ahead
             else:
                 self.rows = before
             raise
         row.pause()
         self.pending.popleft()
-        self._wait_on(row)
+        self._mark_pending(row)
         self.taken, row.times_given = self.taken + 1, row.times_given + 1
         return batch
 
     def _next(self, stock: Callable[[], Any]) -> tuple[Row, Callable[[], Any]]:
         """A row, and what loads it."""
-        if not self.is_warm:
+        if not self.is_planned:
             return self.rows[0], stock
         if self.draws is None:
-            return next(self._unrun(), Row([ORDINARY])), stock
+            return next(self._rows_not_run(), Row([ORDINARY])), stock
         if self._left is not None:
             if not self._left:
                 self._save()
                 raise StopIteration
             self._left -= 1
-        rows, batches = self._ours = self._ours or self._steer(self.draws)
+        rows, batches = self._chosen = self._chosen or self._load_chosen(self.draws)
         return next(rows), batches.__next__
 
-    def _unrun(self) -> Iterator[Row]:
+    def _rows_not_run(self) -> Iterator[Row]:
         return (row for row in self.rows if row.outcome == "not run" and row not in self.pending)
 
-    def _wait_on(self, row: Row) -> None:
+    def _mark_pending(self, row: Row) -> None:
         row.outcome = "not run"
         self.pending.append(row)
         self.pending[0].resume()
 
-    def _steer(self, draws: sampling.Draws) -> tuple[Iterator[Row], Iterator[Any]]:
-        """The worst, and then its own for as long as the job needs to get through those."""
-        left, full = list(self._unrun()), draws.without_short_batches().batches
+    def _load_chosen(self, draws: sampling.Draws) -> tuple[Iterator[Row], Iterator[Any]]:
+        """The worst rows and their batches, then ordinary ones for as long as the job asks."""
+        left, full = list(self._rows_not_run()), draws.without_short_batches().batches
         others = (self._row([ORDINARY], keys) for keys in itertools.cycle(full))
         if not self.taken and left and len(left[0].keys) < len(full[0]):
             left.insert(0, next(others))  # no pass begins with its last batch
@@ -159,114 +165,115 @@ class Course:
         return rows, iter(survey.copy_of(own, own.dataset, batches, **options))
 
     def _row(self, kinds: list[str], keys: list[Any]) -> Row:
-        seen = self.found.at(keys) if self.found else []
+        seen = self.table.at(keys) if self.table else []
         return Row(kinds, keys, survey.named(seen, self.loader.dataset))
 
-    def name_first(self) -> None:
-        """What the loader itself gave for the first step."""
-        if not self.is_warm and (running := self.flight.running()):
+    def name_first_batch(self) -> None:
+        """Fill the first row with the samples that the loader itself gave."""
+        if not self.is_planned and (running := self.tracker.running()):
             first = self.rows[0]
             first.keys = [key for batch in running for key in batch.keys]
-            first.samples = [survey.Seen(x) for y in running for x in self.flight.samples(y)]
-        elif not self.is_warm and (keys := self.flight.awaited().keys):
+            first.samples = [survey.Seen(x) for y in running for x in self.tracker.samples(y)]
+        elif not self.is_planned and (keys := self.tracker.awaited().keys):
             self.rows[0].keys = keys
-            self.rows[0].samples = list(map(survey.Seen, self.flight.look_up(keys)))
+            self.rows[0].samples = list(map(survey.Seen, self.tracker.look_up(keys)))
 
-    def examine_first(self) -> None:
+    def examine_first_batch(self) -> None:
         """The job has failed before any sample was surveyed, so those of that batch are read."""
         first, data_set = self.rows[0], self.loader.dataset
-        if not self.is_warm and first.keys:
+        if not self.is_planned and first.keys:
             seen = survey.with_faults_of_boxes([survey.look_at(data_set, x) for x in first.keys])
-            if self.flight.is_waiting or not any(x.sample.error for x in seen):
+            if self.tracker.is_waiting or not any(x.sample.error for x in seen):
                 first.take_faults(seen)
 
     def lost_row(self) -> Row | None:
-        """The one that a worker was loading when it died."""
-        for flight in tracking.every():
-            for keys, _ in flight.dead_workers().values():
+        """The row that a worker was loading when it died."""
+        for tracker in tracking.all_trackers():
+            for keys, _ in tracker.dead_workers().values():
                 if lost := next((x for x in self.rows if keys and x.keys == keys), None):
                     return lost
         return None
 
     def finish_row(self) -> Row | None:
-        """If a model has run on the batch that the job is on."""
+        """Close and return the row that the job is on, if a model has run on it."""
         if not (self.pending and self.pending[0].has_run_model):
             return None
         self.pending[0].pause()
         row, self._has_had_a_step = self.pending.popleft(), True
         row.outcome = "skipped" if self.is_training and not row.has_run_backward else "passed"
-        if self.is_warm and self.pending:
+        if self.is_planned and self.pending:
             self.pending[0].resume()
         return row
 
     def plan(self, seconds: float, earlier: list[dict[str, Any]], is_alone: bool) -> None:
-        """`earlier` are the loaders so far, as JSON. What they have tried is not tried again.
+        """Read the data set's labels, and add a row for each of its worst batches.
 
+        `earlier` are the loaders so far, as JSON. What they have tried is not tried again.
         A loader that is not alone in its steps may have to give batches of the others' size.
         """
-        self.name_first()
-        flight, self.is_warm = self.flight, True
-        self._takes_one = not flight.reads_ahead and len(flight.running()) == 1
-        if flight.reads_ahead and not flight.is_waiting:
+        self.name_first_batch()
+        tracker, self.is_planned = self.tracker, True
+        self._runs_one_at_a_time = not tracker.reads_ahead and len(tracker.running()) == 1
+        if tracker.reads_ahead and not tracker.is_waiting:
             self.pending.append(Row([ORDINARY]))
-        if not flight.has_indices:
+        if not tracker.has_indices:
             self.problem = "its data set is iterable, so no batch can be chosen"
-            self.rows += [Row([ORDINARY]) for _ in range(_UNSTEERED - 1)]
+            self.rows += [Row([ORDINARY]) for _ in range(_BATCHES_IF_ITERABLE - 1)]
             return
         self.is_reading = True
         self._save()
-        given = [batch.keys for batch in flight.batches]
-        draws = sampling.draw(self.loader, given, list(flight.sent.values()), flight.unsent())
+        given = [batch.keys for batch in tracker.batches]
+        draws = sampling.draw(self.loader, given, list(tracker.sent.values()), tracker.unsent())
         draws = draws if is_alone else draws.without_short_batches()
-        found = survey.survey(self.loader, draws, seconds)
-        self.draws, self.found, self._left, self.is_reading = draws, found, draws.left, False
-        samples = [x.sample for x in found.samples.values()]
+        table = survey.survey(self.loader, draws, seconds)
+        self.draws, self.table, self._left, self.is_reading = draws, table, draws.left, False
+        samples = [x.sample for x in table.samples.values()]
         if all(x.objects is None and x.classes is None and not x.error for x in samples):
             self.problem = "no boxes or class ids were found in its samples, to rank them by"
-        self._choose(draws, found, earlier)
+        self._choose(draws, table, earlier)
 
     def _choose(
-        self, draws: sampling.Draws, found: survey.Survey, earlier: list[dict[str, Any]]
+        self, draws: sampling.Draws, table: survey.SampleTable, earlier: list[dict[str, Any]]
     ) -> None:
         tried = {
             kind
             for loader in earlier
             if loader["key"] == self.key
-            and (draws.is_free or (loader["samples"] or 0) >= len(draws.keys))
+            and (draws.may_regroup or (loader["samples"] or 0) >= len(draws.keys))
             for row in loader["batches"]
             if row["outcome"] in ("passed", "skipped")
             for kind in row["kinds"]
         }
         first, (rank, world) = self.rows[0], sampling.ranks()
-        own, *others = plan.choose(draws, found, first.keys, rank, world)
+        own, *others = plan.choose(draws, table, first.keys, rank, world)
         first.kinds = [ORDINARY, *own.kinds]
-        first.take_faults(found.at(first.keys))
+        first.take_faults(table.at(first.keys))
         self.rows += [self._row(*batch) for batch in others if not tried.issuperset(batch.kinds)]
 
     def pad(self, count: int) -> None:
-        """To so many rows after the first. The ranks must all end their pass at the same step."""
+        """Pad to `count` rows after the first, since all ranks must end a pass at the same step."""
         while self.draws and len(self.rows) <= count:
             self.rows.append(self._row([ORDINARY], max(self.draws.batches, key=len)))
             self.rows[-1].is_padding = True
 
     def begin_training(self, place: int, earlier: list[dict[str, Any]]) -> None:
-        """What has passed with no backward pass has yet to be trained on."""
+        """Mark it as a training loader. What has passed with no backward pass is run again."""
         self.is_training, self.place = True, place
-        if self.draws and self.found:
-            self.rows, self._ours = [self.pending[0]], None
-            self._choose(self.draws, self.found, earlier)
+        if self.draws and self.table:
+            self.rows, self._chosen = [self.pending[0]], None
+            self._choose(self.draws, self.table, earlier)
 
     def as_json(self) -> dict[str, Any]:
-        draws, found = self.draws, self.found
+        draws, table = self.draws, self.table
         return {
             "key": self.key,
             "phase": self.phase,
             "data_set": type(self.loader.dataset).__name__,
             "size": self._size,
             "samples": draws and len(draws.keys),
-            "seen": found and len(found.samples),
+            "seen": table and len(table.samples),
             "dropped": survey.count_dropped(self.loader.dataset),
-            "ranked_by": found and ("labels" if found.from_labels else "reading"),
+            "ranked_by": table and ("labels" if table.from_labels else "reading"),
             "is_reading": self.is_reading,
             "problem": self.problem,
             "batches": [row.as_json() for row in self.rows],

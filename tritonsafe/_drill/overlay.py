@@ -35,22 +35,22 @@ _ABOUT_A_FILE = re.compile(
 _root = ""
 
 
-class _Busy(threading.local):
+class _Bypass(threading.local):
     """While this module is at work, the file functions are the real ones."""
 
-    is_so = False
+    is_set = False
 
 
-busy = _Busy()
+bypass = _Bypass()
 
 
 @contextlib.contextmanager
-def really() -> Iterator[None]:
-    before, busy.is_so = busy.is_so, True
+def real_file_functions() -> Iterator[None]:
+    before, bypass.is_set = bypass.is_set, True
     try:
         yield
     finally:
-        busy.is_so = before
+        bypass.is_set = before
 
 
 def failure(number: int, path: Any) -> OSError:
@@ -140,21 +140,21 @@ def _find(path: Any, follow: bool) -> _Found | None:
 
 
 def place_of(path: Any, follow: bool = True) -> str | None:
-    """None for what is not part of the overlay."""
+    """The real, full name of `path`, or None if it is not part of the overlay."""
     found = _find(path, follow)
     return None if found is None or _is_direct(found.place) else found.place
 
 
 def readable(path: Any, follow: bool = True) -> Any:
     """Where to read `path` from."""
-    with really():
+    with real_file_functions():
         found = _find(path, follow)
         return path if found is None or found.is_as_given else source_of(found.place)
 
 
 def writable(path: Any, keep: bool = False, follow: bool = True) -> Any:
     """Where to write `path`. With `keep`, what it holds has been copied there."""
-    with really():
+    with real_file_functions():
         place = place_of(path, follow)
         if place is None:
             return readable(path, follow)
@@ -180,7 +180,7 @@ def make_stand_in(source: str, copy: str) -> None:
     os.symlink(source if source.startswith(_REAL) else f"{_REAL}{source}", copy)
 
 
-def bury(place: str) -> None:
+def mark_deleted(place: str) -> None:
     if os.path.lexists(place):
         for folder in (tombstone(place), os.path.dirname(copy_of(place))):
             os.makedirs(folder, exist_ok=True)
@@ -207,14 +207,14 @@ def require(path: Any, to_exist: bool) -> None:
 
 
 def changed_place_in(error: str) -> str | None:
-    """One that an error is about. Native code can open the overlay's files, but not list them."""
+    """A changed place that `error` is about. Native code can open such files, but not list them."""
     if not _ABOUT_A_FILE.search(error):
         return None
     quoted = re.findall(r"(?<!\w)['\"]([^'\"\0]+)['\"]", error)
     words = [*quoted, *" ".join(quoted).split(), *re.findall(r"[\w.-]*/[\w./-]*\w", error)]
     if "exit status" in error:  # a command such as git may have run in a folder that is a copy
         words.insert(0, os.curdir)
-    with really(), contextlib.suppress(OSError):
+    with real_file_functions(), contextlib.suppress(OSError):
         found = filter(None, (_find(word, follow=True) for word in words))
         return next((x.place for x in found if not x.is_as_given), None)
     return None

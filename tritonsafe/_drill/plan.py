@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable, NamedTuple
 
 from tritonsafe._drill import boxes
 from tritonsafe._drill.sampling import Draws, identity
-from tritonsafe._drill.survey import HAS_NAN, UNREADABLE, Seen, Survey
+from tritonsafe._drill.survey import HAS_NAN, UNREADABLE, SampleTable, Seen
 
 ORDINARY, _ONE_RANK_EMPTY = "ordinary", "one rank empty"
 
@@ -19,6 +19,8 @@ class Batch(NamedTuple):
 
 
 class Kind(NamedTuple):
+    """One way in which a batch can be hard, such as crowded or empty."""
+
     #: How bad a sample is. None means that it is not of this kind.
     badness: Callable[[Seen], int | None]
     #: Whether the worst sample is enough. The rest of its batch is then ordinary.
@@ -50,11 +52,11 @@ MOST_BATCHES = 16
 
 
 class _Chooser:
-    def __init__(self, draws: Draws, found: Survey) -> None:
-        self.draws, self.found = draws, found
+    def __init__(self, draws: Draws, table: SampleTable) -> None:
+        self.draws, self.table = draws, table
         self.size = max(map(len, draws.batches))
         self.last = min(draws.batches, key=len)
-        sound = [x for x in found.samples.values() if not x.faults and x.sample.objects != 0]
+        sound = [x for x in table.samples.values() if not x.faults and x.sample.objects != 0]
         usual = statistics.median([x.sample.pixels or 0 for x in sound] or [0])
         #: What fills a batch up. The least likely to fail come first.
         self.ordinary = sorted(
@@ -62,8 +64,8 @@ class _Chooser:
         )
 
     def score(self, kind: Kind, keys: list[Any]) -> list[int]:
-        """Of a batch. The worst sample counts first."""
-        scores = [x for x in map(kind.badness, self.found.at(keys)) if x is not None]
+        """How bad a batch's samples are, the worst first, so that scores compare as lists."""
+        scores = [x for x in map(kind.badness, self.table.at(keys)) if x is not None]
         return sorted(scores, reverse=True)[: 1 if kind.needs_one else None]
 
     def kinds_of_sample(self) -> dict[str, Kind]:
@@ -82,19 +84,19 @@ class _Chooser:
 
     def kinds_of_size(self) -> dict[str, Kind]:
         kinds = {}
-        if len({x.sample.pixels for x in self.found.samples.values()} - {None}) > 1:
+        if len({x.sample.pixels for x in self.table.samples.values()} - {None}) > 1:
             kinds["smallest images"] = Kind(lambda x: -x.sample.pixels if x.sample.pixels else None)
             kinds["largest images"] = Kind(lambda x: x.sample.pixels or None)
         return {**kinds, "most crowded": Kind(lambda x: x.sample.objects or None)}
 
     def next_worst(self, kind: Kind, least_gap: int) -> Kind:
-        """The worst id may be one that the loss ignores, such as 255 or -100."""
-        ids = sorted({x for x in map(kind.badness, self.found.samples.values()) if x is not None})
+        """The kind for the second worst id, since the loss may ignore the worst, as 255 or -100."""
+        ids = sorted({x for x in map(kind.badness, self.table.samples.values()) if x is not None})
         wanted = ids[-2:-1] if ids[1:] and ids[-1] - ids[-2] >= least_gap else []
         return Kind(lambda seen: 0 if kind.badness(seen) in wanted else None, needs_one=True)
 
     def ranked(self, kind: Kind) -> list[Seen]:
-        scored = [x for x in self.found.samples.values() if kind.badness(x) is not None]
+        scored = [x for x in self.table.samples.values() if kind.badness(x) is not None]
         return sorted(scored, key=lambda x: -(kind.badness(x) or 0))
 
     def worst(self, kind: Kind) -> list[Any] | None:
@@ -102,26 +104,26 @@ class _Chooser:
             return None
         bad = ranked[:1] if kind.needs_one else ranked
         alike = _alike(bad[0], itertools.chain(bad, self.ordinary), self.size)
-        if self.draws.is_free and len(alike) == self.size:
+        if self.draws.may_regroup and len(alike) == self.size:
             return alike
         own = max(self.draws.batches, key=lambda keys: self.score(kind, keys))
         return own if self.score(kind, own) else None
 
     def last_batch(self) -> list[Any] | None:
-        """It is the smallest that the sampler gives, at whatever place."""
+        """A batch as short as the shortest that the sampler gives, if that is not full."""
         return self.plain_batch(len(self.last)) if len(self.last) < self.size else None
 
     def plain_batch(self, count: int) -> list[Any]:
-        """`count` is the size of one of the loader's own."""
+        """A batch of `count` ordinary samples. One of the loader's own must have that size."""
         alike = _alike(self.ordinary[0], self.ordinary, count) if self.ordinary else []
-        if self.draws.is_free and len(alike) == count:
+        if self.draws.may_regroup and len(alike) == count:
             return alike
         return next(keys for keys in self.draws.batches if len(keys) == count)
 
     def empty(self, rank_count: int) -> list[Any] | None:
         """A batch with no objects, if there are enough such images for so many ranks."""
         empties = self.ranked(Kind(_emptiness))
-        if not self.draws.is_free:
+        if not self.draws.may_regroup:
             own = (x for x in self.draws.batches if len(self.score(Kind(_emptiness), x)) == len(x))
             return max(own, key=len, default=None)
         groups = {x.sample.shape: x for x in empties}.values()
@@ -144,13 +146,13 @@ def _alike(first: Seen, others: Iterable[Seen], count: int) -> list[Any]:
 
 
 def choose(
-    draws: Draws, found: Survey, first: list[Any], rank: int = 0, world: int = 1
+    draws: Draws, table: SampleTable, first: list[Any], rank: int = 0, world: int = 1
 ) -> list[Batch]:
-    """It begins with the job's own `first` batch, and the kinds that this has already tried.
+    """The batches to run, starting with the job's own `first` and the kinds that it has tried.
 
     Faulty samples come early, so that they do not pass their blame to a batch of another kind.
     """
-    chooser = _Chooser(draws, found)
+    chooser = _Chooser(draws, table)
 
     def worst(kind: Kind) -> list[Any] | None:
         keys = chooser.worst(kind)
@@ -169,7 +171,7 @@ def choose(
     merged: dict[object, Batch] = {identity(first): Batch([], first)}
     for name, keys in chosen.items():
         if keys:
-            stays_apart = name == _ONE_RANK_EMPTY and draws.is_free  # on every rank alike
+            stays_apart = name == _ONE_RANK_EMPTY and draws.may_regroup  # on every rank alike
             batch = merged.setdefault(name if stays_apart else identity(keys), Batch([], keys))
             batch.kinds.append(name)
     return list(merged.values())

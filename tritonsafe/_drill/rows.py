@@ -44,6 +44,8 @@ def _peak() -> tuple[str, int | None]:
 
 
 class Row:
+    """A row of the drill's table: one batch, its outcome, and the time and memory that it took."""
+
     def __init__(
         self, kinds: list[str], keys: Sequence[Any] = (), samples: Sequence[Seen] = ()
     ) -> None:
@@ -66,11 +68,11 @@ class Row:
         return self.outcome in ("passed", "skipped")
 
     def take_faults(self, seen: list[Seen]) -> None:
-        """For samples that were noted as the job loaded them."""
+        """Copy the faults in `seen` to samples that were only noted as the job loaded them."""
         self.samples = [x._replace(faults=y.faults) for x, y in zip(self.samples, seen)]
 
     def resume(self) -> None:
-        """Its loading and its step may have another batch's between them."""
+        """Start measuring. Another batch may be loaded between this one's loading and its step."""
         _peak()
         self.outcome, self._start = "running", (time.perf_counter(), _repairs())
 

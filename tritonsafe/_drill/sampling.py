@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import WeightedRandomSampler
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from tritonsafe._data.samples import plain
 
@@ -28,12 +28,14 @@ _UNKNOWN_SIZE = 10**6
 
 
 class Draws(NamedTuple):
+    """What a loader's sampler can give."""
+
     #: The loader's own batches on this rank, from several passes.
     batches: list[list[Any]]
     #: The index of each sample that it can draw.
     keys: list[Any]
     #: Whether a batch may be any samples of one group. If not, only the loader's own will do.
-    is_free: bool
+    may_regroup: bool
     #: How many batches a pass has, and how many are left of the running one. None if it never ends.
     length: int | None
     left: int | None
@@ -46,25 +48,25 @@ class Draws(NamedTuple):
 
 
 def ranks() -> tuple[int, int]:
-    """This one, and how many there are."""
+    """This rank, and the world size."""
     is_shared = dist.is_available() and dist.is_initialized()
     return (dist.get_rank(), dist.get_world_size()) if is_shared else (0, 1)
 
 
 def identity(keys: list[Any]) -> tuple[str, ...]:
-    """It is equal for batches of the same samples."""
+    """A key that is equal for batches of the same samples."""
     return tuple(sorted(map(repr, keys)))
 
 
-class _Drawn(NamedTuple):
+class _DrawnPass(NamedTuple):
     batches: list[list[Any]]
     #: Whether the sampler goes on for ever.
-    goes_on: bool
+    never_ends: bool
     #: One index, as the sampler gave it.
     example: Any
 
 
-def _one_pass(loader: Any, sampler: Iterable[Any], size: int) -> _Drawn:
+def _one_pass(loader: DataLoader[Any], sampler: Iterable[Any], size: int) -> _DrawnPass:
     batches: list[list[Any]] = []
     count, example = 0, None
     for drawn in sampler:
@@ -72,19 +74,19 @@ def _one_pass(loader: Any, sampler: Iterable[Any], size: int) -> _Drawn:
         batches.append([*map(plain, keys)])
         count, example = count + len(keys), next(iter(keys), example)
         if count > size + 2 * len(batches[0]):
-            return _Drawn(batches, True, example)
-    return _Drawn(batches, False, example)
+            return _DrawnPass(batches, True, example)
+    return _DrawnPass(batches, False, example)
 
 
 def _nested(sampler: Any) -> Iterator[Any]:
-    """It, and the samplers that it wraps."""
+    """The sampler, and the samplers that it wraps."""
     yield sampler
     for name in ("batch_sampler", "sampler"):
         if (inner := getattr(sampler, "__dict__", {}).get(name)) is not None:
             yield from _nested(inner)
 
 
-def _later_passes(loader: Any, size: int) -> Iterator[_Drawn]:
+def _later_passes(loader: DataLoader[Any], size: int) -> Iterator[_DrawnPass]:
     """Some samplers shuffle only when told of a new epoch, and accelerate's skips for a resume."""
     samplers = list(_nested(loader._index_sampler))
     whole = next(x for x in samplers if type(x).__name__ != "SkipBatchSampler")
@@ -107,17 +109,20 @@ def _restorer(key: Any) -> Callable[[Any], Any]:
     return lambda index: index
 
 
-def _weighted(loader: Any) -> list[int] | None:
+def _weighted(loader: DataLoader[Any]) -> list[int] | None:
     """All that a sampler with weights may draw, however seldom."""
     samplers = _nested(loader._index_sampler)
     weighted = next((x for x in samplers if type(x) is WeightedRandomSampler), None)
     return None if weighted is None else weighted.weights.nonzero().flatten().tolist()
 
 
-def draw(loader: Any, given: list[list[Any]], sent: list[list[Any]], unsent: Any) -> Draws:
-    """The running pass has `given` some batches, has `sent` for others, and has the rest `unsent`.
+def draw(
+    loader: DataLoader[Any], given: list[list[Any]], sent: list[list[Any]], unsent: Iterable[Any]
+) -> Draws:
+    """Draw from the loader's sampler until it has shown what it can give.
 
-    That is used up first, since passes may share state.
+    The running pass has `given` some batches, has `sent` for others, and has the rest `unsent`.
+    Those are used up first, since passes may share state.
     """
     size = len(loader.dataset) if hasattr(loader.dataset, "__len__") else _UNKNOWN_SIZE
     rest, is_endless, example = _one_pass(loader, unsent, size)
@@ -128,9 +133,9 @@ def draw(loader: Any, given: list[list[Any]], sent: list[list[Any]], unsent: Any
     drawn = {repr(key): key for key in known}
     passes: list[list[list[Any]]] = []
     count = 0
-    for batches, goes_on, key in later:
+    for batches, never_ends, key in later:
         passes.append(batches)
-        is_endless, example = is_endless or goes_on, example if key is None else key
+        is_endless, example = is_endless or never_ends, example if key is None else key
         in_pass = {repr(key): key for batch in batches for key in batch}
         drawn.update(in_pass)
         count += sum(map(len, batches))
@@ -146,6 +151,6 @@ def draw(loader: Any, given: list[list[Any]], sent: list[list[Any]], unsent: Any
         is_whole = (len(keys) + max(map(len, own), default=0)) * world > size
         is_shared_out = world > 1 and is_shuffled and is_whole and not weighted
         keys = list(range(size)) if is_shared_out else sorted(keys)
-    is_free = is_shuffled and type(loader.batch_sampler).__name__ in _PLAIN
+    may_regroup = is_shuffled and type(loader.batch_sampler).__name__ in _PLAIN
     length, left = (None, None) if is_endless else (len(passes[0]), len(sent) + len(rest))
-    return Draws(list(own.values()), keys, is_free, length, left, _restorer(example))
+    return Draws(list(own.values()), keys, may_regroup, length, left, _restorer(example))

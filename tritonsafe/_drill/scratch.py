@@ -31,7 +31,7 @@ def load_options(folder: str) -> Options:
 
 
 def save_state(folder: str, state: dict[str, Any]) -> None:
-    """In one step, since the command reads it at any time, and the process may be killed."""
+    """Save it atomically, since the command reads it at any time, and we may be killed."""
     path = os.path.join(folder, f"process-{os.getpid()}")
     with open(path, "w", encoding="utf-8") as file:
         json.dump(state, file)
@@ -39,7 +39,7 @@ def save_state(folder: str, state: dict[str, Any]) -> None:
 
 
 def load_states(folder: str) -> dict[int, dict[str, Any]]:
-    """That of each process which has saved one, by pid."""
+    """The state of each process which has saved one, by pid."""
     states = {}
     for name in sorted(os.listdir(folder)):
         if name.startswith("process-") and name.endswith(".json"):

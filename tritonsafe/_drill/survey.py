@@ -36,7 +36,7 @@ class Seen(NamedTuple):
         return {**sample.as_json(), **details}
 
 
-class Survey(NamedTuple):
+class SampleTable(NamedTuple):
     #: By the `repr` of each one's index.
     samples: dict[str, Seen]
     from_labels: bool
@@ -138,7 +138,7 @@ def _in_group(seen: Seen, group: int | None) -> Seen:
     return seen._replace(sample=seen.sample._replace(shape=group))
 
 
-def survey(loader: Any, draws: Draws, seconds: float) -> Survey:
+def survey(loader: Any, draws: Draws, seconds: float) -> SampleTable:
     """Each sample's `shape` in it is its group: only samples of one group share a batch."""
     keys = draws.keys
     read = labels.reader(loader.dataset) if all(type(key) is int for key in keys) else None
@@ -152,7 +152,7 @@ def survey(loader: Any, draws: Draws, seconds: float) -> Survey:
     seen = list(
         tqdm(found, title, len(keys), file=sys.stderr, disable=bool(log.rank()), mininterval=0.5)
     )
-    return Survey({repr(x.sample.key): x for x in with_faults_of_boxes(seen)}, bool(read))
+    return SampleTable({repr(x.sample.key): x for x in with_faults_of_boxes(seen)}, bool(read))
 
 
 def named(seen: list[Seen], data_set: Any) -> list[Seen]:

@@ -34,7 +34,7 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _names(row: dict[str, Any], loader: dict[str, Any]) -> Iterator[str]:
-    """Of the samples to look at, in a row that did not simply pass."""
+    """The names of the samples to look at, in a row that did not simply pass."""
     if not row["samples"] or (row["outcome"] in ("passed", "not run") and not row["rescued"]):
         return
     names = list(dict.fromkeys(map(causes.name_of, causes.explain(row, loader).suspects)))

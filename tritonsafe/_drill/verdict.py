@@ -45,7 +45,7 @@ def _ending(status: int) -> str:
     return f"the job was killed by signal {-status}"
 
 
-def _settled(row: dict[str, Any], phase: str, run: Run) -> dict[str, Any]:
+def _with_final_outcome(row: dict[str, Any], phase: str, run: Run) -> dict[str, Any]:
     """The outcome of the row in which a job ended with no traceback."""
     if row["outcome"] != "running":
         return row
@@ -65,7 +65,7 @@ def _settled(row: dict[str, Any], phase: str, run: Run) -> dict[str, Any]:
     return {**row, "outcome": "unfinished"}
 
 
-def _continued(before: dict[str, Any], loader: dict[str, Any]) -> dict[str, Any]:
+def _merged(before: dict[str, Any], loader: dict[str, Any]) -> dict[str, Any]:
     """Of the rows that passed, each is kept only if it is the first of some kind."""
     if before["samples"] is None and not _has_failed(before):
         return loader
@@ -83,10 +83,10 @@ def loaders_of(runs: list[Run]) -> list[dict[str, Any]]:
     merged: dict[tuple[int, str], dict[str, Any]] = {}
     for run in runs:
         for saved in (x for process in run.processes for x in process["loaders"]):
-            rows = [_settled(row, saved["phase"], run) for row in saved["batches"]]
+            rows = [_with_final_outcome(row, saved["phase"], run) for row in saved["batches"]]
             rows = [x for x in rows if x["outcome"] in BAD or not x["is_padding"]]
             loader, key = {**saved, "batches": rows}, (saved["rank"], saved["key"])
-            merged[key] = _continued(merged[key], loader) if key in merged else loader
+            merged[key] = _merged(merged[key], loader) if key in merged else loader
     return sorted(merged.values(), key=lambda x: (x["rank"], x["phase"]))
 
 
@@ -133,7 +133,7 @@ def _last_error(run: Run) -> str:
 
 
 def _failures(run: Run, loaders: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
-    """Each with what to do about it."""
+    """Each failure, with what to do about it."""
     bad = [(x, row) for x in loaders for row in x["batches"] if row["outcome"] in BAD]
     for loader, row in bad:
         reason = f"{where(loader, loaders)}, {' and '.join(row['kinds'])}: {row['error']}"
@@ -141,12 +141,12 @@ def _failures(run: Run, loaders: list[dict[str, Any]]) -> Iterator[tuple[str, st
     if run.status and not bad:
         if any(x["is_reading"] for x in loaders):
             yield f"while its samples were being read: {_last_error(run)}", causes.SEE_THE_LOG
-        elif not any(x["has_meddled"] for x in run.processes):
+        elif not any(x["has_changed_a_pass"] for x in run.processes):
             yield f"outside any batch: {_last_error(run)}", causes.SEE_THE_LOG
 
 
-def _doubts(run: Run, loaders: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
-    """Each with what to do about it. The one that matters most comes first."""
+def _reasons_for_doubt(run: Run, loaders: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    """Why the drill is inconclusive, each with what to do. What matters most comes first."""
     by_hand = "Check the labels with `tritonsafe scan`, and run the job itself."
     if run.stall:
         yield run.stall, "If the job is only slow, raise --timeout."
@@ -168,7 +168,7 @@ def _doubts(run: Run, loaders: list[dict[str, Any]]) -> Iterator[tuple[str, str]
             yield "the job ended after its first training batch", longer
 
 
-def _of_the_sandbox(run: Run) -> list[str]:
+def _sandbox_problems(run: Run) -> list[str]:
     """How the job met the drill's sandbox. After that it was no longer the real job."""
     reasons = [f"the drill did not let the job change {x}" for x in run.refused[:_MOST_PATHS]]
     if more := run.refused[_MOST_PATHS:]:
@@ -186,10 +186,10 @@ def _public(part: dict[str, Any]) -> dict[str, Any]:
 def judge(command: list[str], runs: list[Run]) -> dict[str, Any]:
     last, loaders = runs[-1], loaders_of(runs)
     failures = dict(_failures(last, loaders))
-    found = failures or dict(_doubts(last, loaders))
+    found = failures or dict(_reasons_for_doubt(last, loaders))
     verdict = FAILED if failures else INCONCLUSIVE if found else PASSED
     reasons, advice = list(found), next(iter(found.values()), None)
-    if met := _of_the_sandbox(last):
+    if met := _sandbox_problems(last):
         verdict, reasons = INCONCLUSIVE, [*failures, *met]
         advice = "Have the job write under TMPDIR, or drill it in a copy with --real-writes."
     result = {

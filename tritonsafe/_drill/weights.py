@@ -11,7 +11,7 @@ import torch
 MOST_STEPS = 100
 
 
-def _is_finite(tensor: Any) -> bool:
+def _is_finite(tensor: torch.Tensor) -> bool:
     try:
         local = getattr(tensor, "_local_tensor", tensor).detach()  # a DTensor would ask the ranks
         return bool((local._values() if local.is_sparse else local).isfinite().all())
@@ -20,20 +20,19 @@ def _is_finite(tensor: Any) -> bool:
 
 
 class Weights:
-    """Those of the job's optimisers, and of the first module that it calls in each step."""
+    """The weights of the job's optimisers, and of the first module that it calls in each step."""
 
     def __init__(self) -> None:
-        self._owners: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._owners: weakref.WeakSet[torch.nn.Module | torch.optim.Optimizer] = weakref.WeakSet()
         #: The `id` of each that was not finite before a step, such as a mask of -inf.
         self._excused: set[int] = set()
-        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._known: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         #: The step since which the gradients have not been finite. The job may yet discard them.
         self._suspect: Any = None
         self._steps = self._ruined_steps = 0
         self._has_stepped = False
 
-    def add(self, owner: Any) -> None:
-        """A module or an optimiser."""
+    def add(self, owner: torch.nn.Module | torch.optim.Optimizer) -> None:
         if isinstance(owner, Hashable):
             self._owners.add(owner)
 
@@ -46,14 +45,14 @@ class Weights:
                 yield from (x for group in owner.param_groups for x in group["params"])
 
     def note_new(self) -> None:
-        """Before a step."""
+        """Before a step, start to follow any new tensors."""
         for tensor in self._tensors():
             if id(tensor) not in self._known and not tensor.is_meta:
                 self._known[id(tensor)] = tensor
                 if not _is_finite(tensor):
                     self._excused.add(id(tensor))
 
-    def note_optimiser_step(self, *_: Any) -> None:
+    def note_optimiser_step(self, *_: object) -> None:
         self._has_stepped = True
 
     def _are_finite(self) -> bool:
