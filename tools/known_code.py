@@ -11,7 +11,7 @@ from typing import Any
 
 from releases import PLUGINS, Refusal
 
-KNOWN = Path(__file__).resolve().parents[1] / "plugins" / "tritonsafe_plugins" / "_known"
+KNOWN = Path(__file__).resolve().parents[1] / "plugins" / "tritonsafe_plugins"
 
 
 def order(version: str) -> list[int]:
@@ -22,7 +22,7 @@ class KnownCode:
     """In the file, a row's releases are runs such as `"8.0.0..8.0.30 8.1.2"` of those listed."""
 
     def __init__(self, folder: Path, package: str) -> None:
-        self.path = folder / f"{PLUGINS[package]}.json"
+        self.path = folder / PLUGINS[package] / "known.json"
         data = json.loads(self.path.read_bytes()) if self.path.exists() else {}
         self.listed = {name: text.split() for name, text in data.get("releases", {}).items()}
         #: By table, name and fingerprint.

@@ -26,7 +26,7 @@ from tritonsafe._code import changes
 from tritonsafe._patches.ladder import FAILED
 from tritonsafe._patches.tiers.call import Call
 from tritonsafe._patches.usage import Usage
-from tritonsafe_plugins._families import adapter
+from tritonsafe_plugins.common import adapter
 
 #: The equality scenes of each package, as cases of the tests' scenarios.
 SCENES: dict[str, list[str]] = {}

@@ -31,12 +31,12 @@ OTHER_DEVICE = "it indexes a CPU tensor with an index or a mask on the GPU"
 
 
 #: `Plugin.images`, for code whose targets are a dict for each image.
-IN_TARGETS = Later(f"{__name__}._families.batches:in_targets")
+IN_TARGETS = Later(f"{__name__}.common.batches:in_targets")
 
 
 def later(path: str, *options: object) -> Later:
     """The function at `"module:qualname"` in `_adapters`."""
-    return Later(f"{__name__}._adapters.{path}", options)
+    return Later(f"{__name__}.{path}", options)
 
 
 def adapted(
@@ -44,13 +44,13 @@ def adapted(
 ) -> Replace:
     """A function that an `Adapter` stands for. `Arguments` says how its own are named."""
     call, example = later(f"{adapter}.call", arguments), later(f"{adapter}.example", arguments)
-    suits = later("checks:takes", arguments, check)
+    suits = later("common.checks:takes", arguments, check)
     return Replace(target, reason, call, suits, under_compile="break", substitute=example)
 
 
 def batched(target: str, adapter: str, arguments: str) -> Replace:
     """A head's loop through its images, which a `Fused` adapter takes over on a GPU."""
-    suits = later("checks:takes", arguments, None)
+    suits = later("common.checks:takes", arguments, None)
     return Replace(target, BY_IMAGE, later(f"{adapter}.call", arguments), suits)
 
 
@@ -71,32 +71,34 @@ def hungarian(target: str, adapter: str = "detr.matcher:DetrMatcher", check: Any
 def paired(target: str) -> Diagonals:
     """A function that takes `torch.diag` of a matrix of IoUs."""
     reason = "it builds a matches x matches matrix for its diagonal"
-    diagonal = Later(f"{__name__}._families.detr.pairs:diagonal")
+    diagonal = Later(f"{__name__}.detr.diagonals:diagonal")
     return Diagonals(target, reason, "iou", "torch.diag", diagonal, under_compile="break")
 
 
 def denoising(target: str) -> Replace:
     """The `forward` of a decoder that has `layers`, and takes the mask of denoising queries."""
     reason = "the denoising queries of a crowded image overflow memory"
-    return Replace(target, reason, Later(f"{__name__}._families.detr.decoder:forward"))
+    return Replace(target, reason, Later(f"{__name__}.common.detr.decoder:forward"))
 
 
 def in_row_chunks(target: str, params: str, only: str) -> Replace:
     """A matcher's `set_low_quality_matches_`."""
     reason = "nonzero fails on a ready matrix of over INT_MAX elements"
-    in_chunks = Later(f"{__name__}._families.matching.algorithm:in_row_chunks")
+    in_chunks = Later(f"{__name__}.common.matching.algorithm:in_row_chunks")
     return Replace(target, reason, in_chunks, expect(params=params, only=only), "break")
 
 
 def thresholded(target: str, upsample: str, per_pixel: int, threshold: str) -> Intercept:
     """A function that calls `upsample` on masks, and goes on to the expression `threshold`."""
-    deferring = Later(f"{__name__}._families.upsampling:deferring", (per_pixel,))
-    return Intercept(target, FLOATS, {upsample: deferring}, later("checks:contains", threshold))
+    deferring = Later(f"{__name__}.common.upsampling:deferring", (per_pixel,))
+    return Intercept(
+        target, FLOATS, {upsample: deferring}, later("common.checks:contains", threshold)
+    )
 
 
 def no_patch(target: str) -> Guard:
     """A gap, which is named so that `status` does not call its codebase protected."""
-    return Guard(target, CROWDED, later("checks:has_no_patch"))
+    return Guard(target, CROWDED, later("common.checks:has_no_patch"))
 
 
 def pasting(masks: Any, size: Sequence[int]) -> float:

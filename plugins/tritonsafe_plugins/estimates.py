@@ -12,14 +12,14 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from tritonsafe_plugins._families.detr import memory as detr
-from tritonsafe_plugins._families.dynamic_k import memory as dynamic_k
-from tritonsafe_plugins._families.fcos import memory as fcos
-from tritonsafe_plugins._families.fixed_k import memory as fixed_k
-from tritonsafe_plugins._families.mask_loss import memory as masks
-from tritonsafe_plugins._families.matching import memory as matching
-from tritonsafe_plugins._families.memory import Array, Grid, Peaks
-from tritonsafe_plugins._families.task_aligned import memory as task_aligned
+from tritonsafe_plugins.common.detr import memory as detr
+from tritonsafe_plugins.common.dynamic_k import memory as dynamic_k
+from tritonsafe_plugins.common.fcos import memory as fcos
+from tritonsafe_plugins.common.fixed_k import memory as fixed_k
+from tritonsafe_plugins.common.mask_loss import memory as masks
+from tritonsafe_plugins.common.matching import memory as matching
+from tritonsafe_plugins.common.memory import Array, Grid, Peaks
+from tritonsafe_plugins.common.task_aligned import memory as task_aligned
 
 
 class Estimate(NamedTuple):

@@ -13,8 +13,8 @@ from support import processes
 from support.compare import text_of
 from tritonsafe._reporting import images, log
 from tritonsafe.plugin import count_boxes, report_repair
-from tritonsafe_plugins._adapters import logs as _logs
-from tritonsafe_plugins._families import batches as _batches
+from tritonsafe_plugins.common import batches as _batches
+from tritonsafe_plugins.common import logs as _logs
 
 
 def step(counts, boxes=None, action=None):

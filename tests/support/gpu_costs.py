@@ -123,7 +123,7 @@ def counting(largest=None, within=()):
     from torch.utils._python_dispatch import TorchDispatchMode  # an old torch has none
 
     from tritonsafe._dispatch import modes
-    from tritonsafe_plugins._families import rounding
+    from tritonsafe_plugins.common import rounding
 
     costs, is_copying, numbers = Costs(), [], [None]
 

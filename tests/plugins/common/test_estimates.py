@@ -12,8 +12,8 @@ from plugins.common.scenarios.estimates import BATCHES, crowded
 from plugins.common.scenarios.step_estimates import COUNTS, DETR, MASKED
 from support import pairs, processes
 from tritonsafe_plugins import estimates
-from tritonsafe_plugins._families.mask_loss import memory as masks
-from tritonsafe_plugins._families.memory import Grid
+from tritonsafe_plugins.common.mask_loss import memory as masks
+from tritonsafe_plugins.common.memory import Grid
 
 FAMILIES = {
     ("ultralytics", "detect"): "ultralytics YOLO",

@@ -9,7 +9,7 @@ import pytest
 from support import processes
 
 PLUGINS = processes.ROOT / "plugins" / "tritonsafe_plugins"
-KNOWN = PLUGINS / "_known"
+KNOWN = PLUGINS
 
 
 def test_no_python_file_holds_a_fingerprint_or_reads_bytecode():
@@ -21,7 +21,7 @@ def test_no_python_file_holds_a_fingerprint_or_reads_bytecode():
         assert path.name == "batches.py" or not re.search(r"co_names|co_consts|import dis\b", text)
 
 
-@pytest.mark.parametrize("path", sorted(KNOWN.glob("*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(KNOWN.glob("*/known.json")), ids=lambda x: x.parent.name)
 def test_each_row_names_releases_that_are_listed(path):
     data = json.loads(path.read_bytes())
     rows = [row for names in data["tables"].values() for x in names.values() for row in x.values()]

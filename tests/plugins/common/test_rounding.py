@@ -5,7 +5,7 @@ import torch
 
 from plugins.common.scenarios.top_k import threads
 from support.compare import assert_same
-from tritonsafe_plugins._families.rounding import Matrix, vectorised
+from tritonsafe_plugins.common.rounding import Matrix, vectorised
 
 FUNCTIONS = [lambda x: x.pow(6.0), lambda x: torch.pow(10, x), torch.sigmoid]
 

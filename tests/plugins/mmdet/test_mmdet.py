@@ -8,7 +8,7 @@ import pytest
 
 from support import processes
 from support.compare import assert_same, assert_unchanged
-from tritonsafe_plugins._adapters.mmdet.environment import diagnose
+from tritonsafe_plugins.mmdet.environment import diagnose
 
 pytestmark = pytest.mark.needs("mmdet")
 

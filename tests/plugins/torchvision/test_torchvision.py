@@ -82,7 +82,7 @@ def test_on_a_gpu_a_ready_matrix_goes_in_the_largest_pieces_that_fit(monkeypatch
     """The limit is scaled down from 2^30 elements."""
     from torchvision.models.detection._utils import Matcher
 
-    from tritonsafe_plugins._families.matching import algorithm as _matching
+    from tritonsafe_plugins.common.matching import algorithm as _matching
 
     anchors = matching.grid_anchors(64, 64)
     matrix = matching.matrix(matching.random_boxes(30, 64), anchors, "torchvision")

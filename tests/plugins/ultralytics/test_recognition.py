@@ -13,7 +13,7 @@ from support import processes
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("ultralytics", "linux")]
 
-KNOWN = processes.ROOT / "plugins" / "tritonsafe_plugins" / "_known"
+KNOWN = processes.ROOT / "plugins" / "tritonsafe_plugins"
 
 #: The edit that once made a crowded image fatal, and one that changes the rules.
 RESPELT = "mask_gt = mask_gt.bool()", "mask_gt = mask_gt != 0"
@@ -117,7 +117,8 @@ class TestUltralytics:
         tool = processes.ROOT / "tools" / "add_release.py"
         done = processes.python(tool, "--known", known, *wheels, check=False, PIP_NO_INDEX=1)
         return done, *(
-            json.loads((x / "ultralytics.json").read_bytes())["tables"] for x in (KNOWN, known)
+            json.loads((x / "ultralytics" / "known.json").read_bytes())["tables"]
+            for x in (KNOWN, known)
         )
 
     def test_a_release_with_unchanged_rules_is_a_row(self, tmp_path):

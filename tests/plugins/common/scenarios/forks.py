@@ -47,7 +47,7 @@ def survey(places, call, needs_patching=None):
     """Counts each fork's tier, having checked that it got its own bits there and in a rescue."""
     from tritonsafe._ops.match import MATCH
     from tritonsafe._patches.usage import Usage
-    from tritonsafe_plugins._families.matching import algorithm as _matching
+    from tritonsafe_plugins.common.matching import algorithm as _matching
 
     def ours_ran():
         return sum(way.calls for way in (*MATCH.others, MATCH.reference))

@@ -24,8 +24,8 @@ from support.compare import assert_same
 from tritonsafe._patches.substitute import Substitute
 from tritonsafe._patches.usage import Usage
 from tritonsafe._reporting import log, repairs
-from tritonsafe_plugins._families.mask_loss.loss import MaskLoss
-from tritonsafe_plugins._families.rotated_nms import neighbours
+from tritonsafe_plugins.common.mask_loss.loss import MaskLoss
+from tritonsafe_plugins.ultralytics import neighbours
 
 
 def _ultralytics():

@@ -28,7 +28,7 @@ def _spoiled(name, spoil):
     how = os.environ.get("TEST_OURS")
     if not how:
         return contextlib.nullcontext()
-    module, _, kind = f"tritonsafe_plugins._adapters.{name}".rpartition(".")
+    module, _, kind = f"tritonsafe_plugins.{name}".rpartition(".")
     kind = getattr(__import__(module, fromlist=[kind]), kind)
     ours = kind.ours
 

@@ -221,7 +221,7 @@ def case_ultralytics_defaults():
 
 def _in_a_backward_thread(loss):
     """As on a GPU. It runs out of memory once, in the first op that it can be made to."""
-    from tritonsafe_plugins._families.mask_loss import backward
+    from tritonsafe_plugins.common.mask_loss import backward
 
     differentiate, errors = backward._Graph._differentiate, [RuntimeError("CUDA out of memory")]
 

@@ -15,8 +15,9 @@ from plugins.detr.scenarios import of_transformers as api
 from support import edits, mutation
 from tritonsafe._dispatch import host_memory
 from tritonsafe._reporting import log
-from tritonsafe_plugins._adapters.detr.matcher import DetrMatcher
-from tritonsafe_plugins._families.detr import memory, pairs
+from tritonsafe_plugins.common.detr import memory
+from tritonsafe_plugins.detr import diagonals as pairs
+from tritonsafe_plugins.detr.matcher import DetrMatcher
 
 STRIDE = int(os.environ.get("TEST_MUTANT_STRIDE", 3))
 

@@ -14,8 +14,8 @@ from plugins.sam.scenarios.encoding import discs
 from support import mutation, simulated_gpu
 from tritonsafe._dispatch import host_memory
 from tritonsafe._reporting import log
-from tritonsafe_plugins._adapters.sam import MaskEncoding
-from tritonsafe_plugins._families import run_lengths as rle
+from tritonsafe_plugins.sam import run_lengths as rle
+from tritonsafe_plugins.sam.prompts import MaskEncoding
 
 
 def case_mutants():

@@ -8,7 +8,7 @@ from tritonsafe._dispatch import host_memory
 from tritonsafe._patches.substitute import Substitute
 from tritonsafe._patches.usage import Usage
 from tritonsafe._reporting import repairs
-from tritonsafe_plugins._adapters.ultralytics import assigner
+from tritonsafe_plugins.ultralytics import assigner
 
 SCENE = "trained", 200, 0, False
 

@@ -1,1 +1,0 @@
-"""What each codebase needs besides its rows: its own rules, its repairs and its log."""

@@ -1,1 +1,0 @@
-"""The matchers of transformers, rfdetr and the checkouts, and finding the last."""

@@ -1,1 +1,0 @@
-"""What the maskrcnn_benchmark plugin loads with its framework."""

@@ -1,1 +1,0 @@
-"""What the mmdet plugin loads with its framework."""

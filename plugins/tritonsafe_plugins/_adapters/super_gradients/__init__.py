@@ -1,1 +1,0 @@
-"""What the super_gradients plugin loads with its framework."""

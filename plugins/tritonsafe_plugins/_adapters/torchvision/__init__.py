@@ -1,1 +1,0 @@
-"""What the torchvision plugin loads with its framework."""

@@ -1,1 +1,0 @@
-"""What the ultralytics plugin loads with its framework."""

@@ -1,1 +1,0 @@
-"""YOLOX. Boxes there are a centre and a size."""

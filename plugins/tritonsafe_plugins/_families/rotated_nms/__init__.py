@@ -1,1 +1,0 @@
-"""Rotated NMS without the N x N matrix."""

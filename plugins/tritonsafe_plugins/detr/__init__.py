@@ -1,0 +1,1 @@
+from tritonsafe_plugins.detr.patches import family, rfdetr, transformers  # noqa: F401

@@ -1,0 +1,1 @@
+from tritonsafe_plugins.mmdet.patches import plugin  # noqa: F401

@@ -1,0 +1,95 @@
+"""Functions that fail on no rows, in ways that the guard cannot repair."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tritonsafe.plugin import expect, report_repair
+from tritonsafe_plugins.common.targets import stock_or
+
+Stock = Callable[..., Any]
+
+_CHECKS = {
+    "fast_nms": expect(
+        params="multi_bboxes multi_scores multi_coeffs score_thr iou_thr top_k max_num"
+    ),
+    "bbox2bucket": expect(
+        params="proposals gt num_buckets scale_factor offset_topk offset_upperbound "
+        "cls_ignore_neighbor"
+    ),
+    "reg_pred": expect(params="self x offset_fcs cls_fcs", uses="view"),
+    "point_feats": expect(uses="mask_roi_extractor num_inputs point_sample cat"),
+    "roi_features": expect(params="self features rois", uses="output_size cat"),
+}
+
+
+def check(repair: str, function: Stock) -> str | None:
+    return _CHECKS[repair](function)
+
+
+def _on_one_row(call: Stock, tensors: Sequence[Tensor]) -> Any:
+    """Only the function knows its results' shapes, so it is given a row that is then cut off."""
+    if any(len(x) for x in tensors):
+        return call(*tensors)
+
+    def repair() -> Any:
+        shapes = ", ".join(str(tuple(x.shape)) for x in tensors)
+        report_repair("reshape", f"no rows in {shapes}; returned results with no rows")
+        # Concatenating keeps the results in the graph, so each weight gets its zero gradient.
+        padded = [torch.cat([x, x.new_zeros((1, *x.shape[1:]))]) for x in tensors]
+        return tuple(result[:0] for result in call(*padded))
+
+    return stock_or(lambda: call(*tensors), repair)
+
+
+def fast_nms(stock: Stock, boxes: Tensor, scores: Tensor, coeffs: Tensor, *rest: Any) -> Any:
+    return _on_one_row(lambda *rows: stock(*rows, *rest), [boxes, scores, coeffs])
+
+
+def bbox2bucket(stock: Stock, proposals: Tensor, boxes: Tensor, *rest: Any) -> Any:
+    return _on_one_row(lambda *rows: stock(*rows, *rest), [proposals, boxes])
+
+
+def reg_pred(stock: Stock, head: Any, x: Tensor, *layers: Any) -> Any:
+    return _on_one_row(lambda rows: stock(head, rows, *layers), [x])
+
+
+def point_feats(
+    stock: Stock, head: Any, levels: Any, rois: Tensor, points: Tensor, *rest: Any
+) -> Any:
+    """PointRend's `(rois, channels, points)` features, which it joins from a list of none."""
+
+    def repair() -> Tensor:
+        report_repair("cat", f"no regions for points {tuple(points.shape)}; returned no features")
+        nothing = [level[:0, :, 0, :1] for level in levels[: head.mask_roi_extractor.num_inputs]]
+        return torch.cat(nothing, 1).expand(-1, -1, points.shape[1])
+
+    as_called = partial(stock, head, levels, rois, points, *rest)
+    return as_called() if len(rois) else stock_or(as_called, repair)
+
+
+def point_loss(loss: Stock) -> Stock:
+    """The mean over no points would be NaN. mmdet's other mask heads make it an attached zero."""
+
+    def loss_or_zero(*args: Any, **options: Any) -> Any:
+        result, predicted = loss(*args, **options), args[0] if args else None
+        is_empty = isinstance(predicted, Tensor) and predicted.shape[:1] == (0,)
+        if not (is_empty and isinstance(result, Tensor) and result.isnan().any()):
+            return result
+        report_repair("mean", f"no points in {tuple(args[0].shape)}; loss_point is zero")
+        return args[0].sum()
+
+    return loss_or_zero
+
+
+def roi_features(stock: Stock, layer: Any, features: Tensor, rois: Tensor) -> Any:
+    def repair() -> Tensor:
+        report_repair("cat", f"no regions of {tuple(features.shape)}; returned no features")
+        return features[:0, :, :1, :1].expand(-1, -1, *layer.output_size)
+
+    as_called = partial(stock, layer, features, rois)
+    return as_called() if len(rois) else stock_or(as_called, repair)

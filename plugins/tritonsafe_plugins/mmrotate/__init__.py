@@ -1,0 +1,1 @@
+from tritonsafe_plugins.mmrotate.patches import plugin  # noqa: F401

@@ -1,0 +1,1 @@
+from tritonsafe_plugins.mmyolo.patches import plugin  # noqa: F401

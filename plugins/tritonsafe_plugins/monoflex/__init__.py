@@ -1,0 +1,1 @@
+from tritonsafe_plugins.monoflex.patches import plugin  # noqa: F401

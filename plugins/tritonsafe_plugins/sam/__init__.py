@@ -1,0 +1,1 @@
+from tritonsafe_plugins.sam.patches import plugin  # noqa: F401

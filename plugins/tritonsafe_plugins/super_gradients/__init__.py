@@ -1,0 +1,1 @@
+from tritonsafe_plugins.super_gradients.patches import plugin  # noqa: F401

@@ -1,0 +1,1 @@
+from tritonsafe_plugins.torchvision.patches import plugin  # noqa: F401

@@ -1,0 +1,81 @@
+"""Images with no objects, boxes with no area, and masks with no pixels."""
+
+from __future__ import annotations
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonsafe.plugin import add_note, report_repair
+from tritonsafe_kernels.errors import is_out_of_memory
+from tritonsafe_plugins.common import batches
+
+
+def _is_refused(model: Any, key: str, x: Any) -> bool:
+    """Whether torchvision raises for this field of an image with no objects."""
+    if not isinstance(x, Tensor) or x.numel():
+        return False
+    if key == "boxes":
+        return x.shape != (0, 4)
+    if key == "masks":
+        return x.dim() == 1 or 0 in x.shape[1:]
+    if key == "keypoints":
+        return x.shape[-1] == 0
+    return bool(x.is_floating_point() and (model.training or hasattr(model, "roi_heads")))
+
+
+def _shaped(model: Any, image: Tensor, target: Any) -> Any:
+    if not (isinstance(target, dict) and isinstance(target.get("boxes"), Tensor)):
+        return target
+    if target["boxes"].numel():
+        return target
+    rows = {"boxes": (4,), "masks": tuple(image.shape[-2:]), "keypoints": (1, 3), "labels": ()}
+    refused = [key for key in rows if key in target and _is_refused(model, key, target[key])]
+    if not refused:
+        return target
+    shapes = ", ".join(f"{key} {tuple(target[key].shape)}" for key in refused)
+    report_repair("targets", f"an image has empty {shapes}; took that for no objects")
+    new = {
+        key: target[key].new_zeros((0, *rows[key]), dtype=torch.int64 if key == "labels" else None)
+        for key in refused
+    }
+    return {**target, **new}
+
+
+def forward(stock: Any, model: Any, images: Any, targets: Any) -> Any:
+    if not isinstance(targets, (list, tuple)) or len(targets) != len(images):
+        return stock(model, images, targets)
+    if any(
+        x.get("boxes") is not None and not len(x["boxes"]) for x in targets if isinstance(x, dict)
+    ):
+        shaped = [_shaped(model, *pair) for pair in zip(images, targets)]
+        targets = targets if all(map(operator.is_, shaped, targets)) else shaped
+    try:
+        return stock(model, images, targets)
+    except (AssertionError, ValueError) as error:
+        if found := re.search(r"positive height and width.* at index (\d+)", str(error)):
+            image_id = targets[int(found[1])].get("image_id")
+            name = "a target with no image_id" if image_id is None else batches.by_id(image_id)
+            add_note(
+                error,
+                f"that box, which has been resized, is in {name}. Mend its label, or drop it "
+                "with `torchvision.ops.remove_small_boxes`.",
+            )
+        raise
+
+
+def masks_to_boxes(stock: Any, masks: Tensor) -> Any:
+    """Before 0.26 a blank mask raises. Since then its box is zeros."""
+    try:
+        return stock.__func__(masks)
+    except RuntimeError as error:
+        if is_out_of_memory(error) or masks.flatten(1).any(1).all():
+            raise
+    report_repair(
+        "masks_to_boxes", f"{tuple(masks.shape)} has a blank mask; gave it a box of zeros"
+    )
+    zeros = torch.zeros((1, 4), device=masks.device)
+    return torch.cat([stock.__func__(mask[None]) if mask.any() else zeros for mask in masks])

@@ -1,0 +1,1 @@
+from tritonsafe_plugins.ultralytics.patches import doclayout, plugin  # noqa: F401

@@ -1,0 +1,149 @@
+"""The assigner's overlaps in pieces, for pairs that are too many to go in one call."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritonsafe._patches.pieces.sizes import padded, risky_lengths, runs
+from tritonsafe_plugins.common.arguments import Given
+from tritonsafe_plugins.common.memory import PIECE
+from tritonsafe_plugins.common.task_aligned.algorithm import Pairs
+from tritonsafe_plugins.common.task_aligned.assigner import part
+from tritonsafe_plugins.ultralytics.neighbourhoods import neighbourhoods
+
+#: What the stock IoU functions need for each pair.
+_IOU_BYTES = 200
+
+#: YOLO26's segment assigner compares the masks of each box's best anchors, at most this many.
+_ANCHORS_WITH_MASKS = 30
+
+#: This many boxes of an image go through the stock code too, as a check on the windows.
+_SAMPLED = 8
+
+
+def _pixels(given: Given) -> int:
+    masks = given.extra.get("gt_masks")
+    return 0 if masks is None else int(masks.shape[-2] * masks.shape[-1])
+
+
+def _mask_bytes(boxes: int, anchors: int, pixels: int) -> int:
+    return pixels * (5 * boxes + 13 * min(anchors, _ANCHORS_WITH_MASKS * boxes))
+
+
+def stock_bytes(given: Given, pairs: Pairs) -> int:
+    images, boxes, anchors = pairs.shape
+    need = len(pairs.row) * _IOU_BYTES
+    if pixels := _pixels(given):  # it has a matrix of its own, too
+        need += 5 * images * boxes * anchors + _mask_bytes(
+            boxes, min(anchors, len(pairs.row)), pixels
+        )
+    return need
+
+
+def in_pieces(
+    iou: Callable[..., Tensor], given: Given, pairs: Pairs, scratch: int, is_known: bool
+) -> Tensor:
+    """Some boxes of one image at a time. `iou` takes a call, and its pairs' three indices."""
+    images, count, anchors = pairs.shape
+    pixels, found = _pixels(given), []
+    each = anchors * (5 if pixels else _IOU_BYTES) + _mask_bytes(1, anchors, pixels)
+    avoid = () if is_known else risky_lengths(given.scores, given.predicted, given.extra)
+
+    def stock(image: int, box: Tensor, anchor: Tensor) -> Tensor:
+        members, places, counts = box.unique_consecutive(return_inverse=True, return_counts=True)
+        ends, pieces = [0, *counts.cumsum(0).tolist()], []
+        for run in runs(len(members), max(1, scratch // each)):
+            own = slice(ends[run.start], ends[run.stop])
+            some = part(given, image, padded(members[run], avoid))
+            pieces.append(iou(some, box[own] * 0, places[own] - run.start, anchor[own]))
+        return torch.cat(pieces)
+
+    edges = torch.searchsorted(pairs.row, torch.arange(images + 1).to(pairs.row) * count).tolist()
+    for image, (first, end) in enumerate(zip(edges, edges[1:])):
+        box, anchor = pairs.box[first:end], pairs.anchor[first:end]
+        if first == end:
+            continue
+        if is_known and pixels and box.device.type == "cpu":  # a GPU would pay for the launches
+            ours = _in_windows(given, image, box, anchor, scratch)
+            sampled = torch.isin(box, box[:: len(box) // _SAMPLED + 1])
+            if torch.allclose(ours[sampled], stock(image, box[sampled], anchor[sampled])):
+                found.append(ours)
+                continue
+        found.append(stock(image, box, anchor))
+    return torch.cat(found)
+
+
+def _in_windows(given: Given, image: int, box: Tensor, anchor: Tensor, scratch: int) -> Tensor:
+    """The mean of box and mask IoU. Stock compares all masks with all, over the whole image.
+
+    An intersection needs only the pixels near the object, and an area those near the prediction.
+    """
+    assigner, extra = given.owner, given.extra
+    iou = assigner.iou_calculation(given.boxes[image, box], given.predicted[image, anchor])
+    chosen = _best_pairs(given, image, box, anchor, iou, scratch)
+    anchors, of_anchor = anchor[chosen].unique(return_inverse=True)
+    objects, of_object = box[chosen].unique(return_inverse=True)
+    proto, weights = extra["proto"][image], extra["pd_coef"][image, anchors]
+    corners = given.predicted[image, anchors] * extra["mask_scale"][image]
+
+    def truth(objects: Tensor, *window: slice) -> Any:
+        return extra["gt_masks"][(slice(image, image + 1), objects, *window)][0]
+
+    def count(boxes: Tensor, anchors: Tensor, objects: Tensor | None = None) -> Tensor:
+        """Each anchor's pixels that are near its entry in `boxes`, and in its object's mask."""
+        found = torch.zeros(len(boxes))
+        for members, rows, columns in neighbourhoods(boxes, proto.shape[1:]):
+            features = proto[:, rows, columns]
+            y, x = (torch.arange(span.start, span.stop) for span in (rows, columns))
+            for some in members.split(max(1, min(scratch, PIECE) // (6 * features[0].numel()))):
+                left, top, right, bottom = corners[anchors[some], :, None].unbind(1)
+                masks = (weights[anchors[some]] @ features.flatten(1) > 0).view(-1, len(y), len(x))
+                masks &= ((x >= left) & (x < right))[:, None]
+                masks &= ((y >= top) & (y < bottom))[..., None]
+                if objects is not None:
+                    masks &= truth(objects[some], rows, columns)
+                found[some] = _pixel_counts(masks)
+        return found
+
+    extents, areas = torch.zeros(len(objects), 4), torch.zeros(len(objects))
+    for run in runs(len(objects), max(1, min(scratch, PIECE) // _pixels(given))):
+        masks = truth(objects[run])
+        extents[run], areas[run] = _extents(masks), _pixel_counts(masks)
+    shared = count(extents[of_object], of_anchor, box[chosen])
+    union = areas[of_object] + count(corners, torch.arange(len(anchors)))[of_anchor] - shared
+    of_masks = torch.zeros_like(iou).index_put_((chosen,), (shared / union.clamp(min=1)).to(iou))
+    return (iou + of_masks) / 2  # type: ignore[no-any-return]
+
+
+def _best_pairs(
+    given: Given, image: int, box: Tensor, anchor: Tensor, iou: Tensor, scratch: int
+) -> Tensor:
+    """Those whose masks count. The rows are stock's, since `topk` breaks ties by place."""
+    assigner, anchors = given.owner, len(given.points)
+    scores = given.scores[image, anchor, given.labels[image, box, 0].long()]
+    metric = scores.pow(assigner.alpha) * iou.pow(assigner.beta) + assigner.eps
+    is_chosen = torch.zeros_like(box, dtype=torch.bool)
+    for run in runs(int(box[-1]) + 1, max(1, min(scratch, PIECE) // (5 * anchors))):
+        own = slice(*torch.searchsorted(box, box.new_tensor([run.start, run.stop])).tolist())
+        rows, at = iou.new_zeros(run.stop - run.start, anchors), (box[own] - run.start, anchor[own])
+        best = (
+            rows.index_put_(at, metric[own].to(rows)).topk(min(3 * assigner.topk, anchors)).indices
+        )
+        is_chosen[own] = torch.zeros_like(rows, dtype=torch.bool).scatter_(1, best, True)[at]
+    return is_chosen.nonzero()[:, 0]
+
+
+def _pixel_counts(masks: Tensor) -> Tensor:
+    """torch's sum of bools would first make them 64 bits wide."""
+    return torch.from_numpy(masks.flatten(1).numpy().view(np.uint8).sum(1, np.int32)).float()
+
+
+def _extents(masks: Tensor) -> Tensor:
+    """The corners around each mask's pixels."""
+    columns, rows = (masks.view(torch.uint8).amax(axis) for axis in (1, 2))
+    lasts = [(x * torch.arange(x.shape[1])).amax(1) for x in (columns, rows)]
+    return torch.stack([columns.argmax(1), rows.argmax(1), *lasts], 1).float()

@@ -1,0 +1,86 @@
+"""What the user is told in a run of ultralytics: the names of its images, in its log."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+import weakref
+from types import FrameType
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from tritonsafe_plugins.common import batches, logs
+
+_counts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
+
+
+def _trainers_frames(package: str) -> list[FrameType]:
+    names = ((frame, str(frame.f_globals.get("__name__"))) for frame in batches.callers())
+    return [frame for frame, name in names if re.match(rf"{package}\..*engine\.trainer$", name)]
+
+
+def _labelled(data_set: Any) -> dict[str, int]:
+    if data_set not in _counts:
+        labels = batches.plain_list(vars(data_set).get("labels"))
+        _counts[data_set] = {str(x["im_file"]): len(x["cls"]) for x in labels}
+    return _counts[data_set]
+
+
+def check_labels(stock: Any, data_set: Any, /, *args: Any, **options: Any) -> None:
+    """As a data set is built. A mosaic crops a faulty image, and may never show all its boxes."""
+    stock(data_set, *args, **options)
+    labels = batches.plain_list(vars(data_set).get("labels"))
+    batches.check_labels((x["im_file"], len(x["cls"])) for x in labels)
+
+
+def images(boxes: float) -> list[batches.Image]:
+    """The nearest caller that has a batch, a sample in the loader, or an image to predict."""
+    for found in batches.scopes("batch", "labels", "img_path", "i", "self"):
+        if isinstance(found.get("img_path"), str):
+            return [(found["img_path"], int(boxes))]
+        for x in (found.get("batch"), found.get("labels")):
+            if isinstance(x, dict) and "im_file" in x:
+                samples = batches.about(boxes, _samples(x, boxes))
+                return [one for sample in samples for one in _sources(sample)] if boxes else samples
+        predicted = getattr(found.get("self"), "__dict__", {}).get("batch")
+        if isinstance(predicted, tuple) and "i" in found:
+            return [(predicted[0][found["i"]], int(boxes))]
+    return []
+
+
+def _samples(batch: dict[str, Any], boxes: float) -> list[batches.Image]:
+    if isinstance(batch["im_file"], str):  # the loader may have taken its labels out
+        return [(batch["im_file"], len(batch["cls"]) if "cls" in batch else int(boxes))]
+    names = list(map(str, batch["im_file"]))
+    counts = batch["batch_idx"].view(-1).long().cpu().bincount(minlength=len(names))
+    return list(zip(names, counts.tolist()))
+
+
+def _sources(sample: batches.Image) -> list[batches.Image]:
+    owners = (found["self"] for found in batches.scopes("self"))
+    loading = [x for x in owners if issubclass(type(x), Dataset)]
+    for data_set in (*loading, *batches.data_sets(batches.callers())):
+        if sample[0] in _labelled(data_set):
+            return batches.unmixed(sample, _labelled(data_set))
+    return [sample]
+
+
+def log(package: str, record: logging.LogRecord) -> bool:
+    """It has no log file unless the user adds one, so its log is its standard output.
+
+    That is used only in training, since a program that predicts may print its results there.
+    """
+    utils = sys.modules.get(f"{package}.utils") or sys.modules.get(f"{package}.yolo.utils")
+    logger = getattr(utils, "LOGGER", None)
+    if logger is None:
+        return False
+    logs.write_to_files(logger.handlers, record)
+    # ultralytics keeps its other ranks quiet, but a crowded image may be on any of them.
+    is_wanted = logger.isEnabledFor(record.levelno) or vars(record).get("tritonsafe_rank")
+    terminal = next(filter(logs.is_terminal, logger.handlers), None)
+    if terminal is None or not (is_wanted and _trainers_frames(package)):
+        return False
+    logs.write(terminal, record)
+    return True

@@ -1,0 +1,1 @@
+from tritonsafe_plugins.yolov5.patches import plugin  # noqa: F401

@@ -1,0 +1,1 @@
+from tritonsafe_plugins.yolox.patches import plugin  # noqa: F401
