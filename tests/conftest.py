@@ -194,7 +194,7 @@ def _clean_slate(monkeypatch):
     """No test sees another's repairs, warnings or disabled kernels."""
     from tritonsafe._guard.empty_step import watch
     from tritonsafe._ops.table import OPS
-    from tritonsafe._patches.tiers import trials
+    from tritonsafe._patches.runner import trials
     from tritonsafe._reporting import images, labels, log, repairs
 
     rows = {op: (list(op.others), op.is_extended) for op in OPS.values()}

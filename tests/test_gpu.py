@@ -11,7 +11,8 @@ import torch
 import tritonsafe
 from support import assigning, crowds, features, matching
 from support.compare import assert_same
-from tritonsafe._dispatch import headroom, ties
+from tritonsafe._dispatch import memory as headroom
+from tritonsafe._dispatch import ties
 from tritonsafe._ops.fused import DYNAMIC_K, TASK_ALIGNED
 
 pytestmark = pytest.mark.needs("gpu", "triton")

@@ -23,8 +23,8 @@ import torch
 import tritonsafe
 from releases import Refusal, definitions, locate, parsed
 from tritonsafe._code import changes
-from tritonsafe._patches.ladder import FAILED
-from tritonsafe._patches.tiers.call import Call
+from tritonsafe._patches.fallback import FAILED
+from tritonsafe._patches.runner.running import Call
 from tritonsafe._patches.usage import Usage
 from tritonsafe_plugins.common import adapter
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from tritonsafe._ops.table import register as register
     from tritonsafe._patches.activation import activate as activate
     from tritonsafe._patches.activation import deactivate as deactivate
-    from tritonsafe._patches.pieces.running import in_pieces as in_pieces
+    from tritonsafe._patches.pieces.in_pieces import in_pieces as in_pieces
     from tritonsafe._patches.types import Fuse as Fuse
     from tritonsafe._patches.types import Guard as Guard
     from tritonsafe._patches.types import InPieces as InPieces
@@ -61,7 +61,7 @@ _EXPORTS = {
     "_ops.table": ("register",),
     "_guard.api": ("guard",),
     "_patches.activation": ("activate", "deactivate"),
-    "_patches.pieces.running": ("in_pieces",),
+    "_patches.pieces.in_pieces": ("in_pieces",),
     "_patches.types": ("Fuse", "Guard", "InPieces", "Intercept", "Plugin", "Replace"),
     "_reporting.repairs": ("repairs",),
     "_status": ("status",),

@@ -18,7 +18,7 @@ from tritonsafe._guard import modules
 from tritonsafe._ops.table import OPS
 from tritonsafe._patches import activation
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
-from tritonsafe._patches.tiers import trials
+from tritonsafe._patches.runner import trials
 from tritonsafe_kernels.errors import reraise_interruption
 
 VERSION = 1

@@ -9,7 +9,8 @@ import torch
 
 from support import cuda_semantics, features, processes, simulated_gpu
 from tritonsafe._cli.main import main
-from tritonsafe._dispatch import availability, headroom, ties
+from tritonsafe._dispatch import availability, ties
+from tritonsafe._dispatch import memory as headroom
 from tritonsafe._ops import index
 from tritonsafe._ops.table import OPS
 
@@ -125,7 +126,7 @@ def test_the_rescue_follows_the_allocators_error_and_leaves_no_cap(capsys):
 @pytest.mark.parametrize(
     ("target", "value", "reason"),
     [
-        ("tritonsafe._patches.ladder._is_too_large", lambda _: False, "CUDA out of memory"),
+        ("tritonsafe._patches.fallback._is_too_large", lambda _: False, "CUDA out of memory"),
         (f"{headroom.__name__}.has_room", lambda *_: True, "is taken to be free"),
     ],
 )

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from support import memory
-from tritonsafe._dispatch import headroom, host_memory
+from tritonsafe._dispatch import host_memory
+from tritonsafe._dispatch import memory as headroom
 
 CPU, GB = torch.device("cpu"), 10**9
 

@@ -16,7 +16,7 @@ from support import memory, processes
 from support.compare import assert_same
 from tritonsafe import InPieces, in_pieces
 from tritonsafe._dispatch import host_memory
-from tritonsafe._patches.pieces import sizes
+from tritonsafe._patches.pieces import chunking as sizes
 
 
 @contextlib.contextmanager

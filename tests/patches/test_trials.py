@@ -11,7 +11,7 @@ import torch
 import tritonsafe
 from support.compare import assert_same, text_of
 from support.near import A, B, run
-from tritonsafe._dispatch import headroom
+from tritonsafe._dispatch import memory as headroom
 from tritonsafe._dispatch.implementations import Kernel
 from tritonsafe._reporting import closing
 from tritonsafe.plugin import Mismatch

@@ -27,7 +27,7 @@ from tritonsafe._errors import summary
 from tritonsafe._patches import activation
 from tritonsafe._patches.expect import Sites, expect, is_users
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
-from tritonsafe._patches.tiers.recognition import why_not_fast, why_not_rescued
+from tritonsafe._patches.runner.recognition import why_not_fast, why_not_rescued
 from tritonsafe._status import plugin_status
 
 _NOT_DICTS = "it takes targets that are not dicts, and those calls are not rescued"

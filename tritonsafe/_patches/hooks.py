@@ -13,7 +13,7 @@ from typing import Any, Callable
 from tritonsafe._dispatch.modes import call_outside_graph, is_capturing, is_dynamo_tracing
 from tritonsafe._errors import Mismatch
 from tritonsafe._patches import selection
-from tritonsafe._patches.ladder import PatchLadder
+from tritonsafe._patches.fallback import PatchLadder
 from tritonsafe._patches.types import Diagonals, Fuse, Intercept, loaded
 from tritonsafe._patches.usage import Usage
 

@@ -152,7 +152,7 @@ class LivePatch:
 
         patch: Any = self.patch
         if isinstance(patch, InPieces):
-            from tritonsafe._patches.pieces.running import Piecewise
+            from tritonsafe._patches.pieces.in_pieces import Piecewise
 
             return Replacing(stock, Piecewise(patch, stock), self.usage)
         return Replacing(stock, loaded(patch.replacement), self.usage)

@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe._errors import Mismatch
-from tritonsafe._patches.ladder import FAILED, PatchLadder, write_counts
+from tritonsafe._patches.fallback import FAILED, PatchLadder, write_counts
 from tritonsafe._patches.usage import Usage, current_call
 
 

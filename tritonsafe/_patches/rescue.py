@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Sequence
 
 import torch
 
-from tritonsafe._dispatch import headroom, host_memory
+from tritonsafe._dispatch import host_memory
+from tritonsafe._dispatch import memory as headroom
 from tritonsafe._errors import Mismatch, add_note, summary
-from tritonsafe._patches.ladder import FAILED, Ladder, Way, write_counts
+from tritonsafe._patches.fallback import FAILED, Ladder, Way, write_counts
 from tritonsafe._patches.usage import current_call
 from tritonsafe._reporting import images, log
 from tritonsafe._reporting.repairs import call_site, record_repair

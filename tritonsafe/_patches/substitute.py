@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable
 
-from tritonsafe._patches.tiers import recognition, trials
-from tritonsafe._patches.tiers.description import Description
+from tritonsafe._patches.runner import recognition, trials
+from tritonsafe._patches.runner.call import Description
 from tritonsafe._reporting import log
 
 
@@ -39,7 +39,7 @@ class Substitute(Description):
 
     def __call__(self, *args: Any, as_called: Callable[[], Any] | None = None) -> Any:
         """The result. `as_called` makes the caller's own call, if `stock` only imitates it."""
-        from tritonsafe._patches.tiers.call import Call  # most processes never make one
+        from tritonsafe._patches.runner.running import Call  # most processes never make one
 
         return Call(self, args, as_called or partial(self.stock, *args)).run()
 

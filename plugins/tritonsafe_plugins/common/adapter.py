@@ -14,7 +14,7 @@ import weakref
 from typing import Any, Callable, ClassVar, Dict, Iterable
 
 from tritonsafe._code import fingerprint
-from tritonsafe._patches.tiers.probing import NO_ROOM, probe
+from tritonsafe._patches.runner.probing import NO_ROOM, probe
 from tritonsafe.plugin import Substitute
 from tritonsafe_plugins.common.arguments import Arguments, Given, class_of
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import tritonsafe
-from tritonsafe._dispatch import headroom
+from tritonsafe._dispatch import memory as headroom
 from tritonsafe.plugin import Mismatch
 from tritonsafe_kernels.claims.fallback import LARGEST
 from tritonsafe_plugins.common.memory import PIECE

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._patches.hooks import FirstOf
-from tritonsafe._patches.pieces.sizes import risky_lengths, runs
+from tritonsafe._patches.pieces.chunking import risky_lengths, runs
 from tritonsafe._patches.rescue import has_room
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins.common.adapter import Adapter, RuleSet

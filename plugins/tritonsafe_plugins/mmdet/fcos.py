@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.sizes import risky_lengths
+from tritonsafe._patches.pieces.chunking import risky_lengths
 from tritonsafe.plugin import Mismatch
 from tritonsafe_kernels.fcos.fallback import VAST
 from tritonsafe_plugins.common.arguments import Given

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import tritonsafe
-from tritonsafe._patches.pieces.sizes import risky_lengths, runs
+from tritonsafe._patches.pieces.chunking import risky_lengths, runs
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins.common import lists
 from tritonsafe_plugins.common.arguments import Given

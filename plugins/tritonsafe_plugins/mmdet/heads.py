@@ -8,7 +8,7 @@ from typing import Any, Callable, ClassVar, Iterator
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.ladder import PatchLadder
+from tritonsafe._patches.fallback import PatchLadder
 from tritonsafe._patches.usage import current_call
 from tritonsafe.plugin import Mismatch
 from tritonsafe_kernels.dynamic_k.costs import Batch, Rules

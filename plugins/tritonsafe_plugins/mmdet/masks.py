@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe._patches.expect import mentioned
-from tritonsafe._patches.pieces.sizes import risky_lengths, runs
+from tritonsafe._patches.pieces.chunking import risky_lengths, runs
 from tritonsafe.plugin import add_note
 from tritonsafe_kernels.errors import reraise_interruption
 from tritonsafe_plugins.common import checks

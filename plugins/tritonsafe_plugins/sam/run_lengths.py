@@ -11,7 +11,7 @@ from torch import Tensor
 
 import tritonsafe
 from tritonsafe._dispatch.limits import GPU_SEARCH_HAS_LIMIT, INT_MAX
-from tritonsafe._patches.pieces.sizes import risky_lengths, runs
+from tritonsafe._patches.pieces.chunking import risky_lengths, runs
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins.common.adapter import Adapter
 

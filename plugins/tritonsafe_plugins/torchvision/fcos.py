@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.sizes import risky_lengths
+from tritonsafe._patches.pieces.chunking import risky_lengths
 from tritonsafe.plugin import Mismatch
 from tritonsafe_kernels.claims.fallback import LARGEST
 from tritonsafe_kernels.fcos.fallback import VAST

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tritonsafe._patches.pieces.chunking import risky_lengths, runs, shrinking
 from tritonsafe._patches.pieces.rows import take
-from tritonsafe._patches.pieces.sizes import risky_lengths, runs, shrinking
 from tritonsafe._patches.rescue import OWN_CODE, Load
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins.common.arguments import parameters_of

@@ -11,10 +11,11 @@ from typing import Any, Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from tritonsafe._dispatch import headroom, random_state
-from tritonsafe._patches.pieces.sizes import risky_lengths, runs
+from tritonsafe._dispatch import memory as headroom
+from tritonsafe._dispatch import random_state
+from tritonsafe._patches.pieces.chunking import risky_lengths, runs
 from tritonsafe._patches.rescue import has_room
-from tritonsafe._patches.tiers.probing import probe
+from tritonsafe._patches.runner.probing import probe
 from tritonsafe_kernels.errors import ignoring, is_out_of_memory
 from tritonsafe_plugins.common.arguments import Given
 from tritonsafe_plugins.common.mask_loss import memory

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.sizes import padded, risky_lengths, runs
+from tritonsafe._patches.pieces.chunking import padded, risky_lengths, runs
 from tritonsafe_plugins.common.arguments import Given
 from tritonsafe_plugins.common.memory import PIECE
 from tritonsafe_plugins.common.task_aligned.algorithm import Pairs

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.sizes import padded, risky_lengths
+from tritonsafe._patches.pieces.chunking import padded, risky_lengths
 from tritonsafe_plugins.common.adapter import Adapter, RuleSet
 from tritonsafe_plugins.ultralytics import neighbours
 

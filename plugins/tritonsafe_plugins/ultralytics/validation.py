@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tritonsafe._patches.pieces.chunking import risky_lengths, runs, shrinking
 from tritonsafe._patches.pieces.joining import joined
 from tritonsafe._patches.pieces.rows import Rows, take
-from tritonsafe._patches.pieces.sizes import risky_lengths, runs, shrinking
 from tritonsafe._patches.rescue import IN_PIECES, Load, has_room
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins.common.arguments import parameters_of

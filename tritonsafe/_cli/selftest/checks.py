@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from tritonsafe import _settings
-from tritonsafe._dispatch import availability, headroom
+from tritonsafe._dispatch import availability
+from tritonsafe._dispatch import memory as headroom
 from tritonsafe._dispatch import ties as torchs_ties
 from tritonsafe._dispatch.registry import Case, Op
 from tritonsafe._dispatch.verification import difference
 from tritonsafe._errors import summary
 from tritonsafe._ops.table import OPS
-from tritonsafe._patches.pieces.running import in_pieces
+from tritonsafe._patches.pieces.in_pieces import in_pieces
 from tritonsafe._reporting import log, repairs
 from tritonsafe_kernels.errors import is_out_of_memory
 

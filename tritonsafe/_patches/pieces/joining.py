@@ -17,8 +17,8 @@ from torch import Tensor
 
 from tritonsafe._dispatch import host_memory, random_state
 from tritonsafe._errors import Mismatch, add_note
+from tritonsafe._patches.pieces.chunking import next_safe, runs, shrinking
 from tritonsafe._patches.pieces.rows import Rows, take
-from tritonsafe._patches.pieces.sizes import next_safe, runs, shrinking
 from tritonsafe._reporting import images
 from tritonsafe_kernels.errors import is_out_of_memory
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tritonsafe._code import changes
-from tritonsafe._patches.ladder import tensors_in
+from tritonsafe._patches.fallback import tensors_in
 from tritonsafe._patches.rescue import Load, has_room
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins.common import batches

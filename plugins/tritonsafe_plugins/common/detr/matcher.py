@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tritonsafe._dispatch import random_state
 from tritonsafe._ops.block_cost import BLOCK_COST
-from tritonsafe._patches.pieces.sizes import next_safe, risky_lengths
+from tritonsafe._patches.pieces.chunking import next_safe, risky_lengths
 from tritonsafe.plugin import Mismatch
 from tritonsafe_kernels.block_cost.fallback import Batch, Rules, total
 from tritonsafe_plugins.common import rounding

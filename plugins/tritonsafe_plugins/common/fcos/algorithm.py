@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tritonsafe._dispatch import modes
 from tritonsafe._ops.fused import FCOS
-from tritonsafe._patches.pieces.sizes import padded
+from tritonsafe._patches.pieces.chunking import padded
 from tritonsafe_plugins.common import lists
 
 _BYTES_PER_PAIR = 200

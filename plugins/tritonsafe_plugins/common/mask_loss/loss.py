@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, NoReturn
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.sizes import shrinking
+from tritonsafe._patches.pieces.chunking import shrinking
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins.common import batches
 from tritonsafe_plugins.common.adapter import Adapter

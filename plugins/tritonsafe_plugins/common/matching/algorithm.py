@@ -11,7 +11,7 @@ from torch import Tensor
 import tritonsafe
 from tritonsafe._dispatch import limits
 from tritonsafe._dispatch.limits import GPU_SEARCH_HAS_LIMIT, INT_MAX, LARGE_MASK
-from tritonsafe._patches.pieces.sizes import padded, risky_lengths
+from tritonsafe._patches.pieces.chunking import padded, risky_lengths
 from tritonsafe.plugin import report_repair
 from tritonsafe_kernels.errors import is_out_of_memory
 from tritonsafe_plugins.common.adapter import Adapter

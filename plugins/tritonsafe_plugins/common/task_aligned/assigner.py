@@ -7,7 +7,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.sizes import next_safe, risky_lengths
+from tritonsafe._patches.pieces.chunking import next_safe, risky_lengths
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins.common import scenes
 from tritonsafe_plugins.common.arguments import Given

@@ -19,9 +19,9 @@ from support import mutation
 from support.compare import assert_same
 from tritonsafe._dispatch import host_memory
 from tritonsafe._ops.pairs import BEST_PAIRS
+from tritonsafe._patches.runner.recognition import why_not_rescued
+from tritonsafe._patches.runner.running import Call
 from tritonsafe._patches.substitute import Substitute
-from tritonsafe._patches.tiers.call import Call
-from tritonsafe._patches.tiers.recognition import why_not_rescued
 from tritonsafe._patches.usage import Usage
 from tritonsafe._reporting import log
 

@@ -182,5 +182,5 @@ def case_crowd():
         shapes = dict.fromkeys(("img_shape", "pad_shape"), (64, 64))
         samples.append(api.DetDataSample(metainfo={"img_path": name, **shapes}))
         (samples[-1].gt_instances,) = _truth([crowds.image("tiny", count, side=64)])
-    with mock.patch("tritonsafe._dispatch.headroom.has_room", lambda size, _: size < 10**9):
+    with mock.patch("tritonsafe._dispatch.memory.has_room", lambda size, _: size < 10**9):
         return list(model.cuda()(torch.rand(2, 3, 64, 64), samples, mode="loss"))

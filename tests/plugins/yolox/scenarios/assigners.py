@@ -92,5 +92,5 @@ def case_own_loss():
 
 def case_little_room():
     """There is room for stock's assigner, but there would not be if the padding were boxes."""
-    with mock.patch("tritonsafe._dispatch.headroom.has_room", lambda size, _: size < 2 * 10**7):
+    with mock.patch("tritonsafe._dispatch.memory.has_room", lambda size, _: size < 2 * 10**7):
         return head("trained", 9, 0, None)()

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tritonsafe import _settings
-from tritonsafe._dispatch import headroom, host_memory
+from tritonsafe._dispatch import host_memory
+from tritonsafe._dispatch import memory as headroom
 from tritonsafe._errors import Mismatch
 
 

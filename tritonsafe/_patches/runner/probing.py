@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tritonsafe._dispatch import modes, random_state, verification
 from tritonsafe._errors import Mismatch, RequestedError, summary
-from tritonsafe._patches.tiers.description import Description
+from tritonsafe._patches.runner.call import Description
 from tritonsafe._patches.usage import PatchCall, Usage
 from tritonsafe_kernels.errors import is_out_of_memory, reraise_interruption
 

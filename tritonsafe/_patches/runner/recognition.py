@@ -11,8 +11,8 @@ import torch
 
 from tritonsafe._code import fingerprint
 from tritonsafe._dispatch import random_state
-from tritonsafe._patches.tiers.description import Description
-from tritonsafe._patches.tiers.probing import NO_ROOM, probe
+from tritonsafe._patches.runner.call import Description
+from tritonsafe._patches.runner.probing import NO_ROOM, probe
 
 ROUNDS_DIFFERENTLY = "a rescue rounds differently"
 UNSETTLED = "its settings keep changing, and each needs probes of its own"

@@ -12,10 +12,10 @@ import torch
 from tritonsafe import _settings
 from tritonsafe._code import changes
 from tritonsafe._dispatch import random_state
-from tritonsafe._patches.ladder import write_counts
+from tritonsafe._patches.fallback import write_counts
+from tritonsafe._patches.pieces.chunking import risky_lengths
 from tritonsafe._patches.pieces.joining import joined
 from tritonsafe._patches.pieces.rows import CallRows, Rows
-from tritonsafe._patches.pieces.sizes import risky_lengths
 from tritonsafe._patches.replacing import Replacing
 from tritonsafe._patches.rescue import IN_PIECES, Load
 from tritonsafe._patches.types import InPieces, loaded, parameters_of

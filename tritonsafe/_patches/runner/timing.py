@@ -17,10 +17,10 @@ from tritonsafe._dispatch import random_state
 from tritonsafe._dispatch.implementations import Kernel
 from tritonsafe._dispatch.verification import difference
 from tritonsafe._errors import Mismatch, summary
-from tritonsafe._patches.ladder import FAILED, Ladder, Way
-from tritonsafe._patches.tiers.description import Description
-from tritonsafe._patches.tiers.probing import comparing
-from tritonsafe._patches.tiers.trials import Trial
+from tritonsafe._patches.fallback import FAILED, Ladder, Way
+from tritonsafe._patches.runner.call import Description
+from tritonsafe._patches.runner.probing import comparing
+from tritonsafe._patches.runner.trials import Trial
 from tritonsafe._reporting import log
 
 #: After a difference, the stock code runs this many more times, in case it is the one that varies.

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from tritonsafe import _settings
-from tritonsafe._dispatch import availability, headroom, modes, random_state, verification
+from tritonsafe._dispatch import availability, modes, random_state, verification
+from tritonsafe._dispatch import memory as headroom
 from tritonsafe._errors import Mismatch
-from tritonsafe._patches.ladder import FAILED, Ladder, Way, tensors_in
+from tritonsafe._patches.fallback import FAILED, Ladder, Way, tensors_in
 from tritonsafe._patches.rescue import IN_PIECES, OWN_CODE, Load, reason_of
-from tritonsafe._patches.tiers import contest, recognition, trials
-from tritonsafe._patches.tiers.description import Description
-from tritonsafe._patches.tiers.probing import comparing, probe
+from tritonsafe._patches.runner import recognition, trials
+from tritonsafe._patches.runner import timing as contest
+from tritonsafe._patches.runner.call import Description
+from tritonsafe._patches.runner.probing import comparing, probe
 from tritonsafe._patches.usage import current_call
 from tritonsafe._reporting import log
 
