@@ -201,7 +201,7 @@ def _clean_slate(monkeypatch):
     yield
     watch.end()
     repairs.forget()
-    trials._records.clear()
+    trials._histories.clear()
     log._already_warned.clear()
     labels._empty_runs.clear()
     images._named.clear()

@@ -11,8 +11,7 @@ import torch
 import tritonsafe
 from support import assigning, crowds, features, matching
 from support.compare import assert_same
-from tritonsafe._dispatch import memory as headroom
-from tritonsafe._dispatch import ties
+from tritonsafe._dispatch import memory, ties
 from tritonsafe._ops.fused import DYNAMIC_K, TASK_ALIGNED
 
 pytestmark = pytest.mark.needs("gpu", "triton")
@@ -110,11 +109,11 @@ def test_a_cuda_graph_replays_on_new_values():
 def test_the_free_memory_counts_torchs_cache_and_not_its_tensors(device):
     torch.cuda.empty_cache()
     nearly_all = torch.cuda.mem_get_info(device)[0] - 2**29
-    assert headroom.has_room(nearly_all, device)
+    assert memory.fits(nearly_all, device)
     ballast = torch.empty(2**30, dtype=torch.uint8, device=device)
-    assert not headroom.has_room(nearly_all, device)
+    assert not memory.fits(nearly_all, device)
     del ballast
-    assert headroom.has_room(nearly_all, device)
+    assert memory.fits(nearly_all, device)
 
 
 @pytest.mark.skipif(bool(torch.version.hip), reason="AMD's ties vary")

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 import shutil
 
 from support import processes
@@ -69,15 +70,19 @@ print(type(torch.__loader__).__name__, len(tritonsafe.status()["plugins"]) >= 8)
     assert processes.python("-c", code).stdout == "SourceFileLoader True\n"
 
 
-def test_importing_torch_loads_declarations_only():
-    ours = [name for name in modules("import torch") if name.startswith("tritonsafe")]
-    assert not [name for name in ours if name.startswith("tritonsafe_plugins._")]
+def plugin_code(loaded):
+    """The packages of which more is loaded than their `__init__.py`."""
+    return {x.split(".")[1] for x in loaded if re.fullmatch(r"tritonsafe_plugins\.\w+\..+", x)}
 
 
-def test_a_framework_loads_its_own_adapters_and_no_others(tmp_path):
+def test_importing_torch_loads_no_plugins_code():
+    assert plugin_code(modules("import torch")) == set()
+
+
+def test_a_framework_loads_its_own_plugin_and_no_other(tmp_path):
     processes.write(tmp_path, {"sam2/utils/amg.py": "def mask_to_rle_pytorch(tensor): ..."})
     loaded = modules("import torch, sam2.utils.amg", PYTHONPATH=tmp_path)
-    assert {x.rpartition(".")[2] for x in loaded if "._adapters." in x} == {"checks", "sam"}
+    assert plugin_code(loaded) == {"common", "sam"}
 
 
 def test_a_loader_works_though_its_patch_can_no_longer_be_loaded():

@@ -1,6 +1,7 @@
 """The public names, which are permanent, and the direction of imports."""
 
 import ast
+import re
 
 import pytest
 
@@ -8,10 +9,10 @@ import tritonsafe
 import tritonsafe.plugin
 from support.processes import ROOT
 
-RELEASED = """
+PUBLIC = """
     nonzero masked_select reshape view index index_put_ gather index_select stack pack collate Collate
     Padded Packed match_boxes Matches guard activate deactivate status repairs register Plugin Guard
-    Replace Intercept Fuse
+    Replace Intercept Fuse InPieces in_pieces LazyPlugin Sites Structure
 """
 HELPERS = (
     "Mismatch Structure Substitute add_note count_boxes expect explain_shapes has_kernel "
@@ -21,7 +22,7 @@ HELPERS = (
 
 def test_the_public_names():
     of_ops = {name for names in tritonsafe._OPS.values() for name in names}
-    assert set(tritonsafe.__all__) == {*RELEASED.split(), *of_ops, "InPieces", "in_pieces"}
+    assert set(tritonsafe.__all__) == {*PUBLIC.split(), *of_ops}
     assert all(getattr(tritonsafe, name).__doc__ for name in tritonsafe.__all__)
     assert tritonsafe.plugin.__all__ == HELPERS.split()
 
@@ -41,37 +42,45 @@ def imports(folder):
                 yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
 
 
-PUBLIC_OPS = [f"tritonsafe.{module}" for module, names in tritonsafe._OPS.items() if names]
-COMMANDS = ("tritonsafe_bench", "tritonsafe._scan", "tritonsafe._drill")
+COMMANDS = ("tritonsafe_bench", "tritonsafe._cli", "tritonsafe._scan", "tritonsafe._drill")
 
 
 @pytest.mark.parametrize(
-    ("folder", "forbidden"),
+    ("folder", "forbidden", "allowed"),
     [
-        ("kernels", ("tritonsafe.", "tritonsafe_plugins", *COMMANDS)),
-        ("tritonsafe", ("tritonsafe_plugins", *COMMANDS, "triton.")),
-        ("plugins", ("tritonsafe._cli", "tritonsafe._guard", *PUBLIC_OPS, *COMMANDS)),
-        ("drill", ("tritonsafe._guard", "tritonsafe_plugins._adapters", "tritonsafe_bench")),
-        ("bench", ("tritonsafe._", "tritonsafe_kernels", "tritonsafe_plugins", "tritonsafe._scan")),
+        ("kernels", ("tritonsafe.", "tritonsafe_plugins", "tritonsafe_bench"), ()),
         (
-            "scan",
-            (
-                "tritonsafe._",
-                "tritonsafe_kernels",
-                "tritonsafe_plugins",
-                "tritonsafe_bench",
-                "torch.",
-            ),
+            "tritonsafe",
+            ("tritonsafe_plugins", "tritonsafe_bench", "triton."),
+            ("tritonsafe_plugins.estimates.",),  # for `scan`
+        ),
+        *(
+            (f"tritonsafe/{part}", ("tritonsafe_plugins", *COMMANDS), ())
+            for part in ("_code", "_data", "_ddp", "_dispatch", "_guard", "_ops", "_patches")
+        ),
+        ("tritonsafe/_drill", ("tritonsafe._guard", "tritonsafe_plugins"), ()),
+        (
+            "tritonsafe/_scan",
+            ("tritonsafe._", "tritonsafe_kernels", "torch."),
+            ("tritonsafe._scan.",),
+        ),
+        ("plugins", ("tritonsafe_bench",), ()),
+        (
+            "bench",
+            ("tritonsafe._", "tritonsafe_kernels", "tritonsafe_plugins"),
+            ("tritonsafe_kernels.errors.",),
         ),
     ],
 )
-def test_imports_run_one_way(folder, forbidden):
-    found = [pair for pair in imports(folder) if f"{pair[1]}.".startswith(forbidden)]
-    allowed = {
-        "scan": "tritonsafe_plugins.estimates.",
-        "bench": "tritonsafe_kernels.errors.",
-    }.get(folder, ())
-    assert [pair for pair in found if not f"{pair[1]}.".startswith(allowed)] == []
+def test_imports_run_one_way(folder, forbidden, allowed):
+    found = list(imports(folder))
+    assert found, f"there is no {folder}"
+    wrong = [pair for pair in found if f"{pair[1]}.".startswith(forbidden)]
+    assert [pair for pair in wrong if not f"{pair[1]}.".startswith(allowed)] == []
+
+
+def test_plugins_import_no_private_name():
+    assert [pair for pair in imports("plugins") if re.match(r"tritonsafe.*\._", pair[1])] == []
 
 
 def test_the_kernels_leave_settings_to_the_core():
@@ -83,9 +92,8 @@ def test_the_kernels_leave_settings_to_the_core():
 def import_graph():
     """Imports count wherever they stand, and so does a module's name in a call that imports."""
     paths = {
-        ".".join(path.relative_to(top.parent).with_suffix("").parts).replace(".__init__", ""): path
-        for top in (ROOT / "tritonsafe", ROOT / "drill" / "tritonsafe._drill")
-        for path in top.rglob("*.py")
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).replace(".__init__", ""): path
+        for path in (ROOT / "tritonsafe").rglob("*.py")
     }
 
     def named_by(node):

@@ -44,7 +44,8 @@ def run(release: Release, folder: Path) -> tuple[list[Seen], list[str]]:
     for way in ("import", "graft"):
         with tempfile.TemporaryDirectory() as scratch:
             found = Path(scratch, "found.json")
-            paths = [folder] * (way == "import") + [ROOT / "tests", os.environ.get("PYTHONPATH")]
+            release_first = folder if way == "import" else None
+            paths = [release_first, ROOT / "tests", os.environ.get("PYTHONPATH")]
             variables = {
                 "TRITONSAFE_FAST": "always",
                 "YOLO_OFFLINE": "1",
@@ -163,7 +164,7 @@ def main() -> int:
         help="of a checkout, take every commit that changed these",
     )
     parser.add_argument("--dry-run", action="store_true", help="report, and write nothing")
-    parser.add_argument("--known", type=Path, default=KNOWN, help="the folder of the tables")
+    parser.add_argument("--known", type=Path, default=KNOWN, help="the folder of the plugins")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as downloads:
         try:

@@ -95,6 +95,7 @@ class KnownCode:
         listed = {name: " ".join(versions) for name, versions in sorted(self.listed.items())}
         data = {"version": 1, "written by": "tools/add_release.py", "tables": tables}
         text = json.dumps({**data, "releases": listed}, indent=1)
+        self.path.parent.mkdir(exist_ok=True)
         draft = self.path.with_suffix(".draft")
         draft.write_text(re.sub(r"\n {5,}|\n {4}(?=\})", " ", text) + "\n", encoding="utf-8")
         draft.replace(self.path)

@@ -15,7 +15,7 @@ import json
 import runpy
 import sys
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 from unittest import mock
 
 import torch
@@ -23,10 +23,11 @@ import torch
 import tritonsafe
 from releases import Refusal, definitions, locate, parsed
 from tritonsafe._code import changes
-from tritonsafe._patches.fallback import FAILED
-from tritonsafe._patches.runner.running import Call
-from tritonsafe._patches.usage import Usage
-from tritonsafe_plugins.common import adapter
+from tritonsafe._patches.runner import recognition, recognizer, running
+from tritonsafe._patches.runner.call import CPU, Call, device_of
+from tritonsafe._patches.runner.implementation import Implementation
+from tritonsafe._patches.runner.recognizer import KnownCode
+from tritonsafe._patches.usage import FAILED, Usage
 
 #: The equality scenes of each package, as cases of the tests' scenarios.
 SCENES: dict[str, list[str]] = {}
@@ -71,37 +72,53 @@ def outcome(case: Callable[[], Any]) -> Any:
         return repr(error)
 
 
-def adapters_in(cases: dict[str, Callable[[], Any]]) -> list[adapter.Adapter]:
+class Use(NamedTuple):
+    """An implementation, and a call that it was offered."""
+
+    implementation: Implementation[Any]
+    call: Call
+    known: KnownCode
+
+
+def uses_in(cases: dict[str, Callable[[], Any]]) -> list[Use]:
     """One for each version of the code that the scenes call. A scene's own fork is left out."""
-    found: dict[Any, adapter.Adapter] = {}
+    found: dict[Any, Use] = {}
 
-    def note(call: Any) -> Any:
-        one = call.substitute
-        if isinstance(one, adapter.Adapter) and not type(one.owner).__module__.startswith(
-            "plugins."
-        ):
-            functions = (getattr(x, "__func__", x) for x in one.code().values())
-            found.setdefault((type(one), type(one.owner), *functions), one)
-        return call.as_called()
+    def note(runner: running.Runner[Any], call: Call, stock: Any = None, **_: Any) -> Any:
+        is_the_scenes_own = type(call.owner).__module__.startswith("plugins.")
+        for each in () if is_the_scenes_own else runner.implementations:
+            known = each.recognizer.known
+            if known and each.suits(call, device_of(call.tensors())):
+                installed = each.recognizer.installed(call).values()
+                functions = (getattr(x, "__func__", x) for x in installed)
+                found.setdefault((each, type(call.owner), *functions), Use(each, call, known))
+        return (stock or call.stock)()
 
-    with mock.patch.object(Call, "run", note):
+    with mock.patch.object(running.Runner, "run", note):
         for case in cases.values():
             outcome(case)
     return list(found.values())
 
 
-def learn(one: adapter.Adapter) -> list[tuple[str, str, Any]]:
+def learn(use: Use) -> list[tuple[str, str, Any]]:
     """Takes its code for known, in this process. A function's helpers show once it is known."""
-    rows = adapter.rows(one.table)
     while True:
-        adapter.known.cache_clear()
-        survey = one.survey_with_borrowed()
+        recognizer.fingerprints.cache_clear()
+        use.call.surveys.clear()
+        survey = use.implementation.recognizer.survey_with_borrowed(use.call)
         if not survey.unknown:
             return survey.seen
         for name, found, _ in survey.seen:
             if found.startswith("none: "):
                 raise Refusal(f"{name} has no fingerprint, because {found[6:]}")
-            rows.setdefault(name, {}).setdefault(found, {})
+            use.known.rows().setdefault(name, {}).setdefault(found, {})
+
+
+def find_rules(use: Use) -> tuple[recognizer.RuleSet, str | None]:
+    if not use.implementation.is_fused:
+        return recognition.find_rules(use.implementation, use.call, CPU)
+    with on_a_gpu():
+        return recognition.find_rules(use.implementation, use.call, torch.device("cuda", 0))
 
 
 def place_of(function: Any, root: Path) -> tuple[str, str] | None:
@@ -142,7 +159,7 @@ def grafted(
     cases: dict[str, Callable[[], Any]], root: Path, release: Path
 ) -> dict[Any, str | None]:
     """For the place of each function: its file in the release, or None if that lacks it."""
-    seen = [x for one in adapters_in(cases) for _, _, x in learn(one) if inspect.isfunction(x)]
+    seen = [x for use in uses_in(cases) for _, _, x in learn(use) if inspect.isfunction(x)]
     tritonsafe.deactivate()
     files = {}
     for stock in seen:
@@ -168,52 +185,43 @@ def examine(
     from support.compare import assert_same
 
     found, tables, refused, ran = [], set(), set(), set()
-    for one in adapters_in(cases):
-        seen = learn(one)
+    for use in uses_in(cases):
+        seen, table = learn(use), use.known.table
         places = [place_of(x, root) if inspect.isfunction(x) else None for _, _, x in seen]
         if any(x in files and not files[x] for x in places):
             continue
-        if one._is_fused:
-            one.probe_device = torch.device("cuda", 0)
-        with on_a_gpu() if one._is_fused else contextlib.nullcontext():
-            rules, reason = one.find_rules()
+        rules, reason = find_rules(use)
         if reason:
-            refusals.append(f"no rule set passes the probes of {one.table}: {reason}")
-            refused.add(one.table.partition(":")[2])
+            refusals.append(f"no rule set passes the probes of {table}: {reason}")
+            refused.add(table)
             continue
-        tables.add(one.table)
+        tables.add(table)
         for (name, hashed, x), place in zip(seen, places):
-            traits = sorted(rules[name].split()) if name in rules else None
-            adapter.rows(one.table)[name][hashed].update(
-                {} if traits is None else {"traits": traits}
-            )
+            traits = sorted(rules[name]) if name in rules else None
+            if traits is not None:
+                use.known.rows()[name][hashed]["traits"] = traits
             if not inspect.isfunction(x) and places[0]:  # a constant of the target's module
                 place = places[0][0], name
             if place:
-                row = {"table": one.table.partition(":")[2], "name": name, "fingerprint": hashed}
-                found.append(
-                    {
-                        **row,
-                        "traits": traits,
-                        "file": files.get(place) or place[0],
-                        "qualname": place[1],
-                    }
-                )
+                file, qualname = files.get(place) or place[0], place[1]
+                row = {"table": table, "name": name, "fingerprint": hashed, "traits": traits}
+                found.append({**row, "file": file, "qualname": qualname})
     if not (found or refusals):
         raise Refusal("no patch suits it, so the scenes reached none of tritonsafe's code")
 
     found = [row for row in found if row["table"] not in refused]
 
-    def run_fast(call: Any, stock: Any = Call._run_fast) -> Any:
-        result = stock(call)
-        ran.update([call.substitute.table] * (result is not FAILED))
+    def run_fast(implementation: Any, state: Any, stock: Any = running.run_fast) -> Any:
+        result = stock(implementation, state)
+        if result is not FAILED:
+            ran.add(implementation.recognizer.known.table)
         return result
 
     for name, case in cases.items():
         with mock.patch.object(Usage, "how_to_run", lambda _: "stock"):
             if isinstance(expected := outcome(case), str):  # it uses what this release lacks
                 continue
-        with mock.patch.object(Call, "_run_fast", run_fast):
+        with mock.patch.object(running, "run_fast", run_fast):
             try:
                 assert_same(outcome(case), expected, name)
             except AssertionError as error:

@@ -33,11 +33,14 @@ if TYPE_CHECKING:
     from tritonsafe._patches.activation import activate as activate
     from tritonsafe._patches.activation import deactivate as deactivate
     from tritonsafe._patches.pieces.in_pieces import in_pieces as in_pieces
+    from tritonsafe._patches.plugins import LazyPlugin as LazyPlugin
+    from tritonsafe._patches.plugins import Plugin as Plugin
+    from tritonsafe._patches.structure import Sites as Sites
+    from tritonsafe._patches.structure import Structure as Structure
     from tritonsafe._patches.types import Fuse as Fuse
     from tritonsafe._patches.types import Guard as Guard
     from tritonsafe._patches.types import InPieces as InPieces
     from tritonsafe._patches.types import Intercept as Intercept
-    from tritonsafe._patches.types import Plugin as Plugin
     from tritonsafe._patches.types import Replace as Replace
     from tritonsafe._reporting.repairs import repairs as repairs
     from tritonsafe._status import status as status
@@ -62,7 +65,9 @@ _EXPORTS = {
     "_guard.api": ("guard",),
     "_patches.activation": ("activate", "deactivate"),
     "_patches.pieces.in_pieces": ("in_pieces",),
-    "_patches.types": ("Fuse", "Guard", "InPieces", "Intercept", "Plugin", "Replace"),
+    "_patches.types": ("Fuse", "Guard", "InPieces", "Intercept", "Replace"),
+    "_patches.plugins": ("LazyPlugin", "Plugin"),
+    "_patches.structure": ("Sites", "Structure"),
     "_reporting.repairs": ("repairs",),
     "_status": ("status",),
 }

@@ -55,7 +55,7 @@ def status() -> dict[str, Any]:
         "problems": _settings.parse(os.environ)[1] + activation.unknown_disabled_names(),
         "advice": availability.advice(device),
         "ops": {name: _op(op, device) for name, op in OPS.items()},
-        "plugins": [plugin_status(plugin) for plugin in activation.plugins or ()],
+        "plugins": [plugin_status(plugin) for plugin in activation.load_all()],
         "trials": trials.rows(),
         "guarded_modules": sorted(modules.guarded),
     }

@@ -1,55 +1,105 @@
-"""torch: names the batch of any death, explains ragged batches, and keeps DDP's ranks in step."""
+"""torch's own plugin: it names the batch of any death, explains ragged batches, and keeps DDP's
+ranks in step.
+
+This loads in every process that imports torch, so each replacement imports its code when it runs.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable
 
 from tritonsafe import Plugin, Replace
 from tritonsafe._patches.expect import expect
-from tritonsafe._patches.types import Later
 
-_DEATHS = "tritonsafe._data.deaths"
+Stock = Callable[..., Any]
+
+
+def _collate(stock: Stock, batch: Any) -> Any:
+    from tritonsafe._data import loader
+
+    return loader.collate(stock, batch)
+
+
+def _make_iterator(stock: Stock, /, *args: Any) -> Any:
+    from tritonsafe._data import loader
+
+    return loader.make_iterator(stock, *args)
+
+
+def _create_fetcher(stock: Stock, /, *args: Any) -> Any:
+    from tritonsafe._data import recording
+
+    return recording.create_fetcher(stock, *args)
+
+
+def _reset(stock: Stock, /, *args: Any) -> None:
+    from tritonsafe._data import deaths
+
+    deaths.reset(stock, *args)
+
+
+def _wrap_error(stock: Stock, /, *args: Any) -> None:
+    from tritonsafe._data import deaths
+
+    deaths.wrap_error(stock, *args)
+
+
+def _run_spawned(stock: Stock, /, *args: Any) -> None:
+    from tritonsafe._data import deaths
+
+    deaths.run_spawned(stock, *args)
+
+
+def _make_reducer(stock: Stock, /, *args: Any) -> None:
+    from tritonsafe._ddp import hooks
+
+    hooks.make_reducer(stock, *args)
+
 
 plugin = Plugin(
     "torch",
     [
         Replace(
             "torch.utils.data._utils.collate:default_collate",
-            "the error for a ragged batch names neither the field nor the samples",
-            Later("tritonsafe._data.loader:collate"),
-            expect(params="batch"),
+            reason="the error for a ragged batch names neither the field nor the samples",
+            replacement=_collate,
+            check=expect(params="batch"),
         ),
         Replace(
             "torch.utils.data.dataloader:DataLoader._get_iterator",
-            "an error does not name its batch",
-            Later("tritonsafe._data.loader:make_iterator"),
-            expect(params="self", uses="num_workers"),
+            reason="an error does not name its batch",
+            replacement=_make_iterator,
+            check=expect(params="self", uses="num_workers"),
         ),
         Replace(
             "torch.utils.data.dataloader:_DatasetKind.create_fetcher",
-            "a worker does not say which samples it has loaded, or which it died on",
-            Later("tritonsafe._data.recording:create_fetcher"),
-            expect(params="kind dataset auto_collation collate_fn drop_last"),
+            reason="a worker does not say which samples it has loaded, or which it died on",
+            replacement=_create_fetcher,
+            check=expect(params="kind dataset auto_collation collate_fn drop_last"),
         ),
         Replace(
             "torch.utils.data.dataloader:_BaseDataLoaderIter._reset",
-            "an error does not name a batch that workers have loaded",
-            Later(f"{_DEATHS}:reset"),
-            expect(params="self loader first_iter"),
+            reason="an error does not name a batch that workers have loaded",
+            replacement=_reset,
+            check=expect(params="self loader first_iter"),
         ),
         Replace(
             "torch._utils:ExceptionWrapper.__init__",
-            "a worker's error does not name the sample that it was loading",
-            Later(f"{_DEATHS}:wrap_error"),
-            expect(params="self exc_info where"),
+            reason="a worker's error does not name the sample that it was loading",
+            replacement=_wrap_error,
+            check=expect(params="self exc_info where"),
         ),
         Replace(
             "torch.multiprocessing.spawn:_wrap",
-            "the error of a spawned rank does not name its batch",
-            Later(f"{_DEATHS}:run_spawned"),
-            expect(uses="exit format_exc"),
+            reason="the error of a spawned rank does not name its batch",
+            replacement=_run_spawned,
+            check=expect(uses="exit format_exc"),
         ),
         Replace(
             "torch.nn.parallel.distributed:DistributedDataParallel._ddp_init_helper",
-            "a rank whose batch has no objects skips a layer, and leaves the others waiting",
-            Later("tritonsafe._ddp.hooks:make_reducer"),
-            expect(uses="Reducer"),
+            reason="a rank whose batch has no objects skips a layer, and leaves the others waiting",
+            replacement=_make_reducer,
+            check=expect(uses="Reducer"),
         ),
     ],
 )

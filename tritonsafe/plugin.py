@@ -4,7 +4,8 @@ import torch
 
 from tritonsafe._dispatch.verification import verify
 from tritonsafe._errors import Mismatch, add_note
-from tritonsafe._patches.expect import Structure, expect
+from tritonsafe._patches.expect import expect
+from tritonsafe._patches.structure import Structure
 from tritonsafe._patches.substitute import Substitute
 from tritonsafe._reporting.labels import count_boxes
 from tritonsafe._reporting.ragged import explain_shapes

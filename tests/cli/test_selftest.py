@@ -9,8 +9,7 @@ import torch
 
 from support import cuda_semantics, features, processes, simulated_gpu
 from tritonsafe._cli.main import main
-from tritonsafe._dispatch import availability, ties
-from tritonsafe._dispatch import memory as headroom
+from tritonsafe._dispatch import availability, memory, ties
 from tritonsafe._ops import index
 from tritonsafe._ops.table import OPS
 
@@ -127,7 +126,7 @@ def test_the_rescue_follows_the_allocators_error_and_leaves_no_cap(capsys):
     ("target", "value", "reason"),
     [
         ("tritonsafe._patches.fallback._is_too_large", lambda _: False, "CUDA out of memory"),
-        (f"{headroom.__name__}.has_room", lambda *_: True, "is taken to be free"),
+        (f"{memory.__name__}.fits", lambda *_: True, "is taken to be free"),
     ],
 )
 def test_a_rescue_that_does_not_work_fails(target, value, reason, monkeypatch, capsys):

@@ -5,9 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support import memory
-from tritonsafe._dispatch import host_memory
-from tritonsafe._dispatch import memory as headroom
+from support.memory import address_space_limit
+from tritonsafe._dispatch import host_memory, memory
 
 CPU, GB = torch.device("cpu"), 10**9
 
@@ -37,8 +36,8 @@ def gpu(monkeypatch):
             inactive_split=len(state.gaps),
         ),
     )
-    monkeypatch.setattr(headroom, "torch", SimpleNamespace(cuda=functions))
-    state.has_room = lambda size: headroom.has_room(size, torch.device("cuda", 0))
+    monkeypatch.setattr(memory, "torch", SimpleNamespace(cuda=functions))
+    state.fits = lambda size: memory.fits(size, torch.device("cuda", 0))
     return state
 
 
@@ -55,13 +54,13 @@ def gpu(monkeypatch):
 )
 def test_what_is_free_on_a_gpu(figures, most, gpu):
     vars(gpu).update(figures)
-    assert gpu.has_room(most - 1) and not gpu.has_room(most)
+    assert gpu.fits(most - 1) and not gpu.fits(most)
 
 
 def test_a_gpu_is_read_anew_for_each_batch(gpu):
     found = []
     for gpu.free in [12 * GB, 12 * GB, 12 * GB, 3 * GB] * 3:
-        found.append(gpu.has_room(5 * GB))
+        found.append(gpu.fits(5 * GB))
     assert found == [True, True, True, False] * 3
 
 
@@ -69,8 +68,8 @@ def test_so_is_the_host_for_a_large_call(afresh, monkeypatch):
     found = []
     for free in [12 * GB, 12 * GB, 12 * GB, 3 * GB] * 3:
         monkeypatch.setattr(host_memory, "free_bytes", lambda free=free: free)
-        assert headroom.has_room(10**6, CPU)
-        found.append((headroom.has_room(5 * GB, CPU), host_memory.has_room(5 * GB)))
+        assert memory.fits(10**6, CPU)
+        found.append((memory.fits(5 * GB, CPU), memory.is_safe_to_try(5 * GB, CPU)))
     assert found == [(True, True), (True, True), (True, True), (False, False)] * 3
 
 
@@ -82,17 +81,17 @@ def test_other_makers_gpus(kind, monkeypatch):
         recommended_max_memory=lambda: 24 * GB,
         current_allocated_memory=lambda: 21 * GB,
     )
-    monkeypatch.setattr(headroom, "torch", SimpleNamespace(**{kind: functions}))
+    monkeypatch.setattr(memory, "torch", SimpleNamespace(**{kind: functions}))
     device = SimpleNamespace(type=kind, index=0)
-    assert headroom.has_room(2 * GB, device) and not headroom.has_room(4 * GB, device)
+    assert memory.fits(2 * GB, device) and not memory.fits(4 * GB, device)
 
 
 def test_a_device_that_does_not_say_has_room():
-    assert headroom.has_room(10**15, torch.device("meta"))
+    assert memory.fits(10**15, torch.device("meta"))
 
 
 @pytest.mark.needs("linux")
 def test_a_limit_on_address_space_counts():
-    with memory.address_space_limit(10**8):
-        assert headroom.has_room(5e7, CPU) and not headroom.has_room(2e8, CPU)
-    assert headroom.has_room(2e8, CPU)
+    with address_space_limit(10**8):
+        assert memory.fits(5e7, CPU) and not memory.fits(2e8, CPU)
+    assert memory.fits(2e8, CPU)

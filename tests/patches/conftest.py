@@ -3,6 +3,7 @@ import re
 import pytest
 
 from support.near import SOURCE, A, B, Near
+from tritonsafe._dispatch import memory
 
 
 @pytest.fixture
@@ -20,8 +21,9 @@ def framework(tmp_path):
 
 
 @pytest.fixture
-def kind(framework, capsys):
+def kind(framework, capsys, monkeypatch):
     """A subclass that knows the framework, from the fingerprints that the log gives an author."""
+    monkeypatch.setattr(memory, "_SMALL", 0)  # its calls need only 32,000 bytes
 
     class Known(Near):
         known = {}  # noqa: RUF012

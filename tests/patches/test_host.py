@@ -221,7 +221,8 @@ def test_no_broad_handler_swallows_an_interruption():
     broad, swallowing = {"Exception", "BaseException", "OSError", "RuntimeError"}, []
     folders = (processes.ROOT / name for name in ("tritonsafe", "kernels", "plugins"))
     for path in (path for folder in folders for path in folder.rglob("*.py")):
-        if "_cli" in path.parts or path.stem in ("last_words", "scripts", "compile_worker"):
+        is_command = {"_cli", "_scan", "_drill"} & set(path.parts)
+        if is_command or path.stem in ("last_words", "scripts", "compile_worker"):
             continue
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             is_suppress = getattr(getattr(node, "func", None), "attr", "") == "suppress"

@@ -140,7 +140,7 @@ def test_patched_in_place_reloaded_and_undone(run):
 
 
 @pytest.mark.parametrize(
-    "first", ["one", "tritonsafe_plugins.common.matching.algorithm", "tritonsafe._ops.match"]
+    "first", ["one", "tritonsafe_plugins.common.matching", "tritonsafe._ops.match"]
 )
 def test_a_plugin_or_our_own_module_is_the_first_to_import_torch(run, first):
     source = f"import torch\nplugin = Plugin('one', [{PLUS_ONE}])"

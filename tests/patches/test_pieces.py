@@ -16,7 +16,7 @@ from support import memory, processes
 from support.compare import assert_same
 from tritonsafe import InPieces, in_pieces
 from tritonsafe._dispatch import host_memory
-from tritonsafe._patches.pieces import chunking as sizes
+from tritonsafe._patches.pieces import chunking
 
 
 @contextlib.contextmanager
@@ -67,8 +67,8 @@ def test_any_structure_is_joined_on_its_own_axis(count, most, is_numpy):
 
 
 @given(count=st.integers(1, 99), most=st.integers(1, 20), avoid=st.sets(st.integers(1, 20)))
-def test_runs_cover_the_rows_and_have_no_length_to_avoid(count, most, avoid):
-    found = sizes.runs(count, most, avoid=avoid)
+def test_pieces_cover_the_rows_and_have_no_length_to_avoid(count, most, avoid):
+    found = chunking.split_rows(count, most, avoid=avoid)
     assert [row for run in found for row in range(count)[run]] == list(range(count))
     assert len(found) == 1 or not avoid & {run.stop - run.start for run in found}
 

@@ -95,15 +95,14 @@ def test_unknown_code_is_rescued_when_it_runs_out_of_memory(kind, framework, cha
     ("changes", "ways"), [([], ["ours"]), ([SAME], ["ours"]), ([OWN_RULES], [])]
 )
 def test_on_a_cpu_the_estimate_decides(kind, framework, changes, ways, monkeypatch):
-    monkeypatch.setattr(host_memory, "has_room", lambda size: size < 10_000)
+    monkeypatch.setattr(host_memory, "is_free", lambda size: size < 10_000)
     assert run(kind(framework(*changes))) == ways
     assert "which is more than is free" in tritonsafe.repairs()[0]["detail"]
 
 
 @pytest.mark.parametrize(("free", "repairs"), [(32_001, 0), (31_999, 1)])
-def test_a_small_call_that_would_not_have_fitted_is_a_rescue(
-    kind, framework, afresh, monkeypatch, free, repairs
-):
+def test_a_call_that_would_not_have_fitted_is_a_rescue(kind, framework, monkeypatch, free, repairs):
+    monkeypatch.setattr(host_memory, "_MODEST", 0)  # no earlier reading will do
     monkeypatch.setattr(host_memory, "free_bytes", lambda: free)
     assert run(kind(framework())) == ["ours"]
     assert [repair["kind"] for repair in tritonsafe.repairs()] == ["rescue"] * repairs

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import tritonsafe
+from support import free_memory
 from support.compare import assert_same, text_of
 from support.near import A, B, run
-from tritonsafe._dispatch import memory as headroom
 from tritonsafe._dispatch.implementations import Kernel
 from tritonsafe._reporting import closing
 from tritonsafe.plugin import Mismatch
@@ -187,9 +187,9 @@ def test_stock_running_out_of_memory_in_a_trial_is_a_rescue(tried, function):
     assert "ran out of memory" in tritonsafe.repairs()[0]["detail"]
 
 
-def test_a_cpu_with_room_for_stock_alone_has_no_trial(tried, function, monkeypatch):
-    monkeypatch.setattr(headroom, "has_room", lambda size, device: size < 40_000)
-    assert run(tried(function)) == ["stock"] and tritonsafe.repairs() == []
+def test_a_cpu_with_room_for_stock_alone_has_no_trial(tried, function):
+    with free_memory.only(40_000):
+        assert run(tried(function)) == ["stock"] and tritonsafe.repairs() == []
 
 
 def test_what_keeps_state_or_draws_never_runs_twice(tried, function, capsys):
@@ -228,21 +228,14 @@ def test_the_setting_chooses_with_no_trial(tried, function, configure, setting, 
 
 
 @pytest.mark.parametrize("setting", ["auto", "always", "never"])
-def test_nothing_overrides_a_guard_of_exactness(kind, tried, function, configure, setting):
+def test_nothing_overrides_a_guard_of_exactness(tried, function, configure, setting):
     class Inexact(tried):
         def is_exact(self, a, b):
             return False
 
-    class Older(kind):
-        """Written before there were trials, when this was the only guard."""
-
-        def is_quicker(self, a, b):
-            return False
-
     configure(fast=setting)
-    for guarded in (Inexact, Older):
-        assert calls(guarded, function) == [["stock"]] * 6
-        assert run(guarded(function, room=10)) == BOTH
+    assert calls(Inexact, function) == [["stock"]] * 6
+    assert run(Inexact(function, room=10)) == BOTH
     assert trials() == []
 
 

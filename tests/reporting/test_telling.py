@@ -11,10 +11,10 @@ import torch
 import tritonsafe
 from support import processes
 from support.compare import text_of
+from tritonsafe._code.callers import callers, variables
 from tritonsafe._reporting import images, log
 from tritonsafe.plugin import count_boxes, report_repair
-from tritonsafe_plugins.common import batches as _batches
-from tritonsafe_plugins.common import logs as _logs
+from tritonsafe_plugins.common import batches, logs
 
 
 def step(counts, boxes=None, action=None):
@@ -94,15 +94,17 @@ def test_a_plugins_faults_lose_no_message(monkeypatch, capsys):
     ],
 )
 def test_the_images_in_a_mosaic(sample, others, expected):
-    assert [name for name, _ in _batches.unmixed(sample, {"first": 10, **others})] == expected
+    assert [
+        name for name, _ in batches.source_of_mosaic(sample, {"first": 10, **others})
+    ] == expected
 
 
 def test_looking_for_a_name_keeps_no_tensor_alive_and_leaves_locals_alone():
     def loop():
         batch = torch.zeros(1)
         alive = weakref.ref(batch)
-        is_found = next(_batches.variables("batch"))[0] is batch
-        list(_batches.data_sets(_batches.callers()))
+        is_found = next(variables("batch"))[0] is batch
+        list(batches.data_sets(callers()))
         del batch
         gc.collect()
         return is_found, alive()
@@ -118,9 +120,9 @@ def test_looking_for_a_name_keeps_no_tensor_alive_and_leaves_locals_alone():
 def test_a_name_that_a_log_file_cannot_encode(tmp_path, capsys):
     handler = logging.FileHandler(tmp_path / "log.txt", encoding="ascii")
     record = logging.makeLogRecord({"msg": "%s", "args": ("猫 %d.jpg",), "levelno": logging.INFO})
-    _logs.write_to_files([handler], record)
+    logs.write_to_files([handler], record)
     handler.close()
-    _logs.write_to_files([handler], record)
+    logs.write_to_files([handler], record)
     assert (tmp_path / "log.txt").read_text() == "\\u732b %d.jpg\n"
     assert capsys.readouterr().err == ""
 

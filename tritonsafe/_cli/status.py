@@ -14,7 +14,7 @@ from tritonsafe._cli.uncovered import uncovered, unpatched_assigners
 from tritonsafe._cli.verdict import Obstacle, judge
 from tritonsafe._code import discovery
 from tritonsafe._patches import activation
-from tritonsafe._patches.types import needs_of
+from tritonsafe._patches.plugins import needs_of
 from tritonsafe._reporting import log
 from tritonsafe._status import status
 
@@ -55,7 +55,7 @@ def _find() -> dict[str, Any]:
     activation.activate()
     obstacle = _obstacle()
     with _plugins_switched_off() if obstacle is _DISABLED else contextlib.nullcontext():
-        plugins = activation.plugins or []
+        plugins = activation.load_all()
         surveys = survey(plugins)
     unpatched = unpatched_assigners(surveys)
     verdicts = []
@@ -177,7 +177,7 @@ def _details(found: dict[str, Any]) -> Iterator[str]:
             elif name == "triton" or candidate["problem"]:
                 number = reasons.setdefault(problem, len(reasons) + 1)
                 notes.append(f"no {'kernel' if name == 'triton' else name} [{number}]")
-        verdict = ", ".join(["has a kernel"] * ("triton" in usable) + notes)
+        verdict = ", ".join(["has a kernel", *notes] if "triton" in usable else notes)
         order = ", ".join(usable) or "torch in plugins; direct calls raise"
         yield f"  {op:<14} {verdict:<14} {order}"
     yield from (f"  [{number}] {reason}" for reason, number in reasons.items())

@@ -25,9 +25,10 @@ from tritonsafe._cli.children import Outcome, call_each
 from tritonsafe._code import changes
 from tritonsafe._errors import summary
 from tritonsafe._patches import activation
-from tritonsafe._patches.expect import Sites, expect, is_users
+from tritonsafe._patches.expect import expect
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
-from tritonsafe._patches.runner.recognition import why_not_fast, why_not_rescued
+from tritonsafe._patches.structure import Sites, is_users
+from tritonsafe._patches.substitute import Substitute, example_of
 from tritonsafe._status import plugin_status
 
 _NOT_DICTS = "it takes targets that are not dicts, and those calls are not rescued"
@@ -214,12 +215,13 @@ def _find_tier(live: LivePatch, found: Survey) -> None:
         return
     try:
         made = make(changes.stock_copy(live.functions[-1]))
-        for example in made if isinstance(made, list) else [made]:
-            if reason := why_not_fast(example):
+        for each in made if isinstance(made, list) else [made]:
+            example = example_of(each) if isinstance(each, Substitute) else each
+            if reason := example.why_not_fast():
                 live.detail = f"the stock code runs while it fits, because {reason}"
-            if reason and not example.tolerance:
+            if reason and not example.is_only_a_rescue:
                 found.why_not_fast[target] = reason
-                if gap := why_not_rescued(example):
+                if gap := example.why_not_rescued():
                     found.why_not_rescued[target] = gap
         live.usage.tier = "rescue" if live.detail else "fast"
     except Exception as error:
@@ -233,7 +235,7 @@ def _in_child(name: str, packages: dict[str, Any], modules: list[str]) -> tuple[
     """The fields of a `Survey`, and the error of each module that cannot be imported."""
     activation.activate()
     errors: dict[str, str] = {}
-    plugins = [x for x in activation.plugins or () if x.name == name and _search_path(x)]
+    plugins = [x for x in activation.load_all() if x.name == name and _search_path(x)]
     patches = [patch for live in plugins for patch in live.patches]
     # A whole package goes first. If it is another project's, no more of that project is run.
     whole = {patch.module: patch for patch in patches if patch.qualname == "*"}

@@ -6,7 +6,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from tritonsafe._cli.survey import Survey, package_of
 from tritonsafe._patches.expect import NO_PATCH
-from tritonsafe._patches.types import names_of
+from tritonsafe._patches.plugins import names_of
 
 PROTECTED, PARTLY, NOT = "protected", "partly protected", "not protected"
 

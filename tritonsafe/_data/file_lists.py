@@ -16,9 +16,10 @@ import numpy as np
 
 from tritonsafe._code import changes, source
 from tritonsafe._data.fields import attributes
-from tritonsafe._data.samples import by_id, name_in, on_host, short_text
+from tritonsafe._data.samples import name_in, on_host, short_text
 from tritonsafe._errors import Mismatch
 from tritonsafe._patches.expect import mentioned
+from tritonsafe._reporting.images import by_id
 from tritonsafe_kernels.errors import ignoring
 
 #: A list with such a name tells the images apart, though it has no files' names.

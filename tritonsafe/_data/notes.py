@@ -19,13 +19,13 @@ from tritonsafe._data.fields import Field, Path, is_array, named, row_count
 from tritonsafe._data.samples import (
     NAME_FIELDS,
     Sample,
-    by_id,
     file_name,
     is_cpu,
     on_host,
     short_text,
     small_key,
 )
+from tritonsafe._reporting.images import by_id
 from tritonsafe_kernels.errors import ignoring
 
 _ID_FIELDS = "image_id", "img_id"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from pathlib import PurePath
-from typing import Any, Callable, Hashable, Mapping, NamedTuple
+from typing import Any, Callable, Hashable, NamedTuple
 
 import numpy as np
 import torch
@@ -53,9 +53,8 @@ class Sample(NamedTuple):
     def __str__(self) -> str:
         name = "" if self.name is None else printable(self.name)
         key = "" if self.key is None else f"[{printable(str(self.key)):.80}]"
-        count = (
-            "" if self.objects is None else f"({self.objects:,} object{'s' * (self.objects != 1)})"
-        )
+        noun = "object" if self.objects == 1 else "objects"
+        count = "" if self.objects is None else f"({self.objects:,} {noun})"
         return " ".join(filter(None, (key, name, count)))
 
     def as_image(self) -> Image:
@@ -123,14 +122,3 @@ def name_in(value: Any) -> str | None:
     if issubclass(type(value), dict):
         return next(filter(None, (short_text(dict.get(value, x)) for x in NAME_FIELDS)), None)
     return file_name(value)
-
-
-def by_id(image_id: Any) -> str:
-    """An id may be a tensor of one element."""
-    return f"image_id {image_id.item() if hasattr(image_id, 'item') else image_id}"
-
-
-def name_of(record: Mapping[str, Any]) -> str:
-    """For mmdet's records and detectron2's."""
-    name = next(filter(None, map(record.get, ("img_path", "file_name", "filename"))), None)
-    return str(name or by_id(record["img_id" if "img_id" in record else "image_id"]))

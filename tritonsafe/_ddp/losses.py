@@ -18,7 +18,8 @@ import torch.distributed as dist
 from tritonsafe._code import callers
 from tritonsafe._ddp import evidence, repairing
 from tritonsafe._ddp.store import RankStore, store_of
-from tritonsafe.plugin import report_repair
+from tritonsafe._patches.types import Intercept, Patch, Replace
+from tritonsafe._reporting.repairs import report_repair
 
 
 class _MissingLosses(BaseException):
@@ -45,6 +46,15 @@ class _History:
 
 _current_call = _CurrentCall()
 _histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+
+
+def patches(target: str, all_reduce: str) -> list[Patch]:
+    """Programs of every kind have a `reduce_dict`, so its calls are no sign of a detector."""
+    reason = "a rank with no objects has fewer losses, which hangs the job"
+    return [
+        Intercept(target, reason, {all_reduce: before_all_reduce}, announces=False),
+        Replace(target, reason, reduce_dict, announces=False),
+    ]
 
 
 def reduce_dict(stock: Callable[..., Any], losses: Any, /, *args: Any, **options: Any) -> Any:

@@ -12,8 +12,8 @@ from typing import Iterator
 
 from tritonsafe_kernels.errors import ignoring, reraise_interruption
 
-#: Less than this is taken to be there, which spares ordinary calls the reading of files.
-_ALWAYS_THERE = 2**28
+#: For less than this, a reading of up to a second ago will do.
+_MODEST = 2**28
 
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
@@ -22,13 +22,9 @@ _VERSION_2 = "memory.max", "memory.current", r"^(?:in)?active_file (\d+)"
 _VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?active_file (\d+)"
 
 
-def has_room(size: float) -> bool:
-    return size < _ALWAYS_THERE or is_free(size)
-
-
 def is_free(size: float) -> bool:
     """A reading takes a millisecond, so a small call goes by a recent one if that was ample."""
-    if size < _ALWAYS_THERE and size < _free_in_second(int(time.monotonic())) / 2:
+    if size < _MODEST and size < _free_in_second(int(time.monotonic())) / 2:
         return True
     return size < free_bytes()
 

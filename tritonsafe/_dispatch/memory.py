@@ -1,7 +1,7 @@
-"""Whether the stock code would run out of memory, without trying it.
+"""Whether an allocation will fit, found without trying it.
 
-Trying is not always safe on a GPU either. Windows and WSL spill into the host's memory and crawl,
-and a device that shares the host's memory can hang.
+Trying is not always safe. Linux kills a process that takes too much of the host's memory. A GPU on
+Windows spills into the host's memory and crawls, and a device that shares that memory can hang.
 """
 
 from __future__ import annotations
@@ -14,8 +14,23 @@ import torch
 from tritonsafe._dispatch import host_memory
 from tritonsafe_kernels.errors import ignoring
 
+#: Fewer bytes than this are taken to be free, which spares ordinary calls the question.
+_SMALL = 2**24
 
-def has_room(size: float, device: torch.device) -> bool:
+
+def fits(size: float, device: torch.device) -> bool:
+    """Whether `size` bytes are free. `math.inf` stands for a call that fails with any amount."""
+    return size < _SMALL or (size < math.inf and _is_free(size, device))
+
+
+def is_safe_to_try(size: float, device: torch.device) -> bool:
+    """Whether a lack of `size` bytes would raise an error, and not get the process killed."""
+    if size == math.inf:
+        return False
+    return device.type != "cpu" or size < _SMALL or host_memory.is_free(size)
+
+
+def _is_free(size: float, device: torch.device) -> bool:
     """A GPU is asked anew each time, since one batch can take most of what the last one left."""
     if device.type == "cpu":
         return size < host_memory.free_address_space() and host_memory.is_free(size)
@@ -23,11 +38,11 @@ def has_room(size: float, device: torch.device) -> bool:
         gpu = getattr(torch, device.type)
         if device.type == "mps":
             return bool(size < gpu.recommended_max_memory() - gpu.current_allocated_memory())
-        return _has_room_on_gpu(size, gpu, device.index)
-    return size < math.inf  # the device does not say
+        return _is_free_on_gpu(size, gpu, device.index)
+    return True  # the device does not say
 
 
-def _has_room_on_gpu(size: float, gpu: Any, index: int) -> bool:
+def _is_free_on_gpu(size: float, gpu: Any, index: int) -> bool:
     """`gpu` is a module such as `torch.cuda`. This needs no sync."""
     statistics = gpu.memory_stats_as_nested_dict(index)
     reserved, allocated, gap_bytes, gaps = (

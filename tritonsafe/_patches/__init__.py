@@ -1,1 +1,4 @@
-"""Plugins' patches: what they declare, and putting them in place."""
+"""Plugins' patches: what they declare, putting them in place, and running them.
+
+docs/architecture.md follows one call through these modules.
+"""

@@ -9,18 +9,15 @@ import os
 import re
 import sys
 import threading
+from typing import Iterator
 
 from tritonsafe import _boot, _settings
 from tritonsafe._code import changes, discovery
-from tritonsafe._errors import summary
 from tritonsafe._patches.lifecycle import LivePatch, LivePlugin
-from tritonsafe._patches.types import Plugin
+from tritonsafe._patches.plugins import LazyPlugin, Plugin
 from tritonsafe._reporting import log
 
 _LISTED = 5
-
-#: Patches of earlier releases, which `TRITONSAFE_DISABLE` may still name.
-_RETIRED = "_mapdatasetfetcher.fetch", "torch.utils.data._utils.fetch:_mapdatasetfetcher.fetch"
 
 #: None while inactive.
 plugins: list[LivePlugin] | None = None
@@ -51,33 +48,63 @@ def activate() -> None:
             return
         plugins = found = []
     for entry in discovery.entries("tritonsafe.plugins"):
-        found.append(LivePlugin(entry, disabled, _announce))
+        found.append(LivePlugin(entry.name, entry.module, disabled, _collect_hooks, _announce))
         # The plugin's own package may be what is importing torch, and not be ready.
         package = entry.module.partition(".")[0]
-        _boot.when_loaded((package,), functools.partial(_load, entry, found[-1], found))
+        _boot.when_loaded((package,), functools.partial(_start, entry, found[-1], found))
     if plugins is not found:  # another thread has deactivated meanwhile
         for plugin in found:
             plugin.stop("disabled", "by deactivate()")
     _warn(unknown_disabled_names())
 
 
-def _load(entry: discovery.Entry, live: LivePlugin, among: list[LivePlugin]) -> None:
+def _start(entry: discovery.Entry, live: LivePlugin, among: list[LivePlugin]) -> None:
     if plugins is not among:
         return
     try:
-        plugin = entry.load()
-        if not isinstance(plugin, Plugin):
-            raise TypeError(f"expected a tritonsafe.Plugin, got {type(plugin).__name__}")
+        declared = entry.load()
+        if not isinstance(declared, (Plugin, LazyPlugin)):
+            raise TypeError(f"expected a tritonsafe.Plugin, got {type(declared).__name__}")
     except (Exception, SystemExit) as error:
         _boot.reraise_interruption(error)
-        if entry.name.lower() not in live.disabled:
-            live.fail(f"loading {entry.module} raised {summary(error)}")
+        live.fail_to_load(error)
     else:
-        if plugin.name.lower() not in live.disabled:
-            log.image_finders += filter(None, [plugin.images])
-            if plugin.log and plugin.log not in log.framework_logs:  # a fork may share it
-                log.framework_logs.append(plugin.log)
-        live.start(plugin)
+        live.start(declared)
+
+
+def load_all() -> list[LivePlugin]:
+    """The plugins, each with its patches, whether or not its codebase has been imported."""
+    for live in plugins or ():
+        live.load()
+    return plugins or []
+
+
+def _collect_hooks() -> None:
+    """In the order of the entry points, whichever codebase was imported first."""
+    loaded = [live.plugin for live in plugins or () if live.plugin and not live.is_disabled]
+    log.image_finders[:] = [plugin.images for plugin in loaded if plugin.images]
+    writers = (plugin.log for plugin in loaded if plugin.log)
+    log.framework_logs[:] = dict.fromkeys(writers)  # a fork may share its original's
+
+
+def of_imported_codebases() -> Iterator[Plugin]:
+    """The plugins that may know this process's data sets, even if they are switched off."""
+    for declared in _declared():
+        if isinstance(declared, Plugin):
+            yield declared
+        elif any(module in sys.modules for module in declared.modules):
+            yield declared.load()
+
+
+@functools.lru_cache(maxsize=None)
+def _declared() -> list[Plugin | LazyPlugin]:
+    found = []
+    for entry in discovery.entries("tritonsafe.plugins"):
+        try:
+            found.append(entry.load())
+        except (Exception, SystemExit) as error:  # activation reports it
+            _boot.reraise_interruption(error)
+    return [x for x in found if isinstance(x, (Plugin, LazyPlugin))]
 
 
 def _prepare_last_words() -> None:
@@ -105,20 +132,22 @@ def _at_exit(argv: list[str], folder: str) -> None:
 def _announce(running: LivePatch) -> None:
     """The one line that says what is protected. torch's own plugin protects nothing."""
     name = running.plugin.name
-    if name == "torch" or plugins is None or not running.patch._is_announced:
+    if name == "torch" or plugins is None or not getattr(running.patch, "announces", True):
         return
     if not (log.may_inform() and log.is_new("announcement")):
         return
     applied = [x for plugin in plugins for x in plugin.patches if x.state == "applied"]
     own = (x for x in (running, *applied) if x.plugin is running.plugin)
-    names = [*{x.module if x.qualname == "*" else x.qualname.partition(".")[0]: 0 for x in own}]
-    more = f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
-    others = ", ".join({x.plugin.name: 0 for x in applied if x.plugin.name not in (name, "torch")})
-    log.inform(
-        f"version {_boot.__version__} is protecting {name} "
-        f"({', '.join(names[:_LISTED])}{more}){others and f', and also {others}'}. "
-        "TRITONSAFE_QUIET=1 hides this line."
-    )
+    protected = (x.module if x.qualname == "*" else x.qualname.partition(".")[0] for x in own)
+    names = list(dict.fromkeys(protected))
+    listed = ", ".join(names[:_LISTED])
+    if len(names) > _LISTED:
+        listed += f" and {len(names) - _LISTED} more"
+    line = f"version {_boot.__version__} is protecting {name} ({listed})"
+    others = dict.fromkeys(x.plugin.name for x in applied if x.plugin.name not in (name, "torch"))
+    if others:
+        line += f", and also {', '.join(others)}"
+    log.inform(f"{line}. TRITONSAFE_QUIET=1 hides this line.")
 
 
 def deactivate() -> None:
@@ -149,6 +178,8 @@ def unknown_disabled_names() -> list[str]:
         return []
     known = {plugin.name.lower() for plugin in plugins}
     choices = ", ".join(sorted(known))
+    if not known.issuperset(disabled):
+        load_all()
     known.update(name for plugin in plugins for patch in plugin.patches for name in patch.names)
     # A patch of any other package may yet be found by its structure.
     packages = {patch.module.partition(".")[0] for plugin in plugins for patch in plugin.patches}
@@ -157,7 +188,7 @@ def unknown_disabled_names() -> list[str]:
         f"TRITONSAFE_DISABLE names {name!r}, which is not a plugin or a patch; expected 1, or a "
         f"comma list of plugins ({choices}) or of patches as `tritonsafe status -v` lists them"
         for name in disabled
-        if name not in known and name not in _RETIRED
+        if name not in known
     ]
 
 

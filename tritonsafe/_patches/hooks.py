@@ -13,8 +13,8 @@ from typing import Any, Callable
 from tritonsafe._dispatch.modes import call_outside_graph, is_capturing, is_dynamo_tracing
 from tritonsafe._errors import Mismatch
 from tritonsafe._patches import selection
-from tritonsafe._patches.fallback import PatchLadder
-from tritonsafe._patches.types import Diagonals, Fuse, Intercept, loaded
+from tritonsafe._patches.fallback import Fallback
+from tritonsafe._patches.types import Diagonals, Fuse, Intercept
 from tritonsafe._patches.usage import Usage
 
 
@@ -24,7 +24,7 @@ def select(
     """The patch's expressions, each with its hook."""
     if isinstance(patch, Intercept):
         return [
-            (node, Intercepting(loaded(handler), usage))
+            (node, Intercepting(handler, usage))
             for text, handler in patch.handlers.items()
             for node in selection.occurrences(definition, text)
         ]
@@ -33,7 +33,7 @@ def select(
         sites = [(making, using, False) for making, using in found]
     elif not (sites := selection.diagonals(definition, patch.producer, patch.consumer)):
         raise Mismatch(f"it passes no `{patch.producer}` matrix straight to `{patch.consumer}`")
-    fusing = Fusing(loaded(patch.fused), usage)
+    fusing = Fusing(patch.fused, usage)
     return [
         chosen
         for making, using, is_pair in sites
@@ -55,8 +55,9 @@ class Intercepting(_ExpressionHook):
         if is_capturing() or self.usage.fault:
             return value
         self.usage.calls += 1
-        ladder = PatchLadder(self.usage, [value], self.handler)
-        return ladder.run("a handler", lambda: self.handler(value), lambda: value)
+        with Fallback(self.usage, "a handler", [value], self.handler) as fallback:
+            return self.handler(value)
+        return fallback.run_stock(lambda: value)
 
 
 class _Deferred:
@@ -115,20 +116,19 @@ class Fusing(_ExpressionHook):
             result = NotImplemented
         return consumer(call.make()) if result is NotImplemented else result
 
-    def attempt(self, consumer: Callable[[Any], Any], call: _Deferred) -> Any:
+    def run(self, consumer: Callable[[Any], Any], call: _Deferred) -> Any:
         def stock() -> Any:
             return consumer(call.make())
 
         if self.usage.fault:
             return stock()
-        ladder = PatchLadder(self.usage, call.args)
-        result = ladder.run(
-            "the fused code", lambda: self.fused(call.producer, consumer, *call.args), stock
-        )
-        if result is NotImplemented:
-            return stock()
-        self.usage.calls += not ladder.call.was_left_to_stock
-        return result
+        with Fallback(self.usage, "the fused code", call.args) as fallback:
+            result = self.fused(call.producer, consumer, *call.args)
+            if result is not NotImplemented:
+                if not fallback.was_left_to_stock:
+                    self.usage.calls += 1
+                return result
+        return fallback.run_stock(stock)
 
 
 class _Producer:
@@ -162,4 +162,4 @@ class _Consumer:
             return consumer(value)
         if is_dynamo_tracing() and fusing.usage.how_to_run() == "traced":
             return fusing.trace(consumer, value)
-        return call_outside_graph(fusing.attempt, consumer, value)
+        return call_outside_graph(fusing.run, consumer, value)

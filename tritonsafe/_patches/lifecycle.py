@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from dataclasses import replace
 from functools import cached_property, partial
 from types import FunctionType, ModuleType
@@ -9,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from tritonsafe import _boot
 from tritonsafe._code import changes
-from tritonsafe._code.discovery import Entry
 from tritonsafe._errors import Mismatch, summary
-from tritonsafe._patches.expect import Search, Sites, Structure, places_of
-from tritonsafe._patches.types import Guard, InPieces, Patch, Plugin, Replace, loaded
+from tritonsafe._patches.plugins import LazyPlugin, Plugin
+from tritonsafe._patches.structure import Search, Sites, Structure, places_of
+from tritonsafe._patches.types import Guard, InPieces, Patch, Replace
 from tritonsafe._reporting import log
 
 if TYPE_CHECKING:  # this module loads with torch, and what runs a patch loads with the patch
@@ -21,8 +22,13 @@ if TYPE_CHECKING:  # this module loads with torch, and what runs a patch loads w
 #: They give way to another plugin's, which a release that patches more must not switch off.
 _built_in: dict[FunctionType, list[LivePatch]] = {}
 
+# Held only to claim work: importing under a lock could deadlock with another thread's import.
+_claiming = threading.Lock()
+
 
 class LivePatch:
+    """One patch in this process."""
+
     def __init__(self, patch: Patch, plugin: LivePlugin, place: str = "", usual: str = "") -> None:
         """One that was found by structure has its module's `place`, and its `usual` target."""
         self.patch, self.plugin, self.place = patch, plugin, place
@@ -155,7 +161,7 @@ class LivePatch:
             from tritonsafe._patches.pieces.in_pieces import Piecewise
 
             return Replacing(stock, Piecewise(patch, stock), self.usage)
-        return Replacing(stock, loaded(patch.replacement), self.usage)
+        return Replacing(stock, patch.replacement, self.usage)
 
 
 class _OnFirstCall:
@@ -179,54 +185,128 @@ class _OnFirstCall:
 
 
 class LivePlugin:
+    """One entry point in this process. A lazy plugin has no patches until it has been loaded.
+
+    Args:
+        on_load: is called once it has its `plugin`.
+        on_first_call: is given each patch as that first runs.
+    """
+
     def __init__(
-        self, entry: Entry, disabled: tuple[str, ...], on_first_call: Callable[[LivePatch], None]
+        self,
+        name: str,
+        module: str,
+        disabled: tuple[str, ...],
+        on_load: Callable[[], None],
+        on_first_call: Callable[[LivePatch], None],
     ) -> None:
-        self.name, self.disabled, self.on_first_call = entry.name, disabled, on_first_call
-        self.is_built_in = entry.module.startswith(("tritonsafe.", "tritonsafe_plugins."))
+        self.name, self.module, self.disabled = name, module, disabled
+        self.on_load, self.on_first_call = on_load, on_first_call
+        self.is_built_in = module.startswith(("tritonsafe.", "tritonsafe_plugins."))
         self.plugin: Plugin | None = None
         self.patches: list[LivePatch] = []
         self.fault: str | None = None
+        self._lazy: LazyPlugin | None = None
         self._search: Search | None = None
+        #: Modules that have the structure's usual name, and are another project's.
+        self._namesakes: set[str] = set()
 
-    def start(self, plugin: Plugin) -> None:
-        self.name, self.plugin = plugin.name, plugin
+    @property
+    def is_disabled(self) -> bool:
+        return self.name.lower() in self.disabled
+
+    def start(self, declared: Plugin | LazyPlugin) -> None:
+        self.name = declared.name
+        if isinstance(declared, Plugin):
+            self._take(declared)
+        else:
+            self._lazy = declared
+            for module in () if self.is_disabled else declared.modules:
+                _boot.watch(module, self._on_import)
+        if declared.structure and not self.is_disabled:
+            self._search = Search(declared.structure, partial(self.found, declared.structure))
+            self._search.start()
+
+    def load(self) -> None:
+        """Loads a lazy plugin, if that is still to be done."""
+        lazy = self._lazy
+        if lazy is None:
+            return
+        try:
+            plugin = lazy.load()
+            if not isinstance(plugin, Plugin):
+                raise TypeError(f"expected a tritonsafe.Plugin, got {type(plugin).__name__}")
+        except (Exception, SystemExit) as error:
+            _boot.reraise_interruption(error)
+            self.fail_to_load(error)
+            return
+        with _claiming:  # two threads may have imported it, or one may have deactivated
+            is_first, self._lazy = self._lazy is lazy, None
+        if is_first:
+            for module in lazy.modules:
+                _boot.unwatch(module, self._on_import)
+            self._take(plugin)
+
+    def _on_import(self, _: ModuleType) -> None:
+        self.load()
+
+    def _take(self, plugin: Plugin) -> None:
+        self.plugin = plugin
         self.patches = [LivePatch(patch, self) for patch in plugin.patches]
+        self.on_load()
         if plugin.structure is None:
             for patch in self.patches:
                 patch.start()
-        elif plugin.name.lower() not in self.disabled:
-            self._search = Search(plugin.structure, partial(self.found, plugin.structure))
-            self._search.start()
+        self._skip_namesakes()
 
     def found(self, structure: Structure | Sites, name: str, place: str | None) -> None:
         """Module `name` has the structure at `place`. Start its patches, and those beside it."""
-        own = [patch for patch in self.patches if patch.module == name]
+        if place is None:
+            self._namesakes.add(name)
+            self._skip_namesakes()
+            return
+        self._namesakes.discard(name)
+        self.load()
+        is_known = any((patch.module, patch.place) == (name, place) for patch in self.patches)
+        if self.plugin is None or self.fault or is_known:
+            return
         if isinstance(structure, Sites):
-            if self.plugin and place and place not in (patch.place for patch in own):
-                new = [LivePatch(x, self, place) for x in structure.in_module(name, place)]
-                self.patches += new
-                self.plugin = replace(self.plugin, patches=[live.patch for live in self.patches])
-                for live in new:
-                    live.start()
-        elif place is None:
-            lack = f"its {name} has no {structure.function} that mentions {structure.mentions}"
-            for live in (patch for patch in own if patch.state == "waiting" and not patch.place):
-                live.state, live.detail = "skipped", f"it is another project's: {lack}"
-        elif self.plugin and place not in (patch.place for patch in own):
-            moved = []
+            new = [LivePatch(patch, self, place) for patch in structure.in_module(name, place)]
+            self.patches += new
+            self.plugin = replace(self.plugin, patches=[live.patch for live in self.patches])
+        else:
+            new = []
             for patch in self.plugin.patches:
                 target, there = structure.moved(patch.target, name, place)
-                moved.append(LivePatch(replace(patch, target=target), self, there, patch.target))
-            self.patches = [*(patch for patch in self.patches if patch.place), *moved]
-            for live in moved:
-                live.start()
+                new.append(LivePatch(replace(patch, target=target), self, there, patch.target))
+            self.patches = [*(patch for patch in self.patches if patch.place), *new]
+        for live in new:
+            live.start()
+
+    def _skip_namesakes(self) -> None:
+        structure = self.plugin and self.plugin.structure
+        if not isinstance(structure, Structure):
+            return
+        lack = f"has no {structure.function} that mentions {structure.mentions}"
+        for live in self.patches:
+            if live.module in self._namesakes and live.state == "waiting" and not live.place:
+                live.state = "skipped"
+                live.detail = f"it is another project's: its {live.module} {lack}"
 
     def stop(self, state: str, detail: str) -> None:
+        lazy, self._lazy = self._lazy, None
+        for module in lazy.modules if lazy else ():
+            _boot.unwatch(module, self._on_import)
         if self._search:
             self._search.stop()
         for patch in self.patches:
             patch.stop(state, detail)
+
+    def fail_to_load(self, error: BaseException) -> None:
+        if self.is_disabled:
+            self.stop("disabled", "by TRITONSAFE_DISABLE")
+        else:
+            self.fail(f"loading {self.module} raised {summary(error)}")
 
     def fail(self, fault: str) -> None:
         """Its patches may rely on each other, so all of them go."""

@@ -2,20 +2,48 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import FunctionType
-from typing import Any, Callable
+from typing import Any, Callable, cast
 
 from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe._errors import Mismatch
-from tritonsafe._patches.fallback import FAILED, PatchLadder, write_counts
-from tritonsafe._patches.usage import Usage, current_call
+from tritonsafe._patches.fallback import Fallback, write_counts
+from tritonsafe._patches.usage import StockCall, Usage, current_call
+
+Function = Callable[..., Any]
 
 
-class _StockCall:
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.arguments = (*args, *kwargs.values())
-        self.result: Any = FAILED
-        self.writes: list[int] = []
+class Replacing:
+    """The hook of a `Replace` patch."""
+
+    def __init__(self, stock: FunctionType, replacement: Function, usage: Usage) -> None:
+        self.stock, self.replacement, self.usage = stock, replacement, usage
+        self.watched_stock = _WatchedStock(stock)
+
+    def __reduce__(self) -> Any:
+        """A function that is saved by value takes the stock code with it, and none of ours."""
+        return {}.get, (None, self.stock)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        stock, replacement, mode = self.stock, self.replacement, self.usage.how_to_run()
+        if mode == "stock" or self.usage.fault:
+            return stock(*args, **kwargs)
+        if mode == "traced":
+            try:
+                return replacement(stock, *args, **kwargs)
+            except Mismatch:
+                return stock(*args, **kwargs)
+        if self.usage.under_compile == "stock":
+            return self.run(args, kwargs)
+        return call_outside_graph(self.run, args, kwargs)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.usage.calls += 1
+        arguments = (*args, *kwargs.values())
+        with Fallback(self.usage, "the replacement", arguments, self.replacement) as fallback:
+            return self.replacement(self.watched_stock, *args, **kwargs)
+        return fallback.run_stock(partial(self.stock, *args, **kwargs))
 
 
 class _WatchedStock:
@@ -32,8 +60,8 @@ class _WatchedStock:
         return getattr(object.__getattribute__(self, "__func__"), name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call, record = current_call(), _StockCall(args, kwargs)
-        call.stock_calls[1:] = [record]  # the first and the last are enough
+        call, record = current_call(), StockCall((*args, *kwargs.values()))
+        call.stock_calls[1:] = [record]
         try:
             record.result = self.__func__(*args, **kwargs)
         except BaseException as error:
@@ -43,34 +71,24 @@ class _WatchedStock:
         return record.result
 
 
-class Replacing:
-    """The hook of a `Replace` patch."""
+def unwatched(stock: Function) -> FunctionType:
+    """The function behind a replacement's `stock`, for calls on pieces or probes.
 
-    def __init__(self, stock: FunctionType, replacement: Callable[..., Any], usage: Usage) -> None:
-        self.stock, self.replacement, self.usage = stock, replacement, usage
-        self.watched_stock = _WatchedStock(stock)
+    A call of `stock` itself with other arguments forbids falling back to the stock code.
+    """
+    return cast(FunctionType, getattr(stock, "__func__", stock))
 
-    def __reduce__(self) -> Any:
-        """A function that is saved by value takes the stock code with it, and none of ours."""
-        return {}.get, (None, self.stock)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        stock, replacement, way = self.stock, self.replacement, self.usage.how_to_run()
-        if way == "stock" or self.usage.fault:
-            return stock(*args, **kwargs)
-        if way == "traced":
-            try:
-                return replacement(stock, *args, **kwargs)
-            except Mismatch:
-                return stock(*args, **kwargs)
-        if self.usage.under_compile == "stock":
-            return self.attempt(args, kwargs)
-        return call_outside_graph(self.attempt, args, kwargs)
+def with_fallback(replacement: Function, stock: Function) -> Function:
+    """For a handler of an `Intercept`: a function that runs `replacement(stock, *arguments)`.
 
-    def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.usage.calls += 1
-        return PatchLadder(self.usage, (*args, *kwargs.values()), self.replacement).run(
-            "the replacement",
-            lambda: self.replacement(self.watched_stock, *args, **kwargs),
-            lambda: self.stock(*args, **kwargs),
-        )
+    It is called once the handler has returned, so it brings the patch's fallback with it.
+    """
+    usage = current_call().usage
+
+    def replaced(*args: Any, **kwargs: Any) -> Any:
+        with Fallback(usage, "the replacement", args) as fallback:
+            return replacement(stock, *args, **kwargs)
+        return fallback.run_stock(partial(stock, *args, **kwargs))
+
+    return replaced

@@ -1,95 +1,145 @@
-"""The stock code while it fits, and else another way to its result, which is logged."""
+"""The one rescue: the stock code while it fits, and else other code, which is logged."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, NamedTuple, Sequence
 
 import torch
 
-from tritonsafe._dispatch import host_memory
-from tritonsafe._dispatch import memory as headroom
+from tritonsafe._dispatch.memory import fits, is_safe_to_try
 from tritonsafe._errors import Mismatch, add_note, summary
-from tritonsafe._patches.fallback import FAILED, Ladder, Way, write_counts
-from tritonsafe._patches.usage import current_call
+from tritonsafe._patches.fallback import Attempts, Thunk
+from tritonsafe._patches.usage import FAILED
 from tritonsafe._reporting import images, log
 from tritonsafe._reporting.repairs import call_site, record_repair
 from tritonsafe_kernels.errors import is_out_of_memory
 
-IN_PIECES, OWN_CODE = "ran the stock code in pieces", "used tritonsafe's own code"
-
-#: A call that needs less is tried without a look at the free memory.
-_SMALL = 2**24
-
-
-def has_room(need: float, device: torch.device) -> bool:
-    return need < _SMALL or (need < math.inf and headroom.has_room(need, device))
+#: What the log says that a rescue did.
+IN_PIECES = "ran the stock code in pieces"
+OWN_CODE = "used tritonsafe's own code"
 
 
-class Load(NamedTuple):
+class Workload(NamedTuple):
     """One call, as a rescue weighs and reports it."""
 
+    #: What the log calls it.
     op: str
     #: Its size in words, such as "5,000 masks".
     size: str
-    #: The stock code's peak in bytes, or `math.inf` if it would fail with any amount.
-    need: float
+    #: The stock code's peak, or `math.inf` if it would fail with any amount of memory.
+    peak_bytes: float
     device: torch.device
-    #: The objects in its fullest image, by which that image is named.
+    #: The objects in its fullest image, by which that image is named. `math.inf` names the
+    #: fullest of the batch, and 0 none.
     boxes: float
 
-    def run(self, stock: Way, rescue: Way, done: str, arguments: Sequence[Any] = ()) -> Any:
-        """For code that has no fast tier. `done` says what `rescue` does."""
-        with Ladder(current_call(self.op), arguments) as ladder:
-            if has_room(self.need, self.device):
-                writes = write_counts(arguments)
-                if (result := ladder.attempt_stock(stock)) is not FAILED:
-                    return result
-                if writes != write_counts(arguments):
-                    return self.refuse(ladder, ["it has already changed an argument"], stock)
-            if (result := ladder.attempt("rescue", rescue)) is FAILED:
-                return self.refuse(ladder, [reason_of(ladder.failures["rescue"])], stock)
-            self.report(ladder.failures.get("stock"), done)
-            return result
 
-    def report(self, error: Exception | None, done: str) -> None:
-        """`error` is the stock code's, if that was tried."""
-        need = self.need
-        if error is not None:
-            cause = "ran out of memory" if is_out_of_memory(error) else "overflowed INT_MAX"
-        elif need == math.inf:
-            cause = "are past the stock code's limit"
-        else:
-            size = f"{need / 1e9:,.1f} GB" if need >= 1e9 else f"{math.ceil(need / 1e6)} MB"
-            cause = f"need about {size}, which is more than is free"
-        detail = f"{self.size} {cause}; {done}"
-        record_repair(self.op, detail, call_site(), error, boxes=self.boxes, is_rescue=True)
+class Rescue(NamedTuple):
+    run: Thunk
+    #: What the log says that it did.
+    done: str
+    #: Its key in `Attempts`. One that has already failed is not run again.
+    key: Hashable = "rescue"
+    #: Gives a reason not to run it, or None.
+    why_not: Callable[[], str | None] = lambda: None
 
-    def refuse(self, ladder: Ladder, reasons: Sequence[str], stock: Way) -> Any:
-        """Raises the last lack of memory, with a note. If there was none, stock is tried.
 
-        So it is too if only an estimate has kept it from running, and trying cannot kill the job.
-        """
-        message = f"{self.size} cannot be rescued: {'; '.join(dict.fromkeys(reasons))}"
-        if self.boxes:
-            message += images.listed(images.find(self.boxes))
-        is_safe = self.device.type != "cpu" or host_memory.has_room(self.need)
-        if ladder.shortage() and "stock" not in ladder.failures and is_safe:
-            if self.need < math.inf and (result := ladder.attempt_stock(stock)) is not FAILED:
+def stock_or_rescue(
+    workload: Workload,
+    stock: Thunk,
+    rescue: Thunk,
+    done: str = IN_PIECES,
+    *,
+    arguments: Sequence[Any] = (),
+    is_step: bool = False,
+) -> Any:
+    """`stock()` if it fits. If it would not, or runs out of memory, `rescue()`.
+
+    Args:
+        done: what the log says that `rescue` did.
+        arguments: those of the call, if the stock code might change one before it fails.
+        is_step: set it for one step of other code. The errors of `rescue` then reach that code
+            as they are, so that it can try something else.
+    """
+    with Attempts(workload.op, arguments) as attempts:
+        if fits(workload.peak_bytes, workload.device):
+            result = attempts.stock(stock)
+            if result is not FAILED:
                 return result
-            ladder.failures.pop("stock", None)  # the rescue's error says more
-        if error := ladder.shortage():
-            add_note(error, message)
-            try:
-                raise error
-            finally:
-                del error  # or it would hold this frame in a cycle
-        name = ladder.call.usage.name
+        if is_step:
+            result = rescue()
+            report(workload, attempts, done)
+            return result
+        return first_rescue(workload, attempts, [Rescue(rescue, done)], stock)
+
+
+def first_rescue(
+    workload: Workload, attempts: Attempts, rescues: Sequence[Rescue], stock: Thunk
+) -> Any:
+    """The result of the first that works, for a call that does not fit."""
+    if attempts.has_stock_changed_arguments:
+        return _give_up(workload, attempts, ["it has already changed an argument"], stock)
+    reasons = []
+    for rescue in rescues:
+        if rescue.key not in attempts.errors:
+            if reason := rescue.why_not():
+                reasons.append(reason)
+                continue
+            result = attempts.ours(rescue.key, rescue.run)
+            if result is not FAILED:
+                report(workload, attempts, rescue.done)
+                return result
+        reasons.append(reason_of(attempts.errors[rescue.key]))
+    return _give_up(workload, attempts, reasons, stock)
+
+
+def report(workload: Workload, attempts: Attempts, done: str) -> None:
+    """Logs a rescue that has worked."""
+    error, peak = attempts.errors.get("stock"), workload.peak_bytes
+    if error is not None:
+        cause = "ran out of memory" if is_out_of_memory(error) else "overflowed INT_MAX"
+    elif peak == math.inf:
+        cause = "are past the stock code's limit"
+    else:
+        size = f"{peak / 1e9:,.1f} GB" if peak >= 1e9 else f"{math.ceil(peak / 1e6)} MB"
+        cause = f"need about {size}, which is more than is free"
+    detail = f"{workload.size} {cause}; {done}"
+    record_repair(workload.op, detail, call_site(), error, boxes=workload.boxes, is_rescue=True)
+    attempts.patch_call.was_left_to_stock = False
+
+
+def _give_up(workload: Workload, attempts: Attempts, reasons: Sequence[str], stock: Thunk) -> Any:
+    """Raises the last lack of memory, with a note. If there was none, the stock code is tried.
+
+    So it is too if only an estimate has kept it from running, and trying cannot kill the job.
+    """
+    message = f"{workload.size} cannot be rescued: {'; '.join(dict.fromkeys(reasons))}"
+    if workload.boxes:
+        message += images.listed(images.find(workload.boxes))
+
+    if not attempts.out_of_memory():
+        name = attempts.usage.name
         log.warn_once((name, "no rescue"), f"{name} may run out of memory, and {message}")
-        return ladder.attempt_stock(stock, may_fail=False)
+        return attempts.stock(stock, is_last=True)
+
+    if "stock" not in attempts.errors and is_safe_to_try(workload.peak_bytes, workload.device):
+        result = attempts.stock(stock)
+        if result is not FAILED:
+            return result
+        del attempts.errors["stock"]  # the rescue's error says more
+
+    error = attempts.out_of_memory()
+    assert error is not None
+    add_note(error, message)
+    try:
+        raise error
+    finally:
+        del error  # or it would hold this frame in a cycle
 
 
 def reason_of(error: Exception) -> str:
+    """Why a plugin's code gave no result, as a clause."""
     if isinstance(error, Mismatch):
         return str(error)
     if is_out_of_memory(error):

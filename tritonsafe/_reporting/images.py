@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from tritonsafe._reporting import log
 from tritonsafe_kernels.errors import ignoring
@@ -25,6 +25,11 @@ class Image(NamedTuple):
     def __str__(self) -> str:
         noun = "box" if self.boxes == 1 else "boxes"
         return f"{printable(self.name)} ({self.boxes:,} {noun})"
+
+
+def by_id(image_id: Any) -> str:
+    """The name of an image that has only an id. That may be a tensor of one element."""
+    return f"image_id {image_id.item() if hasattr(image_id, 'item') else image_id}"
 
 
 def find(boxes: float) -> list[Image]:

@@ -1,6 +1,6 @@
-"""Finding the images of the running batch, for `Plugin.images`.
+"""Naming images, for `Plugin.images` and `Plugin.labels`.
 
-They are read from the callers' variables when a name is needed, and no sample carries them.
+Those of the running batch are read from the callers' variables when a name is needed.
 """
 
 from __future__ import annotations
@@ -11,11 +11,8 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence, Tuple
 
 from torch.utils.data import DataLoader
 
-from tritonsafe._code.callers import Recalled, callers, scopes, variables, variables_of  # noqa: F401
-from tritonsafe._data.samples import by_id, name_of  # noqa: F401
-from tritonsafe._reporting import log
+from tritonsafe.experimental import Labels, ignoring, images, log, scopes, variables_of
 from tritonsafe.plugin import count_boxes
-from tritonsafe_kernels.errors import ignoring
 
 #: A name, and a number of boxes.
 Image = Tuple[str, int]
@@ -32,13 +29,36 @@ def plain_list(value: Any) -> Sequence[Any]:
     return value if type(value) in (list, tuple) else ()
 
 
-def check_labels(labelled: Iterable[Image]) -> None:
+def check_labels(samples: Iterable[Labels]) -> None:
     """Warns of each crowded image of a data set. Every rank builds the same one."""
     if not log.rank():
         with ignoring(AttributeError, LookupError, TypeError):  # a fork's own labels
-            for name, count in labelled:
-                if count:
-                    count_boxes(count, name)
+            for sample in samples:
+                if count := len(sample.classes):
+                    count_boxes(count, sample.name)
+
+
+def is_defined_in(data_set: Any, method: str, *packages: str) -> bool:
+    """Whether one of those packages defines that method of the data set."""
+    module = str(getattr(getattr(type(data_set), method, None), "__module__", ""))
+    return module.startswith(tuple(f"{package}." for package in packages))
+
+
+def class_with(data_set: Any, method: str) -> str:
+    """The name of the class that defines that method of the data set."""
+    return str(getattr(getattr(type(data_set), method, None), "__qualname__", "")).partition(".")[0]
+
+
+def name_of(record: Mapping[str, Any]) -> str:
+    """For mmdet's records and detectron2's."""
+    name = next(filter(None, map(record.get, ("img_path", "file_name", "filename"))), None)
+    return str(name or images.by_id(record["img_id" if "img_id" in record else "image_id"]))
+
+
+def labels_of(record: Mapping[str, Any], classes: Any, boxes: Any) -> Labels:
+    """For mmdet's records and detectron2's. Both keep wide and tall images apart."""
+    width, height = record.get("width", 0), record.get("height", 0)
+    return Labels(name_of(record), classes, boxes, pixels=width * height, group=width > height)
 
 
 def data_sets(frames: Iterable[FrameType]) -> Iterator[Any]:
@@ -63,18 +83,19 @@ def names_of(batch: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     for place, target in enumerate(batch):
         if isinstance(target.get("image_path"), str):
             yield target["image_path"]
+        elif "image_id" in target:
+            yield images.by_id(target["image_id"])
         else:
-            yield (
-                by_id(target["image_id"]) if "image_id" in target else f"image {place} of the batch"
-            )
+            yield f"image {place} of the batch"
 
 
 def in_targets(boxes: float) -> list[Image]:
+    """`Plugin.images`, for code whose targets are a dict for each image."""
     batch = targets()
-    return about(boxes, [(name, len(x["boxes"])) for name, x in zip(names_of(batch), batch)])
+    return with_about(boxes, [(name, len(x["boxes"])) for name, x in zip(names_of(batch), batch)])
 
 
-def about(boxes: float, batch: Sequence[Image]) -> list[Image]:
+def with_about(boxes: float, batch: Sequence[Image]) -> list[Image]:
     """The only one, or those within a factor of two of `boxes` or else of the fullest."""
     if len(batch) == 1 and boxes:
         return list(batch)
@@ -82,7 +103,7 @@ def about(boxes: float, batch: Sequence[Image]) -> list[Image]:
     return [(name, count) for name, count in batch if wanted / 2 <= count <= wanted * 2]
 
 
-def unmixed(sample: Image, labelled: Mapping[str, int]) -> list[Image]:
+def source_of_mosaic(sample: Image, labelled: Mapping[str, int]) -> list[Image]:
     """The image of a data set that a crowded sample has its boxes from, if that is certain.
 
     A mosaic has the name of its first tile, which may be a calm one, and the other names are lost.

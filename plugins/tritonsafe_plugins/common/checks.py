@@ -1,70 +1,71 @@
-"""Checks that the rows share."""
+"""Checks for rows, besides `expect`. Each is given the stock function, and may skip the patch."""
 
 from __future__ import annotations
 
 import ast
-from typing import Any
 
-from tritonsafe._code import source
-from tritonsafe._errors import Mismatch
-from tritonsafe._patches.expect import NO_PATCH
-from tritonsafe._patches.selection import occurrences
-from tritonsafe_plugins.common.arguments import Arguments, class_of, parameters_of
+from tritonsafe.experimental import Check, occurrences
+from tritonsafe.plugin import Mismatch
+from tritonsafe_plugins.common.installed import Function, class_of, parameters_of, syntax_tree
 
 
-def definition(function: Any) -> ast.FunctionDef:
-    return source.definition(function.__code__, function.__globals__)
-
-
-def contains(expression: str, function: Any) -> None:
-    occurrences(definition(function), expression)
-
-
-def only_calls(expression: str, function: Any) -> str | None:
-    """For an `Intercept` whose handler returns a plain function in the expression's place."""
-    tree = definition(function)
-    callees = {x.func for x in ast.walk(tree) if isinstance(x, ast.Call)}
-    is_so = callees.issuperset(occurrences(tree, expression))
-    return None if is_so else f"it does more with `{expression}` than call it"
-
-
-def only_compares(expression: str, function: Any) -> str | None:
-    """For an `Intercept` whose handler returns an object that has nothing but `==`."""
-    tree = definition(function)
-    tests = (x for x in ast.walk(tree) if isinstance(x, ast.Compare))
-    compared = {x.left for x in tests if isinstance(x.ops[0], ast.Eq)}
-    is_so = compared.issuperset(occurrences(tree, expression))
-    return None if is_so else f"it does more with `{expression}` than compare it"
-
-
-def lacks(expression: str, otherwise: str, function: Any) -> str | None:
-    try:
-        contains(expression, function)
-    except Mismatch:
+def contains(expression: str) -> Check:
+    def check(function: Function) -> str | None:
+        try:
+            occurrences(syntax_tree(function), expression)
+        except Mismatch as mismatch:
+            return str(mismatch)
         return None
-    return otherwise
+
+    return check
 
 
-def takes(row: str, check: Any, method: Any) -> Any:
-    """Whether it passes the row's own `check`, and needs no argument that `row` does not name."""
-    if check and (reason := check(method)):
-        return reason
-    names, named = parameters_of(method), Arguments(row, method.__code__).names
-    if row and len(names) - len(method.__defaults__ or ()) > len(named):
-        return f"its parameters are ({', '.join(names)}), and the plugin knows fewer"
-    return None
+def lacks(expression: str, otherwise: str = "this release needs no patch") -> Check:
+    """For a fault that later releases have mended, with that expression."""
+    return lambda function: None if contains(expression)(function) else otherwise
 
 
-def has_parameters(names: str, method: Any) -> str | None:
-    missing = [name for name in names.split() if name not in parameters_of(method)]
-    return f"it has no parameter {', '.join(missing)}" if missing else None
+def only_calls(expression: str) -> Check:
+    """For an `Intercept` whose handler returns a plain function in the expression's place."""
+
+    def check(function: Function) -> str | None:
+        tree = syntax_tree(function)
+        callees = {x.func for x in ast.walk(tree) if isinstance(x, ast.Call)}
+        if callees.issuperset(occurrences(tree, expression)):
+            return None
+        return f"it does more with `{expression}` than call it"
+
+    return check
 
 
-def does_the_work(worker: str, method: Any) -> str | None:
-    """Whether the class of `method` has no `worker`, to which later releases have moved it."""
-    return f"this release does the work in {worker}" if worker in vars(class_of(method)) else None
+def only_compares(expression: str) -> Check:
+    """For an `Intercept` whose handler returns an object that has nothing but `==`."""
+
+    def check(function: Function) -> str | None:
+        tree = syntax_tree(function)
+        tests = (x for x in ast.walk(tree) if isinstance(x, ast.Compare))
+        compared = {x.left for x in tests if isinstance(x.ops[0], ast.Eq)}
+        if compared.issuperset(occurrences(tree, expression)):
+            return None
+        return f"it does more with `{expression}` than compare it"
+
+    return check
 
 
-def has_no_patch(_: Any) -> str:
-    """For a row that is there so that `status` does not call its codebase protected."""
-    return NO_PATCH
+def has_parameters(*names: str) -> Check:
+    def check(method: Function) -> str | None:
+        missing = [name for name in names if name not in parameters_of(method)]
+        return f"it has no parameter {', '.join(missing)}" if missing else None
+
+    return check
+
+
+def class_lacks(worker: str) -> Check:
+    """For a method whose work later releases have moved to the method `worker`."""
+
+    def check(method: Function) -> str | None:
+        if worker in vars(class_of(method)):
+            return f"this release does the work in {worker}"
+        return None
+
+    return check

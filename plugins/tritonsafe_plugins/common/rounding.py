@@ -48,7 +48,7 @@ class Matrix:
         self.tails = [(start, end) for start, end in self.tails if start < end]
 
     def in_tails(self, row: Tensor, column: Tensor) -> Tensor | None:
-        """Which of these pairs may have other bits than `vectorised` gives. None if none has."""
+        """Which of these `(pairs,)` may have other bits than `vectorised` gives, if any may."""
         if not (self.tails and is_on_a_cpu(row)):
             return None
         starts = row.new_tensor([start // self.depth for start, _ in self.tails])
@@ -58,7 +58,10 @@ class Matrix:
         return found if len(found) else None
 
     def apply(self, function: Elementwise, values: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        """`function(matrix)[row, column]`, where `values` is `matrix[row, column]`."""
+        """`function(matrix)[row, column]`, where `values` is `matrix[row, column]`.
+
+        `row` and `column` are `(pairs,)`, and `values` is that or `(pairs, depth)`.
+        """
         found = vectorised(function, values)
         near = self.in_tails(row, column)
         if near is None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Iterator, NamedTuple, Union
+import copy
+from typing import Any, Iterator, NamedTuple, Union
 
 import torch
 from torch import Tensor
@@ -16,18 +17,34 @@ LEVELS = [(SIDE // stride) ** 2 for stride in STRIDES]
 
 
 class Scene(NamedTuple):
+    """One image."""
+
+    #: `(boxes, 4)` corners, and their `(boxes,)` classes.
     boxes: Tensor
     labels: Tensor
+    #: `(anchors, 2)` and `(anchors,)`.
     points: Tensor
     strides: Tensor
+    #: `(anchors, 4)` corners.
     predicted: Tensor
-    #: Probabilities, one for each class.
+    #: `(anchors, CLASSES)` probabilities.
     scores: Tensor
 
     def squares(self, size: float) -> Tensor:
-        """Anchors around the points, `size` strides wide."""
+        """`(anchors, 4)` anchors around the points, `size` strides wide."""
         half = self.strides[:, None] * size / 2
         return torch.cat([self.points - half, self.points + half], 1)
+
+    def priors(self) -> Tensor:
+        """`(anchors, 4)`: each point, and its stride twice, as mmdet has them."""
+        return torch.cat([self.points, self.strides[:, None].expand(-1, 2)], 1)
+
+
+def with_few_classes(owner: Any) -> Any:
+    """A copy of an assigner or a head that has the scenes' number of classes."""
+    twin = copy.copy(owner)
+    vars(twin)["num_classes"] = CLASSES
+    return twin
 
 
 def scrambled(*shape: int, seed: int) -> Tensor:
@@ -45,15 +62,20 @@ def _boxes(seed: int) -> Tensor:
     return torch.cat([on_edges.roll(3, 0), boxes, boxes[:3], boxes[3:9] + 2])
 
 
+def grid() -> tuple[Tensor, Tensor]:
+    """The `(anchors, 2)` centres of the cells of each level, and their `(anchors,)` strides."""
+    axes = [(torch.arange(SIDE // s, device="cpu").float() + 0.5) * s for s in STRIDES]
+    grids = [torch.stack(torch.broadcast_tensors(x, x[:, None]), -1).view(-1, 2) for x in axes]
+    strides = [torch.full_like(x[:, 0], s) for x, s in zip(grids, STRIDES)]
+    return torch.cat(grids), torch.cat(strides)
+
+
 def scenes(device: Device) -> Iterator[Scene]:
     """A crowd with good predictions, the same in whole numbers, and a few boxes with poor ones.
 
     They have duplicates, boxes smaller than a cell, and edges that pass through points.
     """
-    axes = [(torch.arange(SIDE // s, device="cpu").float() + 0.5) * s for s in STRIDES]
-    grids = [torch.stack(torch.broadcast_tensors(x, x[:, None]), -1).view(-1, 2) for x in axes]
-    points = torch.cat(grids)
-    strides = torch.cat([torch.full_like(x[:, 0], s) for x, s in zip(grids, STRIDES)])
+    points, strides = grid()
     for seed, kind in ((1000, "crowd"), (2000, "ties"), (3000, "poor")):
         boxes = _boxes(seed)[:: 3 if kind == "poor" else 1]
         offsets = (boxes[:, :2] + boxes[:, 2:]) / 2 - points[:, None]
@@ -77,7 +99,7 @@ def with_an_empty_image(device: Device) -> list[Scene]:
 
 
 def rotated(corners: Tensor) -> Tensor:
-    """A centre, a size and an angle, which is 0 for about half of them."""
+    """From `(..., 4)` corners to a centre, a size and an angle. About half the angles are 0."""
     low, high = corners.split(2, -1)
     angle = (low[..., :1] % 16 - 8).clamp(min=0) / 6
     return torch.cat([(low + high) / 2, high - low, angle], -1)

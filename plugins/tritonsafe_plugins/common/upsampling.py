@@ -8,25 +8,35 @@ masks on one at a time.
 from __future__ import annotations
 
 import math
-import traceback
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Callable
 
+import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.joining import joined
-from tritonsafe._patches.pieces.rows import Rows, take
-from tritonsafe._patches.rescue import IN_PIECES, Load, has_room
-from tritonsafe_kernels.errors import is_out_of_memory
+from tritonsafe import Intercept
+from tritonsafe.experimental import Rows, Workload, join_pieces, stock_or_rescue, take_rows
+from tritonsafe_plugins.common import checks, rows
 
 _ADVICE = "Keep fewer detections for each image, or use a smaller image"
 
 
-def deferring(per_pixel: int, upsample: Callable[..., Any]) -> Callable[..., Any]:
-    """`upsample` takes a batch of masks, and then a size or a `scale_factor`.
+def patch(target: str, *, upsample: str, threshold: str, bytes_per_pixel: int) -> Intercept:
+    """The row for a function that calls `upsample` on masks, and goes on to `threshold`.
 
-    `per_pixel` is the bytes of the floats, of what the next steps make of them, and of the result.
+    Both are expressions. `bytes_per_pixel` counts the floats, what the next steps make of them, and
+    the result.
     """
+    return Intercept(
+        target,
+        reason=rows.FLOAT_MASKS,
+        handlers={upsample: partial(deferring, bytes_per_pixel)},
+        check=checks.contains(threshold),
+    )
+
+
+def deferring(bytes_per_pixel: int, upsample: Callable[..., Any]) -> Callable[..., Any]:
+    """`upsample` takes `(masks, 1, h, w)` or `(1, masks, h, w)`, and a size or a `scale_factor`."""
 
     def call(*given: Any, **options: Any) -> Any:
         if not (given and isinstance(given[0], (Tensor, _Deferred))):
@@ -36,23 +46,19 @@ def deferring(per_pixel: int, upsample: Callable[..., Any]) -> Callable[..., Any
         def step(some: Tensor) -> Any:
             return upsample(some, *args, **options)
 
-        each = per_pixel * _pixels(masks, *args[:1], **options)
+        mask_bytes = bytes_per_pixel * _pixels(masks, *args[:1], **options)
         if isinstance(masks, _Deferred):
-            return masks.then(step, each)
+            return masks.then(step, mask_bytes)
         if masks.dim() != 4 or min(masks.shape[:2]) != 1 or max(masks.shape[:2]) < 3:
             return step(masks)
-        axis, error = int(masks.shape[1] > 1), None
-        count = masks.shape[axis]
-        if has_room(each * count, masks.device):
-            try:
-                return step(masks)
-            except RuntimeError as raised:
-                if not is_out_of_memory(raised):
-                    raise
-                traceback.clear_frames(raised.__traceback__)
-                error = raised
-        load = Load("upsample_masks", f"{count:,} masks", each * count, masks.device, count)
-        return _Deferred(lambda rows: step(take(masks, rows, axis)), load, error)
+        axis = int(masks.shape[1] > 1)
+        count, device = masks.shape[axis], masks.device
+
+        def defer() -> _Deferred:
+            return _Deferred(lambda x: step(take_rows(masks, x, axis)), count, mask_bytes, device)
+
+        workload = Workload("upsample_masks", f"{count:,} masks", mask_bytes * count, device, count)
+        return stock_or_rescue(workload, partial(step, masks), defer, is_step=True)
 
     return call
 
@@ -67,23 +73,21 @@ def _pixels(masks: Any, /, size: Any = None, scale_factor: Any = None, **_: Any)
 class _Deferred:
     """Any step that it does not know gets all the floats, as it would from the stock code."""
 
-    def __init__(self, part: Callable[[Rows], Tensor], load: Load, error: Exception | None) -> None:
-        self._part, self._load, self._error = part, load, error
-        self._count = int(load.boxes)
+    def __init__(
+        self, part: Callable[[Rows], Tensor], count: int, mask_bytes: float, device: torch.device
+    ) -> None:
+        """`part` computes some of the `count` masks, at a peak of `mask_bytes` for each."""
+        self._part, self._count, self._mask_bytes, self._device = part, count, mask_bytes, device
         #: The mask that was last read on its own, with its number.
         self._last: tuple[int, Tensor] | None = None
 
-    def then(self, step: Callable[[Tensor], Tensor], each: float = 0) -> _Deferred:
-        load = self._load._replace(need=max(self._load.need, each * self._count))
-        return _Deferred(lambda rows: step(self._part(rows)), load, self._error)
+    def then(self, step: Callable[[Tensor], Tensor], mask_bytes: float = 0) -> _Deferred:
+        most = max(self._mask_bytes, mask_bytes)
+        return _Deferred(lambda some: step(self._part(some)), self._count, most, self._device)
 
     @cached_property
     def _whole(self) -> Any:
-        load = self._load
-        each = load.need / self._count
-        whole = joined(self._part, self._count, each, load.device, advice=_ADVICE)
-        load.report(self._error, IN_PIECES)
-        return whole
+        return join_pieces(self._part, self._count, self._mask_bytes, self._device, advice=_ADVICE)
 
     @cached_property
     def _sides(self) -> list[int | None]:
@@ -100,8 +104,6 @@ class _Deferred:
             return self._whole[key]
         if not (isinstance(key, int) and self._sides[0] is None):
             return self.then(lambda x: x[key])
-        if self._last is None:
-            self._load.report(self._error, "made each as it was needed")
         if self._last is None or self._last[0] != key:
             self._last = key, self._part([key])[0]
         return self._last[1]

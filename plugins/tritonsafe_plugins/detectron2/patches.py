@@ -1,82 +1,102 @@
-"""detectron2: anchor matching without the matrix, masks, and `nonzero` past INT_MAX."""
+"""The rows of detectron2."""
 
-from tritonsafe import Guard, InPieces, Plugin, Replace
-from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import (
-    FLOATS,
-    ONLY_COUNTS,
-    PASTING,
-    in_row_chunks,
-    later,
-    matching,
-    needs,
-    pasting,
-)
+from functools import partial
 
-_ANCHORS, _PROPOSALS = "self.anchor_matcher", "self.proposal_matcher"
-_UPRIGHT, _ROTATED = "pairwise_iou", "pairwise_iou_rotated"
+from tritonsafe import Fuse, Guard, InPieces, Plugin, Replace
+from tritonsafe.plugin import expect
+from tritonsafe_plugins.common import checks, memory, rows
+from tritonsafe_plugins.common import matching as common_matching
+from tritonsafe_plugins.detectron2 import matching, samples
 
-_MATCHING = {
-    "proposal_generator.rpn:RPN.label_and_sample_anchors": (_UPRIGHT, _ANCHORS),
-    "proposal_generator.rrpn:RRPN.label_and_sample_anchors": (_ROTATED, _ANCHORS),
-    "meta_arch.retinanet:RetinaNet.label_anchors": (_UPRIGHT, _ANCHORS),
-    "roi_heads.roi_heads:ROIHeads.label_and_sample_proposals": (_UPRIGHT, _PROPOSALS),
-    "roi_heads.rotated_fast_rcnn:RROIHeads.label_and_sample_proposals": (_ROTATED, _PROPOSALS),
-    "roi_heads.cascade_rcnn:CascadeROIHeads._match_and_label_boxes": (
-        _UPRIGHT,
-        "self.proposal_matchers[stage]",
+
+def _matching(target: str, matcher: str, iou: str = "pairwise_iou") -> Fuse:
+    return common_matching.patch(
+        target,
+        iou=iou,
+        matcher=matcher,
+        match=matching.match,
+        example=partial(matching.example, iou=iou),
+    )
+
+
+_BOXES = [
+    _matching(
+        "detectron2.modeling.proposal_generator.rpn:RPN.label_and_sample_anchors",
+        matcher="self.anchor_matcher",
     ),
-}
-
-_PATCHES = [
-    *(
-        matching(f"detectron2.modeling.{x}", "detectron2.matching", *calls)
-        for x, calls in _MATCHING.items()
+    _matching(
+        "detectron2.modeling.proposal_generator.rrpn:RRPN.label_and_sample_anchors",
+        matcher="self.anchor_matcher",
+        iou="pairwise_iou_rotated",
     ),
-    in_row_chunks(
+    _matching(
+        "detectron2.modeling.meta_arch.retinanet:RetinaNet.label_anchors",
+        matcher="self.anchor_matcher",
+    ),
+    _matching(
+        "detectron2.modeling.roi_heads.roi_heads:ROIHeads.label_and_sample_proposals",
+        matcher="self.proposal_matcher",
+    ),
+    _matching(
+        "detectron2.modeling.roi_heads.rotated_fast_rcnn:RROIHeads.label_and_sample_proposals",
+        matcher="self.proposal_matcher",
+        iou="pairwise_iou_rotated",
+    ),
+    _matching(
+        "detectron2.modeling.roi_heads.cascade_rcnn:CascadeROIHeads._match_and_label_boxes",
+        matcher="self.proposal_matchers[stage]",
+    ),
+    common_matching.low_quality_patch(
         "detectron2.modeling.matcher:Matcher.set_low_quality_matches_",
-        params="self match_labels match_quality_matrix",
-        only="max nonzero_tuple",
+        check=expect(params="self match_labels match_quality_matrix", only="max nonzero_tuple"),
     ),
     Replace(
         "detectron2.layers.wrappers:nonzero_tuple",
-        "nonzero fails past INT_MAX elements",
-        later("detectron2.matching:nonzero_tuple"),
-        expect(params="x", uses="nonzero", only="torch jit is_scripting dim unsqueeze unbind"),
+        reason="nonzero fails past INT_MAX elements",
+        replacement=matching.nonzero_tuple,
+        check=expect(
+            params="x", uses="nonzero", only="torch jit is_scripting dim unsqueeze unbind"
+        ),
         under_compile="break",
     ),
+]
+
+_MASKS = [
     InPieces(
         "detectron2.structures.masks:BitMasks.crop_and_resize",
-        FLOATS,
-        "boxes self",
-        lambda self: 4 * self.tensor.numel(),
+        reason=rows.FLOAT_MASKS,
+        split="boxes self",
+        need=lambda self: 4 * self.tensor.numel(),
     ),
     InPieces(
         "detectron2.layers.mask_ops:paste_masks_in_image",
-        PASTING,
-        "masks boxes",
-        lambda masks, image_shape: pasting(masks, image_shape),
-        "Lower TEST.DETECTIONS_PER_IMAGE, or raise MODEL.ROI_HEADS.SCORE_THRESH_TEST",
+        reason=rows.PASTING,
+        split="masks boxes",
+        need=lambda masks, image_shape: memory.pasted_masks(masks, image_shape),
+        advice="Lower TEST.DETECTIONS_PER_IMAGE, or raise MODEL.ROI_HEADS.SCORE_THRESH_TEST",
     ),
 ]
+
 _OLD_NUMPY = [
     Guard(
         f"detectron2.structures.masks:{name}",
-        "it uses np.bool, which NumPy 1.24 to 1.26 lack",
-        later("common.checks:contains", "np.bool"),
+        reason="it uses np.bool, which NumPy 1.24 to 1.26 lack",
+        check=checks.contains("np.bool"),
     )
     for name in ("polygons_to_bitmask", "PolygonMasks.nonempty")
 ]
+
 _COUNTING = Replace(
     "detectron2.data.build:get_detection_dataset_dicts",
-    ONLY_COUNTS,
-    later("detectron2.matching:check_labels"),
+    reason=rows.ONLY_COUNTS,
+    replacement=samples.check_labels,
 )
 
 plugin = Plugin(
     "detectron2",
-    [*_PATCHES, *_OLD_NUMPY, _COUNTING],
-    images=later("detectron2.matching:images"),
-    log=later("detectron2.matching:log", "detectron2"),
-    needs=needs(_PATCHES, "nonzero_tuple|"),
+    [*_BOXES, *_MASKS, *_OLD_NUMPY, _COUNTING],
+    images=samples.images,
+    labels=partial(samples.labels, package="detectron2"),
+    log=partial(samples.log, package="detectron2"),
+    needs=rows.needs_all([*_BOXES, *_MASKS], but=[("nonzero_tuple", None)]),
 )

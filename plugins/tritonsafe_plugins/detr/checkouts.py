@@ -3,29 +3,17 @@
 from __future__ import annotations
 
 import ast
+from dataclasses import replace
 from typing import Iterator
 
-from tritonsafe._patches import selection
-from tritonsafe._patches.expect import mentioned
-from tritonsafe._patches.types import Intercept, Later, Patch, Replace
-from tritonsafe_plugins import denoising, hungarian, paired
+from tritonsafe.experimental import Patch, mentioned, reduce_dict_patches
+from tritonsafe_plugins.common.detr import decoder
+from tritonsafe_plugins.detr import diagonals, matcher
 
 #: These have plugins of their own, though they too may be checkouts.
 _OTHERS = "mmdet", "rfdetr", "transformers", "ultralytics"
 
 _MASKS = {"attn_mask", "self_attn_mask", "tgt_mask"}
-
-_OTHER_KEYS = "a rank with no objects has fewer losses, which hangs the job"
-_LOSSES = "tritonsafe._ddp.losses"
-
-
-# Programs of every kind have a `reduce_dict` or a matcher, so its calls are no sign of a DETR.
-class _QuietIntercept(Intercept):
-    _is_announced = False
-
-
-class _QuietReplace(Replace):
-    _is_announced = False
 
 
 def _functions(tree: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:
@@ -52,10 +40,7 @@ def _for_reduce_dict(target: str, function: ast.FunctionDef) -> list[Patch]:
     (call,), callee = own, _dotted(own[0].func)
     if "?" in callee or len(call.args) > 2 or any(x.arg != "op" for x in call.keywords):
         return []
-    return [
-        _QuietIntercept(target, _OTHER_KEYS, {callee: Later(f"{_LOSSES}:before_all_reduce")}),
-        _QuietReplace(target, _OTHER_KEYS, Later(f"{_LOSSES}:reduce_dict")),
-    ]
+    return reduce_dict_patches(target, all_reduce=callee)
 
 
 def _is_of_boxes(function: ast.FunctionDef) -> bool:
@@ -64,22 +49,23 @@ def _is_of_boxes(function: ast.FunctionDef) -> bool:
 
 
 def patches(module: str, tree: ast.Module) -> list[Patch]:
+    if module.partition(".")[0] in _OTHERS:
+        return []
     found: list[Patch] = []
-    for owner, function in () if module.partition(".")[0] in _OTHERS else _functions(tree):
+    for owner, function in _functions(tree):
         target, words = f"{module}:{owner}{function.name}", mentioned(function)
         parameters = [x.arg for x in function.args.args]
         is_forward = owner and function.name in ("forward", "__call__") and len(parameters) > 2
         # Only a cost of the whole batch has to be split.
         if is_forward and {"linear_sum_assignment", "split"} <= words:
-            matcher = hungarian(target)
-            found.append(matcher if _is_of_boxes(function) else _QuietReplace(**vars(matcher)))
+            # Programs of every kind have a matcher, so only one of boxes is a sign of a DETR.
+            found.append(replace(matcher.patch(target), announces=_is_of_boxes(function)))
         elif is_forward and "Decoder" in owner and "layers" in words:
             has_points = any("ref" in name and "points" in name for name in parameters)
             if has_points and _MASKS.intersection(parameters):
-                found.append(denoising(target))
+                found.append(decoder.patch(target))
         elif function.name == "reduce_dict" and parameters and not owner:
             found += _for_reduce_dict(target, function)
-        row = paired(target)
-        if selection.diagonals(function, row.producer, row.consumer):
-            found.append(row)
+        if diagonals.is_in(function):
+            found.append(diagonals.patch(target))
     return found

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.joining import joined
-from tritonsafe._patches.pieces.rows import Rows
-from tritonsafe._patches.rescue import IN_PIECES, Load
+from tritonsafe.experimental import Rows, Workload, join_pieces, stock_or_rescue, unwatched
 from tritonsafe.plugin import Mismatch, report_repair
-from tritonsafe_plugins.common.arguments import parameters_of
-from tritonsafe_plugins.common.targets import no_rows
+from tritonsafe_plugins.common.empty import no_rows
+from tritonsafe_plugins.common.installed import Function, by_name
 
 _EACH_IMAGE = "masks", "original_sizes", "reshaped_input_sizes"
 
@@ -22,15 +20,15 @@ _EACH_IMAGE = "masks", "original_sizes", "reshaped_input_sizes"
 _PADDED_PIXELS = 1024**2
 
 
-def post_process(stock: Any, processor: Any, /, *args: Any, **extra: Any) -> Any:
-    function = stock.__func__
-    named = dict(zip(parameters_of(function), args))
+def post_process(stock: Function, processor: Any, /, *args: Any, **extra: Any) -> Any:
+    function = unwatched(stock)
+    named = by_name(function, args)
     masks, sizes = named["masks"], torch.as_tensor(named["original_sizes"]).tolist()
     are_pairs = isinstance(sizes, list) and sizes and isinstance(sizes[0], list)
     is_batch = are_pairs and len(masks) == len(sizes)
     if not (is_batch and all(getattr(x, "ndim", 0) == 4 for x in masks)):
         return stock(processor, *args, **extra)
-    padded = _PADDED_PIXELS * ("reshaped_input_sizes" in named)
+    padded = _PADDED_PIXELS if "reshaped_input_sizes" in named else 0
     each = [x.shape[1] * (4 * padded + 5 * math.prod(size)) for x, size in zip(masks, sizes)]
 
     def part(image: int, rows: Rows) -> Any:
@@ -43,7 +41,7 @@ def post_process(stock: Any, processor: Any, /, *args: Any, **extra: Any) -> Any
             raise Mismatch("apply_non_overlapping_constraints compares all the masks")
         advice = "Pass fewer prompts at a time, or multimask_output=False"
         return [
-            joined(partial(part, image), len(x), each[image], device, advice=advice)
+            join_pieces(partial(part, image), len(x), each[image], device, advice=advice)
             if len(x) > 2
             else part(image, slice(None))
             for image, x in enumerate(masks)
@@ -51,13 +49,18 @@ def post_process(stock: Any, processor: Any, /, *args: Any, **extra: Any) -> Any
 
     need, count = max((len(x) * size, len(x)) for x, size in zip(masks, each))
     device = masks[0].device if isinstance(masks[0], Tensor) else torch.device("cpu")
-    load = Load("post_process_masks", f"the masks of {count:,} prompts", need, device, 0)
-    return load.run(lambda: function(processor, *args, **extra), rescue, IN_PIECES)
+    workload = Workload("post_process_masks", f"the masks of {count:,} prompts", need, device, 0)
+    return stock_or_rescue(workload, lambda: function(processor, *args, **extra), rescue)
 
 
-def loss_masks(stock: Any, loss: Any, logits: Tensor, masks: Any, matches: Any, count: Any) -> Any:
-    """The loss reads only the matched masks, so a rescue passes those, as one image's."""
-    function, (most, *size) = stock.__func__, map(max, zip(*(x.shape for x in masks)))
+def loss_masks(
+    stock: Function, loss: Any, logits: Tensor, masks: Any, matches: Any, count: Any
+) -> Any:
+    """The loss reads only the matched masks, so a rescue passes those, as one image's.
+
+    `logits` are `(images, queries, height, width)`, and each image's `masks` `(n, height, width)`.
+    """
+    function, (most, *size) = unwatched(stock), map(max, zip(*(x.shape for x in masks)))
 
     def rescue() -> Any:
         def padded(x: Tensor) -> Tensor:
@@ -69,13 +72,15 @@ def loss_masks(stock: Any, loss: Any, logits: Tensor, masks: Any, matches: Any, 
         return function(loss, predicted[None], [matched], [(every, every)], count)
 
     need = len(masks) * most * math.prod(size) * masks[0].element_size()
-    load = Load("loss_masks", f"{len(masks)} images x {most:,} masks", need, masks[0].device, most)
+    workload = Workload(
+        "loss_masks", f"{len(masks)} images x {most:,} masks", need, masks[0].device, most
+    )
     as_called = partial(function, loss, logits, masks, matches, count)
-    return load.run(as_called, rescue, "passed only the matched masks")
+    return stock_or_rescue(workload, as_called, rescue, "passed only the matched masks")
 
 
-def forward(stock: Any, loss: Any, /, *args: Any) -> Any:
-    named = dict(zip(parameters_of(stock), args))
+def forward(stock: Function, loss: Any, /, *args: Any) -> Any:
+    named = by_name(stock, args)
     masks, classes = named["mask_labels"], named["class_labels"]
     if not isinstance(masks, (list, tuple)) or all(map(len, masks)):
         return stock(loss, *args)

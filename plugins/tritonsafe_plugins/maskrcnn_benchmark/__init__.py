@@ -1,1 +1,12 @@
-from tritonsafe_plugins.maskrcnn_benchmark.patches import plugin  # noqa: F401
+"""maskrcnn_benchmark and its forks: anchor matching, and the relaug fork's statistics."""
+
+from tritonsafe import LazyPlugin, Plugin
+
+
+def _load() -> Plugin:
+    from tritonsafe_plugins.maskrcnn_benchmark import patches
+
+    return patches.plugin
+
+
+plugin = LazyPlugin("maskrcnn-benchmark", _load, modules=["maskrcnn_benchmark"])

@@ -3,46 +3,64 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any, Callable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tritonsafe.experimental import Example, KnownCode, Recognizer, Runner, Traits
 from tritonsafe.plugin import count_boxes
-from tritonsafe_plugins.common.matching.algorithm import Matching, match_indices
+from tritonsafe_plugins.common import matching
+from tritonsafe_plugins.common.matching import MatchingCall
 
 
-class BoxListMatching(Matching):
-    table, pad = "maskrcnn_benchmark:matching", 1
+@dataclass(eq=False)
+class BoxListCall(MatchingCall):
+    pad = 1
 
-    def __init__(self, iou: Any, matcher: Any, like: Any) -> None:
-        super().__init__(iou, matcher)
-        self.like = like
+    #: The `BoxList` in which the caller had the boxes.
+    like: Any
 
-    def code(self) -> dict[str, Any]:
-        return {**super().code(), "area": self.like.area, "convert": self.like.convert}
-
-    def overlaps(self, boxes: Tensor, anchors: Tensor, *_: Any) -> Any:
-        return self.method(*(type(self.like)(x, self.like.size, "xyxy") for x in (boxes, anchors)))
-
-    def ours(self, boxes: Tensor, anchors: Tensor) -> Tensor:
-        return match_indices(self.owner, "maskrcnn_benchmark", boxes, anchors)
+    def overlaps(self, boxes: Tensor, anchors: Tensor) -> Tensor:
+        kind, size = type(self.like), self.like.size
+        return super().overlaps(kind(boxes, size, "xyxy"), kind(anchors, size, "xyxy"))
 
 
-def match(iou: Callable[[Any, Any], Tensor], matcher: Any, boxes: Any, anchors: Any) -> Any:
+def match_without_matrix(call: BoxListCall, _: Traits) -> Tensor:
+    return matching.match_indices(call.owner, "maskrcnn_benchmark", call.boxes, call.anchors)
+
+
+def _functions(call: BoxListCall) -> dict[str, Any]:
+    return {"target": call.function, "area": call.like.area, "convert": call.like.convert}
+
+
+_RUNNER: Runner[BoxListCall] = Runner(
+    implementations=[match_without_matrix],
+    rescue=matching.match_by_anchors,
+    recognizer=Recognizer(
+        known=KnownCode(__name__, "matching"),
+        functions=_functions,
+        methods=matching.MATCHER_METHODS,
+        settings=matching.thresholds,
+        probes=matching.probes,
+    ),
+)
+
+
+def match(iou: FunctionType, matcher: Any, boxes: Any, anchors: Any) -> Any:
     count_boxes(len(boxes))
     if boxes.size != anchors.size or type(boxes) is not type(anchors):
         return NotImplemented
     corners = boxes.convert("xyxy").bbox, anchors.convert("xyxy").bbox
-    return BoxListMatching(iou, matcher, boxes)(
-        *corners, as_called=lambda: matcher(iou(boxes, anchors))
-    )
+    call = BoxListCall(iou, matcher, *corners, like=boxes)
+    return _RUNNER.run(call, stock=lambda: matcher(iou(boxes, anchors)))
 
 
-def example(iou: str, stock: Any) -> Matching:
-    function = stock.__globals__[iou]
-    matchers = importlib.import_module("...modeling.matcher", function.__module__)
-    none = importlib.import_module("..bounding_box", function.__module__).BoxList(
-        torch.zeros(0, 4), (1, 1)
-    )
-    return BoxListMatching(function, matchers.Matcher(0.7, 0.3, True), none)
+def example(stock: FunctionType) -> Example:
+    iou = stock.__globals__["boxlist_iou"]
+    matchers = importlib.import_module("...modeling.matcher", iou.__module__)
+    kind = importlib.import_module("..bounding_box", iou.__module__).BoxList
+    matcher, none = matchers.Matcher(0.7, 0.3, True), kind(torch.zeros(0, 4), (1, 1))
+    return Example(_RUNNER, BoxListCall.example(iou, matcher, like=none))

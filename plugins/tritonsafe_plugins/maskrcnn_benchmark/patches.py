@@ -1,14 +1,17 @@
-"""maskrcnn_benchmark and its forks: anchor matching, and the relaug fork's statistics."""
+"""The rows of maskrcnn_benchmark."""
 
 from tritonsafe import Plugin, Replace
-from tritonsafe_plugins import later, matching, needs
+from tritonsafe_plugins.common import matching as common_matching
+from tritonsafe_plugins.common import rows
+from tritonsafe_plugins.maskrcnn_benchmark import matching, visual_genome
 
 _MATCHING = [
-    matching(
+    common_matching.patch(
         f"maskrcnn_benchmark.modeling.{target}",
-        "maskrcnn_benchmark.matching",
         iou="boxlist_iou",
         matcher="self.proposal_matcher",
+        match=matching.match,
+        example=matching.example,
     )
     for target in (
         "rpn.loss:RPNLossComputation.match_targets_to_anchors",
@@ -22,21 +25,25 @@ _MATCHING = [
 
 _STATISTICS = Replace(
     "maskrcnn_benchmark.data.datasets.visual_genome:VGDataset.get_VG_statistics",
-    "its loop overwrites gt_classes, so the second image fails",
-    later("maskrcnn_benchmark.visual_genome:statistics"),
-    later("maskrcnn_benchmark.visual_genome:has_the_fault"),
+    reason="its loop overwrites gt_classes, so the second image fails",
+    replacement=visual_genome.statistics,
+    check=visual_genome.has_the_fault,
 )
 
 plugin = Plugin(
     "maskrcnn-benchmark",
     [*_MATCHING, _STATISTICS],
-    needs=needs(
+    needs=rows.needs_all(
         _MATCHING,
-        # Forks for scene graphs have moved it.
-        "FastRCNNLossComputation.match_targets_to_proposals|"
-        "FastRCNNSampling.match_targets_to_proposals",
-        "FastRCNNSampling.assign_label_to_proposals|",
-        "MaskRCNNLossComputation.match_targets_to_proposals|",
-        "KeypointRCNNLossComputation.match_targets_to_proposals|",
+        but=[
+            # Forks for scene graphs have moved it.
+            (
+                "FastRCNNLossComputation.match_targets_to_proposals",
+                "FastRCNNSampling.match_targets_to_proposals",
+            ),
+            ("FastRCNNSampling.assign_label_to_proposals", None),
+            ("MaskRCNNLossComputation.match_targets_to_proposals", None),
+            ("KeypointRCNNLossComputation.match_targets_to_proposals", None),
+        ],
     ),
 )

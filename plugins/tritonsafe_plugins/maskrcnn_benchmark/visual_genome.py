@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tritonsafe.plugin import expect, report_repair
-from tritonsafe_plugins.common import checks
+from tritonsafe_plugins.common.installed import Function, syntax_tree
 
 _is_relaugs = expect(
     params="self must_overlap",
@@ -18,10 +18,10 @@ _is_relaugs = expect(
 )
 
 
-def has_the_fault(function: Any) -> str | None:
+def has_the_fault(function: Function) -> str | None:
     if reason := _is_relaugs(function):
         return reason
-    for node in ast.walk(checks.definition(function)):
+    for node in ast.walk(syntax_tree(function)):
         if isinstance(node, ast.Assign) and isinstance(node.value, ast.Subscript):
             source, *targets = (getattr(x, "id", "") for x in (node.value.value, *node.targets))
             if source == "gt_classes" and source in targets:
@@ -29,7 +29,7 @@ def has_the_fault(function: Any) -> str | None:
     return "it has been mended"
 
 
-def statistics(stock: Any, dataset: Any, must_overlap: bool) -> tuple[Any, Any, Any]:
+def statistics(stock: Function, dataset: Any, must_overlap: bool) -> tuple[Any, Any, Any]:
     """Counts of relations `[C, C, R]` and of candidate pairs `[C, C]`, and the graft's rows."""
     report_repair("index", f"gt_classes would be overwritten; counted {len(dataset):,} images anew")
     candidate_pairs, progress = stock.__globals__["box_filter"], stock.__globals__["tqdm"]

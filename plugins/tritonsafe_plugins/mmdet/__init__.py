@@ -1,1 +1,12 @@
-from tritonsafe_plugins.mmdet.patches import plugin  # noqa: F401
+"""mmdet 3, the onedl fork and mmdet 2, which differ in where things are kept."""
+
+from tritonsafe import LazyPlugin, Plugin
+
+
+def _load() -> Plugin:
+    from tritonsafe_plugins.mmdet import patches
+
+    return patches.plugin
+
+
+plugin = LazyPlugin("mmdet", _load, modules=["mmdet", "mmcv.ops.point_sample"])

@@ -8,27 +8,10 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from tritonsafe.plugin import expect, report_repair
-from tritonsafe_plugins.common.targets import stock_or
+from tritonsafe.plugin import report_repair
+from tritonsafe_plugins.common.empty import stock_or
 
 Stock = Callable[..., Any]
-
-_CHECKS = {
-    "fast_nms": expect(
-        params="multi_bboxes multi_scores multi_coeffs score_thr iou_thr top_k max_num"
-    ),
-    "bbox2bucket": expect(
-        params="proposals gt num_buckets scale_factor offset_topk offset_upperbound "
-        "cls_ignore_neighbor"
-    ),
-    "reg_pred": expect(params="self x offset_fcs cls_fcs", uses="view"),
-    "point_feats": expect(uses="mask_roi_extractor num_inputs point_sample cat"),
-    "roi_features": expect(params="self features rois", uses="output_size cat"),
-}
-
-
-def check(repair: str, function: Stock) -> str | None:
-    return _CHECKS[repair](function)
 
 
 def _on_one_row(call: Stock, tensors: Sequence[Tensor]) -> Any:

@@ -1,141 +1,321 @@
-"""mmdet 3, the onedl fork and mmdet 2, which differ in where things are kept."""
-# ruff: noqa: E501
+"""The rows of mmdet 3, the onedl fork and mmdet 2."""
 
 from __future__ import annotations
 
+from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, Callable
 
 from tritonsafe import Guard, InPieces, Intercept, Plugin, Replace
-from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import (
-    BY_IMAGE,
-    FLOATS,
-    MASKS,
-    ONLY_COUNTS,
-    OTHER_DEVICE,
-    PASTING,
-    adapted,
-    batched,
-    denoising,
-    later,
-    needs,
-    pasting,
-    thresholded,
+from tritonsafe.experimental import Patch, reimplement
+from tritonsafe.plugin import expect
+from tritonsafe_plugins.common import checks, matching, memory, rows, upsampling
+from tritonsafe_plugins.common.detr import decoder
+from tritonsafe_plugins.common.mask_loss.loss import loss_in_pieces
+from tritonsafe_plugins.mmdet import (
+    atss,
+    empty,
+    environment,
+    fcos,
+    fixed_k,
+    mask_loss,
+    max_iou,
+    rtmdet_head,
+    samples,
+    sim_ota,
+    soft_label,
+    tood,
+    yolox_head,
 )
 
+#: Where mmdet 3 has its assigners, and where mmdet 2 has.
 _V3, _V2 = "mmdet.models.task_modules.assigners", "mmdet.core.bbox.assigners"
 _NMS = "mmdet.models.layers.bbox_nms", "mmdet.core.post_processing.bbox_nms"
 _CODERS = "mmdet.models.task_modules.coders", "mmdet.core.bbox.coder"
 _DENSE, _ROI = "mmdet.models.dense_heads", "mmdet.models.roi_heads"
-_PRED = "priors=priors,predicted=bboxes,scores=scores"
-_GT, _EMPTY = "boxes=bboxes,labels=labels,masks=masks ignored=bboxes", "it fails on no rows"
+
+_NO_ROWS = "it fails on no rows"
 
 
-def _rescaling(self: Any, scale: Any) -> float:
+def _max_iou(target: str, read: Callable[..., Any]) -> Replace:
+    return reimplement(
+        target,
+        reason=rows.CROWDED,
+        read=read,
+        implementations=[max_iou.assign],
+        rescue=matching.match_by_anchors,
+        recognizer=max_iou.RECOGNIZER,
+        examples=max_iou.examples,
+    )
+
+
+def _atss(target: str, read: Callable[..., Any]) -> Replace:
+    return reimplement(
+        target,
+        reason=rows.CROWDED,
+        read=read,
+        implementations=[atss.assign_sparse],
+        rescue=fixed_k.assign_by_boxes,
+        recognizer=atss.RECOGNIZER,
+        examples=atss.examples,
+    )
+
+
+def _tood(target: str, read: Callable[..., Any]) -> Replace:
+    return reimplement(
+        target,
+        reason=rows.CROWDED,
+        read=read,
+        implementations=[tood.assign_sparse],
+        rescue=fixed_k.assign_by_boxes,
+        recognizer=tood.RECOGNIZER,
+        examples=tood.examples,
+    )
+
+
+def _sim_ota(target: str, read: Callable[..., Any]) -> Replace:
+    return reimplement(
+        target,
+        reason=rows.CROWDED,
+        read=read,
+        implementations=[sim_ota.assign_sparse],
+        recognizer=sim_ota.RECOGNIZER,
+        examples=sim_ota.examples,
+    )
+
+
+def _fcos(target: str, read: Callable[..., Any]) -> Replace:
+    return reimplement(
+        target,
+        reason=rows.CROWDED,
+        read=read,
+        implementations=[fcos.assign],
+        rescue=fcos.assign_by_points,
+        recognizer=fcos.RECOGNIZER,
+        examples=fcos.examples,
+    )
+
+
+_TRAINING = [
+    _max_iou(f"{_V3}.max_iou_assigner:MaxIoUAssigner.assign", max_iou.read),
+    _max_iou(f"{_V2}.max_iou_assigner:MaxIoUAssigner.assign", max_iou.read_mmdet_2),
+    _atss(f"{_V3}.atss_assigner:ATSSAssigner.assign", atss.read),
+    _atss(f"{_V2}.atss_assigner:ATSSAssigner.assign", atss.read_mmdet_2),
+    _tood(f"{_V3}.task_aligned_assigner:TaskAlignedAssigner.assign", tood.read),
+    _tood(f"{_V2}.task_aligned_assigner:TaskAlignedAssigner.assign", tood.read_mmdet_2),
+    _sim_ota(f"{_V3}.sim_ota_assigner:SimOTAAssigner.assign", sim_ota.read),
+    _sim_ota(f"{_V2}.sim_ota_assigner:SimOTAAssigner._assign", sim_ota.read_mmdet_2),
+    reimplement(
+        f"{_V3}.dynamic_soft_label_assigner:DynamicSoftLabelAssigner.assign",
+        reason=rows.CROWDED,
+        read=soft_label.read,
+        implementations=[soft_label.assign_sparse],
+        recognizer=soft_label.RECOGNIZER,
+        examples=soft_label.examples,
+    ),
+    _fcos(f"{_DENSE}.fcos_head:FCOSHead._get_targets_single", fcos.read),
+    _fcos(f"{_DENSE}.fcos_head:FCOSHead._get_target_single", fcos.read_mmdet_2),
+    reimplement(
+        f"{_DENSE}.rtmdet_ins_head:RTMDetInsHead.loss_mask_by_feat",
+        reason=rows.KEEPS_MASKS,
+        check=mask_loss.check,
+        read=mask_loss.read,
+        around=mask_loss.run,
+        rescue=loss_in_pieces,
+        recognizer=mask_loss.RECOGNIZER,
+        examples=lambda function: [mask_loss.RtmdetMaskCall.example(function)],
+    ),
+    *(
+        Guard(
+            f"{home}.point_assigner:PointAssigner.assign",
+            reason=rows.OTHER_DEVICE,
+            check=expect(uses="arange"),
+        )
+        for home in (_V3, _V2)
+    ),
+    decoder.patch("mmdet.models.layers.transformer.dino_layers:DinoTransformerDecoder.forward"),
+]
+
+_EMPTY = [
+    *(
+        Guard(target, reason=_NO_ROWS, check=expect(uses="view"))
+        for target in (
+            *(f"{home}:multiclass_nms" for home in _NMS),
+            f"{_ROI}.bbox_heads.double_bbox_head:DoubleConvFCBBoxHead.forward",
+            f"{_ROI}.bbox_heads.sabl_head:SABLHead.cls_forward",
+        )
+    ),
+    *(
+        Replace(
+            f"{home}:fast_nms",
+            reason=_NO_ROWS,
+            replacement=empty.fast_nms,
+            check=expect(
+                params="multi_bboxes multi_scores multi_coeffs score_thr iou_thr top_k max_num"
+            ),
+        )
+        for home in _NMS
+    ),
+    *(
+        Replace(
+            f"{home}.bucketing_bbox_coder:bbox2bucket",
+            reason=_NO_ROWS,
+            replacement=empty.bbox2bucket,
+            check=expect(
+                params="proposals gt num_buckets scale_factor offset_topk offset_upperbound "
+                "cls_ignore_neighbor"
+            ),
+        )
+        for home in _CODERS
+    ),
+    Replace(
+        f"{_ROI}.bbox_heads.sabl_head:SABLHead.reg_pred",
+        reason=_NO_ROWS,
+        replacement=empty.reg_pred,
+        check=expect(params="self x offset_fcs cls_fcs", uses="view"),
+    ),
+    Replace(
+        f"{_ROI}.point_rend_roi_head:PointRendRoIHead._get_fine_grained_point_feats",
+        reason=_NO_ROWS,
+        replacement=empty.point_feats,
+        check=expect(uses="mask_roi_extractor num_inputs point_sample cat"),
+    ),
+    Replace(
+        "mmcv.ops.point_sample:SimpleRoIAlign.forward",
+        reason=_NO_ROWS,
+        replacement=empty.roi_features,
+        check=expect(params="self features rois", uses="output_size cat"),
+    ),
+    *(
+        Intercept(
+            f"{_ROI}.mask_heads.mask_point_head:MaskPointHead.{name}",
+            reason="it gives NaN for no rows",
+            handlers={"self.loss_point": empty.point_loss},
+            check=checks.only_calls("self.loss_point"),
+        )
+        for name in ("loss_and_target", "loss")
+    ),
+]
+
+_FUSED_HEADS = [
+    reimplement(
+        f"{_DENSE}.rtmdet_head:RTMDetHead.get_targets",
+        reason=rows.BY_IMAGE,
+        read=rtmdet_head.read,
+        implementations=[rtmdet_head.targets_fused],
+    ),
+    Intercept(
+        f"{_DENSE}.yolox_head:YOLOXHead.loss_by_feat",
+        reason=rows.BY_IMAGE,
+        handlers={"multi_apply": yolox_head.in_place_of},
+    ),
+]
+
+
+def _bitmap_masks(masks: str) -> list[Patch]:
+    """The rows for the class `BitmapMasks` that has that name."""
+    smaller = "Use a smaller scale, or poly2mask=False"
+    copying = partial(InPieces, reason="it holds every mask twice", advice=smaller)
+    return [
+        InPieces(
+            f"{masks}.crop_and_resize",
+            reason=rows.FLOAT_MASKS,
+            split="bboxes self[inds]",
+            need=lambda self, inds: 5 * len(inds) * self.height * self.width,
+            advice=smaller,
+        ),
+        copying(f"{masks}.__getitem__", split="index", need=_indexing_peak),
+        copying(f"{masks}.rescale", split="self", need=_rescaling_peak),
+        copying(f"{masks}.resize", split="self", need=_resizing_peak),
+        copying(f"{masks}.pad", split="self", need=_resizing_peak),
+        copying(f"{masks}.flip", split="self", need=lambda self: 2 * self.masks.size),
+    ]
+
+
+def _indexing_peak(self: Any, index: Any) -> float:
+    """Only an array of numbers can be split, and not one of bools."""
+    return 2 * len(index) * self.height * self.width if index.itemsize > 1 else 0
+
+
+def _rescaling_peak(self: Any, scale: Any) -> float:
     if not isinstance(scale, (int, float)):
         sides = self.height, self.width
         scale = min(max(scale) / max(sides), min(scale) / min(sides))
     return float(2 * self.masks.size * scale**2)
 
 
-# fmt: off
-_ASSIGNERS = [
-    (f"{_V3}.max_iou_assigner:MaxIoUAssigner.assign", "max_iou:MaxIou", f"{_PRED} {_GT}"),
-    (f"{_V2}.max_iou_assigner:MaxIoUAssigner.assign", "max_iou:MaxIou",
-        "priors boxes ignored labels"),
-    (f"{_V3}.atss_assigner:ATSSAssigner.assign", "fixed_k:Atss", f"{_PRED} levels {_GT}"),
-    (f"{_V2}.atss_assigner:ATSSAssigner.assign", "fixed_k:Atss",
-        "priors levels boxes ignored labels scores predicted"),
-    (f"{_V3}.task_aligned_assigner:TaskAlignedAssigner.assign", "fixed_k:Tood",
-        f"{_PRED} {_GT} alpha beta"),
-    (f"{_V2}.task_aligned_assigner:TaskAlignedAssigner.assign", "fixed_k:Tood",
-        "scores predicted priors boxes ignored labels alpha beta"),
-    (f"{_V3}.sim_ota_assigner:SimOTAAssigner.assign", "dynamic_k:SimOta", f"{_PRED} {_GT}"),
-    (f"{_V2}.sim_ota_assigner:SimOTAAssigner._assign", "dynamic_k:SimOta",
-        "scores priors predicted boxes labels ignored eps"),
-    (f"{_V3}.dynamic_soft_label_assigner:DynamicSoftLabelAssigner.assign", "dynamic_k:SoftLabel",
-        f"{_PRED} {_GT}"),
-    (f"{_DENSE}.fcos_head:FCOSHead._get_targets_single", "fcos:FcosTargets",
-        "boxes=bboxes,labels=labels points ranges levels"),
-    (f"{_DENSE}.fcos_head:FCOSHead._get_target_single", "fcos:FcosTargets",
-        "boxes labels points ranges levels"),
-]
-_RESHAPES = [
-    *(f"{home}:multiclass_nms" for home in _NMS),
-    f"{_ROI}.bbox_heads.double_bbox_head:DoubleConvFCBBoxHead.forward",
-    f"{_ROI}.bbox_heads.sabl_head:SABLHead.cls_forward",
-]
-_NO_ROWS = [
-    *((f"{home}:fast_nms", "fast_nms") for home in _NMS),
-    *((f"{home}.bucketing_bbox_coder:bbox2bucket", "bbox2bucket") for home in _CODERS),
-    (f"{_ROI}.bbox_heads.sabl_head:SABLHead.reg_pred", "reg_pred"),
-    (f"{_ROI}.point_rend_roi_head:PointRendRoIHead._get_fine_grained_point_feats", "point_feats"),
-    ("mmcv.ops.point_sample:SimpleRoIAlign.forward", "roi_features"),
-]
-_PATCHES = [
-    *(adapted(target, f"mmdet.{adapter}", arguments) for target, adapter, arguments in _ASSIGNERS),
-    adapted(f"{_DENSE}.rtmdet_ins_head:RTMDetInsHead.loss_mask_by_feat",
-        "mmdet.masks:RtmdetMaskLoss", "features weights samples truth", MASKS,
-        check=later("mmdet.masks:check")),
-    *(Guard(f"{home}.point_assigner:PointAssigner.assign", OTHER_DEVICE, expect(uses="arange"))
-        for home in (_V3, _V2)),
-    *(Guard(target, _EMPTY, expect(uses="view")) for target in _RESHAPES),
-    *(Replace(target, _EMPTY, later(f"mmdet.empty:{name}"), later("mmdet.empty:check", name))
-        for target, name in _NO_ROWS),
-    *(Intercept(f"{_ROI}.mask_heads.mask_point_head:MaskPointHead.{name}",
-        "it gives NaN for no rows", {"self.loss_point": later("mmdet.empty:point_loss")},
-        later("common.checks:only_calls", "self.loss_point"))
-        for name in ("loss_and_target", "loss")),
-    denoising("mmdet.models.layers.transformer.dino_layers:DinoTransformerDecoder.forward"),
-]
-_HEADS = [
-    batched(f"{_DENSE}.rtmdet_head:RTMDetHead.get_targets", "mmdet.heads:RtmdetTargets",
-        "scores predicted anchors flags truth metas ignored unmaps"),
-    Intercept(f"{_DENSE}.yolox_head:YOLOXHead.loss_by_feat", BY_IMAGE,
-        {"multi_apply": later("mmdet.heads:YoloxTargets.in_place_of")}),
-]
-_BITMAPS = [f"mmdet.{home}.mask.structures:BitmapMasks" for home in ("structures", "core")]
-_TWICE, _SMALLER = "it holds every mask twice", "Use a smaller scale, or poly2mask=False"
-_FCN = f"{_ROI}.mask_heads.fcn_mask_head"
-_OF_BITMAPS: list[tuple[str, str, str, Any]] = [
-    ("crop_and_resize", FLOATS, "bboxes self[inds]",
-        lambda self, inds: 5 * len(inds) * self.height * self.width),
-    ("__getitem__", _TWICE, "index",  # of numbers, and not of bools
-        lambda self, index: 2 * len(index) * self.height * self.width * (index.itemsize > 1)),
-    ("rescale", _TWICE, "self", _rescaling),
-    ("resize", _TWICE, "self", lambda self, out_shape: 2 * len(self) * prod(out_shape)),
-    ("pad", _TWICE, "self", lambda self, out_shape: 2 * len(self) * prod(out_shape)),
-    ("flip", _TWICE, "self", lambda self: 2 * self.masks.size),
-]
+def _resizing_peak(self: Any, out_shape: Any) -> float:
+    return float(2 * len(self) * prod(out_shape))
+
+
 _MASKS = [
-    *(InPieces(f"{bitmaps}.{name}", reason, split, need, _SMALLER)
-        for bitmaps in _BITMAPS for name, reason, split, need in _OF_BITMAPS),
-    InPieces(f"{_FCN}:FCNMaskHead._predict_by_feat_single", PASTING, "mask_preds bboxes labels",
-        lambda mask_preds, img_meta: pasting(mask_preds, img_meta["ori_shape"]),
-        "Lower test_cfg.rcnn.max_per_img, or raise its score_thr"),
-    InPieces(f"{_FCN}:_do_paste_mask", PASTING, "masks boxes",
-        lambda masks, img_h, img_w, skip_empty:
-            0 if skip_empty else 12 * len(masks) * int(img_h) * int(img_w)),
-    thresholded(f"{_DENSE}.rtmdet_ins_head:RTMDetInsHead._bbox_mask_post_process",
-        "F.interpolate", 9, "masks > cfg.mask_thr_binary"),
-    thresholded(f"{_DENSE}.solov2_head:SOLOV2Head._predict_by_feat_single", "F.interpolate", 5,
-        "mask_preds > cfg.mask_thr"),
+    *_bitmap_masks("mmdet.structures.mask.structures:BitmapMasks"),
+    *_bitmap_masks("mmdet.core.mask.structures:BitmapMasks"),
+    InPieces(
+        f"{_ROI}.mask_heads.fcn_mask_head:FCNMaskHead._predict_by_feat_single",
+        reason=rows.PASTING,
+        split="mask_preds bboxes labels",
+        need=lambda mask_preds, img_meta: memory.pasted_masks(mask_preds, img_meta["ori_shape"]),
+        advice="Lower test_cfg.rcnn.max_per_img, or raise its score_thr",
+    ),
+    InPieces(
+        f"{_ROI}.mask_heads.fcn_mask_head:_do_paste_mask",
+        reason=rows.PASTING,
+        split="masks boxes",
+        need=lambda masks, img_h, img_w, skip_empty: (
+            0 if skip_empty else 12 * len(masks) * int(img_h) * int(img_w)
+        ),
+    ),
+    upsampling.patch(
+        f"{_DENSE}.rtmdet_ins_head:RTMDetInsHead._bbox_mask_post_process",
+        upsample="F.interpolate",
+        threshold="masks > cfg.mask_thr_binary",
+        bytes_per_pixel=9,
+    ),
+    upsampling.patch(
+        f"{_DENSE}.solov2_head:SOLOV2Head._predict_by_feat_single",
+        upsample="F.interpolate",
+        threshold="mask_preds > cfg.mask_thr",
+        bytes_per_pixel=5,
+    ),
 ]
-_COUNTING = [
-    Replace(f"{_V3}.hungarian_assigner:HungarianAssigner.assign",
-        "a cost of NaN raises with no cause; this only adds a note", later("mmdet.samples:explain_nan"),
-        later("common.checks:takes", "predicted truth meta", None)),
-    Intercept("mmdet.datasets.base_det_dataset:BaseDetDataset.full_init", ONLY_COUNTS,
-        {"self.filter_data()": later("mmdet.samples:check_labels")}),
-    Intercept("mmdet.datasets.coco:CocoDataset.load_annotations", ONLY_COUNTS,
-        {"COCO(ann_file)": later("mmdet.samples:check_coco")}),
+
+
+_OBSERVING = [
+    Replace(
+        f"{_V3}.hungarian_assigner:HungarianAssigner.assign",
+        reason="a cost of NaN raises with no cause; this only adds a note",
+        replacement=samples.explain_nan,
+    ),
+    Intercept(
+        "mmdet.datasets.base_det_dataset:BaseDetDataset.full_init",
+        reason=rows.ONLY_COUNTS,
+        handlers={"self.filter_data()": samples.check_labels},
+    ),
+    Intercept(
+        "mmdet.datasets.coco:CocoDataset.load_annotations",
+        reason=rows.ONLY_COUNTS,
+        handlers={"COCO(ann_file)": samples.check_coco},
+    ),
 ]
-_NEEDS = needs(_PATCHES, "SimOTAAssigner.assign|SimOTAAssigner._assign|",
-    "TaskAlignedAssigner.assign|", "FCOSHead._get_targets_single|FCOSHead._get_target_single",
-    "DynamicSoftLabelAssigner.assign|", "RTMDetInsHead.loss_mask_by_feat|",
-    "DinoTransformerDecoder.forward|",
-    "MaskPointHead.loss_and_target|MaskPointHead.loss")
-plugin = Plugin("mmdet", [*_PATCHES, *_HEADS, *_MASKS, *_COUNTING],
-    later("mmdet.environment:diagnose"), images=later("mmdet.samples:images"),
-    log=later("mmdet.samples:log", "mmdet"), needs=_NEEDS)
+
+plugin = Plugin(
+    "mmdet",
+    [*_TRAINING, *_EMPTY, *_FUSED_HEADS, *_MASKS, *_OBSERVING],
+    diagnose=environment.diagnose,
+    images=samples.images,
+    labels=partial(samples.labels, package="mmdet"),
+    log=partial(samples.log, package="mmdet"),
+    needs=rows.needs_all(
+        [*_TRAINING, *_EMPTY],
+        but=[
+            ("SimOTAAssigner.assign", "SimOTAAssigner._assign", None),
+            ("TaskAlignedAssigner.assign", None),
+            ("FCOSHead._get_targets_single", "FCOSHead._get_target_single"),
+            ("DynamicSoftLabelAssigner.assign", None),
+            ("RTMDetInsHead.loss_mask_by_feat", None),
+            ("DinoTransformerDecoder.forward", None),
+            ("MaskPointHead.loss_and_target", "MaskPointHead.loss"),
+        ],
+    ),
+)

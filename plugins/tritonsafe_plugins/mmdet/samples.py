@@ -1,4 +1,4 @@
-"""What the user is told in a run of mmdet: the names of its images, in its log."""
+"""The labels of its data sets, the names of the running images, and its log."""
 
 from __future__ import annotations
 
@@ -7,46 +7,73 @@ import logging
 import os
 import sys
 import weakref
+from functools import partial
 from typing import Any, Iterator
 
-from tritonsafe_kernels.errors import ignoring
+from tritonsafe.experimental import LabelReader, Labels, callers, ignoring, label_reader, variables
 from tritonsafe_plugins.common import batches, logs
 from tritonsafe_plugins.common.detr import notes
+from tritonsafe_plugins.common.installed import Function
 
 _counts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
 def _batch() -> list[batches.Image]:
-    for (samples,) in batches.variables("batch_data_samples"):
+    for (samples,) in variables("batch_data_samples"):
         return [(batches.name_of(x.metainfo), len(x.gt_instances)) for x in samples]
-    for metas, boxes in batches.variables("img_metas", "gt_bboxes"):  # mmdet 2
+    for metas, boxes in variables("img_metas", "gt_bboxes"):  # mmdet 2
         if isinstance(boxes, (list, tuple)):
             return [(batches.name_of(meta), len(some)) for meta, some in zip(metas, boxes)]
     return []
 
 
-def _labelled(info: dict[str, Any]) -> batches.Image:
-    instances = batches.plain_list(info.get("instances"))
-    return batches.name_of(info), sum(not x.get("ignore_flag") for x in instances)
+def _labels_in(record: dict[str, Any]) -> Labels:
+    """mmdet 3's."""
+    kept = [x for x in batches.plain_list(record.get("instances")) if not x.get("ignore_flag")]
+    classes, boxes = [x.get("bbox_label") for x in kept], [x.get("bbox") for x in kept]
+    return batches.labels_of(record, classes, boxes)
 
 
-def check_labels(infos: Any) -> Any:
+def _labels_at(data_set: Any, index: int) -> Labels:
+    if hasattr(data_set, "get_data_info"):
+        return _labels_in(data_set.get_data_info(index))
+    record, found = data_set.data_infos[index], data_set.get_ann_info(index)  # mmdet 2
+    path = os.path.join(data_set.img_prefix or "", record["filename"])
+    return batches.labels_of({**record, "img_path": path}, found["labels"], found.get("bboxes"))
+
+
+def labels(data_set: Any, package: str) -> LabelReader | None:
+    """It goes by whose `__getitem__` runs, since any other may map the indices in its own way."""
+    packages = package, "mmengine", "mmyolo"
+    if not batches.is_defined_in(data_set, "__getitem__", *packages):
+        return None
+    if batches.is_defined_in(data_set, "get_data_info", *packages):
+        return partial(_labels_at, data_set)
+    if batches.class_with(data_set, "__getitem__") in ("RepeatDataset", "MultiImageMixDataset"):
+        read = label_reader(data_set.dataset)
+        return None if read is None else lambda index: read(index % len(data_set.dataset))
+    if batches.is_defined_in(data_set, "get_ann_info", package):
+        return partial(_labels_at, data_set)
+    return None
+
+
+def check_labels(records: Any) -> Any:
     """As a data set is built."""
-    batches.check_labels(map(_labelled, batches.plain_list(infos)))
-    return infos
+    batches.check_labels(map(_labels_in, batches.plain_list(records)))
+    return records
 
 
 def check_coco(coco: Any) -> Any:
     """The same for mmdet 2."""
-    batches.check_labels((coco.imgs[x]["file_name"], len(y)) for x, y in coco.imgToAnns.items())
+    images = coco.imgToAnns.items()
+    batches.check_labels(Labels(coco.imgs[x]["file_name"], objects) for x, objects in images)
     return coco
 
 
 def _parts(data_set: Any) -> list[Any]:
     """Those that it repeats, joins or mixes."""
-    return list(getattr(data_set, "datasets", ())) or [
-        x for x in [getattr(data_set, "dataset", None)] if x is not None
-    ]
+    parts, inner = list(getattr(data_set, "datasets", ())), getattr(data_set, "dataset", None)
+    return parts or ([] if inner is None else [inner])
 
 
 def _mixes_images(data_set: Any) -> bool:
@@ -57,38 +84,33 @@ def _mixes_images(data_set: Any) -> bool:
     )
 
 
-def _annotations(data_set: Any) -> Iterator[batches.Image]:
+def _all_labels(data_set: Any) -> Iterator[Labels]:
     if parts := _parts(data_set):
-        yield from (image for part in parts for image in _annotations(part))
-    elif hasattr(data_set, "get_data_info"):
-        yield from map(_labelled, map(data_set.get_data_info, range(len(data_set))))
-    else:  # mmdet 2
-        for number, info in enumerate(data_set.data_infos):
-            path = os.path.join(data_set.img_prefix or "", info["filename"])
-            yield path, len(data_set.get_ann_info(number)["bboxes"])
+        return (sample for part in parts for sample in _all_labels(part))
+    return (_labels_at(data_set, index) for index in range(len(data_set)))
 
 
 def _sources(sample: batches.Image) -> list[batches.Image]:
-    for data_set in filter(_mixes_images, batches.data_sets(batches.callers())):
+    for data_set in filter(_mixes_images, batches.data_sets(callers())):
         if data_set not in _counts:
             _counts[data_set] = {}  # a data set that cannot be read is not tried again
-            _counts[data_set] = dict(_annotations(data_set))
-        return batches.unmixed(sample, _counts[data_set])
+            _counts[data_set] = {x.name: len(x.classes) for x in _all_labels(data_set)}
+        return batches.source_of_mosaic(sample, _counts[data_set])
     return [sample]
 
 
 def images(boxes: float) -> list[batches.Image]:
-    for (sample,) in batches.variables("results"):
+    for (sample,) in variables("results"):
         if isinstance(sample, dict) and "img_shape" in sample:  # it is in the loader
             return [(batches.name_of(sample), int(boxes))]
-    for meta, _ in batches.variables("img_meta", "rescale"):  # it is being predicted
+    for meta, _ in variables("img_meta", "rescale"):  # it is being predicted
         return [(batches.name_of(meta), int(boxes))]
-    samples = batches.about(boxes, _batch())
+    samples = batches.with_about(boxes, _batch())
     return [x for sample in samples for x in _sources(sample)] if boxes else samples
 
 
 def explain_nan(
-    stock: Any, assigner: Any, predicted: Any, truth: Any, *rest: Any, **extra: Any
+    stock: Function, assigner: Any, predicted: Any, truth: Any, *rest: Any, **extra: Any
 ) -> Any:
     """For `HungarianAssigner`, which is given one image."""
     try:
@@ -102,7 +124,7 @@ def explain_nan(
         raise
 
 
-def log(package: str, record: logging.LogRecord) -> bool:
+def log(record: logging.LogRecord, package: str) -> bool:
     logs.write_to_files(logs.handlers(package), record)  # mmdet 2
     kind = getattr(sys.modules.get("mmengine.logging"), "MMLogger", None)
     loggers = [x for x in getattr(kind, "_instance_dict", {}).values() if x.log_file]

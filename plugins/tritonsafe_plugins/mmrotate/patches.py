@@ -1,21 +1,21 @@
-"""mmrotate 0.3. Its `MaxIoUAssigner` is mmdet's, and the mmdet plugin knows its IoU."""
+"""The rows of mmrotate."""
 
 from tritonsafe import Guard, Plugin
-from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import OTHER_DEVICE
+from tritonsafe.plugin import expect
+from tritonsafe_plugins.common import rows
 
 plugin = Plugin(
     "mmrotate",
     [
         Guard(
             "mmrotate.core.bbox.assigners.convex_assigner:ConvexAssigner.assign",
-            OTHER_DEVICE,
-            expect(uses="arange"),
+            reason=rows.OTHER_DEVICE,
+            check=expect(uses="arange"),
         ),
         Guard(
             "mmrotate.core.post_processing.bbox_nms_rotated:multiclass_nms_rotated",
-            f"{OTHER_DEVICE}, and fails on input with no rows",
-            expect(uses="arange view"),
+            reason=f"{rows.OTHER_DEVICE}, and fails on input with no rows",
+            check=expect(uses="arange view"),
         ),
     ],
 )

@@ -19,10 +19,11 @@ def _keys(loss: Any) -> tuple[list[str], list[str]]:
         "keypoint_depth_loss": loss.compute_keypoint_depth_loss,
         "weighted_avg_depth_loss": loss.compute_weighted_depth_loss,
     }
-    errors = ["depth"] * loss.pred_direct_depth
+    errors = ["depth"] if loss.pred_direct_depth else []
     if loss.compute_keypoint_corner:
         errors += ["center", "02", "13"]
-        errors += ["lower", "hard", "soft", "mean"] * loss.corner_with_uncertainty
+        if loss.corner_with_uncertainty:
+            errors += ["lower", "hard", "soft", "mean"]
     losses = ["bbox_loss", "dims_loss", "orien_loss", "offset_loss"]
     return losses + [key for key in optional if optional[key]], [f"{key}_MAE" for key in errors]
 
@@ -52,9 +53,10 @@ def loss_of(stock: Callable[..., Any], loss: Any, predictions: Any, targets: Any
     return losses, {**log, **dict.fromkeys(errors, 0.0)}
 
 
-def mean_or_zero(cause: str | None, loss: str | None, mean: Any) -> Any:
+def mean_or_zero(mean: Any, repair: str | None = None) -> Any:
+    """A tensor's bound `mean`, or its `sum` if it is empty, which logs the `repair`."""
     if mean.__self__.numel():
         return mean
-    if cause:
-        report_repair("mean", f"{cause}; {loss} is zero")
+    if repair:
+        report_repair("mean", repair)
     return mean.__self__.sum

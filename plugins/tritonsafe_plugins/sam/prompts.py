@@ -1,4 +1,4 @@
-"""SAM's encoder of masks, and what a batch of no prompts needs besides the guard."""
+"""What a batch of no prompts needs besides the guard."""
 
 from __future__ import annotations
 
@@ -9,24 +9,9 @@ import torch
 from torch import Tensor
 
 from tritonsafe.plugin import report_repair
-from tritonsafe_plugins.common.targets import stock_or
-from tritonsafe_plugins.sam.run_lengths import Encoding
+from tritonsafe_plugins.common.empty import stock_or
 
 Stock = Callable[..., Any]
-
-
-class MaskEncoding(Encoding):
-    table = "sam:encoder"
-
-    @classmethod
-    def call(cls, _: str, stock: Stock, masks: Any, /, *rest: Any, **extra: Any) -> Any:
-        if rest or extra or not isinstance(masks, Tensor) or masks.dim() != 3:
-            return stock(masks, *rest, **extra)
-        return cls(stock)(masks)
-
-    @classmethod
-    def example(cls, _: str, stock: Stock) -> Encoding:
-        return cls(stock)
 
 
 def predict(

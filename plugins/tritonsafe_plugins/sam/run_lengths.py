@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Dict, Iterator, List
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any, Dict, List
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import tritonsafe
-from tritonsafe._dispatch.limits import GPU_SEARCH_HAS_LIMIT, INT_MAX
-from tritonsafe._patches.pieces.chunking import risky_lengths, runs
+from tritonsafe.experimental import (
+    Call,
+    KnownCode,
+    Recognizer,
+    Traits,
+    limits,
+    map_pieces,
+    risky_lengths,
+    scratch_bytes,
+    stock_on_piece,
+)
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins.common.adapter import Adapter
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from tritonsafe_plugins.common.memory import Array
 
 Encoded = List[Dict[str, Any]]
 
@@ -35,47 +43,67 @@ _MOST_TO_SORT = 1 / 50
 _SAMPLED_ROW = 31
 
 
-class Encoding(Adapter):
+@dataclass(eq=False)
+class EncodingCall(Call):
     op = "mask_to_rle"
 
-    def stock(self, masks: Tensor) -> Any:
-        return self.method(masks)
+    #: `(masks, height, width)`.
+    masks: Tensor
 
-    def stock_bytes(self, masks: Tensor) -> float:
+    def stock(self) -> Any:
+        return self.function(self.masks)
+
+    def peak_bytes(self) -> float:
         """A transposed copy and its differences. Their search is what has a limit."""
-        has_limit = masks.device.type != "cpu" and GPU_SEARCH_HAS_LIMIT
-        if has_limit and masks.numel() - len(masks) >= INT_MAX:
+        masks = self.masks
+        has_limit = masks.device.type != "cpu" and limits.GPU_SEARCH_HAS_LIMIT
+        if has_limit and masks.numel() - len(masks) >= limits.INT_MAX:
             return math.inf
         return 2 * masks.numel() * masks.element_size()
 
-    def probes(self) -> Iterator[tuple[Tensor]]:
-        """Runs that start at each edge, and that go on from one column or mask to the next."""
-        masks = torch.zeros(6, 63, 59, dtype=torch.bool, device="cpu")
-        masks[1] = masks[2, 0, 0] = masks[2, -1, -1] = masks[3, :, 4:6] = True
-        masks[4, -2:, 7] = masks[4, :3, 8] = masks[5, 0, -1] = True
-        yield (masks,)
-        values = torch.arange(60, device="cpu").view(3, 5, 4) ** 2 % 7
-        yield (values > 1,)
-        yield (values,)
-
-    def ours(self, masks: Tensor) -> Encoded:
-        if masks.dtype not in _DTYPES:
-            raise Mismatch(f"the masks are {masks.dtype}")
-        pixels = self.scratch // _BYTES_PER_PIXEL
-        if masks.device.type == "cpu":
-            pixels = min(pixels, _CACHED_PIXELS)
-        return [rle for some in _pieces(masks, pixels) for rle in _encode(some)]
-
-    def in_pieces(self, stock: Any, scratch: int, masks: Tensor) -> Encoded:
-        pixels = min(scratch // (2 * masks.element_size()), INT_MAX // 2)
-        most = max(1, pixels // math.prod(masks.shape[1:]))
-        pieces = runs(len(masks), most, avoid=risky_lengths(masks))
-        return [rle for rows in pieces for rle in stock(masks[rows])]
+    def describe(self) -> str:
+        return str(tuple(self.masks.shape))
 
 
-def _pieces(masks: Tensor, pixels: int) -> list[Tensor]:
-    """Whole masks, of at most `pixels` together unless there is only one."""
-    return list(masks.split(max(1, pixels // math.prod(masks.shape[1:]))))
+def read(function: FunctionType, masks: Any, /, *rest: Any, **options: Any) -> EncodingCall | None:
+    if rest or options or not isinstance(masks, Tensor) or masks.dim() != 3:
+        return None
+    return EncodingCall(function, None, masks)
+
+
+def encode(call: EncodingCall, _: Traits) -> Encoded:
+    masks = call.masks
+    if masks.dtype not in _DTYPES:
+        raise Mismatch(f"the masks are {masks.dtype}")
+    pixels = scratch_bytes() // _BYTES_PER_PIXEL
+    if masks.device.type == "cpu":
+        pixels = min(pixels, _CACHED_PIXELS)
+    chunks = masks.split(max(1, pixels // math.prod(masks.shape[1:])))
+    return [rle for some in chunks for rle in _encode(some)]
+
+
+def encode_by_masks(call: EncodingCall) -> Encoded:
+    """The stock code on some masks at a time."""
+    masks = call.masks
+
+    def of_masks(rows: slice) -> Any:
+        return stock_on_piece(replace(call, masks=masks[rows]))
+
+    mask_bytes = 2 * masks[0].numel() * masks.element_size()
+    pieces = map_pieces(of_masks, len(masks), mask_bytes, masks.device, risky_lengths(masks))
+    return [rle for piece in pieces for rle in piece]
+
+
+def _probes(call: EncodingCall, _: Traits, __: torch.device) -> list[EncodingCall]:
+    """Runs that start at each edge, and that go on from one column or mask to the next."""
+    masks = torch.zeros(6, 63, 59, dtype=torch.bool, device="cpu")
+    masks[1] = masks[2, 0, 0] = masks[2, -1, -1] = masks[3, :, 4:6] = True
+    masks[4, -2:, 7] = masks[4, :3, 8] = masks[5, 0, -1] = True
+    values = torch.arange(60, device="cpu").view(3, 5, 4) ** 2 % 7
+    return [replace(call, masks=x) for x in (masks, values > 1, values)]
+
+
+RECOGNIZER = Recognizer(known=KnownCode(__name__, "encoder"), probes=_probes)
 
 
 def _encode(masks: Tensor) -> Encoded:
@@ -99,7 +127,7 @@ def _starts_a_run(masks: Tensor) -> Tensor:
     return flags
 
 
-def _positions(flags: Tensor) -> NDArray[Any]:
+def _positions(flags: Tensor) -> Array:
     """Where `flags` is set, counted in order of mask, column and row."""
     by_column = flags.transpose(1, 2)
     if flags.device.type != "cpu":
@@ -111,7 +139,7 @@ def _positions(flags: Tensor) -> NDArray[Any]:
     return np.sort(np.ravel_multi_index((mask, column, row), by_column.shape))
 
 
-def _search_by_words(flags: NDArray[Any]) -> NDArray[Any]:
+def _search_by_words(flags: Array) -> Array:
     """`np.flatnonzero` for sparse flags. torch's threads first pass over them, eight at a time."""
     end = len(flags) // 8 * 8
     words = flags[:end].view(np.int64)

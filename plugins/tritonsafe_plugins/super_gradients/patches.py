@@ -1,22 +1,29 @@
-"""super-gradients: the loader's `collate_fn`, and the assigner of YOLO-NAS and PP-YOLOE."""
+"""The rows of super-gradients."""
 
 from tritonsafe import Plugin, Replace
-from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import adapted, later
+from tritonsafe.experimental import reimplement
+from tritonsafe.plugin import expect
+from tritonsafe_plugins.common import padded_batch, rows
+from tritonsafe_plugins.super_gradients import assigner, loader
 
 plugin = Plugin(
     "super-gradients",
     [
         Replace(
             "super_gradients.training.dataloaders.dataloaders:get",
-            "without a collate_fn, images with different numbers of boxes do not stack",
-            later("super_gradients.loader:get"),
-            expect(params="name dataset_params dataloader_params dataset", uses="DataLoader"),
+            reason="without a collate_fn, images with different numbers of boxes do not stack",
+            replacement=loader.get,
+            check=expect(params="name dataset_params dataloader_params dataset", uses="DataLoader"),
         ),
-        adapted(
+        reimplement(
             "super_gradients.training.losses.ppyolo_loss:TaskAlignedAssigner.forward",
-            "super_gradients.assigner:FusedYoloNas",
-            "scores predicted points levels labels boxes mask background",
+            reason=rows.CROWDED,
+            read=assigner.read,
+            implementations=[assigner.assign_fused, assigner.assign_sparse],
+            rescue=padded_batch.assign_by_image,
+            rescues_by_image=True,
+            recognizer=assigner.RECOGNIZER,
+            examples=assigner.examples,
         ),
     ],
 )

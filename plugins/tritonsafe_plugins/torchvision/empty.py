@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritonsafe.experimental import images as naming
+from tritonsafe.experimental import is_out_of_memory, unwatched
 from tritonsafe.plugin import add_note, report_repair
-from tritonsafe_kernels.errors import is_out_of_memory
-from tritonsafe_plugins.common import batches
+from tritonsafe_plugins.common.installed import Function
 
 
 def _is_refused(model: Any, key: str, x: Any) -> bool:
@@ -45,7 +46,7 @@ def _shaped(model: Any, image: Tensor, target: Any) -> Any:
     return {**target, **new}
 
 
-def forward(stock: Any, model: Any, images: Any, targets: Any) -> Any:
+def forward(stock: Function, model: Any, images: Any, targets: Any) -> Any:
     if not isinstance(targets, (list, tuple)) or len(targets) != len(images):
         return stock(model, images, targets)
     if any(
@@ -58,7 +59,7 @@ def forward(stock: Any, model: Any, images: Any, targets: Any) -> Any:
     except (AssertionError, ValueError) as error:
         if found := re.search(r"positive height and width.* at index (\d+)", str(error)):
             image_id = targets[int(found[1])].get("image_id")
-            name = "a target with no image_id" if image_id is None else batches.by_id(image_id)
+            name = "a target with no image_id" if image_id is None else naming.by_id(image_id)
             add_note(
                 error,
                 f"that box, which has been resized, is in {name}. Mend its label, or drop it "
@@ -67,10 +68,10 @@ def forward(stock: Any, model: Any, images: Any, targets: Any) -> Any:
         raise
 
 
-def masks_to_boxes(stock: Any, masks: Tensor) -> Any:
-    """Before 0.26 a blank mask raises. Since then its box is zeros."""
+def masks_to_boxes(stock: Function, masks: Tensor) -> Any:
+    """From `(n, height, width)` to `(n, 4)`. A blank mask raises before 0.26, and later gets 0."""
     try:
-        return stock.__func__(masks)
+        return unwatched(stock)(masks)
     except RuntimeError as error:
         if is_out_of_memory(error) or masks.flatten(1).any(1).all():
             raise
@@ -78,4 +79,4 @@ def masks_to_boxes(stock: Any, masks: Tensor) -> Any:
         "masks_to_boxes", f"{tuple(masks.shape)} has a blank mask; gave it a box of zeros"
     )
     zeros = torch.zeros((1, 4), device=masks.device)
-    return torch.cat([stock.__func__(mask[None]) if mask.any() else zeros for mask in masks])
+    return torch.cat([unwatched(stock)(mask[None]) if mask.any() else zeros for mask in masks])

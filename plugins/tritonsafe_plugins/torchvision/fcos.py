@@ -4,100 +4,153 @@ from __future__ import annotations
 
 import copy
 import math
-from types import SimpleNamespace
-from typing import Any, Callable, Iterator
+from dataclasses import dataclass, replace
+from types import FunctionType, SimpleNamespace
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.chunking import risky_lengths
-from tritonsafe.plugin import Mismatch
+from tritonsafe.experimental import Call, KnownCode, Recognizer, Runner, Traits, stock_on_piece
+from tritonsafe.plugin import Mismatch, count_boxes
 from tritonsafe_kernels.claims.fallback import LARGEST
 from tritonsafe_kernels.fcos.fallback import VAST
-from tritonsafe_plugins.common import scenes
-from tritonsafe_plugins.common.arguments import Given
-from tritonsafe_plugins.common.assigner import Assigner, require_float32
-from tritonsafe_plugins.common.fcos import algorithm as fcos
-from tritonsafe_plugins.common.fcos import memory
+from tritonsafe_plugins.common import fcos, memory, scenes
+from tritonsafe_plugins.common.assigners import require_float32, size_in_words
 
 
-def _loss(given: Given, matches: list[Tensor]) -> Any:
-    return given.owner.head.compute_loss(given.targets, given.outputs, given.anchors, matches)
+@dataclass(eq=False)
+class FcosCall(Call):
+    """Its owner is the model."""
 
+    op = "assign"
 
-def _without_loss(model: Any) -> Any:
-    """A model whose `compute_loss` returns the matches."""
-    bare = copy.copy(model)
-    vars(bare)["head"] = SimpleNamespace(compute_loss=lambda *arguments: arguments[-1])
-    return bare
+    #: For each image: its `(anchors, 4)` corners, and a dict that has its `(boxes, 4)`.
+    anchors: Sequence[Tensor]
+    targets: Sequence[dict[str, Tensor]]
+    #: The head's, which only its loss reads.
+    outputs: dict[str, Tensor]
+    #: The number of anchors on each level.
+    levels: Sequence[int]
 
-
-class FcosLoss(Assigner):
-    table, need, attributes = "torchvision:fcos", memory.TORCHVISION, "center_sampling_radius"
-
-    @staticmethod
-    def usual_owner(kind: Any) -> Any:
-        return SimpleNamespace(center_sampling_radius=1.5)
-
-    def run(self, given: Given, as_called: Callable[[], Any]) -> Any:
-        if not self.is_known():
-            return self(given, as_called=as_called)
-        # Known code ends with the head's loss, which a trial must not run twice.
-        self.method = self.method.__func__
-        return _loss(given, self(given.but(owner=_without_loss(self.owner))))
-
-    def shape(self, given: Given) -> tuple[int, ...]:
-        """Of the most crowded image, since stock takes one at a time."""
-        sizes = zip((len(x["boxes"]) for x in given.targets), map(len, given.anchors))
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The boxes and anchors of the most crowded image, since stock takes one at a time."""
+        sizes = zip((len(x["boxes"]) for x in self.targets), map(len, self.anchors))
         return max(sizes, default=(0, 0))
 
-    def probes(self) -> Iterator[tuple[Given]]:
-        every = list(scenes.scenes(self.probe_device))
-        targets = [{"boxes": scene.boxes} for scene in every] + [{"boxes": every[0].boxes[:0]}]
-        anchors = [every[0].squares(size) for size in (1, 1, 0.5, 1)]
-        given = Given(targets=targets, outputs={}, anchors=anchors, levels=scenes.LEVELS)
-        yield (given.but(owner=_without_loss(self.owner)),)
+    def stock(self) -> Any:
+        return self.function(self.owner, self.targets, self.outputs, self.anchors, self.levels)
 
-    def in_pieces(self, stock: Any, scratch: int, given: Given) -> Any:
-        def match(target: Any, anchors: Tensor) -> Tensor:
-            def part(some: Tensor, levels: list[int]) -> Any:
-                one = Given(targets=[target], outputs={}, anchors=[anchors[some]], levels=levels)
-                return stock(one.but(owner=_without_loss(self.owner)))
+    def peak_bytes(self) -> float:
+        return memory.TORCHVISION_FCOS.peak(*self.shape)
 
-            most = int(scratch // self.need.stock(max(1, len(target["boxes"])), 1))
-            avoid = risky_lengths(target["boxes"], anchors)
-            return fcos.points_in_turns(part, given.levels, most, anchors, avoid)[0]
+    def describe(self) -> str:
+        return size_in_words(*self.shape)
 
-        return _loss(given, [*map(match, given.targets, given.anchors)])
+    def box_count(self) -> int:
+        return self.shape[0]
 
-    def ours(self, given: Given) -> Any:
-        every = [target["boxes"] for target in given.targets]
-        is_fused = fcos.has_kernel(*every, *given.anchors)
-        if not (is_fused or torch.cat([x.flatten() for x in every]).abs().lt(LARGEST).all()):
-            raise Mismatch("a box is not finite, or is too large")
-        return _loss(
-            given,
-            [self._match(*pair, given.levels, is_fused) for pair in zip(every, given.anchors)],
-        )
+    def loss(self, matches: list[Tensor]) -> Any:
+        return self.owner.head.compute_loss(self.targets, self.outputs, self.anchors, matches)
 
-    @torch.no_grad()
-    def _match(self, boxes: Tensor, anchors: Tensor, levels: list[int], is_fused: bool) -> Any:
-        if boxes.numel() == 0:
-            return anchors.new_full((len(anchors),), -1, dtype=torch.int64)
-        require_float32(boxes=boxes)
-        points, sizes = (anchors[:, :2] + anchors[:, 2:]) / 2, anchors[:, 2] - anchors[:, 0]
-        limits = torch.stack([sizes * self.owner.center_sampling_radius, sizes * 4, sizes * 8], 1)
-        limits[: levels[0], 1], limits[-levels[-1] :, 2] = 0, math.inf
-        if is_fused:
-            box, is_background = fcos.in_one_launch(boxes, points, limits, is_mmdet=False)
-            return box.masked_fill_(is_background, -1)
-        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    def without_loss(self) -> FcosCall:
+        """The same call, of a model whose `compute_loss` returns the matches."""
+        model = copy.copy(self.owner)
+        vars(model)["head"] = SimpleNamespace(compute_loss=lambda *arguments: arguments[-1])
+        return replace(self, owner=model)
 
-        def suits(box: Tensor, point: Tensor, farthest: Tensor) -> Tensor:
-            radius, least, most = limits.index_select(0, point).unbind(1)
-            x, y = (points.index_select(0, point) - centres.index_select(0, box)).abs().unbind(1)
-            return (x < radius) & (y < radius) & (least < farthest) & (farthest < most)
 
-        merit = VAST - (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])  # near areas tie
-        best = fcos.best_boxes(boxes, points, merit, suits, self.scratch)
-        return best.box.masked_fill(best.value < 1e-5, -1)
+def read(
+    function: FunctionType,
+    model: Any,
+    targets: Sequence[dict[str, Tensor]],
+    outputs: dict[str, Tensor],
+    anchors: Sequence[Tensor],
+    levels: Sequence[int],
+) -> FcosCall:
+    call = FcosCall(function, model, anchors, targets, outputs, levels)
+    count_boxes(call.box_count())
+    return call
+
+
+def examples(function: FunctionType) -> list[FcosCall]:
+    return [FcosCall.example(function, SimpleNamespace(center_sampling_radius=1.5))]
+
+
+def run(runner: Runner[FcosCall], call: FcosCall, stock: Callable[[], Any]) -> Any:
+    """Known code ends with the head's loss, which a trial must not run twice."""
+    if RECOGNIZER.is_known(call):
+        return call.loss(runner.run(call.without_loss()))
+    return runner.run(call, stock)
+
+
+def compute_loss(call: FcosCall, _: Traits) -> Any:
+    every = [target["boxes"] for target in call.targets]
+    has_kernel = fcos.has_kernel(*every, *call.anchors)
+    if not (has_kernel or torch.cat([x.flatten() for x in every]).abs().lt(LARGEST).all()):
+        raise Mismatch("a box is not finite, or is too large")
+    images = zip(every, call.anchors)
+    return call.loss([_match(call, boxes, anchors, has_kernel) for boxes, anchors in images])
+
+
+@torch.no_grad()
+def _match(call: FcosCall, boxes: Tensor, anchors: Tensor, has_kernel: bool) -> Tensor:
+    """`(anchors,)`: each one's box, or -1."""
+    levels = call.levels
+    if boxes.numel() == 0:
+        return anchors.new_full((len(anchors),), -1, dtype=torch.int64)
+    require_float32(boxes=boxes)
+    points, sizes = (anchors[:, :2] + anchors[:, 2:]) / 2, anchors[:, 2] - anchors[:, 0]
+    limits = torch.stack([sizes * call.owner.center_sampling_radius, sizes * 4, sizes * 8], 1)
+    limits[: levels[0], 1], limits[-levels[-1] :, 2] = 0, math.inf
+    if has_kernel:
+        box, is_background = fcos.in_one_launch(boxes, points, limits, is_mmdet=False)
+        return box.masked_fill_(is_background, -1)
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+
+    def suits(box: Tensor, point: Tensor, farthest: Tensor) -> Tensor:
+        radius, least, most = limits.index_select(0, point).unbind(1)
+        x, y = (points.index_select(0, point) - centres.index_select(0, box)).abs().unbind(1)
+        return (x < radius) & (y < radius) & (least < farthest) & (farthest < most)
+
+    merit = VAST - (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])  # near areas tie
+    best = fcos.best_boxes(boxes, points, merit, suits)
+    return best.box.masked_fill(best.value < 1e-5, -1)
+
+
+def compute_loss_by_points(call: FcosCall) -> Any:
+    only_matching = call.without_loss()
+
+    def match(target: dict[str, Tensor], anchors: Tensor) -> Tensor:
+        def of_points(some: Tensor, levels: list[int]) -> Any:
+            return stock_on_piece(
+                replace(
+                    only_matching,
+                    anchors=[anchors[some]],
+                    targets=[target],
+                    outputs={},
+                    levels=levels,
+                )
+            )
+
+        model = memory.TORCHVISION_FCOS
+        return fcos.by_points(of_points, target["boxes"], anchors, call.levels, model)[0]
+
+    return call.loss(list(map(match, call.targets, call.anchors)))
+
+
+def _probes(call: FcosCall, _: Traits, device: torch.device) -> list[FcosCall]:
+    every = list(scenes.scenes(device))
+    targets = [{"boxes": scene.boxes} for scene in every] + [{"boxes": every[0].boxes[:0]}]
+    anchors = [every[0].squares(size) for size in (1, 1, 0.5, 1)]
+    small = FcosCall(call.function, call.owner, anchors, targets, {}, scenes.LEVELS)
+    return [small.without_loss()]
+
+
+RECOGNIZER = Recognizer(
+    known=KnownCode(__name__, "fcos"),
+    attributes=("center_sampling_radius",),
+    probes=_probes,
+    probes_on_gpu=True,
+)

@@ -1,93 +1,125 @@
-"""torchvision: anchor matching, masks, empty targets and `batched_nms`."""
+"""The rows of torchvision."""
 
 from __future__ import annotations
 
 from math import prod
-from typing import Any
 
-from tritonsafe import InPieces, Plugin, Replace
-from tritonsafe._patches.expect import expect
-from tritonsafe_plugins import (
-    FLOATS,
-    IN_TARGETS,
-    ONLY_COUNTS,
-    adapted,
-    in_row_chunks,
-    later,
-    matching,
-    needs,
-)
+from torch import Tensor
+
+from tritonsafe import Fuse, InPieces, Plugin, Replace
+from tritonsafe.experimental import reimplement
+from tritonsafe.plugin import expect
+from tritonsafe_plugins.common import batches, rows
+from tritonsafe_plugins.common import matching as common_matching
+from tritonsafe_plugins.torchvision import empty, fcos, matching, nms
 
 _HOME = "torchvision.models.detection"
 
-_IOUS = {
-    "rpn:RegionProposalNetwork.assign_targets_to_anchors": "self.box_similarity",
-    "roi_heads:RoIHeads.assign_targets_to_proposals": "box_ops.box_iou",
-    "retinanet:RetinaNet.compute_loss": "box_ops.box_iou",
-    "ssd:SSD.forward": "box_ops.box_iou",
-}
 
-_PATCHES = [
-    *(
-        matching(f"{_HOME}.{target}", "torchvision.matching", iou, "self.proposal_matcher", "trace")
-        for target, iou in _IOUS.items()
-    ),
-    adapted(
-        f"{_HOME}.fcos:FCOS.compute_loss",
-        "torchvision.fcos:FcosLoss",
-        "targets outputs anchors levels",
-    ),
-    in_row_chunks(
-        f"{_HOME}._utils:Matcher.set_low_quality_matches_",
-        params="self matches all_matches match_quality_matrix",
-        only="max torch where",
-    ),
-    Replace(
-        "torchvision.ops.boxes:_batched_nms_vanilla",
-        "batched_nms fails on many boxes whose class ids are on another device",
-        later("torchvision.nms:for_each_class"),
-        expect(params="boxes scores idxs iou_threshold"),
-    ),
-]
+def _matching(target: str, iou: str = "box_ops.box_iou") -> Fuse:
+    return common_matching.patch(
+        target,
+        iou=iou,
+        matcher="self.proposal_matcher",
+        match=matching.match,
+        example=matching.example,
+        under_compile="trace",
+    )
 
 
-def _resizing(image: Any, self_min_size: Any, self_max_size: Any, target: Any) -> float:
+def _resizing_peak(
+    image: Tensor, self_min_size: float, self_max_size: float, target: dict[str, Tensor]
+) -> float:
     """Floats at both sizes, and the result."""
     sides = image.shape[-2:]
     scale = min(self_min_size / min(sides), self_max_size / max(sides))
-    return float(target["masks"].numel() * (4 + 5 * scale**2))
+    return target["masks"].numel() * (4 + 5 * scale**2)
 
 
-# fmt: off
+_BOXES = [
+    _matching(
+        f"{_HOME}.rpn:RegionProposalNetwork.assign_targets_to_anchors", iou="self.box_similarity"
+    ),
+    _matching(f"{_HOME}.roi_heads:RoIHeads.assign_targets_to_proposals"),
+    _matching(f"{_HOME}.retinanet:RetinaNet.compute_loss"),
+    _matching(f"{_HOME}.ssd:SSD.forward"),
+    reimplement(
+        f"{_HOME}.fcos:FCOS.compute_loss",
+        reason=rows.CROWDED,
+        read=fcos.read,
+        around=fcos.run,
+        implementations=[fcos.compute_loss],
+        rescue=fcos.compute_loss_by_points,
+        recognizer=fcos.RECOGNIZER,
+        examples=fcos.examples,
+    ),
+    common_matching.low_quality_patch(
+        f"{_HOME}._utils:Matcher.set_low_quality_matches_",
+        check=expect(
+            params="self matches all_matches match_quality_matrix", only="max torch where"
+        ),
+    ),
+    Replace(
+        "torchvision.ops.boxes:_batched_nms_vanilla",
+        reason="batched_nms fails on many boxes whose class ids are on another device",
+        replacement=nms.for_each_class,
+        check=expect(params="boxes scores idxs iou_threshold"),
+    ),
+]
+
 _MASKS = [
-    InPieces(f"{_HOME}.transform:_resize_image_and_masks", FLOATS, "target.masks", _resizing,
-        "Lower the model's min_size and max_size, or crop the image"),
-    InPieces(f"{_HOME}.roi_heads:project_masks_on_boxes", FLOATS, "boxes gt_masks[matched_idxs]",
-        lambda gt_masks: 4 * gt_masks.numel()),
-    InPieces(f"{_HOME}.roi_heads:paste_masks_in_image", "it holds every pasted mask twice",
-        "masks boxes", lambda masks, img_shape: 8 * len(masks) * prod(img_shape),
-        "Lower box_detections_per_img, or raise box_score_thresh"),
+    InPieces(
+        f"{_HOME}.transform:_resize_image_and_masks",
+        reason=rows.FLOAT_MASKS,
+        split="target.masks",
+        need=_resizing_peak,
+        advice="Lower the model's min_size and max_size, or crop the image",
+    ),
+    InPieces(
+        f"{_HOME}.roi_heads:project_masks_on_boxes",
+        reason=rows.FLOAT_MASKS,
+        split="boxes gt_masks[matched_idxs]",
+        need=lambda gt_masks: 4 * gt_masks.numel(),
+    ),
+    InPieces(
+        f"{_HOME}.roi_heads:paste_masks_in_image",
+        reason="it holds every pasted mask twice",
+        split="masks boxes",
+        need=lambda masks, img_shape: 8 * len(masks) * prod(img_shape),
+        advice="Lower box_detections_per_img, or raise box_score_thresh",
+    ),
 ]
+
 _MODELS = "generalized_rcnn:GeneralizedRCNN", "retinanet:RetinaNet", "fcos:FCOS", "ssd:SSD"
+
 _EMPTY = [
-    *(Replace(f"{_HOME}.{model}.forward", "it refuses `torch.as_tensor([])` for no objects",
-        later("torchvision.empty:forward"), expect(params="self images targets"))
-        for model in _MODELS),
-    Replace("torchvision.ops.boxes:masks_to_boxes", "it fails on a blank mask",
-        later("torchvision.empty:masks_to_boxes"), expect(params="masks", uses="where")),
+    *(
+        Replace(
+            f"{_HOME}.{model}.forward",
+            reason=rows.EMPTY_LIST,
+            replacement=empty.forward,
+            check=expect(params="self images targets"),
+        )
+        for model in _MODELS
+    ),
+    Replace(
+        "torchvision.ops.boxes:masks_to_boxes",
+        reason="it fails on a blank mask",
+        replacement=empty.masks_to_boxes,
+        check=expect(params="masks", uses="where"),
+    ),
 ]
-# fmt: on
 
 _COUNTING = Replace(
     f"{_HOME}.transform:GeneralizedRCNNTransform.forward",
-    ONLY_COUNTS,
-    later("torchvision.matching:count"),
-    expect(params="self images targets"),
+    reason=rows.ONLY_COUNTS,
+    replacement=matching.count,
+    check=expect(params="self images targets"),
 )
 
 plugin = Plugin(
     "torchvision",
-    [*_PATCHES, *_MASKS, *_EMPTY, _COUNTING],
-    images=IN_TARGETS,
-    needs=needs([*_PATCHES, *_MASKS], "FCOS.compute_loss|"),
+    [*_BOXES, *_MASKS, *_EMPTY, _COUNTING],
+    images=batches.in_targets,
+    needs=rows.needs_all([*_BOXES, *_MASKS], but=[("FCOS.compute_loss", None)]),
 )

@@ -10,11 +10,9 @@ import logging
 import threading
 from typing import Any, Callable, Iterator
 
-from tritonsafe._dispatch import random_state
-from tritonsafe._reporting import log
+from tritonsafe.experimental import ignoring, log, random_state, reraise_interruption
 from tritonsafe.plugin import expect, report_repair
-from tritonsafe_kernels.errors import ignoring, reraise_interruption
-from tritonsafe_plugins.common.arguments import parameters_of
+from tritonsafe_plugins.common.installed import by_name, parameters_of
 
 #: With fewer objects than this, the reserve is small.
 #: ultralytics counts the fullest image four times, for a mosaic.
@@ -28,7 +26,7 @@ def check(function: Any) -> str | None:
 
 
 def choose(stock: Callable[..., int], model: Any, *args: Any) -> int:
-    given = dict(zip(parameters_of(stock), args))
+    given = by_name(stock, args)
     objects = given["max_num_obj"]
     if objects < _FROM_OBJECTS:
         return stock(model, *args)

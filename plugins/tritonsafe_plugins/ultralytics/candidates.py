@@ -9,51 +9,59 @@ import torch
 from torch import Tensor
 
 import tritonsafe
+from tritonsafe.experimental import Traits
 from tritonsafe_kernels.task_aligned.fallback import MARGIN
-from tritonsafe_plugins.common import lists
-from tritonsafe_plugins.common.arguments import Given
-
-#: The traits for small boxes, the newest first. Rotated ones have their own, as `rotated_grows_...`
-GROWTH = "grows_under_two_cells", "grows_under_a_cell"
+from tritonsafe_plugins.common.padded_batch import PaddedBatch
+from tritonsafe_plugins.common.sparse import index_to_mask, mask_indices
+from tritonsafe_plugins.ultralytics.traits import (
+    GROWS_IN_PLACE,
+    GROWS_UNDER_A_CELL,
+    GROWTH,
+    KEEPS_LEVELS,
+    OF_ROTATED,
+    ROTATED,
+)
 
 #: As shares of a rotated box's largest coordinate. Rounding can turn a side that is shorter than
 #: the first in any direction, and moves the edges of any other box by less than the second.
 _THIN, _SLACK = 1e-3, 2e-3
 
 
-def growth(assigner: Any, traits: set[str]) -> tuple[float, float]:
-    """From 8.4, a side under the first could miss all anchors, and so becomes the second."""
+def growth(assigner: Any, traits: Traits) -> tuple[float, float]:
+    """A side that is shorter than the first number becomes as long as the second."""
     if traits.isdisjoint(GROWTH):
         return 0, 0
     length = getattr(assigner, "stride_val", None) or assigner.stride[1]
-    return assigner.stride[0] if "grows_under_a_cell" in traits else length, length
+    return assigner.stride[0] if GROWS_UNDER_A_CELL in traits else length, length
 
 
-def _grown(given: Given, traits: set[str], boxes: Tensor) -> Tensor:
-    """Boxes as a centre and a size."""
-    (least, length), sides = growth(given.owner, traits), boxes[..., 2:4]
-    longer = sides.masked_fill((sides < least) & given.mask.bool(), length)
+def _grown(call: PaddedBatch, traits: Traits, boxes: Tensor) -> Tensor:
+    """`boxes` are `(images, boxes, 4 or 5)`: a centre, a size and any angle."""
+    (least, length), sides = growth(call.owner, traits), boxes[..., 2:4]
+    longer = sides.masked_fill((sides < least) & call.mask.bool(), length)
     return torch.cat([boxes[..., :2], longer, boxes[..., 4:]], -1)
 
 
-def outlines(given: Given, traits: set[str], scope: dict[str, Any]) -> Any:
-    """The corners of rotated boxes. `scope` has the installed conversions between box formats."""
-    own = {x[len("rotated_") :] for x in traits if x.startswith("rotated_")}
-    grown = given.boxes if own.isdisjoint(GROWTH) else _grown(given, own, given.boxes)
-    # 8.4.8 to 8.4.38 grow the caller's boxes, so that the targets grow too.
-    return scope["xywhr2xyxyxyxy"](given.boxes.copy_(grown) if "grows_in_place" in own else grown)
+def outlines(call: PaddedBatch, traits: Traits) -> Any:
+    """The `(images, boxes, 4, 2)` corners of rotated boxes."""
+    own = {x[len(OF_ROTATED) :] for x in traits if x.startswith(OF_ROTATED)}
+    boxes = call.boxes if own.isdisjoint(GROWTH) else _grown(call, own, call.boxes)
+    if GROWS_IN_PLACE in own:
+        boxes = call.boxes.copy_(boxes)
+    return call.function.__globals__["xywhr2xyxyxyxy"](boxes)
 
 
-def inside(given: Given, traits: set[str], scope: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The pairs' rows and anchors."""
-    boxes, is_real = given.boxes, given.mask[..., 0].bool()
-    if "rotated" in traits:
-        return _rotated(outlines(given, traits, scope).flatten(0, 1), is_real, given.points)
+def inside(call: PaddedBatch, traits: Traits) -> tuple[Tensor, Tensor]:
+    """`(pairs,)` each: the box's row in the flattened batch, and the anchor."""
+    scope = call.function.__globals__  # which has the conversions between box formats
+    boxes, is_real = call.boxes, call.mask[..., 0].bool()
+    if ROTATED in traits:
+        return _rotated(outlines(call, traits).flatten(0, 1), is_real, call.points)
     if not traits.isdisjoint(GROWTH):
-        boxes = scope["xywh2xyxy"](_grown(given, traits, scope["xyxy2xywh"](boxes)))
+        boxes = scope["xywh2xyxy"](_grown(call, traits, scope["xyxy2xywh"](boxes)))
     real = boxes.masked_fill(~is_real[..., None], math.nan)
-    found = tritonsafe.box_pairs(real, given.points, margin=MARGIN)
-    return _on_levels(given.owner, given.boxes, *found) if "keeps_levels" in traits else found
+    found = tritonsafe.box_pairs(real, call.points, margin=MARGIN)
+    return _on_levels(call.owner, call.boxes, *found) if KEEPS_LEVELS in traits else found
 
 
 def _on_levels(assigner: Any, boxes: Tensor, row: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,13 +72,16 @@ def _on_levels(assigner: Any, boxes: Tensor, row: Tensor, anchor: Tensor) -> tup
     smallest = (least * strides).masked_fill(strides == strides.min(), -math.inf)
     largest = (most * strides).masked_fill(strides == strides.max(), math.inf)
     suits = (smallest[anchor] <= side) & (side <= largest[anchor])
-    has_any = lists.occurs(lists.only(suits, row), len(width))
+    has_any = index_to_mask(mask_indices(suits, row), len(width))
     kept = (suits | ~has_any[row]).nonzero()[:, 0]
     return row[kept], anchor[kept]
 
 
 def _rotated(corners: Tensor, is_real: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-    """A point is inside if it projects onto both of the sides that leave the first corner."""
+    """A point is inside if it projects onto both of the sides that leave the first corner.
+
+    `corners` are `(images * boxes, 4, 2)`, and `is_real` is `(images, boxes)`.
+    """
     origin = corners[:, 0]
     sides = corners[:, 1::2] - origin[:, None]
     squares = (sides * sides).sum(-1)

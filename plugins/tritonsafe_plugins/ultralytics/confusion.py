@@ -11,11 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.chunking import risky_lengths, runs, shrinking
-from tritonsafe._patches.pieces.rows import take
-from tritonsafe._patches.rescue import OWN_CODE, Load
+from tritonsafe.experimental import (
+    OWN_CODE,
+    Workload,
+    risky_lengths,
+    run_in_pieces,
+    split_rows,
+    stock_or_rescue,
+    take_rows,
+    unwatched,
+)
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins.common.arguments import parameters_of
+from tritonsafe_plugins.common.installed import Function, by_name
 from tritonsafe_plugins.common.memory import Array
 from tritonsafe_plugins.common.scenes import scrambled
 from tritonsafe_plugins.ultralytics.scoring import Claims
@@ -25,7 +32,9 @@ _PAIR_BYTES = 36
 _USUAL_CONFIDENCE = 0.25
 
 
-class _Rules(NamedTuple):
+class _Counting(NamedTuple):
+    """The rules in which releases differ."""
+
     #: From 8.4.184 the most confident detection chooses first. Before, the best IoU wins.
     is_greedy: bool
     #: From 8.3.154 to 8.4.102 a validator's default confidence stands for the usual one.
@@ -37,10 +46,13 @@ class _Rules(NamedTuple):
 class _Image(NamedTuple):
     """Views of a call's tensors. From 8.3.154 those are in dicts."""
 
+    #: `(detections, 4)`, and `(detections, 0 or 1)`.
     boxes: Tensor
     angles: Tensor
+    #: `(detections,)` each.
     scores: Tensor
     classes: Tensor
+    #: `(labels, 4 or 5)`, and `(labels,)`.
     true_boxes: Tensor
     true_classes: Tensor
 
@@ -61,9 +73,9 @@ class _Image(NamedTuple):
         return cls(found[:, :4], angles, found[:, 4], found[:, 5], *truth)
 
 
-def process(stock: Any, matrix: Any, /, *args: Any) -> Any:
-    function = stock.__func__
-    named = dict(zip(parameters_of(function), args))
+def process(stock: Function, matrix: Any, /, *args: Any) -> Any:
+    function = unwatched(stock)
+    named = by_name(function, args)
     try:
         image = _Image.of(named)
     except (AttributeError, LookupError, TypeError):  # there are no detections, or no labels
@@ -73,16 +85,16 @@ def process(stock: Any, matrix: Any, /, *args: Any) -> Any:
         if getattr(matrix, "matches", None) is not None:
             raise Mismatch("visualize=True keeps each match")
         counts = partial(_counts, function, matrix, named, _find_rules(function, matrix, named))
-        matrix.matrix += shrinking(counts, detections, labels * _PAIR_BYTES, load.device)
+        matrix.matrix += run_in_pieces(counts, detections, labels * _PAIR_BYTES, workload.device)
 
     labels, detections = len(image.true_classes), len(image.classes)
     size, need = f"{labels:,} labels x {detections:,} detections", labels * detections * _PAIR_BYTES
-    load = Load("confusion_matrix", size, need, image.boxes.device, labels)
-    return load.run(lambda: function(matrix, *args), rescue, OWN_CODE)
+    workload = Workload("confusion_matrix", size, need, image.boxes.device, labels)
+    return stock_or_rescue(workload, lambda: function(matrix, *args), rescue, OWN_CODE)
 
 
 def _counts(
-    function: Any, matrix: Any, named: dict[str, Any], rules: _Rules, most: int = 16
+    function: Function, matrix: Any, named: dict[str, Any], rules: _Counting, most: int = 16
 ) -> Array:
     image, limits = _Image.of(named), {**vars(matrix), **named}
     least = _USUAL_CONFIDENCE if rules.raises_confidence else limits["conf"]
@@ -94,7 +106,7 @@ def _counts(
     above = np.nextafter(np.array([limits["iou_thres"]], np.float32), np.float32(2))
     claims = Claims(labels, above, is_greedy=True)
     label, best = np.full(len(kept), -1), np.zeros(len(kept))
-    for some in runs(len(kept), most, avoid=risky_lengths(image.true_boxes)):
+    for some in split_rows(len(kept), most, avoid=risky_lengths(image.true_boxes)):
         iou = overlaps(image.true_boxes, boxes[some]).cpu().numpy()
         best[some] = iou.max(0)
         is_above = best[some] >= above
@@ -114,9 +126,9 @@ def _counts(
     return counts
 
 
-def _find_rules(function: Any, matrix: Any, named: dict[str, Any]) -> _Rules:
+def _find_rules(function: Function, matrix: Any, named: dict[str, Any]) -> _Counting:
     """Those that count as the installed code does, in a crowd and in an image with no match."""
-    fitting = list(itertools.starmap(_Rules, itertools.product((False, True), repeat=3)))
+    fitting = list(itertools.starmap(_Counting, itertools.product((False, True), repeat=3)))
     for distance in (0, 1000):
         probe, trying = _probe(named, distance), copy.copy(matrix)
         trying.nc, trying.matrix = 5, np.zeros((6, 6))
@@ -133,7 +145,7 @@ def _probe(named: dict[str, Any], distance: float) -> dict[str, Any]:
     """Copies of the call's first rows, filled with boxes that make sense in either format."""
     probe, rows = dict(named), [0] * 40
     for name in {"detections", "labels", "gt_bboxes", "gt_cls"} & named.keys():
-        probe[name] = take(named[name], rows)
+        probe[name] = take_rows(named[name], rows)
     if "batch" in named:
         probe["batch"] = {key: named["batch"][key][rows] for key in ("cls", "bboxes")}
     image = _Image.of(probe)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
-import torch
+from torch import Tensor
 
+from tritonsafe.experimental import unwatched
 from tritonsafe.plugin import report_repair
-from tritonsafe_plugins.common.arguments import parameters_of
-from tritonsafe_plugins.common.targets import stock_or
+from tritonsafe_plugins.common.empty import stock_or
+from tritonsafe_plugins.common.installed import Function, by_name
 
 
-def prompts(stock: Any, predictor: Any, /, *args: Any) -> Any:
+def prompts(stock: Function, predictor: Any, /, *args: Any) -> Any:
     """Beside points or masks, no boxes could mean either no prompts or ones without a box."""
-    named = dict(zip(parameters_of(stock), args))
+    named = by_name(stock, args)
     boxes = named["bboxes"]
-    is_empty = isinstance(boxes, (list, tuple, np.ndarray, torch.Tensor)) and not len(boxes)
+    is_empty = isinstance(boxes, (list, tuple, np.ndarray, Tensor)) and not len(boxes)
     if not is_empty or named["points"] is not None or named["masks"] is not None:
         return stock(predictor, *args)
 
@@ -30,7 +31,7 @@ def prompts(stock: Any, predictor: Any, /, *args: Any) -> Any:
     return stock_or(lambda: stock(predictor, *args), repair)
 
 
-def scale_masks(stock: Any, masks: Any, shape: Any, /, *rest: Any) -> Any:
+def scale_masks(stock: Function, masks: Tensor, shape: Sequence[int], /, *rest: Any) -> Any:
     if masks.dim() != 4 or masks.shape[1] or masks.shape[2:] == tuple(shape[:2]):
         return stock(masks, shape, *rest)
 
@@ -45,11 +46,11 @@ def _keep_all(wanted: int, anchors: int) -> None:
     report_repair("topk", f"the best {wanted:,} of {anchors:,} anchors were asked for; kept all")
 
 
-def detections(stock: Any, predictions: Any, wanted: int, classes: int) -> Any:
-    """The post-processing of YOLOv10 and its forks."""
+def detections(stock: Function, predictions: Tensor, wanted: int, classes: int) -> Any:
+    """The post-processing of YOLOv10 and its forks, on `(images, anchors, 4 + classes)`."""
     anchors = predictions.shape[1]
     try:
-        return stock.__func__(predictions, wanted, classes)
+        return unwatched(stock)(predictions, wanted, classes)
     except RuntimeError as error:
         if wanted <= anchors or "out of range" not in str(error):
             raise
@@ -57,7 +58,7 @@ def detections(stock: Any, predictions: Any, wanted: int, classes: int) -> Any:
     return stock(predictions, anchors, classes)
 
 
-def queries(stock: Any, decoder: Any, features: Any, /, *rest: Any) -> Any:
+def queries(stock: Function, decoder: Any, features: Any, /, *rest: Any) -> Any:
     """RT-DETR makes a query of each of its best anchors."""
     anchors = sum(x.shape[-2] * x.shape[-1] for x in features)
     if anchors < decoder.num_queries and not decoder.learnt_init_query:

@@ -2,55 +2,68 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from dataclasses import replace
+from typing import Collection
 
 import torch
+from torch import Tensor
 
-from tritonsafe_plugins.common import scenes
-from tritonsafe_plugins.common.adapter import RuleSet
-from tritonsafe_plugins.common.arguments import Given
-from tritonsafe_plugins.common.task_aligned.fused import FusedTaskAligned
-from tritonsafe_plugins.ultralytics import candidates
-from tritonsafe_plugins.ultralytics.assigner import YoloAssigner
+from tritonsafe.experimental import TASK_ALIGNED, Recognizer, RuleSet, Traits, fused
+from tritonsafe_plugins.common import padded_batch, scenes
+from tritonsafe_plugins.ultralytics import assigner, candidates, probing
+from tritonsafe_plugins.ultralytics.assigner import YoloCall
+from tritonsafe_plugins.ultralytics.traits import ADDS_EPS_LAST, COMPARES_ALL_PAIRS, ROTATED
 
 
-class FusedYolo(FusedTaskAligned, YoloAssigner):
-    behind, borrowed = YoloAssigner, ""
-    helpers = f"{YoloAssigner.helpers} iou_calculation pair_overlaps"
-    unread = "xywhr2xyxyxyxy autocast crop_mask"
+def _is_rotated(call: YoloCall) -> bool:
+    return ROTATED in assigner.RECOGNIZER.listed_traits(call)
 
-    def suits(self, given: Given) -> bool:
-        """The pose and segment assigners have overlaps of their own, and extra arguments."""
-        columns = 5 if "rotated" in self.listed_traits else 4
-        shapes = given.boxes.shape[2], given.scores.shape[2]
-        return not given.extra and shapes == (columns, self.owner.num_classes)
 
-    def rule_sets(self) -> Iterator[RuleSet]:
-        if "rotated" in self.listed_traits:
-            return iter([{}])
-        return ({"bbox_iou": trait} for trait in ("adds_eps_last", ""))
+def _topk_sizes(call: YoloCall) -> Collection[int]:
+    """The pose and segment assigners have overlaps of their own, and extra arguments."""
+    sizes = padded_batch.topk_sizes(call)
+    if not sizes or call.options:
+        return ()
+    expected = 5 if _is_rotated(call) else 4, call.owner.num_classes
+    return sizes if (call.boxes.shape[2], call.scores.shape[2]) == expected else ()
 
-    def probes(self) -> Iterator[tuple[Given]]:
-        given = self.padded_probe(scenes.CLASSES)
-        if "rotated" in self.listed_traits:
-            given.boxes, given.predicted = map(scenes.rotated, (given.boxes, given.predicted))
-        yield (given.but(owner=self.twin(), labels=given.labels.float()),)
 
-    @torch.no_grad()
-    def ours(self, given: Given) -> Any:
-        assigner, traits = given.owner, self.listed_traits
-        second_k = getattr(assigner, "topk2", assigner.topk)
-        rules = self.rules(second_k=0 if second_k == assigner.topk else second_k)
-        if "rotated" in traits:
-            outlines = candidates.outlines(given, traits, self.method.__globals__)
-            batch = self.batch(given, outlines=outlines, rotated_iou=assigner.iou_calculation)
-        else:
-            batch = self.batch(given)
-            rules = rules._replace(
-                is_complete=True,
-                adds_eps_last="adds_eps_last" in self.traits,
-                compares_all_pairs="compares_all_pairs" in traits,
-                growth=candidates.growth(assigner, traits),
-            )
-        found = self.launch(batch, rules)
-        return found.labels, found.corners, found.weights, found.is_foreground, found.box
+def _rule_sets(call: YoloCall) -> list[RuleSet]:
+    return [{}] if _is_rotated(call) else [{"bbox_iou": [ADDS_EPS_LAST]}, {"bbox_iou": []}]
+
+
+def _probes(call: YoloCall, _: Traits, device: torch.device) -> list[YoloCall]:
+    with_twin = replace(call, owner=scenes.with_few_classes(call.owner))
+    return [probing.with_scenes(with_twin, _is_rotated(call), device)]
+
+
+_RECOGNIZER: Recognizer[YoloCall] = Recognizer(
+    known=assigner.RECOGNIZER.known,
+    methods=(*assigner.RECOGNIZER.methods, "iou_calculation", "pair_overlaps"),
+    attributes=assigner.RECOGNIZER.attributes,
+    ignored=("xywhr2xyxyxyxy", "autocast", "crop_mask"),
+    rule_sets=_rule_sets,
+    probes=_probes,
+)
+
+
+@fused(TASK_ALIGNED, _RECOGNIZER, _topk_sizes)
+@torch.no_grad()
+def assign_fused(call: YoloCall, own_traits: Traits) -> tuple[Tensor, ...]:
+    """As `assigner.assign_sparse`."""
+    owner, traits = call.owner, own_traits | assigner.RECOGNIZER.listed_traits(call)
+    second_k = getattr(owner, "topk2", owner.topk)
+    rules = padded_batch.kernel_rules(call, second_k=0 if second_k == owner.topk else second_k)
+    batch = padded_batch.kernel_batch(call)
+    if ROTATED in traits:
+        outlines = candidates.outlines(call, traits)
+        batch = batch._replace(outlines=outlines, rotated_iou=owner.iou_calculation)
+    else:
+        rules = rules._replace(
+            is_complete=True,
+            adds_eps_last=ADDS_EPS_LAST in traits,
+            compares_all_pairs=COMPARES_ALL_PAIRS in traits,
+            growth=candidates.growth(owner, traits),
+        )
+    found = padded_batch.launch(batch, rules)
+    return found.labels, found.corners, found.weights, found.is_foreground, found.box

@@ -3,74 +3,98 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any, Iterator, Sequence
 
 import torch
+from torch import Tensor
 
+from tritonsafe.experimental import KnownCode, Recognizer, Traits
 from tritonsafe_kernels.block_cost.fallback import Rules
-from tritonsafe_plugins.common.adapter import RuleSet
-from tritonsafe_plugins.common.arguments import Given, has_text
-from tritonsafe_plugins.common.detr.matcher import Matcher, order_of_sum, sizes_of
+from tritonsafe_plugins.common.detr import costs, matcher
+from tritonsafe_plugins.common.detr.matcher import SOLVER, Chosen, MatcherCall
+from tritonsafe_plugins.common.installed import class_of, has_text
+
+#: A trait: it makes float32 of the predictions.
+_WIDENS = "widens"
 
 
-class YoloMatcher(Matcher):
-    table, unread = "ultralytics:matcher", "linear_sum_assignment"
-    attributes = "cost_gain use_fl alpha gamma with_mask"
-
-    @classmethod
-    def call(cls, row: str, stock: Any, owner: Any, /, *args: Any, **extra: Any) -> Any:
-        if len(args) < 5 or extra or getattr(owner, "with_mask", False):
-            return stock(owner, *args, **extra)
-        predicted, logits, boxes, labels, sizes = args[:5]
-        given = Given(predicted=predicted, logits=logits, boxes=boxes.split(sizes))
-        given.labels = labels.split(sizes)
-        return cls(stock, owner)(given, as_called=lambda: stock(owner, *args))
-
+@dataclass(eq=False)
+class YoloMatcherCall(MatcherCall):
     @property
-    def pads(self) -> bool:  # type: ignore[override]
-        return has_text(getattr(self.method, "__func__", self.method), "pad_sequence")
+    def recognizer(self) -> Recognizer[YoloMatcherCall]:
+        return RECOGNIZER
 
-    def is_exact(self, given: Given) -> bool:
-        return given.logits.is_contiguous() and super().is_exact(given)
+    def stock(self) -> Any:
+        truth = torch.cat(list(self.boxes)), torch.cat(list(self.labels)), self.sizes
+        return self.installed()(self.owner, self.predicted, self.logits, *truth)
 
-    def rule_sets(self) -> list[RuleSet]:
-        return [{"target": "widens"}, {"target": ""}]
+    def pads(self) -> bool:
+        return has_text(self.function, "pad_sequence")
 
-    def rules(self, given: Given) -> Rules:
-        gain, order = self.owner.cost_gain, order_of_sum(given.predicted.device, False)
-        return Rules(gain["bbox"], gain["giou"], "yolo", 1e-7, partner=order)
+    def is_exact(self) -> bool:
+        return self.logits.is_contiguous() and super().is_exact()
 
-    def class_weight(self) -> Any:
-        return self.owner.cost_gain["class"]
-
-    def focal(self) -> tuple[float, float] | None:
+    def focal(self, traits: Traits) -> tuple[float, float] | None:
         return (self.owner.alpha, self.owner.gamma) if self.owner.use_fl else None
 
-    def probes(self) -> Iterator[tuple[Given]]:
-        (first,), *others = super().probes()
-        yield from ((first,), *others)
-        yield (first.but(predicted=first.predicted.bfloat16()),)
+    def with_images(self, chosen: Sequence[Chosen]) -> YoloMatcherCall:
+        def picked(each: Sequence[Tensor]) -> list[Tensor]:
+            return [each[image] if rows is None else each[image][rows] for image, rows in chosen]
 
-    def stock(self, *args: Any) -> Any:
-        (given,) = args
-        truth = torch.cat(given.boxes), torch.cat(given.labels), sizes_of(given)
-        return self.installed(given)(self.owner, given.predicted, given.logits, *truth)
-
-    def ours(self, given: Given) -> Any:
-        if "widens" in self.traits:
-            given = given.but(predicted=given.predicted.float(), logits=given.logits.float())
-        return self.joined(given, [[pair] for pair in self.matches(given)])
-
-    def images(self, given: Given, chosen: Sequence[tuple[int, list[int] | None]]) -> Given:
-        numbers = [image for image, _ in chosen]
-        boxes, labels = (
-            [each[image] if rows is None else each[image][rows] for image, rows in chosen]
-            for each in (given.boxes, given.labels)
+        images = [image for image, _ in chosen]
+        return replace(
+            self,
+            predicted=self.predicted[images],
+            logits=self.logits[images],
+            boxes=picked(self.boxes),
+            labels=picked(self.labels),
         )
-        predicted, logits = given.predicted[numbers], given.logits[numbers]
-        return given.but(predicted=predicted, logits=logits, boxes=boxes, labels=labels)
 
-    def joined(self, given: Given, results: list[Any]) -> Any:
+    def join(self, results: list[Any]) -> list[tuple[Tensor, Tensor]]:
         """A box is numbered within the batch."""
-        starts = itertools.accumulate([0, *sizes_of(given)])
+        starts = itertools.accumulate([0, *self.sizes])
         return [(queries, boxes + start) for ((queries, boxes), *_), start in zip(results, starts)]
+
+
+def read(
+    function: FunctionType, owner: Any, /, *args: Any, **options: Any
+) -> YoloMatcherCall | None:
+    if len(args) < 5 or options or getattr(owner, "with_mask", False):
+        return None
+    predicted, logits, boxes, labels, sizes = args[:5]
+    boxes, labels = boxes.split(sizes), labels.split(sizes)
+    return YoloMatcherCall(function, owner, predicted, logits, boxes, labels, solved=None)
+
+
+def examples(function: FunctionType) -> list[YoloMatcherCall]:
+    return [YoloMatcherCall.example(function, class_of(function)())]
+
+
+def match_in_blocks(call: YoloMatcherCall, traits: Traits) -> list[tuple[Tensor, Tensor]]:
+    costs.require_known(call)
+    if _WIDENS in traits:
+        call = replace(call, predicted=call.predicted.float(), logits=call.logits.float())
+    gain, order = call.owner.cost_gain, costs.order_of_sum(call.predicted.device, by_cdist=False)
+    rules = Rules(gain["bbox"], gain["giou"], "yolo", 1e-7, partner=order)
+    matches = costs.solve(call, costs.block_costs(call, traits, rules, gain["class"]))
+    return call.join([[pair] for pair in matches])
+
+
+def _probes(
+    call: YoloMatcherCall, traits: Traits, device: torch.device
+) -> Iterator[YoloMatcherCall]:
+    first, *others = matcher.probes(call, traits, device)
+    yield from (first, *others)
+    yield replace(first, predicted=first.predicted.bfloat16())
+
+
+RECOGNIZER = Recognizer(
+    known=KnownCode(__name__, "matcher"),
+    attributes=("cost_gain", "use_fl", "alpha", "gamma", "with_mask"),
+    ignored=(SOLVER,),
+    rule_sets=lambda _: [{"target": [_WIDENS]}, {"target": []}],
+    probes=_probes,
+    probes_on_gpu=True,
+)

@@ -27,7 +27,10 @@ def everything(members: Tensor, shape: Sequence[int]) -> Neighbourhood:
 
 
 def neighbourhoods(boxes: Tensor, shape: Sequence[int]) -> Iterator[Neighbourhood]:
-    """`boxes` are corners, in the pixels of `shape`. A window is two cells that no box outgrows."""
+    """`boxes` are `(n, 4)` corners, in the pixels of `shape`.
+
+    A window is two cells wide, where a cell is a power of two that its boxes do not outgrow.
+    """
     height, width = shape
     boxes = boxes.float().nan_to_num().clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
     first, end = boxes[:, :2].floor(), boxes[:, 2:].floor() + 1

@@ -11,23 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.rescue import Load, has_room
+from tritonsafe.experimental import Workload, stock_or_rescue
 
 _DONE = "made each as it was needed"
-
 #: Before 8.3.198 a plot has the map for each object, a comparison, and then doubles.
 _PLOTTED_BYTES = 13
 
 
-def _fit(op: str, images: int, count: int, each: int, device: torch.device) -> bool:
-    need = images * count * each
-    if not (fits := has_room(need, device)):
-        Load(op, f"{images * count:,} masks", need, device, count).report(None, _DONE)
-    return fits
-
-
 class ForAssigner:
-    """YOLO26's `masks[:, None] == numbers`, which pads each image to the fullest."""
+    """YOLO26's `masks[:, None] == numbers`, which pads each image to the fullest.
+
+    `maps` are `(images, 1, height, width)`, and `numbers` are `(objects, 1, 1)`.
+    """
 
     def __init__(self, maps: Tensor, numbers: Tensor | None = None) -> None:
         self.maps, self.numbers = maps, numbers
@@ -35,10 +30,15 @@ class ForAssigner:
 
     def __eq__(self, numbers: Any) -> Any:
         images, _, height, width = self.shape
-        # Half of what is free is left for the assigner.
-        if _fit("object_masks", images, len(numbers), 2 * height * width, self.maps.device):
-            return self.maps == numbers
-        return ForAssigner(self.maps, numbers)
+        count = images * len(numbers)
+        peak = 2 * count * height * width  # half of what is free is left for the assigner
+        return stock_or_rescue(
+            Workload("object_masks", f"{count:,} masks", peak, self.maps.device, len(numbers)),
+            stock=lambda: self.maps == numbers,
+            rescue=lambda: ForAssigner(self.maps, numbers),
+            done=_DONE,
+            is_step=True,
+        )
 
     def __getitem__(self, key: Any) -> Any:
         images, objects, *window = key if isinstance(key, tuple) else (key, slice(None))
@@ -47,9 +47,16 @@ class ForAssigner:
 
 
 def for_plot(maps: Any) -> Any:
+    """`maps` is a `(1, height, width)` array."""
     count = int(maps.max(initial=0))
-    fits = _fit("plot_masks", 1, count, maps.size * _PLOTTED_BYTES, torch.device("cpu"))
-    return maps if fits else _ForPlot(maps[0], np.zeros(0))
+    peak = count * maps.size * _PLOTTED_BYTES
+    return stock_or_rescue(
+        Workload("plot_masks", f"{count:,} masks", peak, torch.device("cpu"), count),
+        stock=lambda: maps,
+        rescue=lambda: _ForPlot(maps[0], np.zeros(0)),
+        done=_DONE,
+        is_step=True,
+    )
 
 
 class _ForPlot:

@@ -8,11 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.chunking import padded, risky_lengths, runs
-from tritonsafe_plugins.common.arguments import Given
-from tritonsafe_plugins.common.memory import PIECE
-from tritonsafe_plugins.common.task_aligned.algorithm import Pairs
-from tritonsafe_plugins.common.task_aligned.assigner import part
+from tritonsafe.experimental import (
+    map_pieces,
+    pad_to_safe_length,
+    risky_lengths,
+    scratch_bytes,
+    split_rows,
+)
+from tritonsafe_plugins.common.memory import CACHE_BYTES
+from tritonsafe_plugins.common.padded_batch import PaddedBatch
+from tritonsafe_plugins.common.task_aligned import Pairs
 from tritonsafe_plugins.ultralytics.neighbourhoods import neighbourhoods
 
 #: What the stock IoU functions need for each pair.
@@ -25,8 +30,8 @@ _ANCHORS_WITH_MASKS = 30
 _SAMPLED = 8
 
 
-def _pixels(given: Given) -> int:
-    masks = given.extra.get("gt_masks")
+def _pixels(call: PaddedBatch) -> int:
+    masks = call.options.get("gt_masks")
     return 0 if masks is None else int(masks.shape[-2] * masks.shape[-1])
 
 
@@ -34,10 +39,10 @@ def _mask_bytes(boxes: int, anchors: int, pixels: int) -> int:
     return pixels * (5 * boxes + 13 * min(anchors, _ANCHORS_WITH_MASKS * boxes))
 
 
-def stock_bytes(given: Given, pairs: Pairs) -> int:
+def peak_bytes(call: PaddedBatch, pairs: Pairs) -> int:
     images, boxes, anchors = pairs.shape
     need = len(pairs.row) * _IOU_BYTES
-    if pixels := _pixels(given):  # it has a matrix of its own, too
+    if pixels := _pixels(call):  # it has a matrix of its own, too
         need += 5 * images * boxes * anchors + _mask_bytes(
             boxes, min(anchors, len(pairs.row)), pixels
         )
@@ -45,22 +50,27 @@ def stock_bytes(given: Given, pairs: Pairs) -> int:
 
 
 def in_pieces(
-    iou: Callable[..., Tensor], given: Given, pairs: Pairs, scratch: int, is_known: bool
+    iou: Callable[..., Tensor], call: PaddedBatch, pairs: Pairs, is_known: bool
 ) -> Tensor:
-    """Some boxes of one image at a time. `iou` takes a call, and its pairs' three indices."""
+    """`(pairs,)` overlaps, for some boxes of one image at a time.
+
+    `iou` takes a call, and its pairs' images, boxes and anchors.
+    """
     images, count, anchors = pairs.shape
-    pixels, found = _pixels(given), []
-    each = anchors * (5 if pixels else _IOU_BYTES) + _mask_bytes(1, anchors, pixels)
-    avoid = () if is_known else risky_lengths(given.scores, given.predicted, given.extra)
+    pixels, found = _pixels(call), []
+    box_bytes = anchors * (5 if pixels else _IOU_BYTES) + _mask_bytes(1, anchors, pixels)
+    avoid = () if is_known else risky_lengths(call.scores, call.predicted, call.options)
 
     def stock(image: int, box: Tensor, anchor: Tensor) -> Tensor:
         members, places, counts = box.unique_consecutive(return_inverse=True, return_counts=True)
-        ends, pieces = [0, *counts.cumsum(0).tolist()], []
-        for run in runs(len(members), max(1, scratch // each)):
-            own = slice(ends[run.start], ends[run.stop])
-            some = part(given, image, padded(members[run], avoid))
-            pieces.append(iou(some, box[own] * 0, places[own] - run.start, anchor[own]))
-        return torch.cat(pieces)
+        ends = [0, *counts.cumsum(0).tolist()]
+
+        def of_boxes(rows: slice) -> Tensor:
+            own = slice(ends[rows.start], ends[rows.stop])
+            piece = call.one_image(image, pad_to_safe_length(members[rows], avoid))
+            return iou(piece, box[own] * 0, places[own] - rows.start, anchor[own])
+
+        return torch.cat(map_pieces(of_boxes, len(members), box_bytes, box.device))
 
     edges = torch.searchsorted(pairs.row, torch.arange(images + 1).to(pairs.row) * count).tolist()
     for image, (first, end) in enumerate(zip(edges, edges[1:])):
@@ -68,7 +78,7 @@ def in_pieces(
         if first == end:
             continue
         if is_known and pixels and box.device.type == "cpu":  # a GPU would pay for the launches
-            ours = _in_windows(given, image, box, anchor, scratch)
+            ours = _in_windows(call, image, box, anchor)
             sampled = torch.isin(box, box[:: len(box) // _SAMPLED + 1])
             if torch.allclose(ours[sampled], stock(image, box[sampled], anchor[sampled])):
                 found.append(ours)
@@ -77,21 +87,21 @@ def in_pieces(
     return torch.cat(found)
 
 
-def _in_windows(given: Given, image: int, box: Tensor, anchor: Tensor, scratch: int) -> Tensor:
+def _in_windows(call: PaddedBatch, image: int, box: Tensor, anchor: Tensor) -> Tensor:
     """The mean of box and mask IoU. Stock compares all masks with all, over the whole image.
 
     An intersection needs only the pixels near the object, and an area those near the prediction.
     """
-    assigner, extra = given.owner, given.extra
-    iou = assigner.iou_calculation(given.boxes[image, box], given.predicted[image, anchor])
-    chosen = _best_pairs(given, image, box, anchor, iou, scratch)
+    assigner, options = call.owner, call.options
+    iou = assigner.iou_calculation(call.boxes[image, box], call.predicted[image, anchor])
+    chosen = _best_pairs(call, image, box, anchor, iou)
     anchors, of_anchor = anchor[chosen].unique(return_inverse=True)
     objects, of_object = box[chosen].unique(return_inverse=True)
-    proto, weights = extra["proto"][image], extra["pd_coef"][image, anchors]
-    corners = given.predicted[image, anchors] * extra["mask_scale"][image]
+    proto, weights = options["proto"][image], options["pd_coef"][image, anchors]
+    corners = call.predicted[image, anchors] * options["mask_scale"][image]
 
     def truth(objects: Tensor, *window: slice) -> Any:
-        return extra["gt_masks"][(slice(image, image + 1), objects, *window)][0]
+        return options["gt_masks"][(slice(image, image + 1), objects, *window)][0]
 
     def count(boxes: Tensor, anchors: Tensor, objects: Tensor | None = None) -> Tensor:
         """Each anchor's pixels that are near its entry in `boxes`, and in its object's mask."""
@@ -99,7 +109,9 @@ def _in_windows(given: Given, image: int, box: Tensor, anchor: Tensor, scratch: 
         for members, rows, columns in neighbourhoods(boxes, proto.shape[1:]):
             features = proto[:, rows, columns]
             y, x = (torch.arange(span.start, span.stop) for span in (rows, columns))
-            for some in members.split(max(1, min(scratch, PIECE) // (6 * features[0].numel()))):
+            for some in members.split(
+                max(1, min(scratch_bytes(), CACHE_BYTES) // (6 * features[0].numel()))
+            ):
                 left, top, right, bottom = corners[anchors[some], :, None].unbind(1)
                 masks = (weights[anchors[some]] @ features.flatten(1) > 0).view(-1, len(y), len(x))
                 masks &= ((x >= left) & (x < right))[:, None]
@@ -110,7 +122,7 @@ def _in_windows(given: Given, image: int, box: Tensor, anchor: Tensor, scratch: 
         return found
 
     extents, areas = torch.zeros(len(objects), 4), torch.zeros(len(objects))
-    for run in runs(len(objects), max(1, min(scratch, PIECE) // _pixels(given))):
+    for run in split_rows(len(objects), max(1, min(scratch_bytes(), CACHE_BYTES) // _pixels(call))):
         masks = truth(objects[run])
         extents[run], areas[run] = _extents(masks), _pixel_counts(masks)
     shared = count(extents[of_object], of_anchor, box[chosen])
@@ -119,15 +131,15 @@ def _in_windows(given: Given, image: int, box: Tensor, anchor: Tensor, scratch: 
     return (iou + of_masks) / 2  # type: ignore[no-any-return]
 
 
-def _best_pairs(
-    given: Given, image: int, box: Tensor, anchor: Tensor, iou: Tensor, scratch: int
-) -> Tensor:
+def _best_pairs(call: PaddedBatch, image: int, box: Tensor, anchor: Tensor, iou: Tensor) -> Tensor:
     """Those whose masks count. The rows are stock's, since `topk` breaks ties by place."""
-    assigner, anchors = given.owner, len(given.points)
-    scores = given.scores[image, anchor, given.labels[image, box, 0].long()]
+    assigner, anchors = call.owner, len(call.points)
+    scores = call.scores[image, anchor, call.labels[image, box, 0].long()]
     metric = scores.pow(assigner.alpha) * iou.pow(assigner.beta) + assigner.eps
     is_chosen = torch.zeros_like(box, dtype=torch.bool)
-    for run in runs(int(box[-1]) + 1, max(1, min(scratch, PIECE) // (5 * anchors))):
+    for run in split_rows(
+        int(box[-1]) + 1, max(1, min(scratch_bytes(), CACHE_BYTES) // (5 * anchors))
+    ):
         own = slice(*torch.searchsorted(box, box.new_tensor([run.start, run.stop])).tolist())
         rows, at = iou.new_zeros(run.stop - run.start, anchors), (box[own] - run.start, anchor[own])
         best = (
@@ -138,12 +150,12 @@ def _best_pairs(
 
 
 def _pixel_counts(masks: Tensor) -> Tensor:
-    """torch's sum of bools would first make them 64 bits wide."""
+    """`(n,)`. torch's sum of bools would first make them 64 bits wide."""
     return torch.from_numpy(masks.flatten(1).numpy().view(np.uint8).sum(1, np.int32)).float()
 
 
 def _extents(masks: Tensor) -> Tensor:
-    """The corners around each mask's pixels."""
+    """From `(n, height, width)` to the `(n, 4)` corners around each mask's pixels."""
     columns, rows = (masks.view(torch.uint8).amax(axis) for axis in (1, 2))
     lasts = [(x * torch.arange(x.shape[1])).amax(1) for x in (columns, rows)]
     return torch.stack([columns.argmax(1), rows.argmax(1), *lasts], 1).float()

@@ -4,23 +4,35 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Iterator, Tuple
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any, Iterator, Sequence, Tuple, TypeVar
 
 import numpy as np
 import torch
 
-from tritonsafe._patches.pieces.joining import allocated
+from tritonsafe.experimental import (
+    Call,
+    KnownCode,
+    Recognizer,
+    Traits,
+    allocate_result,
+    scratch_bytes,
+)
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins.common.adapter import Adapter, RuleSet
-from tritonsafe_plugins.common.mask_loss import memory
+from tritonsafe_plugins.common import memory
+from tritonsafe_plugins.common.installed import Function
 from tritonsafe_plugins.common.memory import Array
 
+P = TypeVar("P", bound="PolygonsCall")
 #: A polygon's place in the small mask, and its pixels there.
 Window = Tuple[Tuple[slice, slice], Array]
 
 #: The points that are made whole numbers at once, which stay in the cache.
 _POINTS = 2**16
 
+#: A trait, before 8.4.96: it adds numbers and clips them, which can wrap where bytes overlap.
+_ADDS = "adds"
 _ADVICE = "Use overlap_mask=True, or a larger mask_ratio"
 
 
@@ -41,7 +53,7 @@ def _outlines(polygons: Any) -> Iterator[Array]:
             first = end
 
 
-def _windows(size: Any, polygons: Any, ratio: int, color: Any = 1) -> Iterator[Window]:
+def _windows(size: Sequence[int], polygons: Any, ratio: int, color: Any = 1) -> Iterator[Window]:
     """Each is drawn where it is, on one canvas, so that it is clipped as stock clips it."""
     import cv2  # it comes with ultralytics
 
@@ -65,107 +77,126 @@ def _windows(size: Any, polygons: Any, ratio: int, color: Any = 1) -> Iterator[W
         yield (slice(top, bottom), slice(left, right)), pixels
 
 
-class _Polygons(Adapter):
-    """It is given the image's size, the polygons, the function's own options, and the ratio."""
-
-    op, has_trials = "polygon_masks", False
-    options: tuple[Any, ...] = ()
-
-    @classmethod
-    def call(cls, _: str, stock: Any, /, *args: Any, **extra: Any) -> Any:
-        is_usual = len(args) == 3 + len(cls.options) and not extra
-        if (
-            is_usual
-            and type(args[-1]) is int
-            and len(args[0]) == 2
-            and 0 < args[-1] <= min(args[0])
-        ):
-            return cls(stock)(*args)
-        return stock(*args, **extra)
-
-    @classmethod
-    def example(cls, _: str, stock: Any) -> _Polygons:
-        return cls(stock)
-
-    def stock(self, *args: Any) -> Any:
-        return self.method(*args)
-
-    def pixels(self, size: Any, polygons: Any, *rest: Any) -> int:
-        return int(len(polygons) * (size[0] // rest[-1]) * (size[1] // rest[-1]))
-
-    def comparable(self, result: Any) -> Any:
-        return [torch.tensor(x) for x in (result if isinstance(result, tuple) else [result])]
-
-    def describe(self, size: Any, polygons: Any, *_: Any) -> str:
-        return f"{len(polygons):,} polygons on {size[0]} x {size[1]} pixels"
-
-    def box_count(self, _: Any, polygons: Any, *__: Any) -> float:
-        return len(polygons)
-
-    def probes(self) -> Iterator[tuple[Any, ...]]:
-        """Over 127 that overlap, so that bytes could wrap. Some are dots, or leave the image."""
-        chance = np.random.RandomState(0)
-        corners = chance.uniform(-1, 1, (200, 4, 2)) * chance.choice([0.3, 4, 20], (200, 1, 1))
-        polygons = (corners + chance.uniform(-4, 44, (200, 1, 2))).astype(np.float32).repeat(2, 1)
-        yield (32, 40), polygons, *self.options, 4
-        for ratio in (1, 2, 3):
-            yield (32, 40), list(polygons[:12]), *self.options, ratio
-
-
-class EachMask(_Polygons):
+@dataclass(eq=False)
+class PolygonsCall(Call):
     """`polygons2masks`."""
 
-    table, options = "ultralytics:masks", (1,)
+    op = "polygon_masks"
 
-    def stock_bytes(self, *args: Any) -> float:
-        return 2 * self.pixels(*args)
+    #: The image's height and width, which `ratio` divides to give the masks'.
+    size: Sequence[int]
+    #: `(polygons, points, 2)`, or a list of `(points, 2)`.
+    polygons: Any
+    ratio: int
+    color: Any = 1
 
-    def ours(self, size: Any, polygons: Any, color: Any, ratio: int) -> Array:
-        shape = len(polygons), size[0] // ratio, size[1] // ratio
-        masks: Array = allocated(shape, np.empty(0, np.uint8), len(polygons), _ADVICE)
-        masks.fill(0)
-        for mask, (place, pixels) in zip(masks, _windows(size, polygons, ratio, color)):
-            mask[place] = pixels
-        return masks
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """That of all the masks."""
+        return len(self.polygons), self.size[0] // self.ratio, self.size[1] // self.ratio
+
+    def is_usual(self) -> bool:
+        return type(self.ratio) is int and len(self.size) == 2 and 0 < self.ratio <= min(self.size)
+
+    def stock(self) -> Any:
+        return self.function(self.size, self.polygons, self.color, self.ratio)
+
+    def peak_bytes(self) -> float:
+        return 2 * math.prod(map(int, self.shape))
+
+    def describe(self) -> str:
+        return f"{len(self.polygons):,} polygons on {self.size[0]} x {self.size[1]} pixels"
+
+    def box_count(self) -> int:
+        return len(self.polygons)
+
+    def comparable(self, result: Any) -> list[torch.Tensor]:
+        return [torch.tensor(x) for x in (result if isinstance(result, tuple) else [result])]
 
 
-class OverlapMask(_Polygons):
-    """`polygons2masks_overlap`: one map of numbers, with the smaller objects on top."""
+class OverlapCall(PolygonsCall):
+    """`polygons2masks_overlap`."""
 
-    table = "ultralytics:overlap"
+    def stock(self) -> Any:
+        return self.function(self.size, self.polygons, self.ratio)
 
-    def stock_bytes(self, *args: Any) -> float:
-        objects = len(args[1])
-        if objects >= 256 and _overflows(getattr(self.method, "__func__", self.method)):
+    def peak_bytes(self) -> float:
+        objects = len(self.polygons)
+        if objects >= 256 and _overflows(self.function):
             return math.inf
-        return memory.overlap_map(objects, self.pixels(*args))
+        return memory.overlap_map(objects, math.prod(map(int, self.shape)))
 
-    def rule_sets(self) -> list[RuleSet]:
-        """Before 8.4.96 it adds and clips, which can wrap where bytes overlap."""
-        return [{"target": ""}, {"target": "adds"}]
 
-    def ours(self, size: Any, polygons: Any, ratio: int) -> tuple[Array, Array]:
-        dtype = np.int32 if len(polygons) > 255 else np.uint8
-        numbers: Array = np.zeros((size[0] // ratio, size[1] // ratio), dtype)
-        room, areas, kept = self.scratch, [], {}
-        for index, window in enumerate(_windows(size, polygons, ratio)):
-            areas.append(np.count_nonzero(window[1]))
-            if (room := room - window[1].size) > 0:
-                kept[index] = window
-        order = np.argsort(-np.array(areas, np.uint))  # stock's are unsigned, so zeros come first
-        again = _windows(size, [polygons[x] for x in order if x >= len(kept)], ratio)
-        wraps = dtype is np.uint8 and len(polygons) > 128 and "adds" in self.traits
-        for number, index in enumerate(order.tolist(), 1):
-            place, pixels = kept.get(index) or next(again)
-            if wraps:
-                numbers[place] = np.minimum(numbers[place] + pixels * number, number)
-            else:
-                np.copyto(numbers[place], number, "unsafe", pixels.view(bool))
-        return numbers, order
+def read_each(
+    function: FunctionType, size: Sequence[int], polygons: Any, color: Any, ratio: int
+) -> PolygonsCall | None:
+    call = PolygonsCall(function, None, size, polygons, ratio, color)
+    return call if call.is_usual() else None
+
+
+def read_overlap(
+    function: FunctionType, size: Sequence[int], polygons: Any, ratio: int
+) -> OverlapCall | None:
+    call = OverlapCall(function, None, size, polygons, ratio)
+    return call if call.is_usual() else None
+
+
+def draw_each(call: PolygonsCall, _: Traits) -> Array:
+    """`(polygons, height, width)` masks."""
+    masks: Array = allocate_result(call.shape, np.empty(0, np.uint8), call.box_count(), _ADVICE)
+    masks.fill(0)
+    windows = _windows(call.size, call.polygons, call.ratio, call.color)
+    for mask, (place, pixels) in zip(masks, windows):
+        mask[place] = pixels
+    return masks
+
+
+def draw_overlapping(call: OverlapCall, traits: Traits) -> tuple[Array, Array]:
+    """A `(height, width)` map of numbers, with the smaller objects on top, and their order."""
+    size, polygons, ratio = call.size, call.polygons, call.ratio
+    dtype = np.int32 if len(polygons) > 255 else np.uint8
+    numbers: Array = np.zeros(call.shape[1:], dtype)
+
+    # The windows that fit in the scratch memory are kept, and the others are drawn twice.
+    room, areas, kept = scratch_bytes(), [], {}
+    for index, window in enumerate(_windows(size, polygons, ratio)):
+        areas.append(np.count_nonzero(window[1]))
+        if (room := room - window[1].size) > 0:
+            kept[index] = window
+    order = np.argsort(-np.array(areas, np.uint))  # stock's are unsigned, so zeros come first
+    again = _windows(size, [polygons[x] for x in order if x >= len(kept)], ratio)
+
+    wraps = dtype is np.uint8 and len(polygons) > 128 and _ADDS in traits
+    for number, index in enumerate(order.tolist(), 1):
+        place, pixels = kept.get(index) or next(again)
+        if wraps:
+            numbers[place] = np.minimum(numbers[place] + pixels * number, number)
+        else:
+            np.copyto(numbers[place], number, "unsafe", pixels.view(bool))
+    return numbers, order
+
+
+def _probes(call: P, _: Traits, __: torch.device) -> Iterator[P]:
+    """Over 127 that overlap, so that bytes could wrap. Some are dots, or leave the image."""
+    chance = np.random.RandomState(0)
+    corners = chance.uniform(-1, 1, (200, 4, 2)) * chance.choice([0.3, 4, 20], (200, 1, 1))
+    polygons = (corners + chance.uniform(-4, 44, (200, 1, 2))).astype(np.float32).repeat(2, 1)
+    small = replace(call, size=(32, 40), polygons=polygons, ratio=4, color=1)
+    yield small
+    for ratio in (1, 2, 3):
+        yield replace(small, polygons=list(polygons[:12]), ratio=ratio)
+
+
+EACH: Recognizer[PolygonsCall] = Recognizer(known=KnownCode(__name__, "masks"), probes=_probes)
+OVERLAP: Recognizer[OverlapCall] = Recognizer(
+    known=KnownCode(__name__, "overlap"),
+    rule_sets=lambda _: [{"target": []}, {"target": [_ADDS]}],
+    probes=_probes,
+)
 
 
 @functools.lru_cache(maxsize=8)
-def _overflows(stock: Any) -> bool:
+def _overflows(stock: Function) -> bool:
     """Before 8.3.5 it multiplies bytes by 256, which NumPy 2 refuses."""
     try:
         stock((1, 1), np.zeros((256, 3, 2), np.float32), 1)

@@ -3,64 +3,99 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import replace
 from typing import Any, Iterator
 
 import torch
 from torch import Tensor
 
-from tritonsafe._dispatch import random_state
-from tritonsafe_kernels.errors import ignoring
-from tritonsafe_plugins.common import scenes
-from tritonsafe_plugins.common.adapter import RuleSet
-from tritonsafe_plugins.common.arguments import Given
-from tritonsafe_plugins.common.task_aligned.assigner import TaskAligned, part
-from tritonsafe_plugins.ultralytics.candidates import GROWTH
+from tritonsafe.experimental import RuleSet, Traits, ignoring, random_state
+from tritonsafe_plugins.common import padded_batch, scenes
+from tritonsafe_plugins.common.padded_batch import B, PaddedBatch
+from tritonsafe_plugins.ultralytics.traits import (
+    CALLS_IOU_CALCULATION,
+    CALLS_PAIR_OVERLAPS,
+    COMPARES_ALL_PAIRS,
+    GROWS_IN_PLACE,
+    GROWTH,
+    KEEPS_LEVELS,
+    LISTS_PAIRS,
+    OF_ROTATED,
+    PASSES_SCORES,
+    ROTATED,
+)
 
-#: The functions that decide how overlaps are measured, each with its traits.
+#: The functions that decide how overlaps are measured, each with the traits that it may have.
 _DECIDERS = {
-    "get_pos_mask": "compares_all_pairs",
-    "get_box_metrics": "compares_all_pairs lists_pairs calls_pair_overlaps calls_iou_calculation",
-    "subclass.get_box_metrics": "passes_scores",
+    "get_pos_mask": {COMPARES_ALL_PAIRS},
+    "get_box_metrics": {
+        COMPARES_ALL_PAIRS,
+        LISTS_PAIRS,
+        CALLS_PAIR_OVERLAPS,
+        CALLS_IOU_CALCULATION,
+    },
+    "subclass.get_box_metrics": {PASSES_SCORES},
 }
+_SELECT = "select_candidates_in_gts"
 
 
-def probe(adapter: TaskAligned, is_rotated: bool, seen: set[str]) -> Given:
+def probes(call: B, traits: Traits, device: torch.device) -> list[B]:
+    return [_probe(call, ROTATED in traits, device, seen=set())]
+
+
+def rule_sets(call: PaddedBatch) -> Iterator[RuleSet]:
+    """How the overlaps are measured is watched. The rules for small boxes are tried in turn."""
+    for is_rotated in (False, True):
+        seen = _watch(call, is_rotated)
+        if seen is None:
+            continue
+        rules = {name: sorted(seen & traits) for name, traits in _DECIDERS.items()}
+        if not is_rotated and hasattr(call.owner, "level_range"):
+            rules[f"subclass.{_SELECT}"] = [KEEPS_LEVELS]
+
+        growths = [[]] if COMPARES_ALL_PAIRS in seen else [*([x] for x in GROWTH), []]
+        if GROWS_IN_PLACE in seen:
+            growths.reverse()  # boxes that ours has grown reach the stock code, so the least first
+        for growth in growths:
+            if is_rotated:
+                own = [OF_ROTATED + trait for trait in (*growth, *seen & {GROWS_IN_PLACE})]
+                yield {**rules, _name_of_selection(call.owner): [ROTATED, *own]}
+            else:
+                yield {**rules, _SELECT: growth}
+
+
+def _name_of_selection(assigner: Any) -> str:
+    """In the table of known code."""
+    definitions = [kind for kind in type(assigner).__mro__ if _SELECT in vars(kind)]
+    return f"subclass.{_SELECT}" if len(definitions) > 1 else _SELECT
+
+
+def _probe(call: B, is_rotated: bool, device: torch.device, seen: set[str]) -> B:
     """Its IoUs are our own, since a fork's may keep a running mean. They note traits in `seen`."""
 
-    def iou(boxes: Tensor, predicted: Tensor, trait: str = "calls_iou_calculation") -> Tensor:
+    def iou(boxes: Tensor, predicted: Tensor, trait: str = CALLS_IOU_CALCULATION) -> Tensor:
         """In sixteenths, which have exact powers."""
         seen.add(trait)
         return (16 - (boxes - predicted).abs().sum(-1) / 6).floor().clamp(min=0) / 16
 
-    def of_pairs(at: Any, boxes: Tensor, predicted: Tensor, **extra: Any) -> Tensor:
-        seen.update(["passes_scores"] * ("scores" in extra))
-        return iou(boxes[at[0], at[1]], predicted[at[0], at[2]], "calls_pair_overlaps")
+    def of_pairs(indices: Any, boxes: Tensor, predicted: Tensor, **options: Any) -> Tensor:
+        if "scores" in options:
+            seen.add(PASSES_SCORES)
+        image, box, anchor = indices
+        return iou(boxes[image, box], predicted[image, anchor], CALLS_PAIR_OVERLAPS)
 
-    given, twin = adapter.padded_probe(adapter.owner.num_classes), copy.copy(adapter.owner)
-    vars(twin).update(iou_calculation=iou, pair_overlaps=of_pairs, anc_strides=given.strides)
+    twin, (_, strides) = copy.copy(call.owner), scenes.grid()
+    vars(twin).update(iou_calculation=iou, pair_overlaps=of_pairs, anc_strides=strides.to(device))
+    return with_scenes(replace(call, owner=twin), is_rotated, device)
+
+
+def with_scenes(call: B, is_rotated: bool, device: torch.device) -> B:
+    """The call with a batch of the scenes, in ultralytics' formats."""
+    small = padded_batch.probe(call, call.owner.num_classes, device)
+    small.labels = small.labels.float()
     if is_rotated:
-        given.boxes, given.predicted = map(scenes.rotated, (given.boxes, given.predicted))
-    return given.but(owner=twin, labels=given.labels.float())
-
-
-def rule_sets(adapter: TaskAligned) -> Iterator[RuleSet]:
-    """How the overlaps are measured is watched. The rules for small boxes are tried in turn."""
-    select, own = "select_candidates_in_gts", "subclass.select_candidates_in_gts"
-    for is_rotated in (False, True):
-        if (seen := _watched(adapter, is_rotated)) is None:
-            continue
-        rules = {name: " ".join(seen.intersection(x.split())) for name, x in _DECIDERS.items()}
-        if not is_rotated and hasattr(adapter.owner, "level_range"):
-            rules[own] = "keeps_levels"
-        growths = ("",) if "compares_all_pairs" in seen else (*GROWTH, "")
-        # Boxes that ours has grown in place reach the stock code, so the least goes first.
-        for growth in growths[::-1] if "grows_in_place" in seen else growths:
-            if is_rotated:
-                traits = (f"rotated_{x}" for x in (growth, *seen & {"grows_in_place"}) if x)
-                decider = own if own in adapter.code() else select
-                yield {**rules, decider: " ".join(["rotated", *traits])}
-            else:
-                yield {**rules, select: growth}
+        small.boxes, small.predicted = scenes.rotated(small.boxes), scenes.rotated(small.predicted)
+    return small
 
 
 class _Exponent(float):
@@ -73,20 +108,21 @@ class _Exponent(float):
         return function(args[0], float(self))
 
 
-def _watched(adapter: TaskAligned, is_rotated: bool) -> set[str] | None:
+def _watch(call: PaddedBatch, is_rotated: bool) -> set[str] | None:
     """The traits that show in a call which predicts the first box everywhere, unless it fails."""
     seen: set[str] = set()
-    given = part(probe(adapter, is_rotated, seen), 0, slice(None))
-    given.predicted = given.boxes[:, :1].expand_as(given.predicted).clone()
-    given.owner.beta = beta = _Exponent(given.owner.beta)
-    before = given.boxes.clone()
+    small = _probe(call, is_rotated, torch.device("cpu"), seen).one_image(0, slice(None))
+    small.predicted = small.boxes[:, :1].expand_as(small.predicted).clone()
+    small.owner.beta = beta = _Exponent(small.owner.beta)
+    before = small.boxes.clone()
     with ignoring(Exception), random_state.undone(), torch.no_grad():
-        adapter.stock(given)
+        small.stock()
         axes = getattr(beta.base, "ndim", 0)
-        signs = {
-            "lists_pairs": axes == 1,
-            "compares_all_pairs": axes == 3 and beta.base[0, 0].all(),
-            "grows_in_place": not given.boxes.equal(before),
-        }
-        return seen.union(name for name in signs if signs[name])
+        if axes == 1:
+            seen.add(LISTS_PAIRS)
+        if axes == 3 and beta.base[0, 0].all():
+            seen.add(COMPARES_ALL_PAIRS)
+        if not small.boxes.equal(before):
+            seen.add(GROWS_IN_PLACE)
+        return seen
     return None

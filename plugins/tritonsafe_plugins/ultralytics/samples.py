@@ -1,4 +1,4 @@
-"""What the user is told in a run of ultralytics: the names of its images, in its log."""
+"""The labels of its data sets, the names of the running images, and its log."""
 
 from __future__ import annotations
 
@@ -6,43 +6,69 @@ import logging
 import re
 import sys
 import weakref
+from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, Iterator
 
 from torch.utils.data import Dataset
 
+from tritonsafe.experimental import LabelReader, Labels, callers, scopes
 from tritonsafe_plugins.common import batches, logs
+from tritonsafe_plugins.common.installed import Function
 
 _counts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
 def _trainers_frames(package: str) -> list[FrameType]:
-    names = ((frame, str(frame.f_globals.get("__name__"))) for frame in batches.callers())
+    names = ((frame, str(frame.f_globals.get("__name__"))) for frame in callers())
     return [frame for frame, name in names if re.match(rf"{package}\..*engine\.trainer$", name)]
+
+
+def _labels_at(data_set: Any, index: int) -> Labels:
+    """With `rect`, each image belongs to a batch of one shape, which takes the place of its own."""
+    label, shape = data_set.labels[index], None
+    if vars(data_set).get("rect"):
+        shape = tuple(data_set.batch_shapes[data_set.batch[index]])
+    height, width = label.get("shape") or shape or (0, 0)
+    name, pixels = str(label["im_file"]), int(height * width)
+    return Labels(name, label["cls"], label.get("bboxes"), pixels, group=shape)
+
+
+def _all_labels(data_set: Any) -> Iterator[Labels]:
+    count = len(batches.plain_list(vars(data_set).get("labels")))
+    return (_labels_at(data_set, index) for index in range(count))
+
+
+def labels(data_set: Any, package: str) -> LabelReader | None:
+    """A subclass with a `__getitem__` of its own may map the indices in its own way."""
+    is_stock = (
+        batches.is_defined_in(data_set, "__getitem__", package)
+        and batches.class_with(data_set, "__getitem__") == "BaseDataset"
+        and type(vars(data_set)["labels"]) is list
+    )
+    return partial(_labels_at, data_set) if is_stock else None
+
+
+def check_labels(stock: Function, data_set: Any, /, *args: Any, **options: Any) -> None:
+    """As a data set is built. A mosaic crops a faulty image, and may never show all its boxes."""
+    stock(data_set, *args, **options)
+    batches.check_labels(_all_labels(data_set))
 
 
 def _labelled(data_set: Any) -> dict[str, int]:
     if data_set not in _counts:
-        labels = batches.plain_list(vars(data_set).get("labels"))
-        _counts[data_set] = {str(x["im_file"]): len(x["cls"]) for x in labels}
+        _counts[data_set] = {x.name: len(x.classes) for x in _all_labels(data_set)}
     return _counts[data_set]
-
-
-def check_labels(stock: Any, data_set: Any, /, *args: Any, **options: Any) -> None:
-    """As a data set is built. A mosaic crops a faulty image, and may never show all its boxes."""
-    stock(data_set, *args, **options)
-    labels = batches.plain_list(vars(data_set).get("labels"))
-    batches.check_labels((x["im_file"], len(x["cls"])) for x in labels)
 
 
 def images(boxes: float) -> list[batches.Image]:
     """The nearest caller that has a batch, a sample in the loader, or an image to predict."""
-    for found in batches.scopes("batch", "labels", "img_path", "i", "self"):
+    for found in scopes("batch", "labels", "img_path", "i", "self"):
         if isinstance(found.get("img_path"), str):
             return [(found["img_path"], int(boxes))]
         for x in (found.get("batch"), found.get("labels")):
             if isinstance(x, dict) and "im_file" in x:
-                samples = batches.about(boxes, _samples(x, boxes))
+                samples = batches.with_about(boxes, _samples(x, boxes))
                 return [one for sample in samples for one in _sources(sample)] if boxes else samples
         predicted = getattr(found.get("self"), "__dict__", {}).get("batch")
         if isinstance(predicted, tuple) and "i" in found:
@@ -59,15 +85,15 @@ def _samples(batch: dict[str, Any], boxes: float) -> list[batches.Image]:
 
 
 def _sources(sample: batches.Image) -> list[batches.Image]:
-    owners = (found["self"] for found in batches.scopes("self"))
+    owners = (found["self"] for found in scopes("self"))
     loading = [x for x in owners if issubclass(type(x), Dataset)]
-    for data_set in (*loading, *batches.data_sets(batches.callers())):
+    for data_set in (*loading, *batches.data_sets(callers())):
         if sample[0] in _labelled(data_set):
-            return batches.unmixed(sample, _labelled(data_set))
+            return batches.source_of_mosaic(sample, _labelled(data_set))
     return [sample]
 
 
-def log(package: str, record: logging.LogRecord) -> bool:
+def log(record: logging.LogRecord, package: str) -> bool:
     """It has no log file unless the user adds one, so its log is its standard output.
 
     That is used only in training, since a program that predicts may print its results there.

@@ -18,7 +18,7 @@ class Claims:
         self.is_taken = np.zeros((labels, len(thresholds)), bool)
 
     def of(self, iou: Array) -> Array:
-        """For each column of `iou` and each threshold: the label that it takes, or -1."""
+        """From `(labels, predictions)` to `(predictions, thresholds)`: the label taken, or -1."""
         every = np.arange(len(self.thresholds))
         taken = np.full((iou.shape[1], len(every)), -1)
         is_near = iou >= self.thresholds.min()

@@ -10,19 +10,26 @@ import copy
 import itertools
 import math
 from functools import partial
-from types import FunctionType
 from typing import Any, Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._patches.pieces.chunking import risky_lengths, runs, shrinking
-from tritonsafe._patches.pieces.joining import joined
-from tritonsafe._patches.pieces.rows import Rows, take
-from tritonsafe._patches.rescue import IN_PIECES, Load, has_room
+from tritonsafe.experimental import (
+    Rows,
+    Workload,
+    fits,
+    join_pieces,
+    risky_lengths,
+    run_in_pieces,
+    split_rows,
+    stock_or_rescue,
+    take_rows,
+    unwatched,
+)
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins.common.arguments import parameters_of
+from tritonsafe_plugins.common.installed import Function, by_name, with_globals
 from tritonsafe_plugins.common.scenes import scrambled
 from tritonsafe_plugins.ultralytics.scoring import Claims
 
@@ -53,10 +60,8 @@ class _Image:
             self.predicted = named["detections"][:, 5]
             self.labelled = named["labels"][:, 0] if "labels" in named else named["gt_cls"]
             self.masks, self.predicted_masks = named.get("gt_masks"), named.get("pred_masks")
-            self.keypoints, self.is_rotated = (
-                named.get("gt_kpts"),
-                named["detections"].shape[1] == 7,
-            )
+            self.keypoints = named.get("gt_kpts")
+            self.is_rotated = named["detections"].shape[1] == 7
         self.has_map = self.masks is not None and len(self.masks) == 1 < len(self.labelled)
         self.pixels = (
             0 if self.predicted_masks is None else math.prod(self.predicted_masks.shape[1:])
@@ -65,14 +70,16 @@ class _Image:
         if self.keypoints is not None:
             self.pair_bytes += _KEYPOINT * self.keypoints.shape[1]
 
-    def stock_bytes(self) -> float:
+    def peak_bytes(self) -> float:
         labels, predictions = len(self.labelled), len(self.predicted)
         need = labels * predictions * self.pair_bytes
         if need and self.pixels and self.masks is not None:
             if self.masks.dtype == torch.bool:  # from `prepare`
                 return math.inf
-            need += self.pixels * labels * _FROM_A_MAP * self.has_map
-            need += self.pixels * predictions * 4 * (not self.predicted_masks.is_floating_point())
+            if self.has_map:
+                need += self.pixels * labels * _FROM_A_MAP
+            if not self.predicted_masks.is_floating_point():
+                need += self.pixels * predictions * 4
         return need
 
     def part(self, predictions: slice, labels: slice) -> list[Any]:
@@ -86,35 +93,37 @@ class _Image:
             if name == "batch":
                 named[name] = {**x, **{key: labelled(x[key]) for key in _LABELLED_KEYS if key in x}}
             elif x is not None and name in (*_PREDICTED, *_LABELLED):
-                named[name] = take(x, predictions) if name in _PREDICTED else labelled(x)
+                named[name] = take_rows(x, predictions) if name in _PREDICTED else labelled(x)
         return list(named.values())
 
 
-def process(stock: Any, validator: Any, /, *args: Any) -> Any:
-    function = stock.__func__
+def process(stock: Function, validator: Any, /, *args: Any) -> Any:
+    function = unwatched(stock)
     if "match_predictions" in vars(validator):  # it is one of our pieces
         return stock(validator, *args)
     try:
-        image = _Image(dict(zip(parameters_of(function), args)))
+        image = _Image(by_name(function, args))
     except (AttributeError, LookupError, TypeError):
         raise Mismatch("it is given an argument that the plugin does not take") from None
     labels, predictions = len(image.labelled), len(image.predicted)
     size = f"{labels:,} labels x {predictions:,} predictions"
-    load = Load("match_predictions", size, image.stock_bytes(), image.predicted.device, labels)
+    workload = Workload(
+        "match_predictions", size, image.peak_bytes(), image.predicted.device, labels
+    )
 
     def rescue() -> Any:
         """A piece is as many predictions as it has room for, with as many labels' masks."""
         each = labels * image.pair_bytes + image.pixels * (_FROM_A_MAP + 8)
         attempt = partial(_in_blocks, function, validator, image)
-        return shrinking(attempt, max(labels, predictions), each, load.device)
+        return run_in_pieces(attempt, max(labels, predictions), each, workload.device)
 
-    return load.run(lambda: function(validator, *args), rescue, IN_PIECES)
+    return stock_or_rescue(workload, lambda: function(validator, *args), rescue)
 
 
-def _in_blocks(function: Any, validator: Any, image: _Image, most: int) -> Any:
+def _in_blocks(function: Function, validator: Any, image: _Image, most: int) -> Any:
     count = len(image.labelled)
     avoid = risky_lengths(image.named)
-    labels = runs(count, most if image.pixels else count, avoid=avoid)
+    labels = split_rows(count, most if image.pixels else count, avoid=avoid)
     avoid.update(some.stop - some.start for some in labels)
     is_greedy, device = _find_rule(function, validator, image.predicted.device)
     thresholds = validator.iouv.cpu().numpy()
@@ -140,13 +149,13 @@ def _in_blocks(function: Any, validator: Any, image: _Image, most: int) -> Any:
             raise Mismatch("the installed code does its own matching")
         return result
 
-    found = [score(some) for some in runs(len(image.predicted), most, avoid=avoid)]
+    found = [score(some) for some in split_rows(len(image.predicted), most, avoid=avoid)]
     if isinstance(found[0], dict):
         return {key: np.concatenate([x[key] for x in found]) for key in found[0]}
     return torch.cat(found)
 
 
-def _with_matcher(match: Matcher, function: Any, validator: Any, args: list[Any]) -> Any:
+def _with_matcher(match: Matcher, function: Function, validator: Any, args: list[Any]) -> Any:
     if hasattr(validator, "match_predictions"):
         validator = copy.copy(validator)
         validator.match_predictions = match
@@ -161,16 +170,13 @@ def _with_matcher(match: Matcher, function: Any, validator: Any, args: list[Any]
         return call
 
     names = {"box_iou", "mask_iou", "kpt_iou"} & function.__globals__.keys()
-    _with_globals(function, {x: noting(function.__globals__[x]) for x in names})(validator, *args)
+    with_globals(function, {x: noting(function.__globals__[x]) for x in names})(validator, *args)
     return match(args[0][:, 5], args[1][:, 0], *found)
 
 
-def _with_globals(function: Any, changed: dict[str, Any]) -> Any:
-    scope = {**function.__globals__, **changed}
-    return FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
-
-
-def _find_rule(function: Any, validator: Any, device: torch.device) -> tuple[bool, torch.device]:
+def _find_rule(
+    function: Function, validator: Any, device: torch.device
+) -> tuple[bool, torch.device]:
     """Whether the installed matching is greedy, as from 8.4.176, and its result's device."""
     order = scrambled(12 * 20, seed=0).argsort().view(12, 20)
     iou, thresholds = (0.3 + 0.7 * order / order.numel()).to(device), validator.iouv.cpu().numpy()
@@ -179,7 +185,7 @@ def _find_rule(function: Any, validator: Any, device: torch.device) -> tuple[boo
     if hasattr(validator, "match_predictions"):
         expected = validator.match_predictions(predicted, labelled, iou.clone())
     else:
-        given = _with_globals(function, {"box_iou": lambda *_: iou.clone()})
+        given = with_globals(function, {"box_iou": lambda *_: iou.clone()})
         expected = given(validator, predicted[:, None].repeat(1, 6), labelled[:, None].repeat(1, 5))
     offers = (iou * (labelled[:, None] == predicted)).cpu().numpy()
     for is_greedy in (True, False):
@@ -189,20 +195,20 @@ def _find_rule(function: Any, validator: Any, device: torch.device) -> tuple[boo
     raise Mismatch("the installed code follows rules of its own")
 
 
-def prepare(stock: Any, validator: Any, image: int, batch: dict[str, Any]) -> Any:
+def prepare(stock: Function, validator: Any, image: int, batch: dict[str, Any]) -> Any:
     """From 8.3.193 it makes floats of every label's mask. A rescue keeps them as bools."""
-    function, masks, images = stock.__func__, batch["masks"], batch["batch_idx"]
+    function, masks, images = unwatched(stock), batch["masks"], batch["batch_idx"]
     pixels = math.prod(masks.shape[1:])
     if getattr(validator.process, "__name__", "") == "process_mask_native":
         pixels = max(pixels, math.prod(batch["img"].shape[2:]))
     # The image's own count takes a host sync, so the batch's stands for it while there is room.
     count, each = len(images), _FROM_A_MAP * pixels
-    if not has_room(count * each, masks.device):
+    if not fits(count * each, masks.device):
         count = int((images == image).sum())
 
     def rescue() -> Any:
         own = (images == image).nonzero()[:, 0]
-        return joined(
+        return join_pieces(
             lambda rows: part(own, rows), len(own), each, masks.device, advice="Lower imgsz"
         )
 
@@ -215,5 +221,5 @@ def prepare(stock: Any, validator: Any, image: int, batch: dict[str, Any]) -> An
         prepared = function(validator, image, some)
         return {**prepared, "masks": prepared["masks"].bool()}
 
-    load = Load("prepare_masks", f"{count:,} masks", count * each, masks.device, count)
-    return load.run(lambda: function(validator, image, batch), rescue, IN_PIECES)
+    workload = Workload("prepare_masks", f"{count:,} masks", count * each, masks.device, count)
+    return stock_or_rescue(workload, lambda: function(validator, image, batch), rescue)

@@ -1,15 +1,10 @@
-"""YOLOv5, YOLOv7 and their forks, on today's torch and NumPy.
+"""The rows of YOLOv5 and YOLOv7."""
 
-They are checkouts whose code is in `utils`, which is anybody's name. So the package is known by its
-loss, and is then guarded whole, since forks copy each fault into classes and files of their own.
+from tritonsafe import Guard, Intercept, Replace
+from tritonsafe_plugins.common import checks
+from tritonsafe_plugins.yolov5 import repairs
 
-One fault is left: with Pillow 10, YOLOv5 6's thread that draws sample batches fails on `getsize`.
-Training goes on without those pictures.
-"""
-
-from tritonsafe import Guard, Intercept, Plugin, Replace
-from tritonsafe._patches.expect import Structure
-from tritonsafe_plugins import later
+_GPU_0 = "an empty batch makes its tensors on cuda:0, which fails with no GPU"
 
 _OTA_LOSSES = (
     "utils.loss:ComputeLossOTA.build_targets",
@@ -17,37 +12,41 @@ _OTA_LOSSES = (
     "utils.loss:ComputeLossAuxOTA.build_targets",
     "utils.loss:ComputeLossAuxOTA.build_targets2",
 )
-_GPU_0 = "an empty batch makes its tensors on cuda:0, which fails with no GPU"
-_NAMES_IT = later("common.checks:contains", "'cuda:0'")
-_DEVICE = {"'cuda:0'": later("yolov5.repairs:device_of_targets")}
 
-#: These and the first biases are in YOLOv5 4.0 and earlier.
-_COLOURS = {
-    "utils.plots:color_list": "plt.rcParams['axes.prop_cycle'].by_key()['color']",
-    "utils.general:plot_images": "prop_cycle.by_key()['color']",
-}
-_HEX = "it reads matplotlib's colours as hex"
-_READS_HEX = later("common.checks:contains", "16")
 
-_PATCHES = [
-    Guard("utils:*", "it uses np.int and np.trapz, clamps to a float, and indexes across devices"),
-    *(Intercept(target, _GPU_0, _DEVICE) for target in _OTA_LOSSES),
+def _colours(target: str, expression: str) -> Intercept:
+    return Intercept(
+        target,
+        reason="it reads matplotlib's colours as hex",
+        handlers={expression: repairs.as_hex},
+        check=checks.contains("16"),
+    )
+
+
+PATCHES = [
+    Guard(
+        "utils:*",
+        reason="it uses np.int and np.trapz, clamps to a float, and indexes across devices",
+    ),
     *(
-        Replace(target, _GPU_0, later("yolov5.repairs:noting_device"), _NAMES_IT)
+        Intercept(target, reason=_GPU_0, handlers={"'cuda:0'": repairs.device_of_targets})
         for target in _OTA_LOSSES
     ),
+    *(
+        Replace(
+            target,
+            reason=_GPU_0,
+            replacement=repairs.noting_device,
+            check=checks.contains("'cuda:0'"),
+        )
+        for target in _OTA_LOSSES
+    ),
+    # These three are for YOLOv5 4.0 and earlier.
     Replace(
         "models.yolo:Model._initialize_biases",
-        "it writes in place to a weight that needs gradients",
-        later("yolov5.repairs:without_gradients"),
+        reason="it writes in place to a weight that needs gradients",
+        replacement=repairs.without_gradients,
     ),
-    *(
-        Intercept(target, _HEX, {colours: later("yolov5.repairs:as_hex")}, _READS_HEX)
-        for target, colours in _COLOURS.items()
-    ),
+    _colours("utils.plots:color_list", "plt.rcParams['axes.prop_cycle'].by_key()['color']"),
+    _colours("utils.general:plot_images", "prop_cycle.by_key()['color']"),
 ]
-
-_YOLO = Structure("utils", "build_targets", mentions="anchor_t", files="loss general utils")
-
-#: Only the guard is needed. The rest are for faults that some of them do not have.
-plugin = Plugin("yolov5", _PATCHES, needs=["*"], structure=_YOLO)

@@ -1,83 +1,199 @@
-"""Its SimOTA, for one image."""
+"""YOLOX's SimOTA, for one image."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import Any, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tritonsafe.experimental import Call, KnownCode, Recognizer, Traits
 from tritonsafe.plugin import Mismatch, count_boxes
 from tritonsafe_kernels.dynamic_k.costs import cross_entropy, sum_of_classes
-from tritonsafe_plugins.common import lists, scenes
-from tritonsafe_plugins.common.adapter import RuleSet
-from tritonsafe_plugins.common.arguments import Given
-from tritonsafe_plugins.common.assigner import Assigner, refuse_float64, require_float32
-from tritonsafe_plugins.common.dynamic_k import algorithm as dynamic_k
-from tritonsafe_plugins.common.dynamic_k import memory
-from tritonsafe_plugins.common.dynamic_k.algorithm import floor_of, is_within
+from tritonsafe_plugins.common import dynamic_k, memory, scenes, sparse
+from tritonsafe_plugins.common.assigners import (
+    is_within,
+    refuse_float64,
+    require_float32,
+    size_in_words,
+)
+from tritonsafe_plugins.common.installed import bare_instance, class_of, parameters_of
 from tritonsafe_plugins.common.rounding import Matrix, vectorised
 
+#: The number of IoUs that give k, and the weight and the least argument of an IoU's logarithm.
+MOST, IOU_WEIGHT, EPS = 10, 3.0, 1e-8
 
-class _Rules(NamedTuple):
-    #: In strides.
+#: The trait of the releases until 2023.
+_FAVOURS_THE_BOX = "favours_anchors_in_the_box"
+#: Those have at least this many parameters.
+_OLD_PARAMETERS = 14
+
+
+class CentreRule(NamedTuple):
+    """Which anchors a box favours."""
+
+    #: Around its centre, in strides.
     radius: float
     #: For an anchor that is not at a box's centre, or not in the box if that `needs_box`.
     penalty: float
     needs_box: bool
 
     def points_and_radii(self, xs: Tensor, ys: Tensor, strides: Tensor) -> tuple[Tensor, Tensor]:
+        """From three `(1, anchors)` to `(anchors, 2)` and `(anchors, 1)`, in pixels."""
         shifts, strides = torch.stack([xs[0], ys[0]], 1), strides[0, :, None]
         points = shifts * strides + 0.5 * strides if self.needs_box else (shifts + 0.5) * strides
         return points, strides * self.radius
 
 
-#: The number of IoUs that give k, and the weight and the least argument of an IoU's logarithm.
-MOST, IOU_WEIGHT, EPS = 10, 3.0, 1e-8
-
-
-def rules_of(traits: set[str]) -> _Rules:
-    """Until 2023, or from then."""
-    is_old = "favours_anchors_in_the_box" in traits
-    return _Rules(2.5, 1e5, needs_box=True) if is_old else _Rules(1.5, 1e6, needs_box=False)
+def centre_rule(traits: Traits) -> CentreRule:
+    if _FAVOURS_THE_BOX in traits:
+        return CentreRule(radius=2.5, penalty=1e5, needs_box=True)
+    return CentreRule(radius=1.5, penalty=1e6, needs_box=False)
 
 
 def corners_of(boxes: Tensor) -> Tensor:
+    """From `(n, 4)` centres and sizes."""
     return torch.cat([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], 1)
 
 
-class _YoloxCosts(dynamic_k.Costs):
+@dataclass(eq=False)
+class YoloxCall(Call):
+    """Its owner is the head."""
+
+    op = "assign"
+
+    #: The image's number in the batch.
+    image: int
+    #: `(boxes, 4)` and `(boxes,)`.
+    boxes: Tensor
+    labels: Tensor
+    #: `(anchors, 4)`.
+    predicted: Tensor
+    #: `(1, anchors)` each: a cell's stride, column and row.
+    strides: Tensor
+    xs: Tensor
+    ys: Tensor
+    #: The whole batch's logits: `(images, anchors, classes)` and `(images, anchors, 1)`.
+    scores: Tensor
+    objectness: Tensor
+
+    def stock(self) -> Any:
+        tensors = self.boxes, self.labels, self.predicted, self.strides, self.xs, self.ys
+        args: list[Any] = [*tensors, self.scores, self.objectness]
+        if len(parameters_of(self.function)) >= _OLD_PARAMETERS:  # it reads none of the Nones
+            args = [len(self.predicted), *tensors, self.scores, None, self.objectness, None, None]
+        return self.function(self.owner, self.image, len(self.boxes), *args)
+
+    def peak_bytes(self) -> float:
+        return memory.SIM_OTA.peak(len(self.boxes), len(self.predicted), self.owner.num_classes)
+
+    def describe(self) -> str:
+        return size_in_words(len(self.boxes), len(self.predicted))
+
+    def box_count(self) -> int:
+        return len(self.boxes)
+
+    def is_exact(self) -> bool:
+        adds_alike = dynamic_k.adds_as_stock_does(self.scores.shape[-1], self.scores.device)
+        return adds_alike and dynamic_k.has_float32_penalties()
+
+
+def read(
+    function: FunctionType,
+    head: Any,
+    image: int,
+    _box_count: int,
+    boxes: Tensor,
+    labels: Tensor,
+    predicted: Tensor,
+    strides: Tensor,
+    xs: Tensor,
+    ys: Tensor,
+    scores: Tensor,
+    objectness: Tensor,
+) -> YoloxCall:
+    count_boxes(len(boxes))
+    tensors = boxes, labels, predicted, strides, xs, ys, scores, objectness
+    return YoloxCall(function, head, image, *tensors)
+
+
+def read_until_2023(
+    function: FunctionType,
+    head: Any,
+    image: int,
+    box_count: int,
+    _anchor_count: int,
+    boxes: Tensor,
+    labels: Tensor,
+    predicted: Tensor,
+    strides: Tensor,
+    xs: Tensor,
+    ys: Tensor,
+    scores: Tensor,
+    _all_predicted: Tensor,
+    objectness: Tensor,
+    _all_labels: Tensor,
+    _images: Tensor,
+) -> YoloxCall:
+    tensors = boxes, labels, predicted, strides, xs, ys, scores, objectness
+    return read(function, head, image, box_count, *tensors)
+
+
+def examples(function: FunctionType) -> list[YoloxCall]:
+    return [YoloxCall.example(function, bare_instance(class_of(function), num_classes=80))]
+
+
+def count_if_empty(count: int) -> int:
+    """An image with no boxes never reaches the assigner."""
+    if not count:
+        count_boxes(0)
+    return count
+
+
+def assign_sparse(call: YoloxCall, traits: Traits) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
+    """The positives' labels, the `(anchors,)` foreground, and their IoUs, boxes and number."""
+    refuse_float64(*call.tensors())
+    costs = _Costs(call, centre_rule(traits))
+    matched = dynamic_k.match(costs, MOST)
+    kept = (matched >= 0).nonzero()[:, 0]
+    box, is_foreground = matched[kept], sparse.index_to_mask(costs.near[kept], len(call.predicted))
+    return call.labels[box], is_foreground, costs.iou(box, kept), box, len(kept)
+
+
+class _Costs(dynamic_k.Costs):
     has_boxes_first = True
 
-    def __init__(self, rules: _Rules, given: Given, scratch: int) -> None:
-        self.rules, self.labels = rules, given.labels.long()
-        truth = given.boxes
+    def __init__(self, call: YoloxCall, rules: CentreRule) -> None:
+        self.rules, self.labels = rules, call.labels.long()
+        truth = call.boxes
         self.centres, self.corners = truth[:, :2], corners_of(truth)
         self.boxes = self.corners.float()
-        self.points, self.radius = rules.points_and_radii(given.xs, given.ys, given.strides)
-        self.is_odd = lists.is_out_of_range(truth) | (truth[:, 2:] < 0).any()
+        self.points, self.radius = rules.points_and_radii(call.xs, call.ys, call.strides)
+        self.is_odd = sparse.is_out_of_range(truth) | (truth[:, 2:] < 0).any()
 
         def is_near(box: Tensor, anchor: Tensor) -> Tensor:
             return torch.logical_or(*self._is_at_centre_and_in_box(box, anchor))
 
-        around = lists.around(self.points, self.radius)
-        self.near = near = dynamic_k.candidates(self.boxes, around, is_near, scratch)
+        around = sparse.squares_around(self.points, self.radius)
+        self.near = near = dynamic_k.candidates(self.boxes, around, is_near)
         if len(near) == 0:
             raise Mismatch("no anchor is near any box")
         self.points, self.radius = self.points[near], self.radius[near]
-        predicted = given.predicted[near]
+        predicted = call.predicted[near]
         self.predicted = corners_of(predicted)
         self.box_areas, self.predicted_areas = truth[:, 2:].prod(1), predicted[:, 2:].prod(1)
         require_float32(areas=self.box_areas + self.predicted_areas[:1])
-        self.is_odd |= lists.is_out_of_range(self.predicted)
+        self.is_odd |= sparse.is_out_of_range(self.predicted)
         self.is_odd |= ~(self.box_areas.amin() + self.predicted_areas.amin() > 0)
         favoured = self.points.float() if rules.needs_box else around[near]
-        self.reach = lists.enclosing(self.predicted.float(), favoured)
-        self.floor = floor_of(_iou_cost(self.boxes.new_zeros(())), rules.penalty)
+        self.reach = sparse.enclosing(self.predicted.float(), favoured)
+        self.floor = dynamic_k.floor_of(_iou_cost(self.boxes.new_zeros(())), rules.penalty)
 
-        self.logits = [x[given.image][near].float() for x in (given.scores, given.objectness)]
+        self.logits = [x[call.image][near].float() for x in (call.scores, call.objectness)]
         # Until 2023 the sigmoids were taken after repeating the scores for each box.
         self.matrices = [Matrix(len(truth), *x.shape) for x in self.logits if rules.needs_box]
         sigmoid = partial(vectorised, torch.sigmoid) if self.matrices else torch.sigmoid
@@ -119,51 +235,36 @@ def _iou_cost(iou: Tensor) -> Any:
     return -(iou + EPS).log() * IOU_WEIGHT
 
 
-class YoloxAssigner(Assigner):
-    table, need, attributes = "yolox:assigner", memory.SIM_OTA, "num_classes"
-    helpers = "get_in_boxes_info dynamic_k_matching get_geometry_constraint simota_matching"
-
-    @staticmethod
-    def usual_owner(kind: Any) -> Any:
-        head = object.__new__(kind)
-        vars(head)["num_classes"] = 80
-        return head
-
-    def rule_sets(self) -> list[RuleSet]:
-        return [{"target": ""}, {"target": "favours_anchors_in_the_box"}]
-
-    def shape(self, given: Given) -> tuple[int, ...]:
-        return len(given.boxes), len(given.predicted)
-
-    def stock_bytes(self, given: Given) -> float:
-        return self.need.stock(len(given.boxes), len(given.predicted), self.owner.num_classes)
-
-    def is_exact(self, given: Given) -> bool:
-        classes, device = given.scores.shape[-1], given.scores.device
-        return dynamic_k.adds_as_stock_does(classes, device) and dynamic_k.has_float32_penalties()
-
-    def probe(self, scene: scenes.Scene) -> Given:
-        columns = [column % scenes.CLASSES for column in range(self.owner.num_classes)]
-        boxes, predicted = (scenes.rotated(x)[:, :4] for x in (scene.boxes, scene.predicted))
+def _probes(call: YoloxCall, _: Traits, device: torch.device) -> Iterator[YoloxCall]:
+    columns = [column % scenes.CLASSES for column in range(call.owner.num_classes)]
+    for scene in scenes.scenes(device):
         xs, ys = (scene.points / scene.strides[:, None] - 0.5).t()[:, None]
-        logits, labels = scene.scores.logit()[None], (scene.labels % len(columns)).float()
-        given = Given(boxes=boxes, labels=labels, predicted=predicted, xs=xs, ys=ys, image=0)
-        given = given.but(
-            box_count=len(boxes), anchor_count=len(predicted), strides=scene.strides[None]
+        logits = scene.scores.logit()[None]
+        yield YoloxCall(
+            call.function,
+            call.owner,
+            image=0,
+            boxes=scenes.rotated(scene.boxes)[:, :4],
+            labels=(scene.labels % len(columns)).float(),
+            predicted=scenes.rotated(scene.predicted)[:, :4],
+            strides=scene.strides[None],
+            xs=xs,
+            ys=ys,
+            scores=logits[..., columns],
+            objectness=logits.roll(1, 1)[..., :1],
         )
-        return given.but(scores=logits[..., columns], objectness=logits.roll(1, 1)[..., :1])
-
-    def ours(self, given: Given) -> Any:
-        refuse_float64(*vars(given).values())
-        costs = _YoloxCosts(rules_of(self.traits), given, self.scratch)
-        owners = dynamic_k.match(costs, MOST, self.scratch)
-        kept = (owners >= 0).nonzero()[:, 0]
-        box, is_foreground = owners[kept], lists.occurs(costs.near[kept], len(given.predicted))
-        return given.labels[box], is_foreground, costs.iou(box, kept), box, len(kept)
 
 
-def count_if_empty(count: int) -> int:
-    """An image with no boxes never reaches the assigner."""
-    if not count:
-        count_boxes(0)
-    return count
+RECOGNIZER = Recognizer(
+    known=KnownCode(__name__, "assigner"),
+    methods=(
+        "get_in_boxes_info",
+        "dynamic_k_matching",
+        "get_geometry_constraint",
+        "simota_matching",
+    ),
+    attributes=("num_classes",),
+    rule_sets=lambda _: [{"target": []}, {"target": [_FAVOURS_THE_BOX]}],
+    probes=_probes,
+    probes_on_gpu=True,
+)

@@ -1,26 +1,39 @@
-"""YOLOX, and pixeltable-yolox, whose head is `YoloxHead`."""
+"""The rows of YOLOX."""
+
+from __future__ import annotations
 
 from tritonsafe import Intercept, Plugin
-from tritonsafe_plugins import ONLY_COUNTS, adapted, batched, later
+from tritonsafe.experimental import Patch, reimplement
+from tritonsafe_plugins.common import rows
+from tritonsafe_plugins.yolox import assigner, losses
 
-#: Until 2023, and from then.
-_ARGUMENTS = (
-    "image box_count anchor_count boxes labels predicted strides xs ys scores _ objectness _ _ | "
-    "image box_count boxes labels predicted strides xs ys scores objectness"
-)
-_OF_LOSSES = "_ xs ys strides labels predicted offsets dtype"
-_COUNTED = {"int(nlabel[batch_idx])": later("yolox.assigner:count_if_empty")}
-_HEADS = "yolox.models.yolo_head:YOLOXHead", "yolox.models.yolo_head:YoloxHead"
+
+def _of_head(head: str) -> list[Patch]:
+    return [
+        reimplement(
+            f"{head}.get_assignments",
+            reason=rows.CROWDED,
+            read=[assigner.read_until_2023, assigner.read],
+            implementations=[assigner.assign_sparse],
+            recognizer=assigner.RECOGNIZER,
+            examples=assigner.examples,
+        ),
+        Intercept(
+            f"{head}.get_losses",
+            reason=rows.ONLY_COUNTS,
+            handlers={"int(nlabel[batch_idx])": assigner.count_if_empty},
+        ),
+        reimplement(
+            f"{head}.get_losses",
+            reason=rows.BY_IMAGE,
+            read=losses.read,
+            implementations=[losses.losses_fused],
+        ),
+    ]
+
 
 plugin = Plugin(
     "yolox",
-    [
-        *(
-            adapted(f"{x}.get_assignments", "yolox.assigner:YoloxAssigner", _ARGUMENTS)
-            for x in _HEADS
-        ),
-        *(Intercept(f"{x}.get_losses", ONLY_COUNTS, _COUNTED) for x in _HEADS),
-        *(batched(f"{x}.get_losses", "yolox.head:YoloxLosses", _OF_LOSSES) for x in _HEADS),
-    ],
+    [*_of_head("yolox.models.yolo_head:YOLOXHead"), *_of_head("yolox.models.yolo_head:YoloxHead")],
     needs=[("YOLOXHead.get_assignments", "YoloxHead.get_assignments")],
 )

@@ -11,9 +11,10 @@ import tritonsafe
 from plugins.common.scenarios.estimates import BATCHES, crowded
 from plugins.common.scenarios.step_estimates import COUNTS, DETR, MASKED
 from support import pairs, processes
+from tritonsafe._settings import Settings
 from tritonsafe_plugins import estimates
-from tritonsafe_plugins.common.mask_loss import memory as masks
-from tritonsafe_plugins.common.memory import Grid
+from tritonsafe_plugins.estimates import peaks
+from tritonsafe_plugins.estimates.peaks import Grid
 
 FAMILIES = {
     ("ultralytics", "detect"): "ultralytics YOLO",
@@ -107,7 +108,8 @@ def test_the_steps_with_masks_are_within_30_percent():
     estimated = {}
     for name, batch in MASKED.items():
         images = [batch.boxes(n).numpy().T * batch.size for n in range(len(batch.counts))]
-        needs = masks.yolo_losses(images, Grid(batch.size, (8, 16, 32)), (batch.size // 4) ** 2)
+        grid = Grid(batch.size, (8, 16, 32))
+        needs = peaks.yolo_mask_losses(images, grid, (batch.size // 4) ** 2)
         estimated["yolo11n", name], estimated["yolo26n", name] = needs
     steps = training((100,), has_masks=True)  # a mosaic of 400
     estimated["loader"] = steps["ultralytics YOLO", "a loader's masks"].stock
@@ -175,3 +177,7 @@ def test_a_grid_counts_the_pairs_that_box_pairs_lists(reach):
     grid, corners = Grid(320, (8, 16, 32)), boxes.numpy().T
     assert grid.depths(corners, reach).tolist() == point.bincount(minlength=len(points)).tolist()
     assert grid.pairs(corners, reach) == len(point)
+
+
+def test_the_estimates_assume_the_default_scratch():
+    assert Settings().scratch == peaks.SCRATCH

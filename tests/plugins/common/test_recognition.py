@@ -7,9 +7,10 @@ import re
 import pytest
 
 from support import processes
+from tritonsafe import LazyPlugin
+from tritonsafe._code import discovery
 
 PLUGINS = processes.ROOT / "plugins" / "tritonsafe_plugins"
-KNOWN = PLUGINS
 
 
 def test_no_python_file_holds_a_fingerprint_or_reads_bytecode():
@@ -17,11 +18,10 @@ def test_no_python_file_holds_a_fingerprint_or_reads_bytecode():
         text = path.read_text(encoding="utf-8")
         strings = (x.value for x in ast.walk(ast.parse(text)) if isinstance(x, ast.Constant))
         assert not [x for x in strings if isinstance(x, str) and re.search(r"\b[0-9a-f]{10}\b", x)]
-        # That one asks whether a caller uses `locals()`, which it must not disturb.
-        assert path.name == "batches.py" or not re.search(r"co_names|co_consts|import dis\b", text)
+        assert not re.search(r"co_names|co_consts|import dis\b", text)
 
 
-@pytest.mark.parametrize("path", sorted(KNOWN.glob("*/known.json")), ids=lambda x: x.parent.name)
+@pytest.mark.parametrize("path", sorted(PLUGINS.glob("*/known.json")), ids=lambda x: x.parent.name)
 def test_each_row_names_releases_that_are_listed(path):
     data = json.loads(path.read_bytes())
     rows = [row for names in data["tables"].values() for x in names.values() for row in x.values()]
@@ -32,17 +32,16 @@ def test_each_row_names_releases_that_are_listed(path):
             assert set(runs.replace("..", " ").split()) <= set(data["releases"][name].split())
 
 
-def test_everything_that_a_row_names_can_be_loaded():
-    from tritonsafe._patches import activation
-    from tritonsafe._patches.types import Later, loaded
-
-    plugins = [live.plugin for live in activation.plugins]
-    parts = [*plugins, *(patch for plugin in plugins for patch in plugin.patches)]
-    values = [
-        x for part in parts for x in (*vars(part).values(), *getattr(part, "handlers", {}).values())
-    ]
-    deferred = [x for x in values if isinstance(x, Later)]
-    assert len(deferred) > 100 and all(callable(loaded(x)) for x in deferred)
+def test_a_lazy_plugin_is_loaded_by_every_module_that_it_patches():
+    entries = [entry.load() for entry in discovery.entries("tritonsafe.plugins")]
+    lazy_plugins = [entry for entry in entries if isinstance(entry, LazyPlugin)]
+    assert len(lazy_plugins) > 10
+    for lazy in lazy_plugins:
+        plugin = lazy.load()
+        assert (plugin.name, plugin.structure) == (lazy.name, lazy.structure)
+        if lazy.structure is None:
+            starts = tuple(module + end for module in lazy.modules for end in ".:")
+            assert [x.target for x in plugin.patches if not x.target.startswith(starts)] == []
 
 
 @pytest.mark.slow

@@ -82,19 +82,21 @@ def test_on_a_gpu_a_ready_matrix_goes_in_the_largest_pieces_that_fit(monkeypatch
     """The limit is scaled down from 2^30 elements."""
     from torchvision.models.detection._utils import Matcher
 
-    from tritonsafe_plugins.common.matching import algorithm as _matching
+    from tritonsafe._dispatch import limits
+    from tritonsafe._patches.pieces.chunking import limited_scratch
+    from tritonsafe_plugins.common.matching import _BYTES_PER_HIT
 
     anchors = matching.grid_anchors(64, 64)
     matrix = matching.matrix(matching.random_boxes(30, 64), anchors, "torchvision")
     expected = Matcher(0.7, 0.3, True)(matrix)
-    monkeypatch.setattr(_matching, "LARGE_MASK", 10 * len(anchors))
-    monkeypatch.setattr(_matching, "_SMALL_PIECE", 2 * len(anchors))
+    monkeypatch.setattr(limits, "LARGE_MASK", 10 * len(anchors))
+    two_rows = 2 * len(anchors) * _BYTES_PER_HIT
     everything = matrix.argmax(0)
     for room, pieces in ((None, 3), (9 * len(anchors), 15)):
         found = torch.where(matrix.amax(0) >= 0.7, everything, -1 - (matrix.amax(0) >= 0.3).long())
         with simulated_gpu.running(kernels=False):
             found, *others = (x.cuda() for x in (found, everything, matrix))
-            with gpu_costs.counting(largest=room) as counts:
+            with gpu_costs.counting(largest=room) as counts, limited_scratch(two_rows):
                 Matcher(0.7, 0.3, True).set_low_quality_matches_(found, *others)
         assert_same(found, expected)
         assert counts.syncs == pieces

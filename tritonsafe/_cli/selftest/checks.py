@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe import _settings
-from tritonsafe._dispatch import availability
-from tritonsafe._dispatch import memory as headroom
+from tritonsafe._dispatch import availability, memory
 from tritonsafe._dispatch import ties as torchs_ties
 from tritonsafe._dispatch.registry import Case, Op
 from tritonsafe._dispatch.verification import difference
@@ -107,7 +106,7 @@ def rescue(device: torch.device) -> Check:
         expected = nearest(points, centres)
         with _capped(device, _ROOM):
             knows_cap = hasattr(torch.cuda, "get_per_process_memory_fraction")
-            if knows_cap and headroom.has_room(2 * _ROOM, device):
+            if knows_cap and memory.fits(2 * _ROOM, device):
                 return "memory beyond torch's share is taken to be free"
             try:
                 found = in_pieces("points")(nearest)(points, centres)

@@ -1,5 +1,6 @@
-"""Running a function on some of its rows at a time, for `InPieces`.
+"""Running a function on some of its rows at a time.
 
-This needs no code of ours and no fingerprint, because each rescue checks itself on the call's own
-rows. So one patch serves every release and fork. There is no fast tier and no trial.
+`chunking` decides how many rows a piece has, for every rescue. The other modules are for
+`InPieces`, which needs no code of ours and no fingerprint, because each rescue checks itself on the
+call's own rows. So one patch serves every release and fork.
 """

@@ -14,11 +14,11 @@ from tritonsafe._code import changes
 from tritonsafe._dispatch import random_state
 from tritonsafe._patches.fallback import write_counts
 from tritonsafe._patches.pieces.chunking import risky_lengths
-from tritonsafe._patches.pieces.joining import joined
+from tritonsafe._patches.pieces.joining import join_pieces
 from tritonsafe._patches.pieces.rows import CallRows, Rows
 from tritonsafe._patches.replacing import Replacing
-from tritonsafe._patches.rescue import IN_PIECES, Load
-from tritonsafe._patches.types import InPieces, loaded, parameters_of
+from tritonsafe._patches.rescue import Workload, stock_or_rescue
+from tritonsafe._patches.types import InPieces, parameters_of
 from tritonsafe._patches.usage import Usage
 from tritonsafe_kernels.errors import ignoring
 
@@ -54,9 +54,9 @@ class Piecewise:
         def rescue() -> Any:
             patch, pieces = self.patch, _Pieces(run, given)
             each = self._need(given.part(slice(1))) if patch.need else self._weight(given, run)
-            least = patch.least if isinstance(patch.least, int) else loaded(patch.least)(function)
+            least = patch.least if isinstance(patch.least, int) else patch.least(function)
             avoid = risky_lengths(given.named) - {1}
-            result = joined(pieces, given.count, each, device, least, patch.advice, avoid)
+            result = join_pieces(pieces, given.count, each, device, least, patch.advice, avoid)
             pieces.write_back()
             return result
 
@@ -69,9 +69,9 @@ class Piecewise:
         longest = self.splits[given.lengths.index(given.count)]
         name = (longest.key or longest.name).replace("self", function.__qualname__.split(".")[0])
         size = f"{given.count:,} rows of {name}"
-        load = Load(function.__name__, size, need, device, given.objects())
+        workload = Workload(function.__name__, size, need, device, given.objects())
         stock = functools.partial(function, *args, **kwargs)
-        return load.run(stock, rescue, IN_PIECES, (*args, *kwargs.values()))
+        return stock_or_rescue(workload, stock, rescue, arguments=(*args, *kwargs.values()))
 
     def _need(self, named: dict[str, Any]) -> float:
         need: Any = self.patch.need

@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe._dispatch import host_memory, random_state
+from tritonsafe._dispatch import random_state
+from tritonsafe._dispatch.memory import is_safe_to_try
 from tritonsafe._errors import Mismatch, add_note
-from tritonsafe._patches.pieces.chunking import next_safe, runs, shrinking
-from tritonsafe._patches.pieces.rows import Rows, take
+from tritonsafe._patches.pieces.chunking import run_in_pieces, safe_length, split_rows
+from tritonsafe._patches.pieces.rows import Rows, take_rows
 from tritonsafe._reporting import images
 from tritonsafe_kernels.errors import is_out_of_memory
 
@@ -28,7 +29,7 @@ _SAMPLED = 12
 _DEPENDENT = "its rows depend on each other, so pieces would give another result"
 
 
-def joined(
+def join_pieces(
     part: Callable[[Rows], Any],
     count: int,
     row_bytes: float,
@@ -37,16 +38,21 @@ def joined(
     advice: str = "",
     avoid: Container[int] = (),
 ) -> Any:
-    """The result for all `count` rows. No piece has a length to `avoid`.
+    """The result for all `count` rows, from `part(rows)` for each piece.
+
+    No piece has fewer rows than `least`, or a length to `avoid`. `advice` says what the user can
+    change if the result itself does not fit.
 
     A piece may have one row, since the first and last rows are always sampled, and so a piece of
     each length is checked.
     """
 
     def attempt(most: int) -> Any:
-        return _Joining(count, runs(count, most, least, avoid), least, advice, avoid).run(part)
+        return _Joining(count, split_rows(count, most, least, avoid), least, advice, avoid).run(
+            part
+        )
 
-    return shrinking(attempt, count // 2, row_bytes, device)
+    return run_in_pieces(attempt, count // 2, row_bytes, device)
 
 
 class _Joining:
@@ -56,7 +62,7 @@ class _Joining:
         self.count, self.pieces, self.advice = count, pieces, advice
         sizes = {piece.stop - piece.start for piece in pieces}
         size = max(2, least, min(_SAMPLED, min(sizes) - 1))
-        size = next_safe(size, sizes)
+        size = safe_length(size, sizes)
         size = next((x for x in range(size, count) if x not in sizes and x not in avoid), size)
         if size >= count or len(pieces) < 2:
             raise Mismatch("it has too few rows to take apart")
@@ -122,12 +128,14 @@ class _Joining:
         self._require_a_row_each(piece.shape[axis], sample.shape[axis], rows)
         here, there = self._shared(rows)
         for a, b in zip(here, there):
-            _require_close(take(piece, slice(a, a + 1), axis), take(sample, slice(b, b + 1), axis))
+            _require_close(
+                take_rows(piece, slice(a, a + 1), axis), take_rows(sample, slice(b, b + 1), axis)
+            )
         if piece.shape[axis] == self.count:  # it is only being compared
             return piece
         if whole is None:
             shape = (*piece.shape[:axis], self.count, *piece.shape[axis + 1 :])
-            whole = allocated(shape, piece, self.count, self.advice)
+            whole = allocate_result(shape, piece, self.count, self.advice)
         place = (*[slice(None)] * axis, rows)
         if (whole[place].shape, whole.dtype) != (piece.shape, piece.dtype):
             raise Mismatch(_DEPENDENT)
@@ -144,15 +152,13 @@ class _Joining:
             raise Mismatch("its result does not have a row for each row that it is given")
 
 
-def allocated(shape: tuple[int, ...], like: Any, boxes: int, advice: str) -> Any:
+def allocate_result(shape: tuple[int, ...], like: Any, boxes: int, advice: str) -> Any:
     """An unfilled result. If it does not fit, the error names the image that has about `boxes`."""
     is_tensor = isinstance(like, Tensor)
     size = math.prod(shape) * (like.element_size() if is_tensor else like.itemsize)
     device = like.device if is_tensor else torch.device("cpu")
     try:
-        # A CPU would promise any amount, and kill the process that then used it. Past any other
-        # limit, trying is safe.
-        if device.type == "cpu" and not host_memory.has_room(size):
+        if not is_safe_to_try(size, device):
             raise RuntimeError("out of memory")
         return like.new_empty(shape) if is_tensor else np.empty(shape, like.dtype)
     except (RuntimeError, MemoryError) as error:

@@ -15,9 +15,10 @@ from tritonsafe._patches.types import Split
 Rows = Union[slice, Sequence[int]]
 
 
-def take(x: Any, rows: Rows, axis: int = 0) -> Any:
+def take_rows(x: Any, rows: Rows, axis: int = 0) -> Any:
+    """Those rows of a tensor, an array or a list, or of each value of a dict."""
     if isinstance(x, Mapping):
-        return {key: take(value, rows, axis) for key, value in x.items()}
+        return {key: take_rows(value, rows, axis) for key, value in x.items()}
     if isinstance(x, (list, tuple)) and not isinstance(rows, slice):
         return type(x)(x[row] for row in rows)
     return x[(*[slice(None)] * axis, rows)] if axis else x[rows]
@@ -32,7 +33,10 @@ def _length(x: Any, axis: int) -> int:
 
 
 class CallRows:
-    """One that is None, or has one row for the others to share, is passed whole."""
+    """A call's arguments by name, and the rows of those that are split.
+
+    One that is None, or has one row for the others to share, is passed whole.
+    """
 
     def __init__(self, named: dict[str, Any], splits: Sequence[Split]) -> None:
         self.named, self.splits = named, splits
@@ -65,7 +69,7 @@ class CallRows:
                 raise Mismatch(f"{split.name} has {length:,} rows, and not {self.count:,}")
             if length != self.count:
                 continue
-            some = take(self._value(split), rows, split.axis)
+            some = take_rows(self._value(split), rows, split.axis)
             if split.chooser:
                 named[split.name] = named[split.name][some]
                 named[split.chooser] = _numbers_like(some)

@@ -1,229 +1,237 @@
-"""One call of a substitute: which way goes first, and the rescue if none before it has worked."""
+"""Walking a patch's implementations, then the stock code, then the rescues."""
 
 from __future__ import annotations
 
+import copy
 import math
-import time
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, Sequence
+from typing import Any, Callable, Generic, NamedTuple, Sequence
 
 import torch
-from torch import Tensor
 
 from tritonsafe import _settings
-from tritonsafe._dispatch import availability, modes, random_state, verification
-from tritonsafe._dispatch import memory as headroom
-from tritonsafe._errors import Mismatch
-from tritonsafe._patches.fallback import FAILED, Ladder, Way, tensors_in
-from tritonsafe._patches.rescue import IN_PIECES, OWN_CODE, Load, reason_of
-from tritonsafe._patches.runner import recognition, trials
-from tritonsafe._patches.runner import timing as contest
-from tritonsafe._patches.runner.call import Description
-from tritonsafe._patches.runner.probing import comparing, probe
-from tritonsafe._patches.usage import current_call
+from tritonsafe._dispatch import random_state, verification
+from tritonsafe._dispatch.memory import fits
+from tritonsafe._patches.fallback import Attempts, Thunk
+from tritonsafe._patches.rescue import IN_PIECES, OWN_CODE, Rescue, first_rescue, reason_of, report
+from tritonsafe._patches.runner import choice, recognition, trials
+from tritonsafe._patches.runner.call import C, device_of
+from tritonsafe._patches.runner.choice import Running
+from tritonsafe._patches.runner.implementation import Function, Implementation
+from tritonsafe._patches.runner.probing import probe_rescue
+from tritonsafe._patches.runner.recognizer import Recognizer, Traits
+from tritonsafe._patches.runner.timing import time_both
+from tritonsafe._patches.usage import FAILED
 from tritonsafe._reporting import log
-
-#: On a CPU, a call for which stock needs this much goes to ours with no trial. Ours is quicker
-#: there in every bench case, and one call of stock's would take much of the time for trials.
-CPU_TRIALS_BELOW = 2**27
-
-#: A CPU may kill a process that takes too much, so a trial needs this many times stock's memory.
-_CPU_TRIAL_ROOM = 4
-
-#: It stands for the tensors of a call that has only NumPy arrays.
-_ON_THE_HOST = torch.empty(0, device="cpu")
+from tritonsafe_kernels.errors import ignoring
 
 
-class Call:
-    def __init__(self, substitute: Description, args: Sequence[Any], as_called: Way) -> None:
-        self.substitute, self.args, self.as_called = substitute, args, as_called
-        self.ladder = Ladder(current_call(substitute.op), args)
-        self.usage = self.ladder.call.usage
-        self.needs = substitute.stock_bytes(*args)
-        self.is_fast = False
+class Runner(Generic[C]):
+    """Our code for one function of a framework.
 
-    def run(self) -> Any:
-        if self.needs < self.substitute.least_bytes:
-            return self.ladder.attempt_stock(self.as_called, may_fail=False)
-        self.tensors = [x for x in self.args if isinstance(x, Tensor)]
-        for fields in (vars(x) for x in self.args if isinstance(x, SimpleNamespace)):
-            self.tensors += tensors_in(fields.values(), depth=2)
-        self.tensor = self.tensors[0] if self.tensors else _ON_THE_HOST
-        self.device = self.tensor.device
-        self.record = trials.record_of(type(self.substitute), str(self.device))
-        #: Whether the stock code may be tried, and whether it is expected to run out of memory.
-        self.fits = self.substitute.fits(self.needs, self.tensor)
-        self.is_short = not self.fits
-        if self.fits and self.device.type == "cpu":  # a small call, or one under `ulimit -v`
-            self.is_short = not headroom.has_room(self.needs, self.device)
-        with self.ladder:
-            result = self._climb()
-            if self.is_fast and self.ladder.fault("ours"):
-                reason = reason_of(self.ladder.failures["ours"])
-                recognition.end_fast_tier(self.substitute, self.device, reason)
-                self._set_tier(reason)
+    Args:
+        implementations: functions `(call, traits) -> result`, in the order in which they are
+            offered each call. All but the last must be `fused`. Each may raise `Mismatch` to
+            decline a call, and must change nothing until its result is ready.
+        rescue: a function `(call) -> result` that runs the stock code in pieces. It serves a fork
+            with rules of its own, and a call for which ours runs out of memory too.
+        recognizer: for the rescue, and for the implementation that is not fused. Without one, the
+            stock code is always tried, since the patches within it rescue it.
+        has_trials: whether ours is timed beside stock on the user's device. If not, ours always
+            takes the calls for which it has stock's bits.
+        rescues_by_image: whether `rescue` can only take a batch apart, and not one image.
+    """
+
+    def __init__(
+        self,
+        implementations: Sequence[Function[C] | Implementation[C]] = (),
+        rescue: Callable[[C], Any] | None = None,
+        recognizer: Recognizer[C] | None = None,
+        has_trials: bool = True,
+        rescues_by_image: bool = False,
+    ) -> None:
+        self.rescue, self.recognizer = rescue, recognizer
+        self.has_trials, self.rescues_by_image = has_trials, rescues_by_image
+        self.implementations: list[Implementation[C]] = []
+        #: The one that runs on any device, and may rescue code that is not known.
+        self.general: Implementation[C] | None = None
+        for each in implementations:
+            if not isinstance(each, Implementation):
+                if recognizer is None or self.general:
+                    raise ValueError("one implementation may be unfused, and needs a recognizer")
+                each = self.general = Implementation(each, recognizer)
+            self.implementations.append(each)
+
+    def run(self, call: C, stock: Thunk | None = None, arguments: Sequence[Any] = ()) -> Any:
+        """The result of `call`.
+
+        Args:
+            stock: makes the caller's own call of the stock code. By default it is `call.stock`.
+            arguments: any that are to be watched for changes in place.
+        """
+        stock, tensors = stock or call.stock, call.tensors()
+        device = device_of(tensors)
+        suited = [x for x in self.implementations if x.suits(call, device)]
+        has_rescue = self.recognizer is not None
+
+        with Attempts(call.op, arguments) as attempts:
+            peak = call.peak_bytes() if suited or has_rescue else -math.inf
+            if peak < call.min_bytes:
+                return attempts.stock(stock, is_last=True)
+            running = Running(call, stock, attempts, tensors, device, peak, fits(peak, device))
+            if not self.implementations:
+                attempts.usage.tier = "rescue"
+
+            result = FAILED
+            for implementation in suited:
+                chosen = choice.choose(implementation, running, self.has_trials)
+                if isinstance(chosen, choice.TimeBoth):
+                    result = time_both(implementation, running, chosen, is_last=not has_rescue)
+                    break
+                if chosen == "ours" and (result := run_fast(implementation, running)) is not FAILED:
+                    break
+            else:
+                if running.fits or not has_rescue:
+                    result = attempts.stock(stock, is_last=not has_rescue)
+
+            if result is FAILED:
+                result = first_rescue(running.workload(), attempts, self._rescues(running), stock)
+            _switch_off_the_faulty(running)
             return result
 
-    def _climb(self) -> Any:
-        choice, result = self._choose(), FAILED
-        if isinstance(choice, contest.Contest):
-            result = choice.run(self.as_called)
-        elif choice == "ours" and (result := self._run_fast()) is not FAILED:
-            return self._reported(result, "ours") if self._was_short() else result
-        elif self.fits or self.substitute._is_fused:  # those behind a fused one rescue it
-            result = self.ladder.attempt_stock(self.as_called)
-        return self._rescue() if result is FAILED else result
+    def rescue_after(self, error: Exception, call: C) -> Any:
+        """The result of a call whose stock code has run out of memory elsewhere, as in backward."""
+        tensors = call.tensors()
+        with Attempts(call.op) as attempts:
+            attempts.errors["stock"] = copy.copy(error)
+            peak, device = call.peak_bytes(), device_of(tensors)
+            running = Running(call, call.stock, attempts, tensors, device, peak, fits=False)
+            return first_rescue(running.workload(), attempts, self._rescues(running), call.stock)
 
-    def _was_short(self) -> bool:
-        """A fused head's need may have counted its padding, until ours had counted its boxes."""
-        if self.is_short and (needs := self.substitute.stock_bytes(*self.args)) < self.needs:
-            self.needs, self.is_short = needs, not headroom.has_room(needs, self.device)
-        return self.is_short
+    def has_fast_tier(self, call: C) -> bool:
+        """For a patch that `torch.compile` traces, which has no trial and no rescue."""
+        general = self.general
+        assert general is not None
+        reason = trials.any_difference(general) or recognition.why_not_fast(general, call)
+        if reason:
+            message = f"{call.op} is not protected in compiled code, because {reason}"
+            log.warn_once((general, reason), message)
+        return not reason
 
-    def _choose(self) -> str | contest.Contest:
-        """What goes first: "ours", "stock", or a trial's call of both."""
-        substitute, settings = self.substitute, _settings.current
-        if (settings.fast == "never" or comparing.depth) and not self.is_short:
-            return "stock"
-        is_large = self.device.type == "cpu" and self.needs >= CPU_TRIALS_BELOW
-        is_decided = self.is_short or is_large or settings.fast == "always" or settings.verify
-        if is_decided or not substitute.has_trials:
-            return "ours" if self._may_be_fast() else "stock"
-
-        size_class = trials.size_class(self.needs, substitute.box_count(*self.args))
-        key = self.usage.name, size_class, recognition.identity(substitute)
-        trial = self.record.trials.get(key)
-        if trial and trial.outcome == "stock":  # which needs no closer look at the code
-            trial.calls += 1
-            return "stock"
-        start = time.perf_counter()
-        if not (self._may_be_fast() and self._is_repeatable()):
-            return "stock"
-        checks = time.perf_counter() - start
-        if trial and trial.outcome == "ours":
-            trial.calls += 1
-            return "ours"
-        if not ((wait := contest.waiter(self.device)) and self._is_time_for_a_trial()):
-            return "stock"
-        size = substitute.describe(*self.args)
-        trial = self.record.start(key, substitute.op, self.usage.name, size)
-        if trial.outcome != "running":
-            return trial.outcome
-        return contest.Contest(trial, substitute, self.ladder, wait, checks)
-
-    def _may_be_fast(self) -> bool:
-        """Whether ours has stock's bits for this call. No trial and no setting overrides that."""
-        substitute = self.substitute
-        if self.record.difference:
-            self.usage.tier = self.usage.tier if substitute._is_fused else "rescue"
-            self.usage.left_to_stock(self.record.difference)
-            return False
-        if not substitute.is_exact(*self.args):
-            return False
-        may_wait = _settings.current.fast == "auto" and not self.is_short
-        reason = self._why_tensors_are_odd()
-        self._set_tier(reason or recognition.why_not_fast(substitute, self.device, may_wait))
-        if not self.is_fast:
-            return False
-        # Without trials, `is_quicker` may be what guards the bits.
-        return substitute.has_trials or not self.fits or substitute.is_quicker(*self.args)
-
-    def _is_repeatable(self) -> bool:
-        if self.substitute.is_repeatable():
-            return True
-        reason = "a trial may not run this code twice, since it may keep state or be random"
-        self.usage.left_to_stock(reason)
-        message = f"{self.usage.name}: {reason}. TRITONSAFE_FAST=always takes ours without one."
-        log.warn_once((self.usage.name, "no trial"), message)
-        return False
-
-    def _is_time_for_a_trial(self) -> bool:
-        is_cramped = self.device.type == "cpu" and not headroom.has_room(
-            self.needs * _CPU_TRIAL_ROOM, self.device
-        )
-        return not (is_cramped or modes.is_capturing() or modes.is_intercepted())
-
-    def _run_fast(self) -> Any:
-        substitute = self.substitute
-        ours = partial(self.ladder.attempt, "ours", partial(substitute.ours, *self.args))
-        if not _settings.current.verify:
-            return ours()
-        with random_state.watched() as drawn:
-            result = ours()
-
-        def stock() -> Any:
-            with torch.no_grad(), random_state.replayed(drawn):
-                return substitute.comparable(self.as_called())
-
-        if result is not FAILED:
-            on_host = self.needs if self.device.type == "cpu" or self.needs == math.inf else 0
-            verification.verify(self.usage.name, substitute.comparable(result), stock, on_host)
-        return result
-
-    def _rescue(self) -> Any:
-        substitute, ladder = self.substitute, self.ladder
-        if substitute._is_fused:  # the stock code's error, which those behind it could not mend
-            raise ladder.failures["stock"]
-        in_pieces = partial(substitute.in_pieces, self._stock_if_it_fits, substitute.scratch)
-        reasons = []
-        for way, function in (("ours", substitute.ours), ("in_pieces", in_pieces)):
-            if way not in ladder.failures:
-                if refusal := self._why_it_cannot_rescue(way):
-                    reasons.append(refusal)
-                    continue
-                if (result := ladder.attempt(way, partial(function, *self.args))) is not FAILED:
-                    return self._reported(result, way)
-            reasons.append(reason_of(ladder.failures[way]))
-        return self._load().refuse(ladder, reasons, self.as_called)
-
-    def _load(self) -> Load:
-        substitute = self.substitute
-        size, boxes = substitute.describe(*self.args), substitute.box_count(*self.args)
-        return Load(substitute.op, size, self.needs, self.device, boxes)
-
-    def _why_it_cannot_rescue(self, way: str) -> str | None:
+    def _rescues(self, running: Running[C]) -> list[Rescue]:
         """Unknown code is probed each time, since it may have settings that the plugin lacks."""
-        if way == "in_pieces":
-            return probe(self.substitute, way)
-        if self.record.is_wrong:
-            return self.record.difference
-        return self._why_tensors_are_odd() or (
-            recognition.why_not_fast(self.substitute) and probe(self.substitute, way)
+        call, general = running.call, self.general
+        in_pieces = Rescue(
+            run=lambda: self.rescue and self.rescue(call),
+            done=IN_PIECES,
+            why_not=partial(self.probe_rescue, call),
         )
+        if general is None:
+            return [in_pieces]
+        own_code = Rescue(
+            run=lambda: general.function(call, self._traits(call)),
+            done=OWN_CODE,
+            key=general,
+            why_not=partial(self._why_not_own_code, general, running),
+        )
+        return [own_code, in_pieces]
 
-    def _reported(self, result: Any, way: str) -> Any:
-        done = OWN_CODE if way == "ours" else IN_PIECES
-        self._load().report(self.ladder.failures.get("stock"), done)
-        self.ladder.call.was_left_to_stock = False
+    def _why_not_own_code(self, general: Implementation[C], running: Running[C]) -> str | None:
+        history = trials.history_of(general, str(running.device))
+        if history.is_wrong:
+            return history.difference
+        if reason := choice.why_tensors_are_odd(running.tensors):
+            return reason
+        if recognition.why_not_fast(general, running.call):
+            return self.probe_own_code(running.call)
+        return None
+
+    def probe_own_code(self, call: C) -> str | None:
+        """Why the implementation that is not fused differs from the installed code, or None."""
+        if self.general is None:
+            return "tritonsafe has no code of its own for it"
+        return recognition.probe_with(self._traits(call), self.general, call)
+
+    def probe_rescue(self, call: C) -> str | None:
+        """Why the installed code in pieces differs from the whole, or None."""
+        if self.rescue is None or self.recognizer is None:
+            return "it cannot be run in pieces"
+        return probe_rescue(self.rescue, self.recognizer, call, self._traits(call))
+
+    def _traits(self, call: C) -> Traits:
+        with ignoring(AttributeError):  # a fork has put a class of its own there
+            if self.general:
+                return recognition.traits_of(self.general, call)
+        return frozenset()
+
+
+def run_fast(implementation: Implementation[C], running: Running[C]) -> Any:
+    """Its result, or `FAILED`. It is logged as a rescue if stock would not have fitted."""
+    call, attempts = running.call, running.attempts
+    ours = partial(implementation.function, call, implementation.recognizer.listed_traits(call))
+    if _settings.current.verify:
+        result = _verified(implementation, ours, running)
+    else:
+        result = attempts.ours(implementation, ours)
+    if result is FAILED:
         return result
 
-    def _set_tier(self, reason: str | None) -> None:
-        usage, self.is_fast = self.usage, not reason
-        if reason in recognition.PASSING:
-            usage.left_to_stock(reason)
-            return
-        if reason and self.substitute._is_fused:
-            if self.device not in availability.compiler_crashes:  # which has had its own line
-                message = f"{usage.name} is not fused, because {reason}"
-                log.warn_once((usage.name, reason, "not fused"), message)
-            return
-        usage.tier = "rescue" if reason else "fast"
-        if reason and reason != recognition.ROUNDS_DIFFERENTLY:  # which loses no fast path
-            usage.left_to_stock(reason)
-            message = f"{usage.name}: the stock code runs while it fits, because {reason}"
-            log.warn_once((usage.name, reason), message)
+    if not running.fits:
+        # YOLOX's estimate counts its padding, until ours has counted its boxes.
+        peak, running.peak_bytes = running.peak_bytes, call.peak_bytes()
+        if running.peak_bytes == peak or not fits(running.peak_bytes, running.device):
+            report(running.workload(), attempts, OWN_CODE)
+    if implementation.after:
+        implementation.after(call)
+    return result
 
-    def _stock_if_it_fits(self, *args: Any) -> Any:
-        """On a GPU a piece is tried however little is free, since the whole would be worse."""
-        needs = self.substitute.stock_bytes(*args)
-        is_tried = self.device.type != "cpu" and needs < math.inf
-        if not (is_tried or self.substitute.fits(needs, self.tensor)):
-            raise Mismatch("even one piece would not fit")
-        return self.substitute.stock(*args)
 
-    def _why_tensors_are_odd(self) -> str | None:
-        for x in self.tensors:
-            if not modes.has_plain_arithmetic(x):
-                return f"a {type(x).__name__} may have arithmetic of its own"
+def _verified(implementation: Implementation[C], ours: Thunk, running: Running[C]) -> Any:
+    """For `TRITONSAFE_VERIFY=1`, which raises unless the stock code gives the same bits."""
+    call, attempts, peak = running.call, running.attempts, running.peak_bytes
+    with random_state.watched() as drawn:
+        result = attempts.ours(implementation, ours)
+
+    def stock() -> Any:
+        with torch.no_grad(), random_state.replayed(drawn):
+            return call.comparable(running.stock())
+
+    if result is not FAILED:
+        host_bytes = peak if running.device.type == "cpu" or peak == math.inf else 0
+        verification.verify(attempts.usage.name, call.comparable(result), stock, host_bytes)
+    return result
+
+
+def _switch_off_the_faulty(running: Running[C]) -> None:
+    """Other code has given the result, so an implementation that raised has a bug."""
+    for implementation in running.fast:
+        if fault := running.attempts.fault(implementation):
+            reason = reason_of(fault)
+            recognition.end_fast_tier(implementation, running.call, running.device, reason)
+            choice.note_tier(running.attempts.usage, implementation, running.device, reason)
+
+
+class Example(NamedTuple):
+    """A runner and a call with typical settings, for `status`, which has no real call to go by."""
+
+    runner: Runner[Any]
+    call: Any
+
+    @property
+    def is_only_a_rescue(self) -> bool:
+        """Whether it has no fast tier even for known code."""
+        return bool(self.runner.recognizer and self.runner.recognizer.tolerance)
+
+    def why_not_fast(self) -> str | None:
+        if self.runner.general is None:
+            return recognition.ROUNDS_DIFFERENTLY
+        return recognition.why_not_fast(self.runner.general, self.call)
+
+    def why_not_rescued(self) -> str | None:
+        """As a clause."""
+        reason = self.runner.probe_own_code(self.call)
+        if reason and self.runner.probe_rescue(self.call):
+            return f"it cannot be rescued, because {reason}"
+        if reason and self.runner.rescues_by_image:
+            return f"a batch is rescued, but one image that does not fit is not, because {reason}"
         return None

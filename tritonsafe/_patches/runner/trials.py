@@ -16,7 +16,7 @@ from tritonsafe._reporting import closing, log
 from tritonsafe._reporting.repairs import call_site
 from tritonsafe._reporting.report_file import Report
 
-#: A trial times this many calls, or fewer once they have taken this long, both ways together.
+#: A trial times this many calls, or fewer once they have taken this long, stock and ours together.
 _TIMED_CALLS, _ENOUGH_SECONDS = 3, 0.1
 
 #: It gives up after this many calls, if `ours` keeps declining them or compiling.
@@ -25,7 +25,7 @@ _MOST_CALLS = 12
 #: Ours is kept from this speed-up. A smaller one may be noise.
 _CLEARLY_QUICKER = 1.1
 
-#: What the trials of one substitute may add to a run on one device.
+#: What the trials of one implementation may add to a run on one device.
 _BUDGET_SECONDS = 1.0
 
 #: Calls that need less than this are of one size.
@@ -35,10 +35,10 @@ _SMALLEST = 2**18
 class Trial:
     """For one patch, device and class of size."""
 
-    def __init__(self, record: Record, op: str, patch: str, size: str) -> None:
-        self.record, self.op, self.patch, self.size = record, op, patch, size
+    def __init__(self, history: History, op: str, patch: str, size: str) -> None:
+        self.history, self.op, self.patch, self.size = history, op, patch, size
         self.file, self.line = call_site()
-        #: "running", the way that is kept ("ours" or "stock"), or "different".
+        #: "running", the code that is kept ("ours" or "stock"), or "different".
         self.outcome, self.detail = "running", ""
         #: Stock's seconds and ours, for each call that was timed.
         self.times: list[tuple[float, float]] = []
@@ -55,17 +55,17 @@ class Trial:
         return float(np.median([pair[way] for pair in self.times])) if self.times else None
 
     def add(self, stock: float, ours: float, cost: float, has_compiled: bool) -> None:
-        """A call in which the two ways agreed. The first fills caches, so it is not timed."""
+        """A call in which the two agreed. The first fills caches, so it is not timed."""
         if self.is_warm and not has_compiled:
             self.times.append((stock, max(ours, 1e-9)))
         # In the very first call, a GPU also loads each of torch's kernels that ours uses.
-        is_free = has_compiled or not self.record.is_warm
-        self.is_warm = self.record.is_warm = True
+        is_free = has_compiled or not self.history.is_warm
+        self.is_warm = self.history.is_warm = True
         self.count(0 if is_free else cost, "its kernels kept being compiled")
 
     def count(self, cost: float, why_untimed: str) -> None:
         self.tried += 1
-        self.record.spent += cost
+        self.history.spent += cost
         has_enough = len(self.times) >= _TIMED_CALLS or sum(map(sum, self.times)) >= _ENOUGH_SECONDS
         if self.outcome == "running" and (has_enough or self.tried >= _MOST_CALLS):
             self.decide(why_untimed)
@@ -87,7 +87,7 @@ class Trial:
             "line": self.line,
             "kind": "trial",
             "patch": self.patch,
-            "device": self.record.device,
+            "device": self.history.device,
             "size": self.size,
             "outcome": self.outcome,
             "detail": self.detail,
@@ -98,8 +98,8 @@ class Trial:
         }
 
 
-class Record:
-    """The trials of one kind of substitute on one device."""
+class History:
+    """The trials of one implementation on one device."""
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -124,12 +124,13 @@ class Record:
             trial.end("different" if is_wrong else "stock", difference)
 
 
-_records: dict[tuple[type, str], Record] = {}
+_histories: dict[tuple[Hashable, str], History] = {}
 _report = Report("trials")
 
 
-def record_of(kind: type, device: str) -> Record:
-    return _records.get((kind, device)) or _records.setdefault((kind, device), Record(device))
+def history_of(implementation: Hashable, device: str) -> History:
+    key = implementation, device
+    return _histories.get(key) or _histories.setdefault(key, History(device))
 
 
 def size_class(needs: float, boxes: float) -> Hashable:
@@ -138,13 +139,18 @@ def size_class(needs: float, boxes: float) -> Hashable:
     return int(max(needs, _SMALLEST)).bit_length(), int(per_box).bit_length() // 3
 
 
-def any_difference(kind: type) -> str | None:
-    wrong = (x for (own, _), x in list(_records.items()) if own is kind and x.is_wrong)
-    return next((record.difference for record in wrong), None)
+def any_difference(implementation: Hashable) -> str | None:
+    """How its result was wrong in a trial on any device, if it was."""
+    for (own, _), history in list(_histories.items()):
+        if own == implementation and history.is_wrong:
+            return history.difference
+    return None
 
 
 def _trials() -> list[Trial]:
-    return [trial for record in list(_records.values()) for trial in list(record.trials.values())]
+    return [
+        trial for history in list(_histories.values()) for trial in list(history.trials.values())
+    ]
 
 
 def rows() -> list[dict[str, Any]]:
@@ -162,7 +168,7 @@ def _close() -> None:
     groups: dict[str, list[Trial]] = {}
     for trial in _trials():
         if trial.outcome != "running":
-            name = f"{trial.patch.rpartition(':')[2]} on {trial.record.device}"
+            name = f"{trial.patch.rpartition(':')[2]} on {trial.history.device}"
             groups.setdefault(name, []).append(trial)
     if groups and log.may_inform():
         verdicts = "; ".join(f"{name} {_verdict(group)}" for name, group in groups.items())
@@ -176,10 +182,12 @@ def _verdict(group: list[Trial]) -> str:
         return f"kept the stock code, because {best.detail}"
     # Each size weighs as much as it was used.
     stock, ours = (sum((x.seconds(way) or 0) * max(1, x.calls) for x in won) for way in (0, 1))
-    sizes = f"{len(won)} of {len(group)} size{'s' * (len(group) > 1)} tried"
+    sizes = f"{len(won)} of {len(group)} {'sizes' if len(group) > 1 else 'size'} tried"
     calls = sum(trial.calls for trial in won)
-    gain = f", which saved about {stock - ours:,.1f} s in {calls:,} calls" * (stock - ours >= 1)
-    return f"is {stock / ours:.1f}x as fast as the stock code at {sizes}{gain}"
+    verdict = f"is {stock / ours:.1f}x as fast as the stock code at {sizes}"
+    if stock - ours >= 1:
+        verdict += f", which saved about {stock - ours:,.1f} s in {calls:,} calls"
+    return verdict
 
 
 def _in_a_forked_child() -> None:

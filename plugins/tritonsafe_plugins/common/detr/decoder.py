@@ -15,13 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tritonsafe._code import changes
-from tritonsafe._patches.fallback import tensors_in
-from tritonsafe._patches.rescue import Load, has_room
+from tritonsafe import Replace
+from tritonsafe.experimental import Workload, callers, fits, functions_of, stock_or_rescue
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins.common import batches
-from tritonsafe_plugins.common.arguments import has_text
-from tritonsafe_plugins.common.detr import memory
+from tritonsafe_plugins.common import memory
+from tritonsafe_plugins.common.installed import has_text
 
 #: Every batch has up to this many denoising queries, so no image is the cause of its need.
 _USUAL = 200
@@ -29,8 +27,17 @@ _USUAL = 200
 _DONE = "the backward pass recomputes the decoder's layers, and attention takes two heads at a time"
 
 
+def patch(target: str) -> Replace:
+    """The row for the `forward` of a decoder that has `layers`, and takes the queries' mask."""
+    return Replace(
+        target,
+        reason="the denoising queries of a crowded image overflow memory",
+        replacement=forward,
+    )
+
+
 def forward(stock: Any, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The replacement."""
+    """Among its arguments are the `(queries, queries)` mask, and `(images, queries, width)`."""
     as_called = functools.partial(stock, decoder, *args, **kwargs)
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     masks = [x for x in tensors if x.dim() == 2 and x.shape[0] == x.shape[1] > _USUAL]
@@ -41,9 +48,9 @@ def forward(stock: Any, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not shapes:
         return as_called()
     images, width = shapes[0][:2].numel() // queries, max(shape[2] for shape in shapes)
-    need = memory.decoder(images, queries, width, len(layers), _kept_weights(layers[0], width))
+    need = memory.detr_decoder(images, queries, width, len(layers), _kept_weights(layers[0], width))
     # The last query may look at any but the denoising ones. To count those takes a host sync.
-    if not has_room(need, mask.device) and mask[-1].count_nonzero() <= _USUAL:
+    if not fits(need, mask.device) and mask[-1].count_nonzero() <= _USUAL:
         return as_called()
 
     def rescue() -> Any:
@@ -51,7 +58,8 @@ def forward(stock: Any, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
             return as_called()
 
     size = f"{images:,} x {queries:,} queries"
-    return Load("denoising", size, need, mask.device, math.inf).run(as_called, rescue, _DONE)
+    workload = Workload("denoising", size, need, mask.device, math.inf)
+    return stock_or_rescue(workload, as_called, rescue, _DONE)
 
 
 def _kept_weights(layer: Any, width: int) -> int:
@@ -66,7 +74,7 @@ def _kept_weights(layer: Any, width: int) -> int:
 @functools.lru_cache(maxsize=16)
 def _declines_weights(layer: Any) -> bool:
     """Before torch 2.1, masked attention keeps them anyway."""
-    declines = any(has_text(x, "need_weights=False") for x in changes.functions_of(layer))
+    declines = any(has_text(x, "need_weights=False") for x in functions_of(layer))
     return declines and torch.__version__ >= "2.1"
 
 
@@ -100,7 +108,7 @@ def _recomputed(layer: Callable[..., Any], queries: int, /, *args: Any, **kwargs
     from tritonsafe_plugins.common.detr import attention  # an older torch cannot import it
 
     # That would run the layer again after the rescue has ended, and find other tensors.
-    if any(x.f_globals.get("__name__") == "torch.utils.checkpoint" for x in batches.callers()):
+    if any(x.f_globals.get("__name__") == "torch.utils.checkpoint" for x in callers()):
         raise Mismatch("the decoder is already under a checkpoint")
 
     def run(*_: Tensor) -> Any:
@@ -108,4 +116,5 @@ def _recomputed(layer: Callable[..., Any], queries: int, /, *args: Any, **kwargs
             return attention.made(layer(*args, **kwargs))
 
     # It finds the GPU whose random numbers it must repeat among its positional arguments.
-    return checkpoint(run, *tensors_in([*args, *kwargs.values()]), use_reentrant=False)
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    return checkpoint(run, *tensors, use_reentrant=False)

@@ -6,10 +6,9 @@ from typing import Iterable, Sequence
 
 from torch import Tensor
 
-from tritonsafe._errors import has_note
-from tritonsafe._reporting.images import Image, listed
+from tritonsafe.experimental import has_note, ignoring
+from tritonsafe.experimental import images as naming
 from tritonsafe.plugin import add_note
-from tritonsafe_kernels.errors import ignoring
 from tritonsafe_plugins.common import batches
 
 #: The checks of boxes raise these, and so does SciPy.
@@ -29,7 +28,7 @@ def explain(
 ) -> None:
     """Adds a note, if a cause shows. `predictions` have the images on axis 0, or else are pairs.
 
-    `images` has each one's name and boxes, and is by default read from the callers' targets.
+    `images` has each one's name and `(n, 4)` boxes. By default those are the callers' targets.
     """
     with ignoring(Exception):  # a fork's own input
         if images is None:
@@ -45,7 +44,7 @@ def _cause(
     def label(fault: str, advice: str, name: str, boxes: Tensor, is_bad: Tensor) -> str:
         place = int(is_bad.nonzero()[0])
         values = ", ".join(f"{x:g}" for x in boxes[place].tolist())
-        return f"box {place} of {Image(name, len(boxes))} {fault}: [{values}]. {advice}"
+        return f"box {place} of {naming.Image(name, len(boxes))} {fault}: [{values}]. {advice}"
 
     sizes = [x[:, 2:4] - x[:, :2] if are_corners else x[:, 2:4] for _, x in images]
     for (name, boxes), size in zip(images, sizes):
@@ -61,8 +60,10 @@ def _cause(
             cause = f"the model's predictions are NaN or infinite. {_DIVERGED}"
             if x.dim() < 3 or len(x) != len(images) or (len(x) > 1 and is_bad.all()):
                 return f"{cause}."
-            named = [Image(name, len(boxes)) for (name, boxes), bad in zip(images, is_bad) if bad]
-            return f"{cause}. Check the pixels for NaN too{listed(named)}"
+            named = [
+                naming.Image(name, len(boxes)) for (name, boxes), bad in zip(images, is_bad) if bad
+            ]
+            return f"{cause}. Check the pixels for NaN too{naming.listed(named)}"
 
     for (name, boxes), size in zip(images, sizes):
         if (is_bad := size.prod(1) == 0).any():

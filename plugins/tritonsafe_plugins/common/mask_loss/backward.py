@@ -21,7 +21,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from tritonsafe_kernels.errors import ignoring, is_out_of_memory
+from tritonsafe.experimental import ignoring, is_out_of_memory
 from tritonsafe_plugins.common.mask_loss.pieces import other_leaves
 
 #: Whether the running backward pass has `retain_graph`. Old torch does not say.
@@ -50,8 +50,8 @@ class _Graph:
     def __init__(self, loss: Tensor, inputs: Sequence[Tensor], rescue: Callable[..., Any]) -> None:
         self.loss, self.inputs, self.rescue = loss, inputs, rescue
         # Made before `_Watched`, so that a pass which has both comes to that first.
-        self.baton = _Baton()
-        self.relay: Tensor | None = _Relay.apply(self.baton, loss)
+        self.handover = _Handover()
+        self.relay: Tensor | None = _Relay.apply(self.handover, loss)
         #: Whether a gradient has a graph, which then shares nodes with this one.
         self.is_shared = False
 
@@ -63,7 +63,7 @@ class _Graph:
 
     def gradients(self, scale: Tensor) -> list[Tensor | None]:
         if self.is_shared and self._is_in_this_pass():
-            self.baton.scale = scale
+            self.handover.scale = scale
             return [None] * len(self.inputs)
         try:
             return self._differentiate(scale)
@@ -78,7 +78,7 @@ class _Graph:
 
     def _is_in_this_pass(self) -> bool:
         relay = self.relay
-        return relay is not None and not self.baton.was_missed and _will_run(relay.grad_fn)
+        return relay is not None and not self.handover.was_missed and _will_run(relay.grad_fn)
 
     def _differentiate(self, scale: Tensor) -> list[Tensor | None]:
         self.is_shared |= torch.is_grad_enabled()
@@ -98,7 +98,7 @@ class _Graph:
         return [x if x is None else _Tied.apply(x, self.relay) for x in gradients]
 
 
-class _Baton:
+class _Handover:
     """The loss's gradient, on its way from `_Watched` to `_Relay`."""
 
     scale: Tensor | None = None
@@ -107,14 +107,14 @@ class _Baton:
 
 class _Relay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, baton: _Baton, loss: Tensor) -> Tensor:
-        ctx.baton = baton
+    def forward(ctx: Any, handover: _Handover, loss: Tensor) -> Tensor:
+        ctx.handover = handover
         return loss
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[None, Tensor | None]:
-        scale, ctx.baton.scale = ctx.baton.scale, None
-        ctx.baton.was_missed |= scale is None
+        scale, ctx.handover.scale = ctx.handover.scale, None
+        ctx.handover.was_missed |= scale is None
         return None, scale
 
 

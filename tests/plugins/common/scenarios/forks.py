@@ -11,9 +11,9 @@ from unittest import mock
 import torch
 
 import tritonsafe
-from support import matching, mutation
+from support import free_memory, matching, mutation
 from support.compare import assert_same
-from tritonsafe._dispatch import host_memory
+from tritonsafe._patches.pieces.chunking import limited_scratch
 from tritonsafe._reporting import log
 
 #: Small enough to be quick.
@@ -47,7 +47,6 @@ def survey(places, call, needs_patching=None):
     """Counts each fork's tier, having checked that it got its own bits there and in a rescue."""
     from tritonsafe._ops.match import MATCH
     from tritonsafe._patches.usage import Usage
-    from tritonsafe_plugins.common.matching import algorithm as _matching
 
     def ours_ran():
         return sum(way.calls for way in (*MATCH.others, MATCH.reference))
@@ -55,7 +54,7 @@ def survey(places, call, needs_patching=None):
     counts, boxes, anchors = collections.Counter(), *scene()
     room = len(boxes) * len(anchors) * 18  # less than any framework's stock code needs
     folder = tempfile.mkdtemp(dir=".")
-    with mock.patch.object(_matching.Matching, "scratch", room // 3), log.muted():
+    with limited_scratch(room // 3), log.muted():
         for owner, name in places:
             for number, source in enumerate(mutation.forks(vars(owner)[name])):
                 with mutation.installed(owner, name, source, folder):
@@ -67,7 +66,7 @@ def survey(places, call, needs_patching=None):
                     assert_same(outcome(call), expected, source)
                     tier = "fast" if ours_ran() > before else "declined"
                     repairs = _repairs()
-                    with mock.patch.object(host_memory, "has_room", lambda size: size < room):
+                    with free_memory.only(room):
                         assert_same(outcome(call), expected, f"in a rescue, {source}")
                 counts[tier if number else f"copy, {tier}"] += 1
                 if number and not isinstance(expected, str):

@@ -21,11 +21,11 @@ from plugins.common.scenarios.top_k_forks import STRIDE, _repairs, _repatch, _wh
 from plugins.ultralytics.scenarios import rotated_boxes
 from support import mutation
 from support.compare import assert_same
-from tritonsafe._patches.substitute import Substitute
+from tritonsafe._patches.pieces.chunking import limited_scratch
 from tritonsafe._patches.usage import Usage
 from tritonsafe._reporting import log, repairs
-from tritonsafe_plugins.common.mask_loss.loss import MaskLoss
-from tritonsafe_plugins.ultralytics import neighbours
+from tritonsafe_plugins.common.mask_loss.loss import MaskLossCall
+from tritonsafe_plugins.ultralytics import nms_neighbours as neighbours
 
 
 def _ultralytics():
@@ -42,7 +42,7 @@ def _rescue(call, assert_equal=assert_same, source=""):
     expected = _as_stock(call)
     assert_same(outcome(call), expected, source)
     repairs.forget()
-    with mock.patch.object(Substitute, "scratch", 2**20):
+    with limited_scratch(2**20):
         assert_equal(_when_short_of_memory(call), expected, source)
     return tritonsafe.repairs()[0]["detail"].partition("; ")[2] if _repairs() else "nothing"
 
@@ -152,7 +152,7 @@ def _assert_close(found, expected, source):
 
 
 def _mask_rescue(function, inputs, source=""):
-    with mock.patch.object(MaskLoss, "least_bytes", 0):
+    with mock.patch.object(MaskLossCall, "min_bytes", 0):
         return _rescue(partial(mask_losses.step, function, inputs), _assert_close, source)
 
 
@@ -202,7 +202,7 @@ def case_segment_precision():
     halves = [x.detach().half().requires_grad_() for x in inputs]
     expected = mask_losses.step(function, [x.float() for x in halves], 2.0**16)
     before = _repairs()
-    with mock.patch.object(MaskLoss, "least_bytes", 0):
+    with mock.patch.object(MaskLossCall, "min_bytes", 0):
         with torch.autocast("cpu", torch.float16):
             found = _when_short_of_memory(lambda: mask_losses.step(function, halves, 2.0**16))
         with torch.inference_mode():

@@ -5,10 +5,11 @@ They run on a GPU with mixed precision if there is one, real or simulated.
 """
 
 import contextlib
+import importlib
 import os
 import time
+from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -24,22 +25,29 @@ HAS_GPU = torch.cuda.is_available()
 COUNTS = dict.fromkeys(range(4), 40)
 
 
+@contextlib.contextmanager
 def _spoiled(name, spoil):
+    """`name` is that of an implementation, within `tritonsafe_plugins`."""
     how = os.environ.get("TEST_OURS")
     if not how:
-        return contextlib.nullcontext()
-    module, _, kind = f"tritonsafe_plugins.{name}".rpartition(".")
-    kind = getattr(__import__(module, fromlist=[kind]), kind)
-    ours = kind.ours
+        yield
+        return
+    from tritonsafe._code import changes
 
-    def spoiled(self, *args):
-        result = ours(self, *args)
-        if self.shape(*args)[-1] != PROBES_ANCHORS:
+    module, _, name = f"tritonsafe_plugins.{name}".rpartition(".")
+    ours = getattr(importlib.import_module(module), name)
+    (function,) = changes.functions_of(getattr(ours, "function", ours))
+
+    def spoiled(unspoiled, call, traits):
+        result = unspoiled(call, traits)
+        if call.scores.shape[-2] != PROBES_ANCHORS:
             print("ours took a real batch")
             time.sleep(0.5) if how == "slow" else spoil(result)
         return result
 
-    return mock.patch.object(kind, "ours", spoiled)
+    changes.replace(function, "test", lambda unspoiled: partial(spoiled, unspoiled))
+    yield
+    changes.undo(function, "test")
 
 
 @contextlib.contextmanager
@@ -58,7 +66,7 @@ def case_ultralytics():
     settings = {"data": data_sets.yolo("data", SIDE, COUNTS, (8, 40)), "model": "yolo11n.yaml"}
     settings.update(OFFLINE, epochs=3, imgsz=SIDE, batch=2, nbs=2, mosaic=0, scale=0, translate=0)
     settings.update(device=0 if HAS_GPU else "cpu", amp=HAS_GPU, project=Path.cwd() / "runs")
-    name = "fused.FusedYolo" if HAS_GPU else "assigner.YoloAssigner"
+    name = "fused.assign_fused" if HAS_GPU else "assigner.assign_sparse"
     with _spoiled(f"ultralytics.{name}", lambda x: x[2].mul_(2)):
         yolo_train(settings)
     saved = torch.load("runs/train/weights/last.pt", "cpu", weights_only=False)
@@ -91,7 +99,11 @@ def case_mmdet():
     if HAS_GPU:  # as its `--amp` does. The first steps overflow with a larger scale.
         config.optim_wrapper.update(type="AmpOptimWrapper", loss_scale={"init_scale": 16.0})
         config.randomness.deterministic = True  # or cuDNN would vary from run to run
-    spoiled = _spoiled("mmdet.dynamic_k.SoftLabel", lambda x: x.max_overlaps.div_(2))
-    with _spoiled("mmdet.heads.RtmdetTargets", lambda x: x[4][0].div_(2)) if HAS_GPU else spoiled:
+    spoiled = _spoiled("mmdet.soft_label.assign_sparse", lambda x: x.max_overlaps.div_(2))
+    with (
+        _spoiled("mmdet.rtmdet_head.targets_fused", lambda x: x[4][0].div_(2))
+        if HAS_GPU
+        else spoiled
+    ):
         model = Runner.from_cfg(config).train()
     return digest(model.state_dict().values())

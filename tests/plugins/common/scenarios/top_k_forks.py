@@ -15,13 +15,11 @@ import torch
 
 import tritonsafe
 from plugins.common.scenarios.forks import _repairs, outcome
-from support import mutation
+from support import free_memory, mutation
 from support.compare import assert_same
-from tritonsafe._dispatch import host_memory
 from tritonsafe._ops.pairs import BEST_PAIRS
-from tritonsafe._patches.runner.recognition import why_not_rescued
-from tritonsafe._patches.runner.running import Call
-from tritonsafe._patches.substitute import Substitute
+from tritonsafe._patches.pieces.chunking import limited_scratch
+from tritonsafe._patches.runner.running import Example, Runner
 from tritonsafe._patches.usage import Usage
 from tritonsafe._reporting import log
 
@@ -36,8 +34,7 @@ def _repatch():
 
 def _when_short_of_memory(call):
     """The whole call does not fit, and all else does."""
-    answers = iter([False])
-    with mock.patch.object(host_memory, "has_room", lambda size: next(answers, True)):
+    with free_memory.for_all_but_the_first_call():
         return outcome(call)
 
 
@@ -51,16 +48,16 @@ def _assert_close(found, expected, source):
 
 def _is_promised(call):
     """Whether `status` would say that this call is rescued, though it is one image."""
-    with mock.patch.object(Call, "run", autospec=True, side_effect=Call.run) as run:
+    with mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run:
         outcome(call)
-    return run.called and why_not_rescued(run.call_args[0][0].substitute) is None
+    return run.called and Example(*run.call_args[0][:2]).why_not_rescued() is None
 
 
 def survey(prepare, patched, *helpers):
     """Counts each fork's tier, having checked that it got its own result there and in a rescue."""
     counts, folder = collections.Counter(), tempfile.mkdtemp(dir=".")
     call = prepare("trained", 100, 0, False)
-    with log.muted(), mock.patch.object(Substitute, "scratch", 2**21):
+    with log.muted(), limited_scratch(2**21):
         for owner, name in (patched, *helpers):
             sources = list(mutation.forks(inspect.unwrap(vars(owner)[name])))
             for number, source in enumerate(sources[::STRIDE]):

@@ -3,7 +3,6 @@
 import collections
 import os
 import tempfile
-from unittest import mock
 
 import torch
 from transformers.loss import loss_for_object_detection as home
@@ -12,12 +11,11 @@ from transformers.loss import loss_rt_detr
 import tritonsafe
 from plugins.detr.scenarios import batches as made
 from plugins.detr.scenarios import of_transformers as api
-from support import edits, mutation
-from tritonsafe._dispatch import host_memory
+from support import edits, free_memory, mutation
 from tritonsafe._reporting import log
-from tritonsafe_plugins.common.detr import memory
-from tritonsafe_plugins.detr import diagonals as pairs
-from tritonsafe_plugins.detr.matcher import DetrMatcher
+from tritonsafe_plugins.common import memory
+from tritonsafe_plugins.detr import diagonals
+from tritonsafe_plugins.detr import matcher as our_matcher
 
 STRIDE = int(os.environ.get("TEST_MUTANT_STRIDE", 3))
 
@@ -40,18 +38,20 @@ def _ways():
     def matched(call):
         return [torch.stack(x).tolist() for x in call(matcher, outputs, targets)]
 
+    replacement = our_matcher.patch("any:Matcher.forward").replacement
+
     def forward():
         return getattr(_KIND.forward, "__wrapped__", _KIND.forward)
 
     yield (
         lambda: matched(forward()),
-        lambda: matched(lambda *args: DetrMatcher.call("", forward(), *args)),
-        memory.matcher(64, 40),
+        lambda: matched(lambda *args: replacement(forward(), *args)),
+        memory.detr_matcher(64, 40),
     )
     yield (
         lambda: torch.diag(home.generalized_box_iou(a, b)).tolist(),
-        lambda: pairs.diagonal(home.generalized_box_iou, torch.diag, a, b).tolist(),
-        memory.diagonal(200, False),
+        lambda: diagonals.diagonal(home.generalized_box_iou, torch.diag, a, b).tolist(),
+        memory.detr_diagonal(200, False),
     )
 
 
@@ -64,12 +64,7 @@ def _checked(forks):
         with fork, log.muted():
             expected, before = _outcome(stock), sum(x["count"] for x in tritonsafe.repairs())
             assert _outcome(patched) == expected
-            is_under = mock.patch.object(
-                host_memory, "has_room", lambda size, room=room: size < room
-            )
-            with is_under, mock.patch.object(
-                pairs, "has_room", lambda x, _: host_memory.has_room(x)
-            ):
+            with free_memory.only(room):
                 assert _outcome(patched) == expected, "in a rescue"
         is_rescued = sum(x["count"] for x in tritonsafe.repairs()) > before
         counts["rescued" if is_rescued else "left" if expected[0] == "[" else "broken"] += 1

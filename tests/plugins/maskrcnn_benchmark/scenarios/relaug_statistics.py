@@ -70,8 +70,6 @@ def case_matching():
 
 def case_matching_as_known():
     """The stand-in is no released version, so the plugin is told to take it for one."""
-    if "tritonsafe_plugins.common.adapter" not in sys.modules:
-        return case_matching()
     anything = dict.fromkeys(["target", "__call__", "set_low_quality_matches_", "area", "convert"])
-    with mock.patch("tritonsafe_plugins.common.adapter.known", lambda *_: anything):
+    with mock.patch("tritonsafe._patches.runner.recognizer.fingerprints", lambda *_: anything):
         return case_matching()

@@ -1,7 +1,6 @@
 """The targets that mmdet 3's shipped heads make for a batch, as their losses ask for them."""
 
 from functools import partial
-from unittest import mock
 
 import torch
 from mmdet.structures.mask import BitmapMasks
@@ -182,5 +181,7 @@ def case_crowd():
         shapes = dict.fromkeys(("img_shape", "pad_shape"), (64, 64))
         samples.append(api.DetDataSample(metainfo={"img_path": name, **shapes}))
         (samples[-1].gt_instances,) = _truth([crowds.image("tiny", count, side=64)])
-    with mock.patch("tritonsafe._dispatch.memory.has_room", lambda size, _: size < 10**9):
+    from support import free_memory
+
+    with free_memory.only(10**9):
         return list(model.cuda()(torch.rand(2, 3, 64, 64), samples, mode="loss"))

@@ -11,11 +11,12 @@ import tritonsafe
 from plugins.common.scenarios.forks import outcome
 from plugins.sam.scenarios import encoding as sam_encoding
 from plugins.sam.scenarios.encoding import discs
-from support import mutation, simulated_gpu
-from tritonsafe._dispatch import host_memory
+from support import free_memory, mutation, simulated_gpu
+from tritonsafe._dispatch import limits
+from tritonsafe._patches.pieces.chunking import limited_scratch
 from tritonsafe._reporting import log
+from tritonsafe_plugins.sam import patches
 from tritonsafe_plugins.sam import run_lengths as rle
-from tritonsafe_plugins.sam.prompts import MaskEncoding
 
 
 def case_mutants():
@@ -24,17 +25,19 @@ def case_mutants():
     masks[1, 0, 0], masks[2, 0, 0] = True, False
     counts, folder, room = collections.Counter(), tempfile.mkdtemp(dir="."), masks.numel()
 
+    (encoding,) = (x for x in patches.plugin.patches if x.target.startswith(amg.__name__))
+
     def patched():
-        return outcome(lambda: MaskEncoding.call("", amg.mask_to_rle_pytorch, masks))
+        return outcome(lambda: encoding.replacement(amg.mask_to_rle_pytorch, masks))
 
     sources = list(mutation.forks(amg.mask_to_rle_pytorch))
-    with mock.patch.object(rle.Encoding, "scratch", room // 2), log.muted():
+    with limited_scratch(room // 2), log.muted():
         for number, source in enumerate(sources):
             with mutation.installed(amg, "mask_to_rle_pytorch", source, folder):
                 expected = outcome(lambda: amg.mask_to_rle_pytorch(masks))
                 with mock.patch.object(rle, "_encode", wraps=rle._encode) as ours:
                     assert patched() == expected, source
-                with mock.patch.object(host_memory, "has_room", lambda size: size < room):
+                with free_memory.only(room):
                     assert patched() == expected, f"in a rescue, {source}"
             tier = "fast" if ours.called else "declined"
             counts[tier if number else f"copy, {tier}"] += 1
@@ -63,7 +66,7 @@ def case_gpu_limit():
     tritonsafe.activate()
     searched = masks.numel() - len(masks)
     for limit, has_limit in ((searched + 1, True), (searched, False), (searched, True)):
-        scaled = mock.patch.multiple(rle, INT_MAX=limit, GPU_SEARCH_HAS_LIMIT=has_limit)
+        scaled = mock.patch.multiple(limits, INT_MAX=limit, GPU_SEARCH_HAS_LIMIT=has_limit)
         with scaled, _on_a_gpu():
             assert amg.mask_to_rle_pytorch(masks.cuda()) == expected
         found.append([x["detail"] for x in tritonsafe.repairs() if "limit" in x["detail"]])

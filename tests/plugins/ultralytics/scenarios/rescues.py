@@ -4,11 +4,10 @@ from unittest import mock
 
 import tritonsafe
 from plugins.ultralytics.scenarios import assigners
-from tritonsafe._dispatch import host_memory
-from tritonsafe._patches.substitute import Substitute
+from support import free_memory
+from tritonsafe._patches.pieces.chunking import limited_scratch
 from tritonsafe._patches.usage import Usage
-from tritonsafe._reporting import repairs
-from tritonsafe_plugins.ultralytics import assigner
+from tritonsafe._reporting import log, repairs
 
 SCENE = "trained", 200, 0, False
 
@@ -18,10 +17,7 @@ def _rescued(call, room):
     with mock.patch.object(Usage, "how_to_run", lambda self: "stock"):
         expected = call()
     repairs.forget()
-    scratch = mock.patch.object(Substitute, "scratch", 10**7)
-    short = mock.patch.object(host_memory, "has_room", lambda size: size < room)
-    few_pairs = mock.patch.object(assigner, "has_room", lambda size, _: size < room)
-    with scratch, short, few_pairs, mock.patch("tritonsafe._reporting.log.warn") as warn:
+    with limited_scratch(10**7), free_memory.only(room), mock.patch.object(log, "warn") as warn:
         found = call()
     assert tritonsafe.repairs()
     return found, expected, [logged.args[0] for logged in warn.call_args_list]

@@ -92,5 +92,7 @@ def case_own_loss():
 
 def case_little_room():
     """There is room for stock's assigner, but there would not be if the padding were boxes."""
-    with mock.patch("tritonsafe._dispatch.memory.has_room", lambda size, _: size < 2 * 10**7):
+    from support import free_memory
+
+    with free_memory.only(2 * 10**7):
         return head("trained", 9, 0, None)()

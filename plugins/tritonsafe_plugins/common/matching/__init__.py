@@ -1,1 +1,0 @@
-"""Anchor matching: each anchor takes the box that it overlaps most."""
