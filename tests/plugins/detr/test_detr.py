@@ -118,6 +118,17 @@ def test_what_does_not_fit_is_rescued(scenario, case, op):
     assert_rescued(*(run[case] for run in runs(scenario)), op)
 
 
+@pytest.mark.needs("mmdet")
+@pytest.mark.full_size
+def test_queries_are_split_where_two_heads_do_not_fit():
+    stock, patched = (run["crowd_in_less_room"] for run in runs("mmdet"))
+    assert (stock.error, patched.error) == (None, None), stock.trace + patched.trace
+    (failure, expected), (found, _) = stock.value, patched.value
+    assert failure == NO_MEMORY and patched.ran["repaired attention"] == 1
+    assert found[0] == pytest.approx(expected[0], rel=1e-5)
+    assert found[1] == pytest.approx(expected[1], rel=1e-3)
+
+
 @pytest.mark.needs("rfdetr")
 def test_masks_are_matched_an_image_at_a_time_on_the_batchs_random_points():
     stock, patched = (run["crowd_with_masks"] for run in runs("rfdetr"))

@@ -45,9 +45,9 @@ def short_of_memory():
     [
         ("unknown_release", "used tritonsafe's own code"),
         ("own_rules", "ran the stock code in pieces"),
-        ("many_pairs", "pairs were computed in pieces"),
-        ("many_pairs_of_a_pose", "pairs were computed in pieces"),
-        ("many_pairs_of_a_segment", "pairs were computed in pieces"),
+        ("many_pairs", "computed them in pieces"),
+        ("many_pairs_of_a_pose", "computed them in pieces"),
+        ("many_pairs_of_a_segment", "computed them in pieces"),
     ],
 )
 def test_rescues(short_of_memory, case, logged):

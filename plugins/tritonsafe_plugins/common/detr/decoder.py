@@ -16,13 +16,23 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tritonsafe import Replace
-from tritonsafe.experimental import Workload, callers, fits, functions_of, stock_or_rescue
+from tritonsafe.experimental import (
+    Workload,
+    callers,
+    fits,
+    functions_of,
+    run_in_pieces,
+    stock_or_rescue,
+)
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins.common import memory
 from tritonsafe_plugins.common.installed import has_text
 
 #: Every batch has up to this many denoising queries, so no image is the cause of its need.
 _USUAL = 200
+
+#: For each pair of queries, in the backward pass: three floats in each of two heads, and the mask.
+_BYTES_PER_PAIR = 28
 
 _DONE = "the backward pass recomputes the decoder's layers, and attention takes two heads at a time"
 
@@ -54,12 +64,35 @@ def forward(stock: Any, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
         return as_called()
 
     def rescue() -> Any:
-        with _recomputing(_parts([*decoder.children(), *args, *kwargs.values()]), queries):
-            return as_called()
+        parts = _parts([*decoder.children(), *args, *kwargs.values()])
+
+        def with_queries_at_once(most: int) -> Any:
+            with _recomputing(parts, queries, most):
+                return as_called()
+
+        one_layer = memory.detr_decoder(images, queries, width, layers=1, weights=0)
+        return _in_largest_pieces(with_queries_at_once, queries, one_layer, mask.device)
 
     size = f"{images:,} x {queries:,} queries"
     workload = Workload("denoising", size, need, mask.device, math.inf)
     return stock_or_rescue(workload, as_called, rescue, _DONE)
+
+
+def _in_largest_pieces(
+    attempt: Callable[[int], Any], queries: int, one_layer: float, device: torch.device
+) -> Any:
+    """Whole heads have stock's bits, so their queries are split only if those do not fit."""
+    row_bytes = _BYTES_PER_PAIR * queries
+    two_heads = Workload(
+        "attention", f"two heads of {queries:,} queries", one_layer + queries * row_bytes, device, 0
+    )
+    return stock_or_rescue(
+        two_heads,
+        lambda: attempt(queries),
+        lambda: run_in_pieces(attempt, queries, row_bytes, device),
+        "split the queries too, which rounds differently",
+        is_step=True,
+    )
 
 
 def _kept_weights(layer: Any, width: int) -> int:
@@ -87,7 +120,7 @@ def _parts(among: Iterable[Any]) -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def _recomputing(parts: list[nn.Module], queries: int) -> Iterator[None]:
+def _recomputing(parts: list[nn.Module], queries: int, most: int) -> Iterator[None]:
     if torch.__version__ < "1.13":
         raise Mismatch("recomputing them needs torch 1.13")
     modules = (x for part in parts for x in part.modules())
@@ -96,7 +129,7 @@ def _recomputing(parts: list[nn.Module], queries: int) -> Iterator[None]:
     own = {layer: vars(layer).get("forward") for layer in parts}
     try:
         for layer in own:
-            layer.forward = functools.partial(_recomputed, layer.forward, queries)
+            layer.forward = functools.partial(_recomputed, layer.forward, queries, most)
         yield
     finally:
         for layer, before in own.items():
@@ -104,7 +137,9 @@ def _recomputing(parts: list[nn.Module], queries: int) -> Iterator[None]:
             vars(layer).update({"forward": before} if before else {})
 
 
-def _recomputed(layer: Callable[..., Any], queries: int, /, *args: Any, **kwargs: Any) -> Any:
+def _recomputed(
+    layer: Callable[..., Any], queries: int, most: int, /, *args: Any, **kwargs: Any
+) -> Any:
     from tritonsafe_plugins.common.detr import attention  # an older torch cannot import it
 
     # That would run the layer again after the rescue has ended, and find other tensors.
@@ -112,7 +147,7 @@ def _recomputed(layer: Callable[..., Any], queries: int, /, *args: Any, **kwargs
         raise Mismatch("the decoder is already under a checkpoint")
 
     def run(*_: Tensor) -> Any:
-        with attention.ByHeads(queries):
+        with attention.InPieces(queries, most):
             return attention.made(layer(*args, **kwargs))
 
     # It finds the GPU whose random numbers it must repeat among its positional arguments.

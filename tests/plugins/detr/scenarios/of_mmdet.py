@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 
-from plugins.common.scenarios.stages import both_ways
+from plugins.common.scenarios.stages import both_ways, capped
 from plugins.detr.scenarios import batches as made
 from plugins.mmdet.scenarios import api
 
@@ -46,6 +46,21 @@ def case_crowd():
     made.step(network, partial(loss, network, [3, 7]))
     run = partial(made.step, network, partial(loss, network, made.CROWD))
     return both_ways(made.cap(330, 1900), run)
+
+
+def case_crowd_in_less_room():
+    """The loss and the gradients, where two whole heads do not fit. At full size it is DINO-R50."""
+    network = model(full=made.IS_FULL_SIZE)
+    made.step(network, partial(loss, network, [3, 7]))
+
+    def run():
+        value, *_ = made.step(
+            network, partial(loss, network, [3, 2500 if made.IS_FULL_SIZE else 1500])
+        )
+        gradients = [x.grad for x in network.decoder.layers[0].self_attn.parameters()]
+        return value, [x.norm().item() for x in gradients]
+
+    return capped(made.cap(560, 2000), run), run()
 
 
 def case_nan_label():
