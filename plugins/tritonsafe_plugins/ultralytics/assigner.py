@@ -15,7 +15,7 @@ from tritonsafe.experimental import KnownCode, Recognizer, Traits, Workload, sto
 from tritonsafe.plugin import Mismatch, count_boxes
 from tritonsafe_plugins.common import memory, padded_batch, sparse, task_aligned
 from tritonsafe_plugins.common.assigners import require_float32
-from tritonsafe_plugins.common.installed import Function, bare_instance, class_of
+from tritonsafe_plugins.common.installed import bare_instance, class_of
 from tritonsafe_plugins.common.padded_batch import PaddedBatch
 from tritonsafe_plugins.common.task_aligned import Pairs
 from tritonsafe_plugins.ultralytics import candidates, overlaps, probing
@@ -107,11 +107,11 @@ def examples(function: FunctionType) -> list[YoloCall]:
     return [YoloCall.example(function, assigner) for assigner in assigners]
 
 
-def count_if_empty(stock: Function, assigner: Any, *args: Any, **options: Any) -> Any:
+def count_if_empty(most_boxes: int) -> int:
     """For `forward`, since a batch with no boxes never reaches `_forward`."""
-    if len(args) == 6 and getattr(args[4], "shape", ())[1:2] == (0,):
+    if most_boxes == 0:
         count_boxes(0)
-    return stock(assigner, *args, **options)
+    return most_boxes
 
 
 @torch.no_grad()

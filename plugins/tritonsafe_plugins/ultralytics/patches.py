@@ -145,11 +145,11 @@ _TRAINING = [
         check=checks.class_lacks("_forward"),  # which does the work from 8.3.30
     ),
     _assigner("ultralytics.yolo.utils.tal:TaskAlignedAssigner.forward"),
-    Replace(
+    Intercept(
         # Another name for `forward`, so that `status` does not take this for the assigner's row.
         "ultralytics.utils.tal:TaskAlignedAssigner.forward.__wrapped__",
         reason=rows.ONLY_COUNTS,
-        replacement=assigner.count_if_empty,
+        handlers={"gt_bboxes.shape[1]": assigner.count_if_empty},
         check=checks.contains("self._forward"),
     ),
     Replace(

@@ -35,6 +35,13 @@ def test_yolo_train_gets_through_15000_boxes_under_a_cap_that_stops_stock(runs):
     assert "calm.png (" not in runs[1].log
 
 
+def test_a_call_passes_few_of_our_frames():
+    run = processes.run_scenario("ultralytics.frames")
+    assert (run["to_stock"].error, run["to_ours"].error) == (None, None)
+    assert 0 < len(run["to_stock"].value) <= 10, run["to_stock"].value
+    assert 0 < len(run["to_ours"].value) <= 12, run["to_ours"].value
+
+
 @pytest.fixture(scope="module")
 def short_of_memory():
     return processes.run_scenario("ultralytics.rescues")
