@@ -120,7 +120,10 @@ class _Claims:
     def _claims(
         self, turn: range, row: Tensor, anchor: Tensor, iou: Tensor, cost: Tensor
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Some boxes of this turn, and for each a row of the anchors that it claims, or -1."""
+        """Some boxes of this turn, and for each a row of the anchors that it claims, or -1.
+
+        The four tensors are `(pairs,)`, and `row` counts from the turn's first box.
+        """
         boxes = self.boxes[turn.start : turn.stop]
         k = self._k(turn, take_or(iou, tritonsafe.top_pairs(row, iou, self.most, len(turn)), 0))
         top = tritonsafe.top_pairs(row, -cost, self.most + 1, len(turn))

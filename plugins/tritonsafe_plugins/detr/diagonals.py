@@ -117,6 +117,7 @@ def paired_iou(call: DiagonalCall, traits: Traits) -> Tensor:
 def _iou_and_union(
     box_iou: FunctionType, traits: Traits, a: Tensor, b: Tensor
 ) -> tuple[Tensor, Tensor]:
+    """From corners of `(matches, 4)` each, to `(matches,)` each."""
     own, true = map(box_iou.__globals__["box_area"], (a, b))
     overlap = _area(torch.max(a[:, :2], b[:, :2]), torch.min(a[:, 2:], b[:, 2:]))
     union = own + true - overlap

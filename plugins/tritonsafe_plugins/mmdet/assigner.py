@@ -120,6 +120,7 @@ def counted(call: A) -> A:
 
 
 def with_scene(call: A, scene: Scene, priors: Tensor) -> A:
+    """The call with that scene's input, and `(priors, 4)`."""
     return replace(
         call,
         priors=priors,

@@ -70,6 +70,8 @@ def point_loss(loss: Stock) -> Stock:
 
 
 def roi_features(stock: Stock, layer: Any, features: Tensor, rois: Tensor) -> Any:
+    """`features` is `(images, channels, height, width)`, and `rois` is `(regions, 5)`."""
+
     def repair() -> Tensor:
         report_repair("cat", f"no regions of {tuple(features.shape)}; returned no features")
         return features[:0, :, :1, :1].expand(-1, -1, *layer.output_size)

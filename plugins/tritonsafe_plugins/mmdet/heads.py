@@ -100,6 +100,7 @@ def topk_sizes(call: HeadCall, most: int) -> Iterable[int]:
 
 
 def _is_usual(boxes: Any, labels: Tensor, device: torch.device) -> bool:
+    """`boxes` should be `(boxes, 4)`, and `labels` `(boxes,)`."""
     return (
         isinstance(boxes, Tensor)
         and (boxes.shape, boxes.dtype) == ((*labels.shape, 4), torch.float32)

@@ -39,6 +39,7 @@ class MaxIouCall(MatchingCall):
         return self.columns == 4 and getattr(self.owner.iou_calculator, "dtype", None) != "fp16"
 
     def overlaps(self, boxes: Tensor, anchors: Tensor) -> Tensor:
+        """From `(boxes, 4)` and `(anchors, 4)` to `(boxes, anchors)`. An ignored anchor has -1."""
         matrix: Tensor = self.owner.iou_calculator(boxes, anchors)
         if self.regions is None:
             return matrix
@@ -182,6 +183,7 @@ def _bands(assigner: Any) -> tuple[list[float], list[int]]:
 
 
 def _with_stock_gradient(call: MaxIouCall, overlaps: Tensor) -> Any:
+    """The `(anchors,)` best overlaps, with the stock code's backward pass."""
     unperturbed = copy.copy(call.owner)
     unperturbed.perm_repeat_gt_cfg = None
 

@@ -150,7 +150,10 @@ def _inside(call: RtmdetCall, priors: Tensor, flags: Tensor) -> Any:
 def _samples(
     call: RtmdetCall, found: Any, numbers: Tensor, priors: Tensor, is_valid: Tensor
 ) -> list[Any]:
-    """What the sampler gives for each image, which numbers only the valid anchors."""
+    """What the sampler gives for each image, which numbers only the valid anchors.
+
+    `priors` is `(anchors, 4)`, and `is_valid` is `(images, anchors)`.
+    """
     chosen = torch.stack([found.is_foreground, is_valid & ~found.is_foreground])
     positives, negatives = chosen.sum(2).tolist()
     if not all(map(max, positives, negatives)):

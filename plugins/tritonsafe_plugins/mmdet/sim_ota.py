@@ -123,6 +123,7 @@ class _Costs(dynamic_k.Costs):
         self.floor = matching.floor_of(self.iou_cost(call.boxes.new_zeros(())), self.penalty)
 
     def cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Any:
+        """`box`, `anchor`, `iou` and the result are `(pairs,)`."""
         call, label = self.call, self.labels.index_select(0, box)
         terms = self.class_terms(anchor, label, cross_entropy(self.chances[anchor, label], 1))
         class_cost = sum_of_classes(terms).to(call.scores.dtype) * call.owner.cls_weight

@@ -111,6 +111,7 @@ class _Costs(dynamic_k.Costs):
         self.is_odd |= sparse.is_out_of_range(self.centres)
 
     def cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Any:
+        """`box`, `anchor`, `iou` and the result are `(pairs,)`."""
         priors = self.call.priors.index_select(0, anchor)
         squares = (priors[:, :2] - self.centres.index_select(0, box)).pow(2)
         strides_away = (squares[:, 0] + squares[:, 1]).sqrt() / priors[:, 2]
@@ -119,6 +120,7 @@ class _Costs(dynamic_k.Costs):
         return self._class_cost(box, anchor, iou) + self.iou_cost(iou) + distance_cost
 
     def _class_cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Tensor:
+        """`box`, `anchor`, `iou` and the result are `(pairs,)`."""
         label, scores = self.labels.index_select(0, box), self.call.scores
         present = focal(scores[anchor, label], self.chances[anchor, label], iou)
         terms = self.class_terms(anchor, label, present)

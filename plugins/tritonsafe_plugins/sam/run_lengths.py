@@ -107,6 +107,7 @@ RECOGNIZER = Recognizer(known=KnownCode(__name__, "encoder"), probes=_probes)
 
 
 def _encode(masks: Tensor) -> Encoded:
+    """The run lengths of each of `(masks, height, width)`."""
     count, height, width = masks.shape
     starts = _positions(_starts_a_run(masks))
     origins = np.arange(count + 1, dtype=np.int64) * (height * width)
@@ -119,7 +120,10 @@ def _encode(masks: Tensor) -> Encoded:
 
 
 def _starts_a_run(masks: Tensor) -> Tensor:
-    """Whether each pixel differs from the one before it in column order, or the first from 0."""
+    """Whether each pixel differs from the one before it in column order, or the first from 0.
+
+    Both are `(masks, height, width)`.
+    """
     flags = torch.empty_like(masks, dtype=torch.bool)
     torch.ne(masks[:, 1:], masks[:, :-1], out=flags[:, 1:])
     torch.ne(masks[:, 0, 1:], masks[:, -1, :-1], out=flags[:, 0, 1:])
@@ -128,7 +132,10 @@ def _starts_a_run(masks: Tensor) -> Tensor:
 
 
 def _positions(flags: Tensor) -> Array:
-    """Where `flags` is set, counted in order of mask, column and row."""
+    """Where `flags` is set, counted in order of mask, column and row.
+
+    `flags` is `(masks, height, width)`.
+    """
     by_column = flags.transpose(1, 2)
     if flags.device.type != "cpu":
         return tritonsafe.nonzero(by_column.flatten())[:, 0].cpu().numpy()

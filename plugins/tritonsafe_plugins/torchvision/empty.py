@@ -29,6 +29,7 @@ def _is_refused(model: Any, key: str, x: Any) -> bool:
 
 
 def _shaped(model: Any, image: Tensor, target: Any) -> Any:
+    """The target of a `(channels, height, width)` image, with empty fields that the model takes."""
     if not (isinstance(target, dict) and isinstance(target.get("boxes"), Tensor)):
         return target
     if target["boxes"].numel():

@@ -17,7 +17,10 @@ from tritonsafe.plugin import report_repair
 def for_each_class(
     stock: Callable[..., Tensor], boxes: Tensor, scores: Tensor, ids: Tensor, threshold: float
 ) -> Tensor:
-    """The stock code is tried first, because before torch 1.13 it takes an index from anywhere."""
+    """The stock code is tried first, because before torch 1.13 it takes an index from anywhere.
+
+    `boxes` is `(boxes, 4)`, and `scores` and `ids` are `(boxes,)`.
+    """
     try:
         return stock(boxes, scores, ids, threshold)
     except (RuntimeError, IndexError) as error:

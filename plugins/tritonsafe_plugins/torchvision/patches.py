@@ -30,7 +30,10 @@ def _matching(target: str, iou: str = "box_ops.box_iou") -> Fuse:
 def _resizing_peak(
     image: Tensor, self_min_size: float, self_max_size: float, target: dict[str, Tensor]
 ) -> float:
-    """Floats at both sizes, and the result."""
+    """Floats at both sizes, and the result.
+
+    The target's masks are `(objects, height, width)`.
+    """
     sides = image.shape[-2:]
     scale = min(self_min_size / min(sides), self_max_size / max(sides))
     return target["masks"].numel() * (4 + 5 * scale**2)

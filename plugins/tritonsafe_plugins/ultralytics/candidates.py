@@ -65,7 +65,10 @@ def inside(call: PaddedBatch, traits: Traits) -> tuple[Tensor, Tensor]:
 
 
 def _on_levels(assigner: Any, boxes: Tensor, row: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
-    """The pose assigner keeps the levels that suit a box's size, unless that leaves it nothing."""
+    """The pose assigner keeps the levels that suit a box's size, unless that leaves it nothing.
+
+    `boxes` is `(images, boxes, 4)`. `row` and `anchor` are as `inside` gives them.
+    """
     width, height = (boxes[..., 2:] - boxes[..., :2]).view(-1, 2).unbind(1)
     side = (width * height).clamp(min=0).sqrt()[row]
     strides, (least, most) = assigner.anc_strides, assigner.level_range

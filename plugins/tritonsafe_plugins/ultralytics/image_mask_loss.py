@@ -55,6 +55,7 @@ class ImageCall(MaskLossCall):
             yield Piece((slice(None), rows), partial(self._share, rows))
 
     def _share(self, rows: slice, features: Tensor, weights: Tensor) -> Any:
+        """What those rows add to the loss. `weights` is their `(positives, channels)`."""
         piece = replace(
             self,
             features=features,

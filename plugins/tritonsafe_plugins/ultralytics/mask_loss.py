@@ -219,7 +219,10 @@ def _on_features(boxes: Tensor, call: BatchCall) -> Any:
 
 
 def _within(window: Neighbourhood, boxes: Tensor, call: BatchCall) -> tuple[Tensor, Tensor]:
-    """The boxes and the image's size, as if the window were the image, for the same loss."""
+    """The boxes and the image's size, as if the window were the image, for the same loss.
+
+    `boxes` is `(1, positives, 4)`.
+    """
     boxes, size, scaled = boxes.clone(), call.size.float().clone(), _on_features(boxes, call)
     for axis, span in enumerate((window.columns, window.rows)):
         if span.stop - span.start < call.features.shape[-1 - axis]:

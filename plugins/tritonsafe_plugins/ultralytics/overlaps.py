@@ -91,6 +91,7 @@ def _in_windows(call: PaddedBatch, image: int, box: Tensor, anchor: Tensor) -> T
     """The mean of box and mask IoU. Stock compares all masks with all, over the whole image.
 
     An intersection needs only the pixels near the object, and an area those near the prediction.
+    `box`, `anchor` and the result are `(pairs,)`.
     """
     assigner, options = call.owner, call.options
     iou = assigner.iou_calculation(call.boxes[image, box], call.predicted[image, anchor])
@@ -132,7 +133,10 @@ def _in_windows(call: PaddedBatch, image: int, box: Tensor, anchor: Tensor) -> T
 
 
 def _best_pairs(call: PaddedBatch, image: int, box: Tensor, anchor: Tensor, iou: Tensor) -> Tensor:
-    """Those whose masks count. The rows are stock's, since `topk` breaks ties by place."""
+    """Those whose masks count. The rows are stock's, since `topk` breaks ties by place.
+
+    `box`, `anchor` and `iou` are `(pairs,)`, in the order of the boxes.
+    """
     assigner, anchors = call.owner, len(call.points)
     scores = call.scores[image, anchor, call.labels[image, box, 0].long()]
     metric = scores.pow(assigner.alpha) * iou.pow(assigner.beta) + assigner.eps

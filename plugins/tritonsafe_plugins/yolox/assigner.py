@@ -201,6 +201,7 @@ class _Costs(dynamic_k.Costs):
         self.absent = cross_entropy(self.chances, 0)
 
     def _is_at_centre_and_in_box(self, box: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
+        """`box`, `anchor` and both results are `(pairs,)`."""
         points, radius = self.points.index_select(0, anchor), self.radius.index_select(0, anchor)
         centres = self.centres.index_select(0, box)
         at_centre = is_within(points, centres - radius, centres + radius)
@@ -209,6 +210,7 @@ class _Costs(dynamic_k.Costs):
         return at_centre, is_within(points, *self.corners.index_select(0, box).split(2, 1))
 
     def iou(self, box: Tensor, anchor: Tensor) -> Any:
+        """`box`, `anchor` and the result are `(pairs,)`."""
         own, other = self.corners.index_select(0, box), self.predicted.index_select(0, anchor)
         sides = torch.minimum(own[:, 2:], other[:, 2:]) - torch.maximum(own[:, :2], other[:, :2])
         width, height = sides.float().relu().unbind(1)
@@ -217,6 +219,7 @@ class _Costs(dynamic_k.Costs):
         return common / (areas - common)
 
     def cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Any:
+        """`box`, `anchor`, `iou` and the result are `(pairs,)`."""
         label = self.labels.index_select(0, box)
         terms = self.class_terms(anchor, label, cross_entropy(self.chances[anchor, label], 1))
         for some in (matrix.in_tails(box, anchor) for matrix in self.matrices):

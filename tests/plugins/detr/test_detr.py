@@ -59,7 +59,8 @@ def each(names, *rows):
 
 
 def assert_fast(run, at_least):
-    used = [x for x in run["patches"] if x["tier"]]
+    """Grounding DINO's matcher has costs of its own, so it has only the rescue tier."""
+    used = [x for x in run["patches"] if x["tier"] and "GroundingDino" not in x["target"]]
     assert {x["tier"] for x in used} == {"fast"} and len(used) >= at_least, used
 
 

@@ -184,7 +184,7 @@ class _Weights(_PutOff):
         return torch.matmul(self, values)  # type: ignore[arg-type]
 
     def times(self, values: Tensor, most: int) -> Tensor:
-        """`self @ values`, with at most `most` queries in a piece."""
+        """`self @ values`, for `(..., keys, width)`, with at most `most` queries in a piece."""
         if values.shape[:-2] != self.shape[:-2]:
             return self.make() @ values
         steps = self.steps
@@ -248,7 +248,10 @@ def _fused(
     is_causal: bool = False,
     **kwargs: Any,
 ) -> Tensor:
-    """`scaled_dot_product_attention` keeps its weights too, wherever torch has no kernel for it."""
+    """`scaled_dot_product_attention` keeps its weights too, wherever torch has no kernel for it.
+
+    `q`, `k`, `v` and the result are `(images, heads, queries, width)`.
+    """
     batch_shape = q.shape[:2]
 
     def attend(piece: _Piece, q: Tensor, k: Tensor, v: Tensor, whole: Tensor | None) -> Tensor:

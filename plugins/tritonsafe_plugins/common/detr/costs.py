@@ -55,7 +55,10 @@ def blocks_of(costs: Any, sizes: list[int]) -> list[Any]:
 
 
 def solve(call: MatcherCall, costs: Tensor, groups: int = 1) -> list[tuple[Tensor, Tensor]]:
-    """Each image's matched queries and boxes. Each of the `groups` of queries is matched alone."""
+    """Each image's matched queries and boxes. Each of the `groups` of queries is matched alone.
+
+    `costs` is `(boxes of the batch, queries)`.
+    """
     if call.predicted.shape[1] % groups:
         raise Mismatch("its groups of queries are not of one size")
     on_host = costs.cpu().numpy()
@@ -96,7 +99,10 @@ def _class_costs(call: MatcherCall, traits: Traits, images: Tensor, labels: Tens
 def _cpu_sigmoid(
     call: MatcherCall, traits: Traits, picked: Tensor, images: Tensor, labels: Tensor
 ) -> Tensor:
-    """It rounds by place in stock's tensor, which has a column for each class or each box."""
+    """It rounds by place in stock's tensor, which has a column for each class or each box.
+
+    `picked` and the result are `(boxes, queries)`. `images` and `labels` are `(boxes,)`.
+    """
     logits, sizes, queries = call.logits, call.sizes, picked.shape[1]
     by_box = PICKS_FIRST in traits
     columns = call.compared_boxes() if by_box else logits.shape[2]
@@ -113,6 +119,7 @@ def _cpu_sigmoid(
 
 
 def _is_usual(call: MatcherCall, labels: Tensor, boxes: Tensor) -> bool:
+    """`labels` should be `(boxes,)`, and `boxes` `(boxes, 4)`."""
     predicted = call.predicted
     return bool(
         (boxes.dtype, boxes.device, boxes.shape[1:]) == (torch.float32, predicted.device, (4,))

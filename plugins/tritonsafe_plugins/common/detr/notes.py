@@ -41,6 +41,8 @@ def explain(
 def _cause(
     predictions: Sequence[Tensor], images: list[tuple[str, Tensor]], are_corners: bool
 ) -> str | None:
+    """Why a cost is not finite, if that shows. Each of `images` is a name and `(boxes, 4)`."""
+
     def label(fault: str, advice: str, name: str, boxes: Tensor, is_bad: Tensor) -> str:
         place = int(is_bad.nonzero()[0])
         values = ", ".join(f"{x:g}" for x in boxes[place].tolist())
