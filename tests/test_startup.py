@@ -85,6 +85,13 @@ def test_a_framework_loads_its_own_plugin_and_no_other(tmp_path):
     assert plugin_code(loaded) == {"common", "sam"}
 
 
+def test_no_plugin_imports_a_package_that_torch_has_not():
+    """One is loaded before its framework runs, and must not change the order of that one's imports."""
+    loaded = modules("import torch, tritonsafe; tritonsafe.status()") - modules("import torch")
+    assert "tritonsafe_plugins.ultralytics.patches" in loaded
+    assert not {x.partition(".")[0] for x in loaded} & {"cv2", "PIL", "scipy", "torchvision"}
+
+
 def test_a_loader_works_though_its_patch_can_no_longer_be_loaded():
     code = "import sys, torch; sys.modules['tritonsafe._patches.replacing'] = None; print(*torch.utils.data.DataLoader([1, 2], 2))"
     done = processes.python("-c", code)

@@ -42,6 +42,7 @@ loaded_for_the_guard: "set[str]" = set()
 scouts: "list[Callable[[str, Any], None]]" = []
 
 _callbacks: "dict[str, list[Callback]]" = {}
+_early_callbacks: "dict[str, list[Callable[[], None]]]" = {}
 _adjusters: "list[Callable[[ModuleSpec], None]]" = []
 _searching: "set[str]" = set()  # Python holds its global import lock around each search
 
@@ -64,6 +65,31 @@ def unwatch(name: str, callback: "Callback") -> None:
     remaining = [other for other in _callbacks.pop(name, ()) if other != callback]
     if remaining:
         _callbacks[name] = remaining
+
+
+def watch_early(name: str, callback: "Callable[[], None]") -> None:
+    """Call `callback()` before module `name` or any within it is executed, and now if one has been.
+
+    The parent is not enough, since some programs stand in for a package's slow `__init__.py`.
+    """
+    _early_callbacks.setdefault(name, []).append(callback)
+    _Watcher.install()
+    if name in sys.modules:
+        _call_without_raising(callback)
+
+
+def unwatch_early(name: str, callback: "Callable[[], None]") -> None:
+    remaining = [other for other in _early_callbacks.pop(name, ()) if other != callback]
+    if remaining:
+        _early_callbacks[name] = remaining
+
+
+def _early_callbacks_for(name: str) -> "list[Callable[[], None]]":
+    found: list[Callable[[], None]] = []
+    while name:
+        found += _early_callbacks.get(name, ())
+        name = name.rpartition(".")[0]
+    return found
 
 
 def adjust_specs(adjuster: "Callable[[ModuleSpec], None]") -> None:
@@ -162,7 +188,8 @@ class _Watcher:
             return None
         for scout in list(scouts):
             _call_without_raising(scout, name, path)
-        if name not in _callbacks and not _adjusters:
+        is_watched = name in _callbacks or _early_callbacks_for(name)
+        if not (is_watched or _adjusters):
             return None
         _searching.add(name)
         try:
@@ -178,7 +205,7 @@ class _Watcher:
             _searching.discard(name)
         for adjuster in _adjusters:
             _call_without_raising(adjuster, spec)
-        if name in _callbacks and hasattr(spec.loader, "exec_module"):
+        if is_watched and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(name, spec.loader)  # type: ignore[assignment]
         elif name in _callbacks and spec.loader is None:  # a folder with no __init__.py
             _observe(spec, lambda: _notify(name, sys.modules.get(name)))
@@ -197,6 +224,8 @@ class _Loader:
     def exec_module(self, module: "Any") -> None:
         if getattr(module.__spec__, "loader", None) is self:
             module.__loader__ = module.__spec__.loader = self._loader
+        for callback in _early_callbacks_for(self._name):
+            _call_without_raising(callback)
         self._loader.exec_module(module)
         _notify(self._name, module)
 

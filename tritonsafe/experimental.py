@@ -18,6 +18,7 @@ from tritonsafe._errors import has_note
 from tritonsafe._ops.block_cost import BLOCK_COST
 from tritonsafe._ops.fused import DYNAMIC_K, FCOS, TASK_ALIGNED
 from tritonsafe._patches.expect import NO_PATCH, Check, mentioned
+from tritonsafe._patches.fallback import tensors_in
 from tritonsafe._patches.hooks import FirstOf
 from tritonsafe._patches.pieces.chunking import (
     map_pieces,
@@ -82,6 +83,7 @@ __all__ = [  # noqa: RUF022
     "scratch_bytes",
     "split_rows",
     "take_rows",
+    "tensors_in",
     # Kernels that are not public ops
     "BLOCK_COST",
     "DYNAMIC_K",

@@ -338,3 +338,16 @@ def test_a_plugins_row(tmp_path):
         [("InPieces", "applied", ""), ("InPieces", "skipped", "it has no parameter x")]
     )
     assert "repaired decode" in done.stderr and "40 rows of x ran out of memory" in done.stderr
+
+
+@pytest.mark.parametrize(("least", "tried"), [(1, [300, 75, 18, 4, 1]), (64, [300, 75, 64])])
+def test_the_chunker_gives_up_at_its_shortest_piece(least, tried):
+    lengths = []
+
+    def attempt(most):
+        lengths.append(most)
+        raise MemoryError
+
+    with pytest.raises(MemoryError):
+        chunking.run_in_pieces(attempt, 300, 8, torch.device("cpu"), least)
+    assert lengths == tried

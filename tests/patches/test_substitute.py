@@ -2,6 +2,7 @@
 
 import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -403,3 +404,36 @@ def test_a_tolerance_does_not_let_other_results_or_gradients_pass(function):
     with pytest.raises(RuntimeError, match="out of memory") as caught, torch.inference_mode():
         Total(function, room=100)(X)
     assert "follows rules of its own" in text_of(caught.value)
+
+
+def test_pieces_start_with_the_substitutes_own_scratch_and_then_take_less(kind, framework):
+    given = []
+
+    class Lean(kind):
+        scratch = 32_000
+
+        def in_pieces(self, stock, scratch, a, b):
+            given.append(scratch)
+            return torch.cat([stock(some, b) for some in a.split(scratch // (8 * len(b)))])
+
+    run(Lean(framework(OWN_RULES), room=10))
+    assert given == [8 * 4 * 6 // 4, 32_000, 8_000]  # the probe's is a quarter of its need
+
+
+def test_a_call_that_ours_declines_in_a_trial_keeps_no_tensor_alive(kind, framework):
+    class Declining(kind):
+        has_trials = True
+
+        def ours(self, a, b):
+            if len(a) == len(A):
+                raise Mismatch("not this one")
+            return super().ours(a, b)
+
+    gc.disable()
+    try:
+        alive = weakref.ref(a := A.clone())
+        Declining(framework())(a, B)
+        del a
+        assert alive() is None and tritonsafe.status()["trials"]
+    finally:
+        gc.enable()

@@ -55,8 +55,9 @@ def _as_sample(labels: Labels) -> Sample:
 
 def _from_a_plugin(data_set: Any) -> LabelReader | None:
     for plugin in activation.of_imported_codebases():
-        if plugin.labels and (read := plugin.labels(data_set)):
-            return read
+        with ignoring(Exception):  # one plugin's fault must not silence the others
+            if plugin.labels and (read := plugin.labels(data_set)):
+                return read
     return None
 
 

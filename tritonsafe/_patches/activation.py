@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import threading
-from typing import Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from tritonsafe import _boot, _settings
 from tritonsafe._code import changes, discovery
@@ -48,7 +48,8 @@ def activate() -> None:
             return
         plugins = found = []
     for entry in discovery.entries("tritonsafe.plugins"):
-        found.append(LivePlugin(entry.name, entry.module, disabled, _collect_hooks, _announce))
+        found.append(LivePlugin(entry.name, entry.module, disabled, _collect_logs, _announce))
+        log.image_finders.append(functools.partial(_images_by, found[-1]))
         # The plugin's own package may be what is importing torch, and not be ready.
         package = entry.module.partition(".")[0]
         _boot.when_loaded((package,), functools.partial(_start, entry, found[-1], found))
@@ -79,12 +80,19 @@ def load_all() -> list[LivePlugin]:
     return plugins or []
 
 
-def _collect_hooks() -> None:
+def _collect_logs() -> None:
     """In the order of the entry points, whichever codebase was imported first."""
     loaded = [live.plugin for live in plugins or () if live.plugin and not live.is_disabled]
-    log.image_finders[:] = [plugin.images for plugin in loaded if plugin.images]
     writers = (plugin.log for plugin in loaded if plugin.log)
     log.framework_logs[:] = dict.fromkeys(writers)  # a fork may share its original's
+
+
+def _images_by(live: LivePlugin, boxes: float) -> Iterable[tuple[str, int]]:
+    """Every plugin is asked, since a renamed copy of its codebase has batches of the same form."""
+    if live.is_disabled:
+        return ()
+    live.load()
+    return live.plugin.images(boxes) if live.plugin and live.plugin.images else ()
 
 
 def of_imported_codebases() -> Iterator[Plugin]:
@@ -93,18 +101,23 @@ def of_imported_codebases() -> Iterator[Plugin]:
         if isinstance(declared, Plugin):
             yield declared
         elif any(module in sys.modules for module in declared.modules):
-            yield declared.load()
+            yield from _if_it_loads(declared.load, Plugin)
 
 
 @functools.lru_cache(maxsize=None)
 def _declared() -> list[Plugin | LazyPlugin]:
-    found = []
-    for entry in discovery.entries("tritonsafe.plugins"):
-        try:
-            found.append(entry.load())
-        except (Exception, SystemExit) as error:  # activation reports it
-            _boot.reraise_interruption(error)
-    return [x for x in found if isinstance(x, (Plugin, LazyPlugin))]
+    entries = discovery.entries("tritonsafe.plugins")
+    return [x for entry in entries for x in _if_it_loads(entry.load, (Plugin, LazyPlugin))]
+
+
+def _if_it_loads(load: Callable[[], object], kind: type | tuple[type, ...]) -> list[Any]:
+    """The one that is loaded, or none. Activation reports the fault."""
+    try:
+        loaded = load()
+    except (Exception, SystemExit) as error:
+        _boot.reraise_interruption(error)
+        return []
+    return [loaded] if isinstance(loaded, kind) else []
 
 
 def _prepare_last_words() -> None:

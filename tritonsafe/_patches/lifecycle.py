@@ -222,7 +222,8 @@ class LivePlugin:
         else:
             self._lazy = declared
             for module in () if self.is_disabled else declared.modules:
-                _boot.watch(module, self._on_import)
+                if self._lazy:  # or an earlier one has loaded it
+                    _boot.watch_early(module, self.load)
         if declared.structure and not self.is_disabled:
             self._search = Search(declared.structure, partial(self.found, declared.structure))
             self._search.start()
@@ -244,11 +245,8 @@ class LivePlugin:
             is_first, self._lazy = self._lazy is lazy, None
         if is_first:
             for module in lazy.modules:
-                _boot.unwatch(module, self._on_import)
+                _boot.unwatch_early(module, self.load)
             self._take(plugin)
-
-    def _on_import(self, _: ModuleType) -> None:
-        self.load()
 
     def _take(self, plugin: Plugin) -> None:
         self.plugin = plugin
@@ -296,7 +294,7 @@ class LivePlugin:
     def stop(self, state: str, detail: str) -> None:
         lazy, self._lazy = self._lazy, None
         for module in lazy.modules if lazy else ():
-            _boot.unwatch(module, self._on_import)
+            _boot.unwatch_early(module, self.load)
         if self._search:
             self._search.stop()
         for patch in self.patches:

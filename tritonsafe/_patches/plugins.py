@@ -123,7 +123,8 @@ class LazyPlugin:
     Args:
         name: that of the plugin.
         load: imports the plugin, and returns it.
-        modules: it is loaded once any of these has been imported.
+        modules: it is loaded just before any of these, or any module within one, is executed.
+            So `load` must not import them.
         structure: or once a module is found that has this, the plugin's own `structure`.
     """
 

@@ -18,6 +18,7 @@ from tritonsafe._errors import Mismatch
 from tritonsafe._patches.fallback import tensors_in
 from tritonsafe._patches.pieces.chunking import run_in_pieces, scratch_bytes
 from tritonsafe._patches.runner.call import Call, device_of, stock_on_piece
+from tritonsafe._patches.runner.probing import comparing
 from tritonsafe._patches.runner.recognizer import Recognizer, Traits
 from tritonsafe._patches.runner.running import Example, Runner
 
@@ -234,12 +235,14 @@ def _ours(call: _SubstituteCall, _: Traits) -> Any:
 
 
 def _in_pieces(call: _SubstituteCall) -> Any:
-    unit = scratch_bytes() * _LEAST_SCRATCH
+    """To the chunker, each byte of scratch memory is a row. A probe has a scratch of its own."""
+    scratch = scratch_bytes() if comparing.depth else call.owner.scratch
 
     def stock(*args: Any) -> Any:
         return stock_on_piece(replace(call, args=args))
 
-    def attempt(units: int) -> Any:
-        return call.owner.in_pieces(stock, int(units * unit), *call.args)
+    def attempt(size: int) -> Any:
+        return call.owner.in_pieces(stock, size, *call.args)
 
-    return run_in_pieces(attempt, round(1 / _LEAST_SCRATCH), unit, device_of(call.tensors()))
+    least = max(1, int(scratch * _LEAST_SCRATCH))
+    return run_in_pieces(attempt, scratch, 1, device_of(call.tensors()), least)

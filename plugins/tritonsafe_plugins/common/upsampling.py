@@ -58,7 +58,8 @@ def deferring(bytes_per_pixel: int, upsample: Callable[..., Any]) -> Callable[..
             return _Deferred(lambda x: step(take_rows(masks, x, axis)), count, mask_bytes, device)
 
         workload = Workload("upsample_masks", f"{count:,} masks", mask_bytes * count, device, count)
-        return stock_or_rescue(workload, partial(step, masks), defer, is_step=True)
+        done = "they are upsampled in pieces, as they are used"
+        return stock_or_rescue(workload, partial(step, masks), defer, done, is_step=True)
 
     return call
 

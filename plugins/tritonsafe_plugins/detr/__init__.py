@@ -23,10 +23,10 @@ def _load_rfdetr() -> Plugin:
     return rfdetr_patches.plugin
 
 
-def _images_in_targets(boxes: float) -> Sequence[tuple[str, int]]:
+def _load_family() -> Plugin:
     from tritonsafe_plugins.common import batches
 
-    return batches.in_targets(boxes)
+    return Plugin("detr-family", [], images=batches.in_targets, structure=_SITES)
 
 
 def _patches_in(module: str, tree: ast.Module) -> Sequence[Any]:
@@ -47,4 +47,4 @@ _SITES = Sites(
 
 transformers = LazyPlugin("transformers", _load_transformers, modules=["transformers"])
 rfdetr = LazyPlugin("rfdetr", _load_rfdetr, modules=["rfdetr"])
-family = Plugin("detr-family", [], images=_images_in_targets, structure=_SITES)
+family = LazyPlugin("detr-family", _load_family, structure=_SITES)

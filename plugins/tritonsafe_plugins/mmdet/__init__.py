@@ -9,4 +9,4 @@ def _load() -> Plugin:
     return patches.plugin
 
 
-plugin = LazyPlugin("mmdet", _load, modules=["mmdet", "mmcv.ops.point_sample"])
+plugin = LazyPlugin("mmdet", _load, modules=["mmdet", "mmcv", "mmengine"])

@@ -84,16 +84,16 @@ def _sources(dataset: Any) -> list[Any]:
     return [dataset]
 
 
-def _label_counts(dataset: Any) -> list[int] | None:
+def _label_counts(dataset: Any, package: str) -> list[int] | None:
     """Each sample's, unless the labels are not in memory, or other code may pad them."""
     if isinstance(dataset, Subset):
-        counts = _label_counts(dataset.dataset)
+        counts = _label_counts(dataset.dataset, package)
         return counts and [counts[int(index)] for index in dataset.indices]
     if isinstance(dataset, ConcatDataset):
-        parts: list[Any] = [_label_counts(part) for part in dataset.datasets]
+        parts: list[Any] = [_label_counts(part, package) for part in dataset.datasets]
         return None if None in parts else [count for part in parts for count in part]
     code = (type(dataset).__getitem__, *map(type, dataset.transforms))
-    is_stock = all("super_gradients" in x.__module__.split(".") for x in code)
+    is_stock = all(x.__module__.startswith(f"{package}.") for x in code)
     labels = vars(dataset).get("_cached_annotations")
     if not (is_stock and labels) or any(getattr(x, "max_targets", 0) for x in dataset.transforms):
         return None
@@ -101,9 +101,10 @@ def _label_counts(dataset: Any) -> list[int] | None:
     return [len(labels[x]["target"]) for x in ids]
 
 
-def _will_not_stack(loader: Any) -> bool:
+def _will_not_stack(loader: Any, package: str) -> bool:
     """Whether the labels show that some batch has images with different numbers of boxes."""
-    counts, size = _label_counts(loader.dataset), getattr(loader.batch_sampler, "batch_size", 1)
+    counts = _label_counts(loader.dataset, package)
+    size = getattr(loader.batch_sampler, "batch_size", 1)
     if not counts or size == 1:
         return False
     if type(loader.sampler) is not SequentialSampler:
@@ -119,7 +120,8 @@ def get(
     if has_own or getattr(loader, "collate_fn", None) is not default_collate:
         return loader
     sources = _sources(loader.dataset)
-    collate = _DetectionCollate(sources[0], stock.__globals__["__name__"].rsplit(".", 2)[0])
+    package = stock.__globals__["__name__"].rsplit(".", 2)[0]  # `super_gradients.training`
+    collate = _DetectionCollate(sources[0], package)
     formats = collate.module("datasets.data_formats.formats")
     is_known = all(
         isinstance(source, collate.module("datasets.detection_datasets").DetectionDataset)
@@ -128,7 +130,7 @@ def get(
         and source.output_target_format.num_channels == 5
         for source in sources
     )
-    if is_known and _will_not_stack(loader):
+    if is_known and _will_not_stack(loader, package):
         layouts = {_layout(source.output_target_format) for source in sources}
         if len(layouts) == 1:
             report_repair(

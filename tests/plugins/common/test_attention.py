@@ -22,6 +22,7 @@ def module(q, k, v, mask):
 
 def by_hand(q, k, v, mask):
     weights = (q @ k.transpose(2, 3) / 2 + mask).masked_fill(mask[0, 0, 0] > 1, -9)
+    weights = weights.masked_fill(mask=mask < -1, value=-5)
     return F.softmax(weights, dim=-1).to(v.dtype) @ v
 
 

@@ -47,23 +47,24 @@ def limited_scratch(size: int) -> Iterator[None]:
 
 
 def run_in_pieces(
-    attempt: Callable[[int], T], count: int, row_bytes: float, device: torch.device
+    attempt: Callable[[int], T], count: int, row_bytes: float, device: torch.device, least: int = 1
 ) -> T:
     """`attempt(most)`, which works through `count` rows with at most `most` in a piece.
 
     `most` starts at what the scratch memory and the free memory allow. Each time that `attempt`
     runs out of memory, it is called again with a quarter of that, so it must leave no trace.
+    If it does so with `least`, the error is raised.
     """
-    most = max(1, min(int(scratch_bytes() / max(1, row_bytes)), count))
-    while most > 1 and not fits(2 * most * row_bytes, device):
-        most //= 2
+    most = max(least, min(int(scratch_bytes() / max(1, row_bytes)), count))
+    while most > least and not fits(2 * most * row_bytes, device):
+        most = max(least, most // 2)
     while True:
         try:
             return attempt(most)
         except Exception as error:
-            if most == 1 or not (isinstance(error, PieceTooLarge) or is_out_of_memory(error)):
+            if most == least or not (isinstance(error, PieceTooLarge) or is_out_of_memory(error)):
                 raise
-        most = max(1, most // 4)
+        most = max(least, most // 4)
 
 
 def map_pieces(

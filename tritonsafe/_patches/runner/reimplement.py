@@ -106,6 +106,10 @@ class _Reader:
         count = int(min(self.most, len(args)))
         surplus, defaults = args[count:][::-1], (function.__defaults__ or ())[::-1]
         are_defaults = len(surplus) <= len(defaults) and all(map(operator.is_, surplus, defaults))
-        if not are_defaults or (kwargs and not self.takes_keywords):
+        if not self.takes_keywords:
+            usual = function.__kwdefaults__ or {}
+            are_defaults &= all(name in usual and x is usual[name] for name, x in kwargs.items())
+            kwargs = {}
+        if not are_defaults:
             raise Mismatch("it is given an argument that the plugin does not take")
         return self.read(function, *args[:count], **kwargs)

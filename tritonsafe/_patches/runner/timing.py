@@ -87,11 +87,16 @@ def time_both(
             trial.add(of_stock.seconds, ours_seconds, cost, has_compiled)
         elif differs is not FAILED:
             _switch_off(trial, running, differs, expected)
-        elif isinstance(error := attempts.errors[implementation], Mismatch):
-            trial.count(0 if has_compiled else cost, str(error))
         else:
-            trial.end("stock", f"ours raised {summary(error)}")
+            _note_failure(trial, attempts.errors[implementation], 0 if has_compiled else cost)
     return expected
+
+
+def _note_failure(trial: Trial, error: Exception, cost: float) -> None:
+    if isinstance(error, Mismatch):
+        trial.count(cost, str(error))
+    else:
+        trial.end("stock", f"ours raised {summary(error)}")
 
 
 def _difference(running: Running[C], found: Any, expected: Any) -> str | None:

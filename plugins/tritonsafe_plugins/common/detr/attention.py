@@ -173,7 +173,9 @@ class _Weights(_PutOff):
 
     __add__, __mul__ = partialmethod(then, torch.add), partialmethod(then, torch.mul)
     __truediv__, to = partialmethod(then, torch.div), partialmethod(then, Tensor.to)
-    masked_fill = partialmethod(then, Tensor.masked_fill)
+
+    def masked_fill(self, mask: Tensor, value: float | Tensor) -> _Weights:
+        return self.then(Tensor.masked_fill, mask, value)
 
     def softmax(self, dim: int, **kwargs: Any) -> Any:
         if dim not in (-1, len(self.shape) - 1):

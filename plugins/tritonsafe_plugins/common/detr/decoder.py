@@ -23,6 +23,7 @@ from tritonsafe.experimental import (
     functions_of,
     run_in_pieces,
     stock_or_rescue,
+    tensors_in,
 )
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins.common import memory
@@ -33,6 +34,9 @@ _USUAL = 200
 
 #: For each pair of queries, in the backward pass: three floats in each of two heads, and the mask.
 _BYTES_PER_PAIR = 28
+
+#: With pieces this short, what does not fit is something else, and shorter ones are only slower.
+_FEWEST_QUERIES = 64
 
 _DONE = "the backward pass recomputes the decoder's layers, and attention takes two heads at a time"
 
@@ -89,7 +93,7 @@ def _in_largest_pieces(
     return stock_or_rescue(
         two_heads,
         lambda: attempt(queries),
-        lambda: run_in_pieces(attempt, queries, row_bytes, device),
+        lambda: run_in_pieces(attempt, queries // 2, row_bytes, device, _FEWEST_QUERIES),
         "split the queries too, which rounds differently",
         is_step=True,
     )
@@ -151,5 +155,4 @@ def _recomputed(
             return attention.made(layer(*args, **kwargs))
 
     # It finds the GPU whose random numbers it must repeat among its positional arguments.
-    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    return checkpoint(run, *tensors, use_reentrant=False)
+    return checkpoint(run, *tensors_in([*args, *kwargs.values()]), use_reentrant=False)
