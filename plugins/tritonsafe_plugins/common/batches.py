@@ -75,7 +75,7 @@ def targets() -> Sequence[Mapping[str, Any]]:
     for x in (x for found in scopes("targets", "labels") for x in found.values()):
         is_list = isinstance(x, (list, tuple)) and x
         if is_list and all(isinstance(one, Mapping) and "boxes" in one for one in x):
-            return x  # type: ignore[no-any-return]
+            return x
     return []
 
 

@@ -87,7 +87,7 @@ class _Deferred:
         return _Deferred(lambda some: step(self._part(some)), self._count, most, self._device)
 
     @cached_property
-    def _whole(self) -> Any:
+    def _whole(self) -> Tensor:
         return join_pieces(self._part, self._count, self._mask_bytes, self._device, advice=_ADVICE)
 
     @cached_property

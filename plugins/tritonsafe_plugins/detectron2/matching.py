@@ -98,7 +98,7 @@ def example(stock: FunctionType, iou: str) -> Example:
     return Example(_RUNNER, call)
 
 
-def nonzero_tuple(stock: Callable[[Tensor], Any], x: Tensor) -> Any:
+def nonzero_tuple(stock: Callable[[Tensor], Any], x: Tensor) -> tuple[Tensor, ...]:
     if x.numel() <= limits.LARGE_MASK:
         return stock(x)
     if limits.refuses_to_search(x):

@@ -6,7 +6,7 @@ import functools
 import itertools
 from dataclasses import dataclass, replace
 from types import FunctionType
-from typing import Any, Callable, Iterator, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Hashable, Iterator, Mapping, Sequence, TypeVar
 
 import numpy as np
 import torch
@@ -270,7 +270,7 @@ def block_costs(call: DetrCall, traits: Traits, by_cdist: bool = True) -> Tensor
     return costs.block_costs(call, traits, rules, _first(values, "cost_class", "class_cost"))
 
 
-def settings(call: DetrCall) -> Any:
+def settings(call: DetrCall) -> Hashable:
     return call.has_usual_costs(), repr([call.values.get(name) for name in _ATTRIBUTES])
 
 

@@ -49,7 +49,7 @@ class Costs(dynamic_k.Costs):
     def iou(self, box: Tensor, anchor: Tensor) -> Tensor:
         return assigner.pair_iou(self.call, self.call.predicted, anchor, box)
 
-    def iou_cost(self, iou: Tensor) -> Any:
+    def iou_cost(self, iou: Tensor) -> Tensor:
         return -(iou + self.eps).log() * self.call.owner.iou_weight
 
 

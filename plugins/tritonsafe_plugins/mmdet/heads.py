@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Iterable, Sequence, TypeVar
+from typing import Any, ClassVar, Hashable, Iterable, Sequence, TypeVar
 
 import torch
 from torch import Tensor
@@ -78,7 +78,7 @@ def functions(call: HeadCall) -> dict[str, Any]:
     }
 
 
-def assigner_settings(call: HeadCall) -> Any:
+def assigner_settings(call: HeadCall) -> Hashable:
     return call.assign_recognizer.all_settings(call.of_assigner())
 
 

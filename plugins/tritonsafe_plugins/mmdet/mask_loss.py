@@ -47,14 +47,14 @@ class _Average:
         self.first: Any = None
         self.has_stock_asked = False
 
-    def for_stock(self, x: Tensor) -> Any:
+    def for_stock(self, x: Tensor) -> Tensor:
         """The stock code may also come after a rescue that gave up."""
         if self.has_stock_asked:  # a fork may average something else too
             return self.reduce_mean(x)
         self.has_stock_asked = True
         return self.once(x).clone()
 
-    def once(self, x: Tensor) -> Any:
+    def once(self, x: Tensor) -> Tensor:
         if self.first is None:
             self.first = self.reduce_mean(x)
         return self.first
@@ -90,7 +90,7 @@ class RtmdetMaskCall(MaskLossCall):
 
     def _share(
         self, image: int, rows: slice, mean: Tensor, features: Tensor, weights: Tensor
-    ) -> Any:
+    ) -> Tensor:
         """Each piece divides by the whole's `mean`, which it may ask for once."""
         names = "pos_priors", "pos_inds", "pos_assigned_gt_inds"
         sample = SimpleNamespace(**{x: getattr(self.samples[image], x)[rows] for x in names})

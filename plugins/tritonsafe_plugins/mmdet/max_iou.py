@@ -46,7 +46,7 @@ class MaxIouCall(MatchingCall):
         is_ignored = self.cover(self.regions, anchors).amax(0) > self.owner.ignore_iof_thr
         return matrix.masked_fill(is_ignored, -1)
 
-    def cover(self, regions: Tensor, anchors: Tensor) -> Any:
+    def cover(self, regions: Tensor, anchors: Tensor) -> Tensor:
         """The `(regions, anchors)` share of each anchor, or of each region, that the two share."""
         if self.owner.ignore_wrt_candidates:
             return self.owner.iou_calculator(anchors, regions, mode="iof").t()
@@ -182,7 +182,7 @@ def _bands(assigner: Any) -> tuple[list[float], list[int]]:
     return cuts, [-1, *labels]
 
 
-def _with_stock_gradient(call: MaxIouCall, overlaps: Tensor) -> Any:
+def _with_stock_gradient(call: MaxIouCall, overlaps: Tensor) -> Tensor:
     """The `(anchors,)` best overlaps, with the stock code's backward pass."""
     unperturbed = copy.copy(call.owner)
     unperturbed.perm_repeat_gt_cfg = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from types import FunctionType
-from typing import Any, Iterable, Sequence
+from typing import Any, Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -72,7 +72,7 @@ def _topk_sizes(call: RtmdetCall) -> Iterable[int]:
     return sizes if is_usual else ()
 
 
-def _settings(call: RtmdetCall) -> Any:
+def _settings(call: RtmdetCall) -> Hashable:
     options = call.owner.train_cfg
     return heads.assigner_settings(call), options.get("allowed_border"), options.get("pos_weight")
 
@@ -137,7 +137,7 @@ def _centres_of_masks(call: RtmdetCall) -> Tensor | None:
     return torch.cat([soft_label.centres(image) for image in images])
 
 
-def _inside(call: RtmdetCall, priors: Tensor, flags: Tensor) -> Any:
+def _inside(call: RtmdetCall, priors: Tensor, flags: Tensor) -> Tensor:
     """`(images, anchors)`: those of the valid `flags` that are within the allowed border too."""
     border = call.owner.train_cfg["allowed_border"]
     if border < 0:

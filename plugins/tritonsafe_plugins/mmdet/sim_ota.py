@@ -122,7 +122,7 @@ class _Costs(dynamic_k.Costs):
         self.reach = sparse.enclosing(call.predicted.float(), call.priors[:, :2].float())
         self.floor = matching.floor_of(self.iou_cost(call.boxes.new_zeros(())), self.penalty)
 
-    def cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Any:
+    def cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Tensor:
         """`box`, `anchor`, `iou` and the result are `(pairs,)`."""
         call, label = self.call, self.labels.index_select(0, box)
         terms = self.class_terms(anchor, label, cross_entropy(self.chances[anchor, label], 1))

@@ -65,7 +65,7 @@ def assign_sparse(call: SoftLabelCall, traits: Traits) -> Any:
 def _candidates(call: SoftLabelCall) -> Tensor:
     points, boxes = call.priors[:, :2], assigner.plain(call.boxes)
 
-    def is_inside(box: Tensor, anchor: Tensor) -> Any:
+    def is_inside(box: Tensor, anchor: Tensor) -> Tensor:
         if boxes is not call.boxes:
             return call.boxes[box].find_inside_points(points[anchor], is_aligned=True)
         return is_within(points.index_select(0, anchor), *boxes.index_select(0, box).split(2, 1))
@@ -80,7 +80,7 @@ def _match(call: SoftLabelCall) -> Tensor:
     return matching.match(_Costs(call), call.owner.topk)
 
 
-def centres(call: AssignCall) -> Any:
+def centres(call: AssignCall) -> Tensor:
     """`(boxes, 2)`: those of the masks' mass if there are masks, and else those of the boxes."""
     if call.masks is None:
         return (call.boxes[:, :2] + call.boxes[:, 2:]) / 2
@@ -110,7 +110,7 @@ class _Costs(dynamic_k.Costs):
         self.is_odd |= sparse.is_out_of_range(call.scores) | (call.priors[:, 2] <= 0).any()
         self.is_odd |= sparse.is_out_of_range(self.centres)
 
-    def cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Any:
+    def cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Tensor:
         """`box`, `anchor`, `iou` and the result are `(pairs,)`."""
         priors = self.call.priors.index_select(0, anchor)
         squares = (priors[:, :2] - self.centres.index_select(0, box)).pow(2)

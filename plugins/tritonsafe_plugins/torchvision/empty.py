@@ -69,7 +69,7 @@ def forward(stock: Function, model: Any, images: Any, targets: Any) -> Any:
         raise
 
 
-def masks_to_boxes(stock: Function, masks: Tensor) -> Any:
+def masks_to_boxes(stock: Function, masks: Tensor) -> Tensor:
     """From `(n, height, width)` to `(n, 4)`. A blank mask raises before 0.26, and later gets 0."""
     try:
         return unwatched(stock)(masks)

@@ -153,7 +153,7 @@ def assign_sparse(call: YoloCall, traits: Traits) -> tuple[Tensor, ...]:
     return labels, found.of_boxes(call.boxes), scores, found.is_foreground, found.box
 
 
-def _overlaps(call: YoloCall, traits: Traits, pairs: Pairs) -> Any:
+def _overlaps(call: YoloCall, traits: Traits, pairs: Pairs) -> Tensor:
     """`(pairs,)`, in one call as stock does it, unless that does not fit."""
     iou = partial(_installed_iou, traits)
 
@@ -173,7 +173,7 @@ def _overlaps(call: YoloCall, traits: Traits, pairs: Pairs) -> Any:
 
 def _installed_iou(
     traits: Traits, call: PaddedBatch, image: Tensor, box: Tensor, anchor: Tensor
-) -> Any:
+) -> Tensor:
     """The overlaps of the pairs that have those indices. All four are `(pairs,)`."""
     assigner, scope = call.owner, call.function.__globals__
     with _sized_for(call):

@@ -42,7 +42,7 @@ def _grown(call: PaddedBatch, traits: Traits, boxes: Tensor) -> Tensor:
     return torch.cat([boxes[..., :2], longer, boxes[..., 4:]], -1)
 
 
-def outlines(call: PaddedBatch, traits: Traits) -> Any:
+def outlines(call: PaddedBatch, traits: Traits) -> Tensor:
     """The `(images, boxes, 4, 2)` corners of rotated boxes."""
     own = {x[len(OF_ROTATED) :] for x in traits if x.startswith(OF_ROTATED)}
     boxes = call.boxes if own.isdisjoint(GROWTH) else _grown(call, own, call.boxes)

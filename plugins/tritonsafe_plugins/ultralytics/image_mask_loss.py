@@ -54,7 +54,7 @@ class ImageCall(MaskLossCall):
         for rows in split_rows(len(self.masks), most, avoid=avoid):
             yield Piece((slice(None), rows), partial(self._share, rows))
 
-    def _share(self, rows: slice, features: Tensor, weights: Tensor) -> Any:
+    def _share(self, rows: slice, features: Tensor, weights: Tensor) -> Tensor:
         """What those rows add to the loss. `weights` is their `(positives, channels)`."""
         piece = replace(
             self,

@@ -85,7 +85,7 @@ class BatchCall(MaskLossCall):
                     near = group._replace(members=own[rows])
                     yield Piece((one, one), partial(self._share, image, near))
 
-    def _share(self, image: int, near: Neighbourhood, features: Tensor, weights: Tensor) -> Any:
+    def _share(self, image: int, near: Neighbourhood, features: Tensor, weights: Tensor) -> Tensor:
         """The loss is a mean, here over a batch of one image that has only these anchors."""
         anchors, window = near.members, (..., near.rows, near.columns)
         count, objects = len(anchors), self.objects[image, anchors]
@@ -212,7 +212,7 @@ def _stops_at_last_mask(call: BatchCall) -> bool:
         return not last.stock()
 
 
-def _on_features(boxes: Tensor, call: BatchCall) -> Any:
+def _on_features(boxes: Tensor, call: BatchCall) -> Tensor:
     """`(..., 4)` boxes, scaled with stock's rounding, which decides the pixels at an edge."""
     height, width = call.features.shape[-2:]
     return boxes / call.size[[1, 0, 1, 0]] * boxes.new_tensor([width, height] * 2)

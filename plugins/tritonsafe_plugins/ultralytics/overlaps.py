@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Callable
 
 import numpy as np
 import torch
@@ -101,7 +101,7 @@ def _in_windows(call: PaddedBatch, image: int, box: Tensor, anchor: Tensor) -> T
     proto, weights = options["proto"][image], options["pd_coef"][image, anchors]
     corners = call.predicted[image, anchors] * options["mask_scale"][image]
 
-    def truth(objects: Tensor, *window: slice) -> Any:
+    def truth(objects: Tensor, *window: slice) -> Tensor:
         return options["gt_masks"][(slice(image, image + 1), objects, *window)][0]
 
     def count(boxes: Tensor, anchors: Tensor, objects: Tensor | None = None) -> Tensor:
@@ -129,7 +129,7 @@ def _in_windows(call: PaddedBatch, image: int, box: Tensor, anchor: Tensor) -> T
     shared = count(extents[of_object], of_anchor, box[chosen])
     union = areas[of_object] + count(corners, torch.arange(len(anchors)))[of_anchor] - shared
     of_masks = torch.zeros_like(iou).index_put_((chosen,), (shared / union.clamp(min=1)).to(iou))
-    return (iou + of_masks) / 2  # type: ignore[no-any-return]
+    return (iou + of_masks) / 2
 
 
 def _best_pairs(call: PaddedBatch, image: int, box: Tensor, anchor: Tensor, iou: Tensor) -> Tensor:

@@ -209,7 +209,7 @@ class _Costs(dynamic_k.Costs):
             return at_centre, at_centre
         return at_centre, is_within(points, *self.corners.index_select(0, box).split(2, 1))
 
-    def iou(self, box: Tensor, anchor: Tensor) -> Any:
+    def iou(self, box: Tensor, anchor: Tensor) -> Tensor:
         """`box`, `anchor` and the result are `(pairs,)`."""
         own, other = self.corners.index_select(0, box), self.predicted.index_select(0, anchor)
         sides = torch.minimum(own[:, 2:], other[:, 2:]) - torch.maximum(own[:, :2], other[:, :2])
@@ -218,7 +218,7 @@ class _Costs(dynamic_k.Costs):
         common = width * height
         return common / (areas - common)
 
-    def cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Any:
+    def cost(self, box: Tensor, anchor: Tensor, iou: Tensor) -> Tensor:
         """`box`, `anchor`, `iou` and the result are `(pairs,)`."""
         label = self.labels.index_select(0, box)
         terms = self.class_terms(anchor, label, cross_entropy(self.chances[anchor, label], 1))
@@ -234,7 +234,7 @@ class _Costs(dynamic_k.Costs):
         return sum_of_classes(terms) + _iou_cost(iou) + ~is_favoured * self.rules.penalty
 
 
-def _iou_cost(iou: Tensor) -> Any:
+def _iou_cost(iou: Tensor) -> Tensor:
     return -(iou + EPS).log() * IOU_WEIGHT
 
 

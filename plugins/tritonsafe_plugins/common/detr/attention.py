@@ -120,7 +120,7 @@ def _weigh(steps: Sequence[_Step], piece: _Piece, q: Tensor, k: Tensor, *operand
     for step in steps:
         own = [piece.of(next(remaining), step.batch_shape) for _ in range(step.operand_count)]
         value = step.function(value, *own, **step.kwargs)
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def _multiply(factors: tuple[Tensor, Tensor], mask: Tensor | None = None) -> Tensor:

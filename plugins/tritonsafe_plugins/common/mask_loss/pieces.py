@@ -40,7 +40,7 @@ def total(pieces: Iterable[Piece], inputs: Sequence[Tensor]) -> Tensor:
     value = torch.stack(losses).sum(0)
     if not gradients:
         return value
-    return _Differentiated.apply((value, list(gradients.values())), *gradients)  # type: ignore[no-any-return]
+    return _Differentiated.apply((value, list(gradients.values())), *gradients)
 
 
 def other_leaves(loss: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
