@@ -36,7 +36,7 @@ Seen = Any
 
 
 def run(release: Release, folder: Path) -> tuple[list[Seen], list[str]]:
-    """What passed, and why the rest did not.
+    """The functions that were met, and why any did not pass.
 
     A release that needs another torch or a compiled part is grafted onto the installed one.
     """
@@ -119,22 +119,20 @@ def add(releases: list[Release], known_folder: Path, writes: bool) -> bool:
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 folder = release.unpack(Path(scratch))
+                refusals: list[str] = []
                 if last and outline(folder, last[0]) == last[1]:
-                    seen = last[0]
+                    met = last[0]
                 else:
-                    seen, refusals = run(release, folder)
-                    if not seen:
-                        raise Refusal("; ".join(refusals))
-                    for why in refusals:
-                        print(f"  PART NOT ADDED: {why}")
-                    last = None if refusals else (seen, outline(folder, seen))
-                    is_well &= not refusals
+                    met, refusals = run(release, folder)
+                    last = None if refusals else (met, outline(folder, met))
                 known = KnownCode(known_folder, release.package)
-                new = [x for x in seen if not known.has(x)]
-                if new:
-                    nearest = release.beside(known.nearest(seen), releases)
+                if new := [x for x in met if not known.has(x)]:
+                    nearest = release.beside(known.nearest(met), releases)
                     for line in differences(release, folder, new, nearest):
                         print(f"  {printable(line)}")
+                seen = [x for x in met if not x["is_refused"]]
+                if not seen:
+                    raise Refusal("; ".join(refusals))
                 known.add(release.name, release.version, seen)
             except Refusal as refusal:
                 print(f"  NOT ADDED: {refusal}")
@@ -142,10 +140,13 @@ def add(releases: list[Release], known_folder: Path, writes: bool) -> bool:
                 continue
         if writes:
             known.write()
-        count = len({x["fingerprint"] for x in new})
-        print(
-            f"  it has stock's bits; new fingerprints: {count}{'' if writes else ', not written'}"
-        )
+        count = len({x["fingerprint"] for x in new if not x["is_refused"]})
+        subject = "the rest has" if refusals else "it has"
+        ending = "" if writes else ", not written"
+        print(f"  {subject} stock's bits; new fingerprints: {count}{ending}")
+        for why in dict.fromkeys(refusals):
+            print(f"  PART NOT ADDED: {why}")
+            is_well = False
     return is_well
 
 

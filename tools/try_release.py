@@ -181,21 +181,28 @@ def examine(
     files: dict[Any, str | None],
     refusals: list[str],
 ) -> list[Any]:
-    """The rows of each table that passes."""
+    """A row for each function that the scenes meet. Those of a table that fails are marked."""
     from support.compare import assert_same
 
-    found, tables, refused, ran = [], set(), set(), set()
-    for use in uses_in(cases):
+    found: list[dict[str, Any]] = []
+    tables, refused, ran = set(), set(), set()
+    # The fused ones come last, since they may decline a trait that the others find.
+    for use in sorted(uses_in(cases), key=lambda use: use.implementation.is_fused):
+        implementation = use.implementation
         seen, table = learn(use), use.known.table
         places = [place_of(x, root) if inspect.isfunction(x) else None for _, _, x in seen]
         if any(x in files and not files[x] for x in places):
             continue
+        if implementation.is_fused and not list(implementation.topk_sizes(use.call)):
+            continue
         rules, reason = find_rules(use)
         if reason:
-            refusals.append(f"no rule set passes the probes of {table}: {reason}")
+            what = f"{implementation.function.__name__} for {type(use.call.owner).__name__}"
+            refusals.append(f"no rule set passes the probes of {table}, with {what}: {reason}")
             refused.add(table)
-            continue
-        tables.add(table)
+            rules = {}
+        else:
+            tables.add(table)
         for (name, hashed, x), place in zip(seen, places):
             traits = sorted(rules[name]) if name in rules else None
             if traits is not None:
@@ -209,7 +216,7 @@ def examine(
     if not (found or refusals):
         raise Refusal("no patch suits it, so the scenes reached none of tritonsafe's code")
 
-    found = [row for row in found if row["table"] not in refused]
+    found = [{**row, "is_refused": row["table"] in refused} for row in found]
 
     def run_fast(implementation: Any, state: Any, stock: Any = running.run_fast) -> Any:
         result = stock(implementation, state)

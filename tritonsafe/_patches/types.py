@@ -188,7 +188,8 @@ class InPieces(Patch):
         words = self.split.split() if isinstance(self.split, str) else []
         found = [re.fullmatch(r"(\w+)(?:\[(\w+)]|(?:\.(\w+))?(?::(\d))?)", x) for x in words]
         if not (found and all(found)):
-            raise ValueError(f"split must name parameters, as 'masks boxes', got {self.split!r}")
+            wanted = "parameters, with any axis from 0 to 9, as 'boxes masks:1'"
+            raise ValueError(f"split must name {wanted}, got {self.split!r}")
         return [Split(x[1], x[3], int(x[4] or 0), x[2]) for x in found if x]
 
     def why_not_for(self, function: Any) -> str | None:

@@ -29,7 +29,7 @@ def test_a_result_that_cannot_fit_names_the_image_and_the_setting():
 
 @pytest.mark.needs("dispatch_modes")
 def test_a_step_that_fits_has_stocks_launches_and_syncs():
-    stages.assert_stocks_launches_and_syncs(SCENARIO, ["resizing", "projecting", "pasting"])
+    stages.assert_stocks_launches_and_syncs(SCENARIO, list(RESCUES))
 
 
 def test_empty_lists_are_no_objects():

@@ -138,4 +138,6 @@ class TestUltralytics:
     def test_a_release_with_other_rules_is_refused(self, tmp_path):
         done, before, after = self.add(tmp_path, "9.0.0", *OWN_RULES)
         assert done.returncode == 1 and "no rule set passes the probes" in done.stdout
+        assert re.search(r"^  \+.*eps=3", done.stdout, re.M)
+        assert "PART NOT ADDED" in done.stdout.splitlines()[-1]
         assert after["assigner"] == before["assigner"]
