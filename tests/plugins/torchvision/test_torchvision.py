@@ -67,7 +67,7 @@ def test_a_fork_with_another_comparison_keeps_its_labels_and_is_still_rescued():
     assert "allocate" in stock["fork_short_of_memory"].error
     rescued = patched["fork_short_of_memory"]
     assert rescued.value == stock["fork"].value, rescued.trace
-    assert "ran out of memory; ran the stock code in pieces" in patched.log
+    assert "more than is free; ran the stock code in pieces" in patched.log
 
 
 def test_verify_passes_and_a_backend_that_cannot_run_gives_way(runs):
