@@ -32,7 +32,7 @@ def plain_list(value: Any) -> Sequence[Any]:
 def check_labels(samples: Iterable[Labels]) -> None:
     """Warns of each crowded image of a data set. Every rank builds the same one."""
     if not log.rank():
-        with ignoring(AttributeError, LookupError, TypeError):  # a fork's own labels
+        with ignoring(AttributeError, LookupError, TypeError, ValueError):  # a fork's own labels
             for sample in samples:
                 if count := len(sample.classes):
                     count_boxes(count, sample.name)
@@ -57,8 +57,8 @@ def name_of(record: Mapping[str, Any]) -> str:
 
 def labels_of(record: Mapping[str, Any], classes: Any, boxes: Any) -> Labels:
     """For mmdet's records and detectron2's. Both keep wide and tall images apart."""
-    width, height = record.get("width", 0), record.get("height", 0)
-    return Labels(name_of(record), classes, boxes, pixels=width * height, group=width > height)
+    width, height = (float(record.get(side) or 0) for side in ("width", "height"))
+    return Labels(name_of(record), classes, boxes, pixels=int(width * height), group=width > height)
 
 
 def data_sets(frames: Iterable[FrameType]) -> Iterator[Any]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe.experimental import Call, KnownCode, Recognizer, Runner, Traits, stock_on_piece
-from tritonsafe.plugin import Mismatch, count_boxes
+from tritonsafe.plugin import Mismatch
 from tritonsafe_kernels.claims.fallback import LARGEST
 from tritonsafe_kernels.fcos.fallback import VAST
 from tritonsafe_plugins.common import fcos, memory, scenes
@@ -69,9 +69,7 @@ def read(
     anchors: Sequence[Tensor],
     levels: Sequence[int],
 ) -> FcosCall:
-    call = FcosCall(function, model, anchors, targets, outputs, levels)
-    count_boxes(call.box_count())
-    return call
+    return FcosCall(function, model, anchors, targets, outputs, levels)
 
 
 def examples(function: FunctionType) -> list[FcosCall]:

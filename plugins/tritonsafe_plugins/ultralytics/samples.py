@@ -29,7 +29,8 @@ def _labels_at(data_set: Any, index: int) -> Labels:
     label, shape = data_set.labels[index], None
     if vars(data_set).get("rect"):
         shape = tuple(data_set.batch_shapes[data_set.batch[index]])
-    height, width = label.get("shape") or shape or (0, 0)
+    own = label.get("shape")  # a subclass may give an array, or the channels too
+    height, width = (shape or (0, 0)) if own is None else own[:2]
     name, pixels = str(label["im_file"]), int(height * width)
     return Labels(name, label["cls"], label.get("bboxes"), pixels, group=shape)
 
