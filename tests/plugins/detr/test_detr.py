@@ -29,7 +29,7 @@ SCENARIOS = {
     "fork": ("transformers", ""),  # for SciPy
     "rfdetr": ("rfdetr", ""),
     "ultralytics": ("ultralytics", ""),
-    "mmdet": ("mmdet", ""),
+    "mmdet": ("mmdet", "crowd nan_label nan_pixel"),
 }
 
 
@@ -119,10 +119,20 @@ def test_what_does_not_fit_is_rescued(scenario, case, op):
     assert_rescued(*(run[case] for run in runs(scenario)), op)
 
 
-@pytest.mark.needs("mmdet")
-@pytest.mark.full_size
-def test_queries_are_split_where_two_heads_do_not_fit():
-    stock, patched = (run["crowd_in_less_room"] for run in runs("mmdet"))
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        pytest.param("fork", marks=pytest.mark.needs("transformers")),
+        pytest.param("of_mmdet", marks=[pytest.mark.needs("mmdet"), pytest.mark.extra]),
+    ],
+)
+def test_queries_are_split_where_two_heads_do_not_fit(scenario):
+    case = "two_heads_too_large"
+    if scenario == "fork":
+        both = runs(scenario)
+    else:
+        both = processes.stock_and_patched(f"detr.{scenario}", case, **STRICT)
+    stock, patched = (run[case] for run in both)
     assert (stock.error, patched.error) == (None, None), stock.trace + patched.trace
     (failure, expected), (found, _) = stock.value, patched.value
     assert failure == NO_MEMORY and patched.ran["repaired attention"] == 1

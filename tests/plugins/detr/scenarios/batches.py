@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from plugins.common.scenarios.helpers import digest, inputs_device
+from plugins.common.scenarios.stages import capped
 
 CLASSES = 7
 
@@ -89,3 +90,13 @@ def step(model, loss_of):
     gradients = [x.grad for x in model.parameters() if x.grad is not None]
     assert loss.isfinite() and all(x.isfinite().all() for x in gradients)
     return loss.item(), digest(x + 0 for x in gradients), torch.rand(1).item()
+
+
+def with_and_without_a_cap(megabytes, run_step, attention):
+    """The loss, and the lengths of that attention's gradients, which rounding hardly changes."""
+
+    def run():
+        loss, *_ = run_step()
+        return loss, [x.grad.norm().item() for x in attention.parameters()]
+
+    return capped(megabytes, run), run()

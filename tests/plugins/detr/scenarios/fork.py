@@ -62,6 +62,13 @@ def case_decoder():
     return both_ways(150, _decoder_step(decoding.QueryDecoder()))
 
 
+def case_two_heads_too_large():
+    decoder = decoding.QueryDecoder()
+    return made.with_and_without_a_cap(
+        100, _decoder_step(decoder, 2000), decoder.layers[0].attention
+    )
+
+
 def case_decoder_with_statistics():
     decoder = decoding.QueryDecoder()
     decoder.layers[1].drop = torch.nn.BatchNorm1d(2)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 
-from plugins.common.scenarios.stages import both_ways, capped
+from plugins.common.scenarios.stages import both_ways
 from plugins.detr.scenarios import batches as made
 from plugins.mmdet.scenarios import api
 
@@ -48,19 +48,12 @@ def case_crowd():
     return both_ways(made.cap(330, 1900), run)
 
 
-def case_crowd_in_less_room():
-    """The loss and the gradients, where two whole heads do not fit. At full size it is DINO-R50."""
-    network = model(full=made.IS_FULL_SIZE)
+def case_two_heads_too_large():
+    """DINO-R50 as it is configured, with 2,500 boxes and 2 GB to spare."""
+    network = model(full=True)
     made.step(network, partial(loss, network, [3, 7]))
-
-    def run():
-        value, *_ = made.step(
-            network, partial(loss, network, [3, 2500 if made.IS_FULL_SIZE else 1500])
-        )
-        gradients = [x.grad for x in network.decoder.layers[0].self_attn.parameters()]
-        return value, [x.norm().item() for x in gradients]
-
-    return capped(made.cap(560, 2000), run), run()
+    step = partial(made.step, network, partial(loss, network, [3, 2500]))
+    return made.with_and_without_a_cap(2000, step, network.decoder.layers[0].self_attn)
 
 
 def case_nan_label():
