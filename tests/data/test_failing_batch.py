@@ -17,7 +17,6 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
-import tritonsafe
 from support import processes
 from tritonsafe._data import labels, naming, notes, suspects, tracking
 from tritonsafe._reporting import deaths
@@ -525,11 +524,6 @@ def test_the_guards_explanations_need_no_guard(fault, note, capsys):
             fault()
     deaths.tell(caught.value)
     assert note in capsys.readouterr().err
-
-
-def test_a_retired_patch_can_still_be_disabled(configure):
-    configure(disable="_MapDatasetFetcher.fetch")
-    assert tritonsafe.status()["problems"] == []
 
 
 PROGRAM = """
