@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from support import simulated_gpu
+from support import processes, simulated_gpu
 
 
 @pytest.mark.parametrize(
@@ -42,8 +42,15 @@ def test_only_the_tests_own_tensors_are_put_on_it():
         assert torch.zeros(3).is_cuda and not torch.nn.Linear(3, 1).weight.is_cuda
 
 
-def test_autocast(gpus):
-    x = torch.ones(3, 3, device="cuda")
-    with torch.autocast("cuda"):
-        dtypes = (x @ x).dtype, (x @ x).exp().dtype, (x.cpu() @ x.cpu()).dtype
-    assert dtypes == (torch.float16, torch.float32, torch.float32)
+@pytest.mark.needs("dispatch_modes")
+def test_autocast(tmp_path):
+    """In a fresh process, as the frameworks' tests of mixed precision are."""
+    source = """
+        import torch
+        from support import simulated_gpu
+        with simulated_gpu.running(kernels=False), torch.autocast("cuda"):
+            x = torch.ones(3, 3, device="cuda")
+            print((x @ x).dtype, (x @ x).exp().dtype, (x.cpu() @ x.cpu()).dtype)
+    """
+    done = processes.script(tmp_path, source)
+    assert done.stdout == "torch.float16 torch.float32 torch.float32\n"
