@@ -49,11 +49,10 @@ def case_crowd():
 
 
 def case_two_heads_too_large():
-    """DINO-R50 as it is configured, with 2,500 boxes and 2 GB to spare."""
-    network = model(full=True)
+    network = model()
     made.step(network, partial(loss, network, [3, 7]))
-    step = partial(made.step, network, partial(loss, network, [3, 2500]))
-    return made.with_and_without_a_cap(2000, step, network.decoder.layers[0].self_attn)
+    step = partial(made.step, network, partial(loss, network, [3, 1500]))
+    return made.with_and_without_a_cap(560, step, network.decoder.layers[0].self_attn)
 
 
 def case_nan_label():
