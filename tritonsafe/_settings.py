@@ -32,6 +32,8 @@ class Settings(NamedTuple):
     cache: bool | str = True
     quiet: bool = False
     fast: str = "auto"
+    record: bool = True
+    watch_nan: bool = True
 
     @property
     def scratch(self) -> int:
@@ -102,6 +104,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "cache": _cache,
     "quiet": _flag,
     "fast": _choice("auto", "always", "never"),
+    "record": _flag,
+    "watch_nan": _flag,
 }
 
 
@@ -121,6 +125,13 @@ def parse(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
             except ValueError as expected:
                 problems.append(f"{variable}={text!r} is not valid; expected {expected}")
     return Settings(**values), problems
+
+
+def cache_folder() -> str | None:
+    if current.cache is True:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(os.path.join("~", ".cache"))
+        return os.path.join(home, "tritonsafe") if os.path.isabs(home) else None
+    return current.cache or None
 
 
 def reload() -> list[str]:

@@ -1,5 +1,5 @@
-"""torch's own plugin: it names the batch of any death, explains ragged batches, and keeps DDP's
-ranks in step.
+"""torch's own plugin: it keeps the run's record, names the batch of any death or NaN, explains
+ragged batches, and keeps DDP's ranks in step.
 
 This loads in every process that imports torch, so each replacement imports its code when it runs.
 """
@@ -15,39 +15,33 @@ Stock = Callable[..., Any]
 
 
 def _collate(stock: Stock, batch: Any) -> Any:
-    from tritonsafe._data import loader
+    from tritonsafe._data import collating
 
-    return loader.collate(stock, batch)
+    return collating.collate(stock, batch)
 
 
 def _make_iterator(stock: Stock, /, *args: Any) -> Any:
-    from tritonsafe._data import loader
+    from tritonsafe._data import following
 
-    return loader.make_iterator(stock, *args)
+    return following.make_iterator(stock, *args)
 
 
 def _create_fetcher(stock: Stock, /, *args: Any) -> Any:
-    from tritonsafe._data import recording
+    from tritonsafe._data import following
 
-    return recording.create_fetcher(stock, *args)
+    return following.create_fetcher(stock, *args)
 
 
 def _reset(stock: Stock, /, *args: Any) -> None:
-    from tritonsafe._data import deaths
+    from tritonsafe._data import following
 
-    deaths.reset(stock, *args)
+    following.reset(stock, *args)
 
 
 def _wrap_error(stock: Stock, /, *args: Any) -> None:
     from tritonsafe._data import deaths
 
     deaths.wrap_error(stock, *args)
-
-
-def _run_spawned(stock: Stock, /, *args: Any) -> None:
-    from tritonsafe._data import deaths
-
-    deaths.run_spawned(stock, *args)
 
 
 def _make_reducer(stock: Stock, /, *args: Any) -> None:
@@ -67,13 +61,13 @@ plugin = Plugin(
         ),
         Replace(
             "torch.utils.data.dataloader:DataLoader._get_iterator",
-            reason="an error does not name its batch",
+            reason="workers have nowhere to say what they are loading",
             replacement=_make_iterator,
             check=expect(params="self", uses="num_workers"),
         ),
         Replace(
             "torch.utils.data.dataloader:_DatasetKind.create_fetcher",
-            reason="a worker does not say which samples it has loaded, or which it died on",
+            reason="an error, a kill, a hang or a NaN does not name its batch",
             replacement=_create_fetcher,
             check=expect(params="kind dataset auto_collation collate_fn drop_last"),
         ),
@@ -88,12 +82,6 @@ plugin = Plugin(
             reason="a worker's error does not name the sample that it was loading",
             replacement=_wrap_error,
             check=expect(params="self exc_info where"),
-        ),
-        Replace(
-            "torch.multiprocessing.spawn:_wrap",
-            reason="the error of a spawned rank does not name its batch",
-            replacement=_run_spawned,
-            check=expect(uses="exit format_exc"),
         ),
         Replace(
             "torch.nn.parallel.distributed:DistributedDataParallel._ddp_init_helper",

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.utils import data as loading
 
-from tritonsafe._drill import boxes, plan, sampling, survey
+from tritonsafe._data import boxes
+from tritonsafe._drill import plan, sampling, survey
 
 
 def samples(counts):

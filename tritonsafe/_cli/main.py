@@ -16,6 +16,7 @@ from tritonsafe._code import discovery
 _KILLED_BY_SIGPIPE = 141
 
 _COMMANDS = {
+    "why": "say why the latest run ended, or where a running one is stuck",
     "status": "say whether each installed framework is protected, and if not, what to do",
     "scan": "read a data set's labels, and say what training will meet",
     "drill": "start a job, feed it its worst batches first, and stop",
@@ -81,10 +82,8 @@ def _run_command(argv: list[str]) -> int:
         if not found:
             sys.exit(f"tritonsafe: error: {name} needs the package installed: run `pip install .`")
         command = found[0].load()
-    elif name == "scan":
-        command = importlib.import_module("tritonsafe._scan.cli").main
-    elif name == "drill":
-        command = importlib.import_module("tritonsafe._drill.cli").main
+    elif name in ("scan", "drill", "why"):
+        command = importlib.import_module(f"tritonsafe._{name}.cli").main
     else:
         command = importlib.import_module(f"tritonsafe._cli.{name}").main
     parser = argparse.ArgumentParser(prog=f"tritonsafe {name}", description=_COMMANDS[name])

@@ -38,19 +38,12 @@ def _hash_of_the_rewrite() -> bytes | None:
 _REWRITE = _hash_of_the_rewrite()
 
 
-def _folder() -> str | None:
-    if _settings.current.cache is True:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(os.path.join("~", ".cache"))
-        return os.path.join(home, "tritonsafe") if os.path.isabs(home) else None
-    return _settings.current.cache or None
-
-
 class Entry:
     """The place of one source file. A change to the file replaces its entry."""
 
     def __init__(self, filename: str, text: bytes) -> None:
         name = os.fsencode(f"{filename} {sys.version} {sys.flags.optimize}")
-        folder = _folder() if _REWRITE else None
+        folder = _settings.cache_folder() if _REWRITE else None
         self._path = folder and os.path.join(folder, f"{source_hash(name).hex()}.guarded")
         self._key = b"".join([_VERSION, MAGIC_NUMBER, _REWRITE or b"", name, source_hash(text)])
 

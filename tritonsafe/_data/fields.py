@@ -104,6 +104,13 @@ def is_array(value: object) -> bool:
     return issubclass(type(value), ARRAYS)
 
 
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is dense, and no wrapper such as a DTensor, whose ops may reach other ranks."""
+    dispatch = getattr(type(tensor), "__torch_dispatch__", None)
+    is_wrapper = dispatch is not getattr(torch.Tensor, "__torch_dispatch__", None)
+    return not is_wrapper and tensor.layout is torch.strided
+
+
 def is_records(value: Any) -> bool:
     """Whether it is a list of COCO's records, one for each object."""
     is_list = type(value) is list and len(value) > 0

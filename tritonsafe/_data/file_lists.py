@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import re
 import weakref
+from functools import partial
 from types import FunctionType
 from typing import Any, Callable, NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from tritonsafe._code import changes, source
 from tritonsafe._data.fields import attributes
-from tritonsafe._data.samples import name_in, on_host, short_text
+from tritonsafe._data.samples import LONGEST_TEXT, name_in, on_host, short_text
 from tritonsafe._errors import Mismatch
 from tritonsafe._patches.expect import mentioned
 from tritonsafe._reporting.images import by_id
@@ -133,5 +134,15 @@ def namer(data_set: object) -> Callable[[int], str | None] | None:
         usable = [*usable, *(_read(getattr(kind, "__len__", None), _measured_by) or ())]
     for names, read in ((files, _file), (ids, _id)):
         if name := next((x for x in names if x in usable), None):
-            return lambda index: read(lists[name][index])
+            return partial(_name_at, own, name, read)
     return None
+
+
+def _name_at(
+    own: dict[str, Any], name: str, read: Callable[[Any], str | None], index: int
+) -> str | None:
+    """The data set may have been given another list since."""
+    if type(entries := own[name]) not in (list, tuple, np.ndarray):
+        return None
+    entry = entries[index]
+    return entry if type(entry) is str and len(entry) <= LONGEST_TEXT else read(entry)

@@ -13,17 +13,18 @@ from torch.utils.data import ConcatDataset, Subset
 
 from tritonsafe._data import file_lists
 from tritonsafe._data.notes import class_range
-from tritonsafe._data.samples import Sample
+from tritonsafe._data.samples import on_host
 from tritonsafe._patches import activation
 from tritonsafe._patches.plugins import LabelReader, Labels
-from tritonsafe_kernels.errors import ignoring
+from tritonsafe._reporting.samples import Notes, Sample
+from tritonsafe_kernels.errors import ignoring, reraise_interruption
 
 T = TypeVar("T")
 
 
 def label_reader(data_set: Any) -> LabelReader | None:
     """From whichever plugin knows the data set. It sees through `Subset` and `ConcatDataset`."""
-    return _through_wrappers(data_set, _from_a_plugin)
+    return _through_wrappers(data_set, partial(_from_a_plugin, "labels"))
 
 
 def reader(data_set: Any) -> Callable[[int], Sample] | None:
@@ -36,10 +37,53 @@ def look_up(data_set: Any, keys: Sequence[Any]) -> list[Sample]:
     """Without their boxes, since these samples may outlive the data set."""
     with ignoring(Exception):  # a fork's own labels
         if read := _through_wrappers(data_set, _labels_or_name):
+            inner = _inner_indices(data_set)
             return [
-                read(x)._replace(key=x, boxes=None) if type(x) is int else Sample(x) for x in keys
+                read(x)._replace(key=x, boxes=None, inner_index=inner and inner(x))
+                if type(x) is int
+                else Sample(x)
+                for x in keys
             ]
     return [Sample(key) for key in keys]
+
+
+class Lister:
+    """Names one data set's samples before they are loaded. It runs for every batch."""
+
+    def __init__(self, data_set: Any) -> None:
+        self._name_at = self._inner_at = None
+        with ignoring(Exception):
+            self._name_at = _through_wrappers(data_set, _namer)
+            self._inner_at = _inner_indices(data_set)
+
+    def notes(self, keys: list[Any]) -> Notes:
+        if set(map(type, keys)) != {int}:
+            return Notes(keys)
+        try:
+            inner = list(map(self._inner_at, keys)) if self._inner_at else ()
+            return Notes(keys, inner, list(map(self._name_at, keys)) if self._name_at else ())
+        except Exception as error:  # a fork's own labels, or an index that loading will refuse too
+            reraise_interruption(error)
+            return Notes(keys)
+
+
+def _namer(data_set: Any) -> Callable[[int], str | None] | None:
+    return _from_a_plugin("names", data_set) or file_lists.namer(data_set)
+
+
+def _is_subset(data_set: Any) -> bool:
+    """Whether it is torch's `Subset`, with indices that can be read without the user's code."""
+    if getattr(type(data_set), "__getitem__", None) is not Subset.__getitem__:
+        return False
+    return type(data_set.indices) in (list, tuple, range) or on_host(data_set.indices)
+
+
+def _inner_indices(data_set: Any) -> Callable[[int], int] | None:
+    """For a `Subset`: from its index to that of the data set that it was taken from."""
+    if not _is_subset(data_set):
+        return None
+    further = _inner_indices(data_set.dataset) or int
+    return lambda index: further(int(data_set.indices[index]))
 
 
 def _as_sample(labels: Labels) -> Sample:
@@ -53,11 +97,12 @@ def _as_sample(labels: Labels) -> Sample:
     )
 
 
-def _from_a_plugin(data_set: Any) -> LabelReader | None:
+def _from_a_plugin(hook: str, data_set: Any) -> Callable[[int], Any] | None:
+    """`hook` is "labels" or "names"."""
     for plugin in activation.of_imported_codebases():
         with ignoring(Exception):  # one plugin's fault must not silence the others
-            if plugin.labels and (read := plugin.labels(data_set)):
-                return read
+            if (reader_of := getattr(plugin, hook)) and (read := reader_of(data_set)):
+                return read  # type: ignore[no-any-return]
     return None
 
 
@@ -73,7 +118,7 @@ def _through_wrappers(
 ) -> Callable[[int], T] | None:
     """`reader_of` each data set within torch's own wrappers, by the outermost one's indices."""
     method = getattr(type(data_set), "__getitem__", None)
-    if method is Subset.__getitem__:
+    if _is_subset(data_set):
         read = _through_wrappers(data_set.dataset, reader_of)
         return None if read is None else lambda index: read(int(data_set.indices[index]))
     if method is ConcatDataset.__getitem__:

@@ -6,9 +6,8 @@ the others are read along the same paths.
 
 from __future__ import annotations
 
-import math
-from functools import partial
-from typing import Any, Callable, Iterable, NamedTuple, Sequence
+from itertools import zip_longest
+from typing import Any, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -16,16 +15,16 @@ from torch import Tensor
 
 from tritonsafe._data import fields
 from tritonsafe._data.fields import Field, Path, is_array, named, row_count
+from tritonsafe._data.inputs import Inputs
 from tritonsafe._data.samples import (
     NAME_FIELDS,
-    Sample,
     file_name,
     is_cpu,
     on_host,
     short_text,
     small_key,
 )
-from tritonsafe._reporting.images import by_id
+from tritonsafe._reporting.samples import Notes, Sample
 from tritonsafe_kernels.errors import ignoring
 
 _ID_FIELDS = "image_id", "img_id"
@@ -34,32 +33,7 @@ _ID_FIELDS = "image_id", "img_id"
 _MOST_IDS, _MOST_IDS_WITHOUT_BOXES = 20_000, 64
 _FEW_IDS = 32
 
-
-class Notes(NamedTuple):
-    """What is noted of a batch. Each list has an entry for each sample, or None if not known."""
-
-    names: list[str | None]
-    image_ids: list[Any]
-    objects: list[int | None]
-    #: Some of its class ids, among them the lowest and the highest.
-    classes: list[Any]
-    shapes: list[Any]
-    #: Whether `objects` counts all their boxes. If not, it may count labels of any kind.
-    are_boxes: bool
-
-    def samples(self) -> list[Sample]:
-        found = []
-        for name, image_id, count, ids, shape in zip(*self[:-1]):
-            if name is None and image_id is not None:
-                name = by_id(image_id)
-            classes = (min(ids), max(ids)) if ids else None
-            found.append(Sample(None, name, count, classes, _pixels(shape), shape and tuple(shape)))
-        return found
-
-
-def _pixels(shape: Sequence[int] | None) -> int | None:
-    """An image's area. The shortest axis is taken for the channels."""
-    return math.prod(shape) // min(shape) if shape and min(shape) else None
+_UNLISTED = Notes()
 
 
 def class_range(ids: Any, most: int = _MOST_IDS) -> tuple[int, int] | None:
@@ -92,6 +66,12 @@ def _shape(image: Any) -> Sequence[int] | None:
     if issubclass(type(image), fields.ARRAYS):
         return image.shape  # type: ignore[no-any-return]
     return (*image.size, 1) if _is_picture(image) else None
+
+
+def _shapes(images: Sequence[Any]) -> list[Any]:
+    if set(map(type, images)) == {Tensor}:
+        return [x.shape for x in images]
+    return list(map(_shape, images))
 
 
 def _path(found: Iterable[Field]) -> Path | None:
@@ -157,23 +137,36 @@ class Layout:
                 if row_count(x.value) == 0 or class_range(x.value, self.most_ids)
             )
             self.image = _path(x for x in found if len(_shape(x.value) or ()) >= 3)
+            is_table = objects and ("box" in objects.name or fields.is_unnamed_table(objects))
+            self.has_table = bool(is_table and objects and is_array(objects.value))
+            #: A table with no name has its class or its image in front.
+            self.box_columns = slice(4) if objects and "box" in objects.name else slice(-4, None)
         names = [x for x in named(found, NAME_FIELDS) if short_text(x.value)]
         self.name = _path(names or (x for x in found if file_name(x.value)))
         self.image_id = None if self.name else _path(named(found, _ID_FIELDS))
 
-    def read(self, samples: Sequence[Any]) -> Notes:
-        def column(path: Path | None, read: Callable[[Sequence[Any]], Iterable[Any]]) -> list[Any]:
-            return [None] * len(samples) if path is None else list(read(_follow(path, samples)))
+    def read(self, samples: Sequence[Any], listed: Notes = _UNLISTED) -> tuple[Notes, Inputs]:
+        """`listed` has what the data set's lists say. A sample's own name counts for more."""
+
+        def column(path: Path | None) -> Sequence[Any]:
+            return () if path is None else _follow(path, samples)
 
         with fields.unobserved():
-            return Notes(
-                column(self.name, partial(map, short_text)),
-                column(self.image_id, _image_ids),
-                column(self.objects, _row_counts),
-                column(self.classes, partial(_class_ranges, most=self.most_ids)),
-                column(self.image, partial(map, _shape)),
+            objects, images = column(self.objects), column(self.image)
+            names = list(map(short_text, column(self.name)))
+            counts = _row_counts(objects)
+            notes = Notes(
+                listed.indices or [None] * len(samples),
+                listed.inner_indices,
+                [x or y for x, y in zip_longest(names, listed.names)] if names else listed.names,
+                _image_ids(column(self.image_id)),
+                counts,
+                _shapes(images),
+                _class_ranges(column(self.classes), self.most_ids),
                 self.has_boxes,
             )
+            boxes = objects if self.has_table else ()
+            return notes, Inputs(images, boxes, counts, self.box_columns)
 
 
 def _is_all_its_boxes(objects: Field, among: list[Field]) -> bool:
@@ -186,7 +179,7 @@ def _is_all_its_boxes(objects: Field, among: list[Field]) -> bool:
 
 def describe(sample: object, key: object = None) -> Sample:
     """What can be told of one loaded sample, whose index is `key`."""
-    return Layout(sample).read([sample]).samples()[0]._replace(key=key)
+    return Layout(sample).read([sample])[0].samples()[0]._replace(key=key)
 
 
 def in_batch(batch: Any, most: int) -> list[Sample]:

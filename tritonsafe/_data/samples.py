@@ -1,16 +1,16 @@
-"""What is known of one sample: its index, name, objects and size."""
+"""Reading a sample's index and name, as small values that may be kept."""
 
 from __future__ import annotations
 
 import operator
 import re
 from pathlib import PurePath
-from typing import Any, Callable, Hashable, NamedTuple
+from typing import Any, Callable
 
 import numpy as np
 import torch
 
-from tritonsafe._reporting.images import Image, printable
+from tritonsafe._reporting.samples import Sample
 
 #: Nothing is kept of a batch that has more samples.
 MOST_SAMPLES = 1024
@@ -18,7 +18,7 @@ MOST_SAMPLES = 1024
 #: The fields that hold the name of a sample's file, the likeliest first.
 NAME_FIELDS = "im_file", "img_path", "image_path", "file_name", "filename", "image_file", "path"
 
-_LONGEST_TEXT = 1024
+LONGEST_TEXT = 1024
 
 #: The attribute is quicker than the device's type, but torch 1.10 lacks it.
 is_cpu: Callable[[Any], bool] = (
@@ -31,38 +31,6 @@ _FILE = re.compile(
     r".+\.(jpe?g|png|bmp|tiff?|webp|gif|p[bgp]m|jp2|avif|heic|dng|exr|dcm|nii(\.gz)?|np[yz]|pt)",
     re.IGNORECASE | re.DOTALL,
 )
-
-
-class Sample(NamedTuple):
-    """What is not known is None."""
-
-    #: Its index in the data set that the loader was given.
-    key: Any = None
-    name: str | None = None
-    objects: int | None = None
-    #: The lowest class id and the highest.
-    classes: tuple[int, int] | None = None
-    pixels: int | None = None
-    #: Samples of one shape can share a batch.
-    shape: Hashable = None
-    #: What loading it raised.
-    error: str | None = None
-    #: Its boxes as its data set's labels hold them, of shape [N, 4 or more].
-    boxes: Any = None
-
-    def __str__(self) -> str:
-        name = "" if self.name is None else printable(self.name)
-        key = "" if self.key is None else f"[{printable(str(self.key)):.80}]"
-        noun = "object" if self.objects == 1 else "objects"
-        count = "" if self.objects is None else f"({self.objects:,} {noun})"
-        return " ".join(filter(None, (key, name, count)))
-
-    def as_image(self) -> Image:
-        return Image(self.name or f"index {self.key}", self.objects or 0)
-
-    def as_json(self) -> dict[str, Any]:
-        index = self.key if isinstance(self.key, (int, type(None))) else str(self.key)
-        return {"index": index, "name": self.name, "objects": self.objects}
 
 
 def best_named(loaded: Sample, listed: Sample) -> Sample:
@@ -108,7 +76,7 @@ def short_text(value: Any) -> str | None:
     if not issubclass(type(value), (str, PurePath)):
         return None
     text = str.__str__(value) if isinstance(value, str) else PurePath.__str__(value)
-    return text if 0 < len(text) <= _LONGEST_TEXT else None
+    return text if 0 < len(text) <= LONGEST_TEXT else None
 
 
 def file_name(value: Any) -> str | None:

@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import json
 import mmap
 import multiprocessing.heap
 import struct
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from torch.utils.data import dataloader
 
 from tritonsafe._code import callers, changes
 from tritonsafe._data import naming
-from tritonsafe._data.notes import Notes
 from tritonsafe._data.samples import MOST_SAMPLES
 from tritonsafe._errors import Mismatch
+from tritonsafe._record import writing
+from tritonsafe._record.slots import encode
 from tritonsafe._reporting import log
+from tritonsafe._reporting.samples import Notes
 from tritonsafe_kernels.errors import ignoring
 
 #: The attribute of an iterator that has its `SharedNotes`, and of what its workers are sent.
@@ -29,9 +32,29 @@ SHARED = "_tritonsafe_shared"
 
 _BYTES_PER_SAMPLE, _USUAL_BATCH = 512, 64
 
+#: For each worker: how many samples it has begun, and its private memory.
+_COUNT = struct.Struct("Q")
+
+#: Before a batch's JSON: its length, and the batch's `Notes.largest`.
+_HEAD = struct.Struct("QQQ")
+
+#: Each iterator's number in the run's record.
+loader_numbers = itertools.count()
+
+
+class Link(NamedTuple):
+    """What a worker is sent. It goes as a plain tuple, and nothing in it is of a class of ours."""
+
+    #: The arguments of `SharedNotes`.
+    parts: tuple[Any, ...]
+    rank: int | None
+    loader: int
+    #: The arguments of each worker's `WorkersRecord`.
+    records: list[tuple[str, str, int]]
+
 
 class SharedNotes:
-    """Each worker's count of begun samples, and then a slot of JSON for each batch under way."""
+    """Two counts for each worker, and then a slot for each batch under way."""
 
     def __init__(
         self,
@@ -40,38 +63,51 @@ class SharedNotes:
         slots: int,
         slot_bytes: int,
     ) -> None:
-        #: All that it is made from, none of which is of a class of ours.
         self.parts = memory, workers, slots, slot_bytes
         self._bytes: Any = getattr(memory, "buffer", memory)
+        #: In the main process, what the workers were sent.
+        self.link: Link | None = None
 
     def _start(self, number: int) -> int:
         _, workers, slots, slot_bytes = self.parts
-        return 4 * workers + number % slots * slot_bytes
+        return 2 * _COUNT.size * workers + number % slots * slot_bytes
 
-    def write(self, number: int, notes: Notes | None) -> None:
-        text, start = json.dumps([number, notes]).encode(), self._start(number)
-        text = text if len(text) + 4 <= self.parts[3] else b""
-        struct.pack_into(f"I{len(text)}s", self._bytes, start, len(text), text)
+    def write(self, number: int, notes: Notes) -> None:
+        text, start = encode({"number": number, "notes": notes._asdict()}), self._start(number)
+        text = text if _HEAD.size + len(text) <= self.parts[3] else b""
+        data = _HEAD.pack(len(text), *notes.largest()) + text
+        self._bytes[start : start + len(data)] = data
 
-    def read(self, number: int) -> bytes:
-        """The JSON in a batch's slot. Most batches never need it decoded."""
+    def read(self, number: int) -> tuple[bytes, tuple[int, int]]:
+        """A batch's JSON, which most never need decoded, and its `Notes.largest`.
+
+        With `in_order=False`, a later batch may have taken its slot. The JSON is then empty.
+        """
         start = self._start(number)
-        (length,) = struct.unpack_from("I", self._bytes, start)
-        return self._bytes[start + 4 : start + min(4 + length, self.parts[3])]  # type: ignore[no-any-return]
+        length, objects, pixels = _HEAD.unpack_from(self._bytes, start)
+        text = self._bytes[start + _HEAD.size : start + min(_HEAD.size + length, self.parts[3])]
+        return text if text.startswith(b'{"number":%d,' % number) else b"", (objects, pixels)
 
     def set_begun(self, worker: int, count: int) -> None:
-        struct.pack_into("I", self._bytes, 4 * worker, min(count, MOST_SAMPLES + 1))
+        _COUNT.pack_into(self._bytes, 2 * worker * _COUNT.size, count)
 
     def begun(self, worker: int) -> int:
-        return struct.unpack_from("I", self._bytes, 4 * worker)[0]  # type: ignore[no-any-return]
+        return int(_COUNT.unpack_from(self._bytes, 2 * worker * _COUNT.size)[0])
+
+    def set_memory(self, worker: int, size: int) -> None:
+        _COUNT.pack_into(self._bytes, (2 * worker + 1) * _COUNT.size, size)
+
+    def memory(self) -> int:
+        """The bytes that all the workers last said that they hold."""
+        return int(sum(struct.unpack_from(f"{2 * self.parts[1]}Q", self._bytes)[1::2]))
 
 
-def decode(text: bytes, number: int) -> Notes | None:
-    """The notes of batch `number`. With `in_order=False`, a later one may have taken its slot."""
-    with ignoring(TypeError, ValueError):
-        own, columns = json.loads(text)
-        return Notes(*columns) if own == number else None
-    return None
+def decode(text: bytes, keys: list[Any]) -> Notes:
+    """The notes that a worker took of the batch with those indices."""
+    with ignoring(LookupError, TypeError, ValueError):
+        notes = Notes(**json.loads(text)["notes"])
+        return notes._replace(indices=keys or notes.indices)
+    return Notes(keys)
 
 
 @naming.hook
@@ -103,9 +139,17 @@ def _with_shared_notes(collate: Callable[..., Any]) -> Callable[..., Any]:
     if SHARED not in vars(iterator):
         vars(iterator)[SHARED] = _allocate(loader)
     if shared := vars(iterator)[SHARED]:
+        shared.link = shared.link or _link(shared, loader.num_workers)
         collate = _CollateWithNotes(collate)
-        vars(collate)[SHARED] = shared.parts, log.rank()
+        vars(collate)[SHARED] = tuple(shared.link)
     return collate
+
+
+def _link(shared: SharedNotes, workers: int) -> Link:
+    record, records = writing.current, []
+    if record:
+        records = [(str(record.path), record.spare, x) for x in record.places_for(workers, shared)]
+    return Link(shared.parts, log.rank(), next(loader_numbers), records)
 
 
 def _allocate(loader: Any) -> SharedNotes | None:
@@ -113,7 +157,7 @@ def _allocate(loader: Any) -> SharedNotes | None:
     slots = workers * loader.prefetch_factor + 1
     samples = min(max(loader.batch_size or 0, _USUAL_BATCH), MOST_SAMPLES)
     slot_bytes = _BYTES_PER_SAMPLE * samples
-    size, method = 4 * workers + slots * slot_bytes, context.get_start_method()
+    size, method = 2 * _COUNT.size * workers + slots * slot_bytes, context.get_start_method()
     with ignoring(OSError):
         if method == "fork":  # this takes no descriptor, and no room in /dev/shm
             return SharedNotes(mmap.mmap(-1, size), workers, slots, slot_bytes)
@@ -124,10 +168,10 @@ def _allocate(loader: Any) -> SharedNotes | None:
     return None
 
 
-def received(collate: object) -> SharedNotes | None:
-    """In a worker, the shared memory that came with its `collate_fn`."""
+def received(collate: object) -> Link | None:
+    """In a worker, what came with its `collate_fn`."""
     if type(collate) not in (_CollateWithNotes, functools.partial) or SHARED not in vars(collate):
         return None
-    parts, rank = vars(collate)[SHARED]
-    log.remember_rank(rank)  # a spawned worker has no process group to ask
-    return SharedNotes(*parts)
+    link = Link(*vars(collate)[SHARED])
+    log.remember_rank(link.rank)  # a spawned worker has no process group to ask
+    return link

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dis
 import re
 import sys
-import threading
 import traceback
-from types import FrameType, TracebackType
-from typing import Iterator, NamedTuple, Sequence
+from types import CodeType, FrameType, TracebackType
+from typing import Iterator, Sequence
+
+from torch.nn import Module
 
 from tritonsafe._code.callers import variables_of
-from tritonsafe._data import tracking
+from tritonsafe._data import current, steps, tracking
+from tritonsafe._data.fetching import Observer
 from tritonsafe._data.notes import in_batch
-from tritonsafe._data.recording import Recorder
-from tritonsafe._data.samples import Sample, name_in
-from tritonsafe._data.tracking import BatchTracker, Unfinished
+from tritonsafe._data.samples import name_in
+from tritonsafe._data.tracking import Batch, BatchTracker, Unfinished
+from tritonsafe._reporting.samples import Sample, Suspects
 from tritonsafe_kernels.errors import ignoring
 
 #: The attribute in which a worker's wrapped error brings its count of begun samples, and a file.
@@ -26,20 +29,6 @@ _LATE_GPU_ERROR = re.compile(
 
 #: A list of samples that is longer is taken for a data set, and not a batch.
 _LARGEST_BATCH = 256
-
-#: How many batches a thread that reads ahead is taken to hold.
-_BATCHES_IN_A_THREAD = 3
-
-
-class Suspects(NamedTuple):
-    """One batch that may have caused an error."""
-
-    #: "running", "one_of", "previous", "loading" or "killed", as in docs/failing-batch.md.
-    role: str
-    is_certain: bool
-    samples: list[Sample]
-    #: The one that was being loaded.
-    culprit: Sample | None = None
 
 
 def _frames(trace: TracebackType | None) -> list[FrameType]:
@@ -55,7 +44,7 @@ def file_at_fault(trace: TracebackType | None) -> str | None:
     frames = _frames(trace)
     fetching = [place for place, frame in enumerate(frames) if _is_in(frame, "_utils.fetch")]
     inner = frames[fetching[-1] + 1 :] if fetching else []
-    if any(frame.f_code is Recorder.collate.__code__ for frame in inner):
+    if any(frame.f_code is Observer.collate.__code__ for frame in inner):
         return None
     values = (x for frame in reversed(inner) for x in list(frame.f_locals.values()))
     return next(filter(None, map(name_in, values)), None)
@@ -81,27 +70,74 @@ def _merged_if_same(found: list[Sample], batch: list[Sample]) -> list[Sample] | 
     if len(batch) != len(found) or 2 * sum(is_same) <= len(found):
         return None
     return [
-        y._replace(key=x.key, classes=y.classes or x.classes) if same else y
+        x._replace(objects=x.objects if y.objects is None else y.objects) if same else y
         for x, y, same in zip(found, batch, is_same)
     ]
 
 
-def running(tracker: BatchTracker, frames: Sequence[FrameType]) -> list[Suspects]:
+def _running_batches(
+    tracker: BatchTracker, frames: Sequence[FrameType]
+) -> tuple[list[Batch], bool]:
+    """One loader's batches that the code in `frames` may be running, and whether that is sure."""
+    is_own_loop = current.is_plain(tracker) and any(
+        id(x.f_code) == tracker.consumer for x in frames
+    )
+    if is_own_loop and not tracker.has_a_step_for_each:
+        return tracker.running()[-1:], True
+    batches = current.batches_of(tracker)
+    has_next = tracker.fetches_before_backward or tracker.has_a_step_for_each
+    is_between = (
+        steps.finished > tracker.request.steps and steps.node_count == steps.autograd_node_count()
+    )
+    if has_next and is_between:  # the last step may not be over, or the next may have just begun
+        done = [x for x in current.last_step.batches if all(x is not y for y in batches)]
+        batches = done + batches
+    return batches, False
+
+
+def running(trackers: Sequence[BatchTracker], frames: Sequence[FrameType]) -> list[Suspects]:
     """The batches that the code in `frames` may be running. The outermost frame comes first."""
+    found = [x for tracker in trackers for x in _running_of(tracker, frames)]
+    if current.are_one_step(trackers):
+        return found
+    return [x._replace(role="one_of", is_certain=False) for x in found]
+
+
+def _running_of(tracker: BatchTracker, frames: Sequence[FrameType]) -> list[Suspects]:
     held = list(_batches_in_variables(frames, tracker))
     if not tracker.has_indices:
         return [Suspects("running", True, batch) for batch in held[:1]]
-    is_own_loop = not tracker.reads_ahead and any(id(x.f_code) == tracker.consumer for x in frames)
-    if tracker.thread not in (threading.get_ident(), threading.main_thread().ident):
-        batches = list(tracker.batches)[-_BATCHES_IN_A_THREAD:]
-    else:
-        batches = tracker.running()[-1:] if is_own_loop else tracker.running()
+    batches, is_certain = _running_batches(tracker, frames)
     found = list(map(tracker.samples, batches))
-    for batch in held:
+    for batch in () if tracker.fetches_before_backward else held:  # there, it holds the next too
         if matches := list(filter(None, (_merged_if_same(samples, batch) for samples in found))):
             return [Suspects("running", True, matches[0])]
     role = "running" if len(found) == 1 else "one_of"
-    return [Suspects(role, is_own_loop and role == "running", samples) for samples in found]
+    return [Suspects(role, is_certain, samples) for samples in found]
+
+
+def _is_in_loop(code: CodeType, instruction: int, line: int) -> bool:
+    """Whether that instruction is a `for` statement's, and that line lies in its loop."""
+    asking = next((x for x in dis.get_instructions(code) if x.offset == instruction), None)
+    if asking is None or asking.opname != "FOR_ITER":
+        return False
+    starts = [(offset, number) for offset, number in dis.findlinestarts(code) if number]
+    first = max(x for x in starts if x[0] <= instruction)[1]
+    inside = [number for offset, number in starts if instruction <= offset < asking.argval]
+    return first <= line <= max(inside, default=first)
+
+
+def _was_one_look(tracker: BatchTracker, places: Sequence[tuple[FrameType, int]]) -> bool:
+    """Whether the program took one batch, and has since done nothing that shows a use of it."""
+    has_run = tracker.request.node_count != steps.autograd_node_count() or tracker.has_trained
+    if tracker.requests > 1 or has_run or any(_is_in_module(frame) for frame, _ in places):
+        return False
+    own = [(x.f_code, line) for x, line in places if id(x.f_code) == tracker.consumer]
+    return bool(own) and not any(_is_in_loop(code, tracker.instruction, n) for code, n in own)
+
+
+def _is_in_module(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == Module.__module__
 
 
 def _unfinished(
@@ -120,7 +156,9 @@ def _unfinished(
     return Suspects(role, True, samples, culprit if culprit != Sample() else None)
 
 
-def _loading(tracker: BatchTracker, error: Exception, frames: list[FrameType]) -> list[Suspects]:
+def _loading(
+    tracker: BatchTracker, error: BaseException, frames: list[FrameType]
+) -> list[Suspects]:
     wrapper = frames[-1].f_locals.get("self") if frames[-1].f_code.co_name == "reraise" else None
     keys, begun = tracker.awaited()
     begun, file = getattr(wrapper, FROM_WORKER, None) or (begun, file_at_fault(error.__traceback__))
@@ -142,9 +180,24 @@ def _previous(tracker: BatchTracker) -> list[Suspects]:
     return [Suspects("previous", False, tracker.samples(batch)) for batch in before[-1:]]
 
 
-def of_error(error: Exception) -> list[Suspects]:
+def _unreduced() -> list[Suspects]:
+    """The batches of the last backward pass, whose unfinished reduction the next step has met."""
+    last = current.last_step
+    return [Suspects("unreduced", last.is_certain, x.notes().samples()) for x in last.batches]
+
+
+def places_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """Each frame and its line, the outermost first. An exit is told of before it has risen."""
+    if isinstance(error, SystemExit):
+        stack = traceback.walk_stack(error.__traceback__ and error.__traceback__.tb_frame.f_back)
+        return list(stack)[::-1]
+    return list(traceback.walk_tb(error.__traceback__))
+
+
+def of_error(error: BaseException) -> list[Suspects]:
     """The batches that were being loaded or run when `error` was raised."""
-    frames, message = _frames(error.__traceback__), str(error)
+    places, message = places_of(error), str(error)
+    frames = [frame for frame, _ in places]
     if dead := re.search(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)", message):
         return [
             x for tracker in tracking.all_trackers() for x in _killed(tracker, dead[1].split(", "))
@@ -154,7 +207,9 @@ def of_error(error: Exception) -> list[Suspects]:
     if loading and not _LATE_GPU_ERROR.search(message):
         # A worker that dies while its last batch is being read shows as a broken connection.
         return _killed(loading) or _loading(loading, error, frames)
-    found = [x for tracker in tracking.in_use() for x in running(tracker, frames)]
+    if "finished reduction in the prior iteration" in message:
+        return _unreduced()
+    found = running([x for x in current.in_use() if not _was_one_look(x, places)], frames)
     if _LATE_GPU_ERROR.search(message):
         found += [x for tracker in tracking.all_trackers()[:1] for x in _previous(tracker)]
     return found
@@ -163,5 +218,5 @@ def of_error(error: Exception) -> list[Suspects]:
 def of_this_step() -> list[Sample]:
     """The samples that the callers are on, if that is one batch."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
-    found = (x for tracker in tracking.in_use()[:1] for x in running(tracker, frames))
+    found = running(current.in_use()[:1], frames)
     return next((x.samples for x in found if x.role == "running"), [])

@@ -23,22 +23,37 @@ import torch
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from tritonsafe._data import labels, naming, recording, sharing
-from tritonsafe._data.notes import Notes
-from tritonsafe._data.samples import Sample, best_named, small_keys
+from tritonsafe._data import fetching, labels, naming, sharing, steps
+from tritonsafe._data.inputs import Inputs
+from tritonsafe._data.samples import best_named, small_keys
+from tritonsafe._data.steps import autograd_node_count
 from tritonsafe._dispatch.modes import call_outside_graph
+from tritonsafe._reporting.causes import Sizes
+from tritonsafe._reporting.samples import Notes, Sample
 from tritonsafe_kernels.errors import ignoring, may_be_failing
-
-#: How many nodes autograd has made on this thread, which shows that a model has been trained.
-autograd_node_count: Callable[[], int] = getattr(torch._C._autograd, "_get_sequence_nr", int)
 
 #: Where autograd cannot show it, a longer pause between two batches means that one was run.
 _LONGEST_PREFETCH_PAUSE = 0.02
 
-_live: weakref.WeakSet[BatchTracker] = weakref.WeakSet()
+#: Those that have been asked for a batch, by their numbers, the most recent last.
+_live: dict[int, weakref.ref[BatchTracker]] = {}
 #: Those whose loops an error may have left, until the next batch is asked for.
 _dropped: list[BatchTracker] = []
 _serials = itertools.count(1)
+
+#: The batches so far, by whether gradients were on. Validation fits larger ones than training.
+_sizes = {True: Sizes(), False: Sizes()}
+
+
+class Request(NamedTuple):
+    """The moment at which a batch was asked for."""
+
+    #: Its place among all those of the process, from 1.
+    serial: int = 0
+    #: The `autograd_node_count`, and the steps begun.
+    node_count: int = 0
+    steps: int = 0
+    has_gradients: bool = True
 
 
 class Batch(NamedTuple):
@@ -46,12 +61,17 @@ class Batch(NamedTuple):
     number: int
     #: Its samples' indices. It is empty for an iterable data set.
     keys: list[Any]
-    #: The `autograd_node_count` when it was asked for.
-    node_count: int
-    #: Its place among all the batches of the process.
-    serial: int
-    #: Gives what was noted as it was loaded.
-    notes: Callable[[], Notes | None]
+    request: Request
+    #: What was noted as it was loaded. A worker's notes are JSON until someone needs them.
+    noted: Notes | bytes
+    #: The batches before it.
+    earlier: Sizes
+    #: What can still be checked, if no worker has done that.
+    inputs: Inputs | None
+
+    def notes(self) -> Notes:
+        noted = self.noted
+        return sharing.decode(noted, self.keys) if isinstance(noted, bytes) else noted
 
 
 class Unfinished(NamedTuple):
@@ -68,33 +88,45 @@ class BatchTracker:
     def __init__(self, iterator: _BaseDataLoaderIter, batch_size: int | None) -> None:
         self.batch_size, self.is_batched = batch_size, iterator._auto_collation
         self.has_indices = not issubclass(type(iterator._dataset), IterableDataset)
+        self.has_workers = iterator._num_workers > 0
         self.batches: collections.deque[Batch] = collections.deque(maxlen=66)
         #: The indices that are being loaded, by torch's number for them.
         self.sent: dict[int, list[Any]] = {}
         #: A batch has been asked for, and has not come. The pass has ended, or loading has failed.
         self.is_waiting = False
-        #: The `id` of the code that last asked, and its thread.
-        self.consumer = self.thread = 0
-        #: The last request's place among all those of the process, and autograd's count by then.
-        self.serial = self._node_count = 0
+        self.request, self.requests = Request(), 0
+        #: The `id` of the code that last asked, the offset of its instruction, and its thread.
+        self.consumer = self.instruction = self.thread = 0
         #: Whether the consumer holds one batch back, as accelerate's loader and GPU prefetchers do.
         self.reads_ahead = False
+        #: What the steps have shown of the loop. `current` keeps and reads these.
+        self.has_trained = self.has_trained_in_this_pass = False
+        self.fetches_before_backward = self.has_a_step_for_each = False
 
         #: What watches the loading, if there are no workers.
-        self.recorder: recording.Recorder | None = None
+        self.observer: fetching.Observer | None = None
+        #: Called after each request and batch, and when the iterator has gone.
+        self.on_change: Callable[[BatchTracker], object] = id
 
         # The first two requests show whether the consumer reads ahead.
-        self._requests = 0
         self._first_stack: list[tuple[int, int]] = []
         self._first_batch_time = 0.0
         #: What is kept in the place of an iterator that an error has dropped.
         self._dead_workers: dict[int, Unfinished] = {}
         self._listed: dict[int, Sample] = {}
+        #: For workers that take no notes.
+        self._lister: labels.Lister | None = None
         # The attributes, and not the iterator, whose workers must stop when it is dropped.
         self._state: dict[str, Any] = vars(iterator)
+        link = self.shared and self.shared.link
+        #: What the run's record calls it.
+        self.number = link.loader if link else next(sharing.loader_numbers)
         self._iterator = weakref.ref(iterator, self._on_iterator_freed)
         self._hook(iterator)
-        _live.add(self)
+
+    @property
+    def shared(self) -> sharing.SharedNotes | None:
+        return self._state.get(sharing.SHARED)
 
     def _hook(self, iterator: _BaseDataLoaderIter) -> None:
         """Chain our callbacks to its methods, with no frame of ours and no strong reference."""
@@ -116,49 +148,68 @@ class BatchTracker:
         while frame.f_code is not call_outside_graph.__code__:
             frame = frame.f_back
         frame = frame.f_back and frame.f_back.f_back  # the caller of torch's `__next__`
-        self.consumer, self.thread = id(frame and frame.f_code), threading.get_ident()
-        self.serial, self._node_count = next(_serials), autograd_node_count()
-        if self._requests < 2:
+        self.consumer, self.instruction = (id(frame.f_code), frame.f_lasti) if frame else (0, 0)
+        self.thread = threading.get_ident()
+        progress = autograd_node_count(), steps.begun, torch.is_grad_enabled()
+        self.request = Request(next(_serials), *progress)
+        if self.requests < 2:
             self._detect_reading_ahead(frame)
+        self.requests += 1
         if self.is_waiting:  # the program has caught an error, and that batch will never come
             self._take_finished()
-            if self.recorder:
-                self.recorder.set_begun(0)
+            if self.observer:
+                self.observer.begun = 0
         self.is_waiting = True
         _dropped.clear()
+        _live.pop(self.number, None)
+        _live[self.number] = weakref.ref(self)
+        self.on_change(self)
 
     def _detect_reading_ahead(self, frame: FrameType) -> None:
         """Code that reads ahead takes its first batch at a line of its own, and runs nothing."""
         stack = [(id(caller.f_code), line) for caller, line in traceback.walk_stack(frame)]
-        if self._requests and self.batches:
+        if self.requests and self.batches:
             is_at_once = time.monotonic() - self._first_batch_time < _LONGEST_PREFETCH_PAUSE
             is_idle = (
                 is_at_once
                 if autograd_node_count is int
-                else self.batches[0].node_count == autograd_node_count()
+                else self.batches[0].request.node_count == autograd_node_count()
             )
             self.reads_ahead = is_idle and stack != self._first_stack
-        self._requests, self._first_stack = self._requests + 1, stack
+        self._first_stack = stack
 
     @naming.hook
     def _on_indices(self, indices: object) -> None:
         """The sampler has given a batch's indices, which torch is about to load."""
         if not (number := self._state.get("_send_idx", 0)):
             self.sent.clear()
-        self.sent[number] = small_keys(indices, self.is_batched) if self.has_indices else []
+        self.sent[number] = keys = small_keys(indices, self.is_batched) if self.has_indices else []
+        if self.observer:
+            self.observer.begin_batch(self._state["_num_yielded"], keys)
 
     @naming.hook
     def _on_batch(self, _: object) -> None:
         """A batch has been loaded, and is about to be handed out."""
         number, keys = self._take_finished()
-        shared, noted = self._state.get(sharing.SHARED), self.recorder and self.recorder.notes
-        notes = partial(sharing.decode, shared.read(number), number) if shared else lambda: noted
+        noted: Notes | bytes
+        if self.observer:
+            noted, inputs = self.observer.notes, self.observer.inputs
+            largest = noted.largest()
+        elif shared := self.shared:
+            (noted, largest), inputs = shared.read(number), None
+        else:
+            self._lister = self._lister or labels.Lister(self._state["_dataset"])
+            noted, largest, inputs = self._lister.notes(keys), (0, 0), None
+        request = self.request
+        earlier = _sizes[request.has_gradients]
+        _sizes[request.has_gradients] = earlier.plus(*largest)
         self.batches.append(
-            Batch(self._state["_num_yielded"], keys, self._node_count, self.serial, notes)  # type: ignore[arg-type]
+            Batch(self._state["_num_yielded"], keys, request, noted, earlier, inputs)
         )
         self.is_waiting = False
-        if self._requests < 2:
+        if self.requests < 2:
             self._first_batch_time = time.monotonic()
+        self.on_change(self)
 
     def _finished(self) -> list[int]:
         """The numbers in `sent` that torch no longer waits for. The last is the batch in hand."""
@@ -178,16 +229,22 @@ class BatchTracker:
         """The iterator is being freed, and all that it holds must go with it, as in stock."""
         try:
             if not is_finalizing():  # or this module's globals may be gone
-                _live.discard(self)
+                _live.pop(self.number, None)
                 with ignoring(Exception):
                     self._dead_workers = self.dead_workers()
-                    if self._dead_workers or may_be_failing(sys._getframe(1)):
+                    if self._dead_workers or self._may_be_failing(sys._getframe(1)):
                         self._keep_names()
                         _dropped.append(self)
+                    self.on_change(self)
         finally:
-            self._state = {}
-            if self.recorder:
-                self.recorder.release()
+            self._state, self._lister = {}, None
+            if self.observer:
+                self.observer.release()
+
+    def _may_be_failing(self, frame: FrameType) -> bool:
+        """`next(iter(loader))` frees its iterator at the very instruction that asks."""
+        is_one_look = (id(frame.f_code), frame.f_lasti) == (self.consumer, self.instruction)
+        return (self.is_waiting or not is_one_look) and may_be_failing(frame)
 
     def _keep_names(self) -> None:
         """Look up the samples that may yet be blamed, while the data set is there to ask."""
@@ -204,10 +261,11 @@ class BatchTracker:
 
     def samples(self, batch: Batch) -> list[Sample]:
         """What was noted of a batch's samples, with names from the data set's lists."""
-        notes, listed = batch.notes(), self.look_up(batch.keys)
-        if notes is None or len(notes.names) != len(listed):
-            return listed
-        return [best_named(x._replace(key=y.key), y) for x, y in zip(notes.samples(), listed)]
+        noted = batch.notes().samples()
+        if not batch.keys:
+            return noted
+        listed = self.look_up(batch.keys)
+        return [_completed(best_named(x, y), y) for x, y in zip(noted, listed)]
 
     def unsent(self) -> Iterable[Any]:
         """The sampler's pass, from where the iterator has got to."""
@@ -217,7 +275,7 @@ class BatchTracker:
         """The batch that was asked for and did not come."""
         numbers = self._finished()[-1:] or list(self.sent)[:1]
         keys = self.sent[numbers[0]] if numbers and self.is_waiting else []
-        return Unfinished(keys, self.recorder.begun if self.recorder else 0)
+        return Unfinished(keys, self.observer.begun if self.observer else 0)
 
     def dead_workers(self) -> dict[int, Unfinished]:
         """For the pid of each, the batch that it had last taken from its queue."""
@@ -226,27 +284,38 @@ class BatchTracker:
             if worker.exitcode:
                 own = [n for n, task in state["_task_info"].items() if task == (place,)]
                 is_told_to_stop = not state["_workers_status"][place]
-                shared = state.get(sharing.SHARED)
+                shared = self.shared
                 with ignoring(NotImplementedError):  # macOS cannot count a queue
                     taken = len(own) - state["_index_queues"][place].qsize() + is_told_to_stop
                     keys = self.sent.get(own[taken - 1], []) if taken > 0 else []
                     found[worker.pid] = Unfinished(keys, shared.begun(place) if shared else 0)
         return found
 
-    def running(self) -> list[Batch]:
-        """The batch that the program is on, or the several that it read in one go."""
-        batches = list(self.batches)
-        ahead = self.reads_ahead and not self.is_waiting
+    def running(self, will_train: bool = False) -> list[Batch]:
+        """The batch that the program is on, or the several that it read in one go.
+
+        Only training shows where the steps begin. With `will_train`, it need not have started.
+        """
+        batches, request = list(self.batches), self.request
         if not batches or (self.is_waiting and not self.reads_ahead):
             return []
-        count = 1
-        if (
-            self._node_count != autograd_node_count()
-        ):  # a model is being trained, which shows where the steps begin
-            together = [x.number for x in batches if x.node_count == self._node_count]
-            count = len(together) + self.is_waiting - (self.reads_ahead and 0 in together)
-        end = max(len(batches) - ahead, 1)
+        count, moment = 1, (request.node_count, request.steps)
+        if will_train or moment != (autograd_node_count(), steps.begun):
+            count, has_first = self.is_waiting, False
+            for batch in reversed(batches):
+                if (batch.request.node_count, batch.request.steps) != moment:
+                    break
+                count, has_first = count + 1, has_first or batch.number == 0
+            count -= self.reads_ahead and has_first
+        end = max(len(batches) - (self.reads_ahead and not self.is_waiting), 1)
         return batches[max(end - max(count, 1), 0) : end]
+
+
+def _completed(noted: Sample, listed: Sample) -> Sample:
+    """With the labels' counts, if the sample itself showed none."""
+    if noted.objects is None and noted.pixels is None and noted.classes is None:
+        return listed._replace(name=noted.name)
+    return noted
 
 
 def tracker_of(iterator: object) -> BatchTracker | None:
@@ -255,27 +324,19 @@ def tracker_of(iterator: object) -> BatchTracker | None:
 
 def all_trackers() -> list[BatchTracker]:
     """Those that have been asked for a batch, the most recent first."""
-    return sorted((x for x in (*_live, *_dropped) if x.serial), key=lambda x: -x.serial)
-
-
-def in_use() -> list[BatchTracker]:
-    """The latest one whose pass has not ended, and any that the program reads in turn with it."""
-    found = [x for x in all_trackers() if x.running()]
-
-    def stride(tracker: BatchTracker) -> int:
-        """How many requests, to any loader, lie between its last two."""
-        return tracker.serial - tracker.batches[-2].serial if len(tracker.batches) > 1 else 0
-
-    return found[:1] + [
-        x
-        for x in found[1:]
-        if stride(x) == stride(found[0]) and found[0].serial - x.serial < stride(x)
-    ]
+    found = []
+    for number, reference in reversed(list(_live.items())):
+        if tracker := reference():
+            found.append(tracker)
+        else:  # it was collected in one cycle with its iterator
+            _live.pop(number, None)
+    return sorted(found + _dropped, key=lambda x: -x.request.serial) if _dropped else found
 
 
 def _forget() -> None:
     _live.clear()
     _dropped.clear()
+    _sizes.update(dict.fromkeys(_sizes, Sizes()))
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tritonsafe._data import fields, tracking
+from tritonsafe._data import current, fields
 from tritonsafe_kernels.errors import ignoring
 
 
@@ -27,8 +27,8 @@ def has_objects(arguments: object) -> bool | None:
 
 def _by_the_loader() -> bool | None:
     """False if any running batch is empty, since a loop that read several may be on any of them."""
-    noted = (batch.notes() for loader in tracking.in_use() for batch in loader.running())
-    counts = [x.objects for x in noted if x and x.are_boxes]
+    noted = (batch.notes() for loader in current.in_use() for batch in current.at_hand(loader))
+    counts = [x.objects for x in noted if x.are_boxes]
     if not counts:
         return None
     return not any(set(objects) == {0} for objects in counts)

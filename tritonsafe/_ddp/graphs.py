@@ -9,30 +9,19 @@ from torch.autograd.function import BackwardCFunction
 
 from tritonsafe._code import callers
 from tritonsafe._data import fields
+from tritonsafe._dispatch.backward import nodes
 from tritonsafe_kernels.errors import ignoring
-
-
-def _nodes(roots: Sequence[Any]) -> Iterator[Any]:
-    """The nodes that a pass would run. `roots` are tensors, or autograd's edges."""
-    pending = [x.grad_fn if isinstance(x, Tensor) else getattr(x, "node", None) for x in roots]
-    seen = {None}
-    while pending:
-        node: Any = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            yield node
 
 
 def leaves(roots: Sequence[Any]) -> Iterator[int]:
     """The `id` of each tensor that would get a gradient."""
     yield from map(id, roots)
-    yield from (id(x.variable) for x in _nodes(roots) if type(x).__name__ == "AccumulateGrad")
+    yield from (id(x.variable) for x in nodes(roots) if type(x).__name__ == "AccumulateGrad")
 
 
 def functions(roots: Sequence[Any]) -> set[str]:
     """The names of the nodes written in Python. One may run its own pass, as a checkpoint does."""
-    return {type(x).__name__ for x in _nodes(roots) if isinstance(x, BackwardCFunction)}
+    return {type(x).__name__ for x in nodes(roots) if isinstance(x, BackwardCFunction)}
 
 
 def results_in_callers(since: int) -> list[Tensor]:

@@ -6,13 +6,13 @@ import functools
 import weakref
 from typing import Any, Callable, Sequence
 
-import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Reducer
 from torch.nn.parallel import DistributedDataParallel
 
 from tritonsafe._code import callers
 from tritonsafe._code.wrapping import Function, wrap
+from tritonsafe._data import journal
 from tritonsafe._ddp import repairing
 from tritonsafe._ddp.reduction import Reduction
 from tritonsafe._dispatch import backward
@@ -22,6 +22,12 @@ from tritonsafe._reporting import deaths
 
 #: An older torch cannot say whether a pass is inside another, nor whether a reduction is finished.
 _CAN_REPAIR = hasattr(Reducer, "_check_reducer_finalized")
+
+_STATIC_GRAPH = (
+    "the step before did not use the layers that the first step used, as when a batch has no "
+    "objects. That is not repaired, because static_graph=True counts on the same graph in every "
+    "step. Leave it out, or give find_unused_parameters=True in its place."
+)
 
 _reductions: weakref.WeakKeyDictionary[Reducer, Reduction] = weakref.WeakKeyDictionary()
 
@@ -36,6 +42,7 @@ def make_reducer(
 ) -> None:
     """Replaces `_ddp_init_helper`, and starts to follow the model's reductions."""
     stock(model, parameters, sparse, *rest)
+    _hook_reducers()
     if (
         model.find_unused_parameters
         or model.static_graph
@@ -45,7 +52,6 @@ def make_reducer(
     if parameters and isinstance(parameters[0], list):  # torch 1.10 has a list for each replica
         parameters, sparse = parameters[0], sparse[0]
     reduction = Reduction(model, parameters, sparse)
-    _hook_reducers()
     if _CAN_REPAIR:
         backward.watch_engine(_before_backward, _after_backward)
         deaths.watch(_explain_death)
@@ -83,6 +89,7 @@ def _watch_forward_end(stock: Function) -> Function:
 
 @repairing.hook
 def _before_forward(reducer: Reducer) -> None:
+    journal.on_phase(b"forward", None)
     if reduction := _reductions.get(reducer):
         reduction.before_forward()
 
@@ -95,18 +102,18 @@ def _after_forward(reducer: Reducer) -> None:
 
 @repairing.hook
 def _explain_error(error: Exception, reducer: Reducer) -> None:
-    if "finished reduction" in str(error) and (reduction := _reductions.get(reducer)):
+    if "finished reduction" not in str(error):
+        return
+    if reduction := _reductions.get(reducer):
         add_note(error, reduction.advice())
+    elif "static_graph" in str(error):
+        add_note(error, _STATIC_GRAPH)
 
 
-def _explain_death(error: Exception) -> None:
+def _explain_death(error: BaseException) -> None:
     """An unfinished reduction may show as a timeout, in a collective that no other rank reached."""
     for reduction in () if has_note(error) else list(_reductions.values()):
         reduction.explain_if_unfinished()
-
-
-def _is_inner_pass() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def _is_partial() -> bool:
@@ -120,7 +127,7 @@ def _is_partial() -> bool:
 @repairing.hook
 def _before_backward(roots: Sequence[Any]) -> None:
     for reduction in list(_reductions.values()):
-        if _is_inner_pass():
+        if backward.is_inner_pass():
             reduction.has_inner_passes = True
         else:
             reduction.before_backward(roots, _is_partial)
@@ -128,5 +135,5 @@ def _before_backward(roots: Sequence[Any]) -> None:
 
 @repairing.hook
 def _after_backward(_: object) -> None:
-    for reduction in () if _is_inner_pass() else list(_reductions.values()):
+    for reduction in () if backward.is_inner_pass() else list(_reductions.values()):
         reduction.after_backward()

@@ -15,7 +15,7 @@ from typing import Any, Callable, Collection, Sequence
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from tritonsafe._data.tracking import autograd_node_count
+from tritonsafe._data.steps import autograd_node_count
 from tritonsafe._ddp import evidence, graphs, zeros
 from tritonsafe._ddp.store import RankStore, store_of
 from tritonsafe._reporting import log

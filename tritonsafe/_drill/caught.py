@@ -1,4 +1,4 @@
-"""Seeing the errors that a job catches. It may go on with a smaller batch, or exit by itself."""
+"""Seeing the errors that a job catches. It may go on with a smaller batch."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import traceback
 from types import FrameType
 from typing import Any, Callable
 
-from tritonsafe._code.wrapping import Function, wrap
 from tritonsafe._dispatch.modes import never_compile
 
 
@@ -41,17 +40,3 @@ class ErrorWatcher:
             if isinstance(error, Exception) and not isinstance(error, StopIteration):
                 self._on_error(error)
         return self._trace
-
-
-def watch_exits(on_error: Callable[[Exception], None]) -> None:
-    """Hydra, and many a script, prints an error and calls `sys.exit` while handling it."""
-
-    def watching(stock: Function) -> Function:
-        def leave(status: object = None) -> None:
-            if status and isinstance(error := sys.exc_info()[1], Exception):
-                on_error(error)
-            stock(status)
-
-        return leave
-
-    wrap(sys, "exit", watching)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-import threading
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch.optim import Optimizer
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from tritonsafe._code.wrapping import Function, wrap
+from tritonsafe._data import tracking
 from tritonsafe._dispatch import backward
-from tritonsafe._drill import caught, scratch
+from tritonsafe._drill import scratch
 from tritonsafe._drill.loop import Drill
 from tritonsafe._drill.weights import Weights
 from tritonsafe._reporting import deaths
@@ -54,12 +54,12 @@ def _hook_optimisers(weights: Weights) -> None:
 def _hook_endings(drill: Drill) -> None:
     pid = os.getpid()
 
-    def on_handled_error(error: Exception) -> None:
-        if os.getpid() == pid and threading.current_thread() is threading.main_thread():
+    def on_death(error: BaseException) -> None:
+        """A forked child counts only if it reads a loader itself, as a rank does."""
+        if isinstance(error, Exception) and (os.getpid() == pid or tracking.all_trackers()):
             drill.on_death(error)
 
-    deaths.watch(drill.on_death)
-    caught.watch_exits(on_handled_error)
+    deaths.watch(on_death)
     atexit.register(drill.on_exit)
 
 

@@ -6,9 +6,10 @@ import itertools
 import statistics
 from typing import Any, Callable, Iterable, NamedTuple
 
-from tritonsafe._drill import boxes
+from tritonsafe._data import boxes
+from tritonsafe._data.inputs import HAS_NAN
 from tritonsafe._drill.sampling import Draws, identity
-from tritonsafe._drill.survey import HAS_NAN, UNREADABLE, SampleTable, Seen
+from tritonsafe._drill.survey import UNREADABLE, SampleTable, Seen
 
 ORDINARY, _ONE_RANK_EMPTY = "ordinary", "one rank empty"
 

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import random
 import sys
 import time
 from typing import Any, Iterable, Iterator, NamedTuple
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from tritonsafe._data import fields, labels
+from tritonsafe._data import boxes, fields, labels
+from tritonsafe._data.inputs import HAS_NAN, is_finite
 from tritonsafe._data.notes import describe
-from tritonsafe._data.samples import Sample, best_named, plain
-from tritonsafe._drill import boxes
+from tritonsafe._data.samples import best_named, plain
 from tritonsafe._drill.sampling import Draws
 from tritonsafe._errors import summary
 from tritonsafe._reporting import log
+from tritonsafe._reporting.samples import Sample
 
-UNREADABLE, HAS_NAN = "it cannot be read", "it holds NaN or infinity"
+UNREADABLE = "it cannot be read"
 
 
 class Seen(NamedTuple):
@@ -67,15 +65,6 @@ def _boxes_in(found: list[fields.Field]) -> Any:
     return field.value[:, -4:] if getattr(field.value, "ndim", 0) == 2 else ()
 
 
-def _is_finite(value: Any) -> bool:
-    with contextlib.suppress(RuntimeError, TypeError):  # a sparse tensor, or an array of objects
-        if isinstance(value, torch.Tensor) and value.is_floating_point():
-            return bool(value.sum(dtype=torch.float32).isfinite())
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
-            return bool(np.isfinite(value).all())
-    return True
-
-
 def look_at(data_set: Any, key: Any) -> Seen:
     try:
         loaded = data_set[key]
@@ -83,7 +72,7 @@ def look_at(data_set: Any, key: Any) -> Seen:
         return Seen(Sample(plain(key), error=summary(error)), (UNREADABLE,))
     found = list(fields.fields_of(loaded))
     counts = boxes.count(_boxes_in(found))
-    has_nan = not counts.not_finite and not all(_is_finite(field.value) for field in found)
+    has_nan = not counts.not_finite and not all(is_finite(field.value) for field in found)
     return Seen(describe(loaded, plain(key)), (HAS_NAN,) if has_nan else (), counts)
 
 

@@ -58,6 +58,8 @@ class Plugin:
         labels: given a data set, it returns a function from an index to that sample's `Labels`,
             or None for a data set that is not the codebase's. It must load no sample. The note on
             a failing batch and the drill both use it. This is not yet stable.
+        names: the same, for the sample's name alone. It is asked before every sample is loaded, so
+            it must be quick, and have no effect. This is not yet stable.
     """
 
     name: str
@@ -68,6 +70,7 @@ class Plugin:
     needs: Sequence[str | tuple[str | None, ...]] | None = None
     structure: Structure | Sites | None = None
     labels: Callable[[Any], LabelReader | None] | None = None
+    names: Callable[[Any], Callable[[int], str] | None] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w.-]+", self.name):
@@ -89,7 +92,7 @@ class Plugin:
 
         `package` may be nested, as in `"vendor.mmdet"`. By default `of` is the package of the first
         patch. The patches of any other are left out, and so are `diagnose` and `structure`.
-        If `log` or `labels` is a `functools.partial` with a `package`, it is given the new one.
+        If `log`, `labels` or `names` is a `partial` with a `package`, it is given the new one.
         """
         packages = [re.split("[.:]", patch.target)[0] for patch in self.patches]
         original = of or next(iter(packages), "")
@@ -113,6 +116,7 @@ class Plugin:
             log=rebound(self.log),
             needs=[tuple(map(moved, need)) for need in needs if any(need)],
             labels=rebound(self.labels),
+            names=rebound(self.names),
         )
 
 

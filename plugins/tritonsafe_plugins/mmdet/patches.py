@@ -305,6 +305,7 @@ plugin = Plugin(
     diagnose=environment.diagnose,
     images=samples.images,
     labels=partial(samples.labels, package="mmdet"),
+    names=partial(samples.names, package="mmdet"),
     log=partial(samples.log, package="mmdet"),
     needs=rows.needs_all(
         [*_TRAINING, *_EMPTY],

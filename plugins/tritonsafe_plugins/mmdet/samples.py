@@ -8,12 +8,14 @@ import os
 import sys
 import weakref
 from functools import partial
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from tritonsafe.experimental import LabelReader, Labels, callers, ignoring, label_reader, variables
 from tritonsafe_plugins.common import batches, logs
 from tritonsafe_plugins.common.detr import notes
 from tritonsafe_plugins.common.installed import Function
+
+_WRAPPERS = "RepeatDataset", "MultiImageMixDataset"
 
 _counts: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
@@ -49,12 +51,25 @@ def labels(data_set: Any, package: str) -> LabelReader | None:
         return None
     if batches.is_defined_in(data_set, "get_data_info", *packages):
         return partial(_labels_at, data_set)
-    if batches.class_with(data_set, "__getitem__") in ("RepeatDataset", "MultiImageMixDataset"):
+    if batches.class_with(data_set, "__getitem__") in _WRAPPERS:
         read = label_reader(data_set.dataset)
         return None if read is None else lambda index: read(index % len(data_set.dataset))
     if batches.is_defined_in(data_set, "get_ann_info", package):
         return partial(_labels_at, data_set)
     return None
+
+
+def _name_at(data_set: Any, index: int) -> str:
+    """It reads no annotations, which in mmdet 2 may parse a file or run a subclass's code."""
+    if batches.class_with(data_set, "__getitem__") in _WRAPPERS:
+        return _name_at(data_set.dataset, index % len(data_set.dataset))
+    if hasattr(data_set, "get_data_info"):
+        return batches.name_of(data_set.get_data_info(index))
+    return os.path.join(data_set.img_prefix or "", data_set.data_infos[index]["filename"])
+
+
+def names(data_set: Any, package: str) -> Callable[[int], str] | None:
+    return labels(data_set, package) and partial(_name_at, data_set)
 
 
 def check_labels(records: Any) -> Any:

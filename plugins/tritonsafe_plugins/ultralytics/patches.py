@@ -345,6 +345,7 @@ plugin = Plugin(
     [*_TRAINING, *_LOADING, *_VALIDATION, *_PREDICTION, *_EMPTY],
     images=samples.images,
     labels=partial(samples.labels, package="ultralytics"),
+    names=partial(samples.names, package="ultralytics"),
     log=partial(samples.log, package="ultralytics"),
     needs=[
         ("TaskAlignedAssigner._forward", "TaskAlignedAssigner.forward"),

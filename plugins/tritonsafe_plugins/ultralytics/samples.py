@@ -8,7 +8,7 @@ import sys
 import weakref
 from functools import partial
 from types import FrameType
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from torch.utils.data import Dataset
 
@@ -48,6 +48,11 @@ def labels(data_set: Any, package: str) -> LabelReader | None:
         and type(vars(data_set)["labels"]) is list
     )
     return partial(_labels_at, data_set) if is_stock else None
+
+
+def names(data_set: Any, package: str) -> Callable[[int], str] | None:
+    is_known = labels(data_set, package) is not None
+    return (lambda index: str(data_set.labels[index]["im_file"])) if is_known else None
 
 
 def check_labels(stock: Function, data_set: Any, /, *args: Any, **options: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Hashable
 
 import numpy as np
 
-from tritonsafe._reporting import closing, log
+from tritonsafe._reporting import closing, deaths, log
 from tritonsafe._reporting.repairs import call_site
 from tritonsafe._reporting.report_file import Report
 
@@ -170,7 +170,7 @@ def _close() -> None:
         if trial.outcome != "running":
             name = f"{trial.patch.rpartition(':')[2]} on {trial.history.device}"
             groups.setdefault(name, []).append(trial)
-    if groups and log.may_inform():
+    if groups and log.may_inform() and not deaths.is_dying():  # then the cause must come last
         verdicts = "; ".join(f"{name} {_verdict(group)}" for name, group in groups.items())
         log.inform(f"trials: {verdicts}. TRITONSAFE_QUIET=1 hides this line.")
 

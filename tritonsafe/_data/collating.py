@@ -1,4 +1,4 @@
-"""The DataLoader. Nothing is repaired, because only the consumer knows the right layout."""
+"""Explaining a ragged batch. Only the consumer knows the right layout, so it is not repaired."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import threading
 from typing import Any, Callable, Mapping, Sequence
 
 from tritonsafe._code import callers
-from tritonsafe._data import deaths, sharing
-from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe.plugin import add_note, explain_shapes
 
 _SIGNS = ("equal size", "not resizable")
@@ -57,10 +55,3 @@ def _ragged_field(values: Sequence[Any], path: str) -> str | None:
         keys = range(len(first))
     found = (_ragged_field([value[key] for value in values], f"{path}[{key!r}]") for key in keys)
     return next(filter(None, found), None)
-
-
-def make_iterator(stock: Callable[[Any], Any], loader: Any) -> Any:
-    if loader.num_workers:
-        call_outside_graph(sharing.share_with_workers, None)
-        return stock(loader)
-    return call_outside_graph(deaths.follow, loader, stock(loader))

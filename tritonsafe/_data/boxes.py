@@ -12,7 +12,7 @@ from typing import Any, Iterable, NamedTuple, Sequence
 NOT_FINITE, NO_AREA, INVERTED = "a box is not finite", "a box has no area", "a box is inverted"
 
 #: Read as corners, most boxes of a data set that gives sizes are inverted.
-_MOST_INVERTED = 1 / 3
+MOST_INVERTED = 1 / 3
 
 
 class BoxCounts(NamedTuple):
@@ -52,7 +52,7 @@ def count(boxes: Any) -> BoxCounts:
 
 
 def are_corners(samples: Sequence[BoxCounts]) -> bool:
-    return sum(x.swapped_corners for x in samples) <= _MOST_INVERTED * sum(x.total for x in samples)
+    return sum(x.swapped_corners for x in samples) <= MOST_INVERTED * sum(x.total for x in samples)
 
 
 def faults(counts: BoxCounts, as_corners: bool) -> Iterable[str]:

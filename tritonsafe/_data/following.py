@@ -1,0 +1,101 @@
+"""Putting the hooks on a loader's iterator, and on the backward passes that its batches lead to."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+from torch.utils.data import get_worker_info
+from torch.utils.data.dataloader import (
+    DataLoader,
+    _BaseDataLoaderIter,
+    _SingleProcessDataLoaderIter,
+)
+
+from tritonsafe._code import callers
+from tritonsafe._data import current, deaths, fetching, fields, journal, naming, sharing, tracking
+from tritonsafe._dispatch import backward
+from tritonsafe._dispatch.modes import call_outside_graph
+from tritonsafe._errors import Mismatch
+from tritonsafe._nan import hooks as nan
+from tritonsafe._record import writing
+from tritonsafe._reporting.deaths import watch as watch_deaths
+from tritonsafe_kernels.errors import ignoring
+
+_can_watch_steps = True
+
+
+def make_iterator(stock: Callable[[Any], Any], loader: Any) -> Any:
+    """With workers, the record must be there before they start."""
+    if loader.num_workers:
+        call_outside_graph(journal.start, None)
+        call_outside_graph(sharing.share_with_workers, None)
+    return stock(loader)
+
+
+def reset(
+    stock: Callable[..., None],
+    iterator: _BaseDataLoaderIter,
+    loader: DataLoader[Any],
+    is_first: bool,
+) -> None:
+    """Follow an iterator that has workers. It sends for batches while it is still being made."""
+    stock(iterator, loader, is_first)
+    call_outside_graph(_follow, loader, iterator)
+
+
+def create_fetcher(stock: Callable[..., Any], /, *args: Any) -> Any:
+    """Any iterator with no workers makes one, even if its loader is a subclass's own."""
+    fetcher = stock(*args)
+    if get_worker_info():
+        return fetching.observe_in_worker(fetcher)
+    return call_outside_graph(_follow_fetcher, fetcher)
+
+
+@naming.hook
+def _follow_fetcher(fetcher: Any) -> None:
+    makers = (x for x in callers.variables("self", "loader") if isinstance(x[1], DataLoader))
+    iterator, loader = next(makers, (None, None))
+    if isinstance(iterator, _BaseDataLoaderIter):
+        _follow(loader, iterator)
+        if tracker := tracking.tracker_of(iterator):
+            is_torchs = type(iterator) is _SingleProcessDataLoaderIter
+            tracker.observer = fetching.Observer(
+                fetcher, writing.current, tracker.number, is_torchs
+            )
+
+
+@naming.hook
+def _follow(loader: DataLoader[Any], iterator: _BaseDataLoaderIter) -> None:
+    """Track the batches of a new pass."""
+    watch_deaths(deaths.report)
+    journal.start(None)
+    _watch_steps()
+    with ignoring(AttributeError, TypeError):  # a subclass with ways of its own
+        size = loader.batch_size or fields.attributes(loader.batch_sampler).get("batch_size")
+        tracker = tracking.tracker_of(iterator) or tracking.BatchTracker(iterator, size)
+        tracker.on_change, tracker.has_trained_in_this_pass = journal.on_change, False
+
+
+def _watch_steps() -> None:
+    global _can_watch_steps
+    try:
+        if _can_watch_steps:
+            backward.watch_engine(_before_backward, _after_backward)
+            nan.start(None)
+    except Mismatch:  # torch has no source here, or a plugin has patched the function
+        _can_watch_steps = False
+
+
+@naming.hook
+def _before_backward(roots: Sequence[Any]) -> None:
+    if not backward.is_inner_pass():
+        held = current.begin_step(roots)
+        journal.on_phase(b"backward", held)
+        nan.before_backward(roots, held)
+
+
+@naming.hook
+def _after_backward(_: object) -> None:
+    if not backward.is_inner_pass():
+        journal.on_phase(b"updating", current.end_step())
+        nan.after_backward(None)

@@ -1,0 +1,120 @@
+"""What the backward pass, a GradScaler and the end of the process call."""
+
+from __future__ import annotations
+
+import ast
+import os
+import threading
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from tritonsafe import _boot, _settings
+from tritonsafe._code import changes
+from tritonsafe._data import journal, steps
+from tritonsafe._data.current import Held
+from tritonsafe._dispatch import modes
+from tritonsafe._errors import Mismatch
+from tritonsafe._nan import onset, watching
+from tritonsafe._nan.onset import Onset
+from tritonsafe._nan.watch import Watch, as_loss
+from tritonsafe._reporting import closing
+from tritonsafe._reporting.causes import Cause
+from tritonsafe_kernels.errors import ignoring
+
+#: By thread.
+_watches: dict[int, Watch] = {}
+_of_the_parent: list[Watch] = []
+_is_on = False
+
+
+def _watch() -> Watch:
+    thread = threading.get_ident()
+    return _watches.get(thread) or _watches.setdefault(thread, Watch())
+
+
+@watching.hook
+def start(_: None) -> None:
+    """A pass over a loader begins. A drill checks every step itself."""
+    global _is_on
+    _is_on = _settings.current.watch_nan and _boot.DRILL not in os.environ
+    if _is_on:
+        closing.at_exit(_at_exit)
+        scaler = getattr(getattr(torch, "amp", None), "GradScaler", torch.cuda.amp.GradScaler)
+        for function in changes.functions_of(scaler.scale):
+            if not changes.is_intercepted(function):
+                with ignoring(Mismatch):
+                    changes.intercept(function, "tritonsafe", _select_unscaled)
+
+
+def _select_unscaled(definition: ast.FunctionDef) -> list[tuple[ast.expr, changes.Hook]]:
+    """The `outputs` of `outputs * scale`. A scaled loss may overflow in the ordinary way."""
+    products = (x for x in ast.walk(definition) if isinstance(x, ast.BinOp))
+    return [(x.left, _on_scaling) for x in products if getattr(x.left, "id", "") == "outputs"]
+
+
+def _on_scaling(loss: Tensor) -> Tensor:
+    return loss if modes.is_capturing() else modes.call_outside_graph(_note_unscaled, loss)
+
+
+@watching.hook
+def _note_unscaled(loss: Tensor) -> None:
+    if _is_on:
+        _watch().unscaled = as_loss(loss)
+
+
+@watching.hook
+def before_backward(roots: Sequence[Any], held: Held) -> None:
+    if _is_on:
+        _watch().before_backward(roots, held)
+
+
+@watching.hook
+def after_backward(_: None) -> None:
+    if _is_on:
+        _watch().after_backward()
+
+
+def _at_exit() -> None:
+    for watch in list(_watches.values()) if watching.is_on else ():
+        with ignoring(Exception):  # the GPU has failed
+            watch.judge.tell(watch.settle())
+
+
+def cause_of_death(latest_request: int) -> tuple[Onset, bool | None] | None:
+    """The NaN that the program is still under, and whether it has ruined the weights.
+
+    The caller tells the user. `latest_request` is the serial of the last request for a batch.
+    """
+    watch = _watches.get(steps.thread or 0)
+    if watch is None or not watching.is_on:
+        return None
+    with ignoring(Exception):
+        are_ruined, judge = watch.settle(), watch.judge
+        if found := judge.onset:
+            last = judge.steps[-1]
+            is_running = any(x.request.serial >= latest_request - 1 for x in last.held.batches)
+            if are_ruined or last.number > found.step or (is_running and not last.is_sound):
+                judge.onset = None
+                del _watches[steps.thread or 0]
+                journal.on_nan(found.as_json(are_ruined), True)
+                return found, are_ruined
+    return None
+
+
+def climb() -> Cause | None:
+    """For a program that stops at a loss that is not finite, before its backward pass."""
+    watch = _watches.get(steps.thread or 0)
+    found = (x.loss for x in watch.judge.steps if x.is_loss_finite) if watch else ()
+    return onset.climb([x for x in found if x is not None])
+
+
+def _forget() -> None:
+    """In a forked child, freeing the parent's CUDA events would abort the process."""
+    _of_the_parent.extend(_watches.values())
+    _watches.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

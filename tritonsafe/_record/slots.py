@@ -1,0 +1,79 @@
+"""The layout of a record. Each slot has a fixed place, and holds one JSON value behind a checksum.
+
+Only what is written takes room on the disk. A change to this layout needs a new `VERSION`.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+import zlib
+from typing import Any, NamedTuple
+
+VERSION = 1
+
+#: The file's first bytes, which its version and a newline follow.
+MAGIC = b"tritonsafe record "
+
+_KB = 1024
+
+#: The length of what follows, and its CRC.
+_FRAME = struct.Struct("<II")
+
+#: Before each loading slot: how many of the batch's samples have been begun, and when the last was.
+#: That count is 0 once the batch is done, and `WHOLE_BATCH` while no single sample is being loaded.
+PROGRESS = struct.Struct("<Id")
+WHOLE_BATCH = 2**32 - 1
+
+_encoder = json.JSONEncoder(check_circular=False, separators=(",", ":"))
+
+
+class Slot(NamedTuple):
+    offset: int
+    size: int
+
+
+HEADER = Slot(32, 3 * _KB - 32)
+STATUS = Slot(3 * _KB, _KB)
+MEMORY = Slot(4 * _KB, 4 * _KB)
+NAN = Slot(8 * _KB, 12 * _KB)
+ENDING = Slot(20 * _KB, 12 * _KB)
+
+_LARGE = 16 * _KB
+
+#: The last batches, in a ring.
+BATCHES = [Slot(32 * _KB + place * _LARGE, _LARGE) for place in range(12)]
+
+#: What is being loaded: the first by the process itself, and the others by its workers.
+LOADING = [
+    Slot(BATCHES[-1].offset + place * _LARGE + PROGRESS.size, _LARGE - PROGRESS.size)
+    for place in range(1, 66)
+]
+
+MOST_BYTES = sum(LOADING[-1])
+
+
+def encode(value: object) -> bytes:
+    return _encoder.encode(value).encode()
+
+
+def frame(slot: Slot, text: bytes) -> bytes:
+    """The bytes that put JSON `text` in a slot. Too long a text is compressed, or else left out."""
+    room = slot.size - _FRAME.size
+    if len(text) > room:
+        text = zlib.compress(text, 1)
+    if len(text) > room:
+        text = b""
+    return _FRAME.pack(len(text), zlib.crc32(text)) + text
+
+
+def read(record: bytes, slot: Slot) -> Any:
+    """The slot's value, or None if it is empty or was being written."""
+    start = slot.offset + _FRAME.size
+    if len(record) < start:
+        return None
+    length, checksum = _FRAME.unpack_from(record, slot.offset)
+    text = record[start : start + length]
+    if not text or zlib.crc32(text) != checksum:
+        return None
+    return json.loads(text if text.startswith(b"{") else zlib.decompress(text))
