@@ -31,6 +31,12 @@ NOTHING = Held([], are_all_running=True, is_certain=False)
 #: The batches of the last backward pass.
 last_step = NOTHING
 
+#: What a steady loop holds, from its batch until its step or its next request.
+_steady: Held | None = None
+
+#: Whether the loop may go on to another batch after its step, with no request.
+_has_next = False
+
 
 def is_read_by_a_thread(tracker: BatchTracker) -> bool:
     return tracker.thread not in (steps.thread, threading.main_thread().ident)
@@ -53,12 +59,6 @@ def batches_of(tracker: BatchTracker, will_train: bool = False) -> list[Batch]:
     return batches
 
 
-def _stride(tracker: BatchTracker) -> int:
-    """How many requests, to any loader, lie between its last two."""
-    batches = tracker.batches
-    return tracker.request.serial - batches[-2].request.serial if len(batches) > 1 else 0
-
-
 def _gap(latest: BatchTracker, other: BatchTracker) -> int:
     return latest.request.serial - other.request.serial
 
@@ -68,13 +68,13 @@ def _are_in_turn(latest: BatchTracker, other: BatchTracker) -> bool:
     is_first = latest.requests == other.requests == 1 and latest.consumer == other.consumer
     if is_first and latest.instruction == other.instruction:
         return True
-    return _stride(other) == _stride(latest) and _gap(latest, other) < _stride(other)
+    return other.stride == latest.stride and _gap(latest, other) < other.stride
 
 
 def _is_interrupted(latest: BatchTracker, other: BatchTracker) -> bool:
     """Whether the other's batch may have yet to run, as when a step fetches one to validate."""
     is_pending = other.request.steps >= steps.finished and _gap(latest, other) == 1
-    had_own_loop = _stride(other) == 1 and not other.has_trained
+    had_own_loop = other.stride == 1 and not other.has_trained
     is_over = latest.request.has_gradients and not other.request.has_gradients
     return is_pending and not (had_own_loop or is_over)
 
@@ -95,7 +95,7 @@ def is_plain(tracker: BatchTracker) -> bool:
     """Whether the program runs each of its batches before it asks any loader for another."""
     if tracker.reads_ahead or tracker.fetches_before_backward or is_read_by_a_thread(tracker):
         return False
-    is_occasional = not tracker.has_trained and _stride(tracker) != 1
+    is_occasional = not tracker.has_trained and tracker.stride != 1
     others = (x for x in tracking.all_trackers() if x is not tracker and x.has_trained)
     return not (is_occasional and any(x.consumer == tracker.consumer for x in others))
 
@@ -112,6 +112,32 @@ def held(trackers: Sequence[BatchTracker]) -> Held:
         len(batches) == len(trackers) and are_one_step(trackers)
     )
     return Held(batches, are_all_running, is_certain and are_all_running)
+
+
+def _is_steady(tracker: BatchTracker) -> bool:
+    """Whether the loop takes a batch from this loader alone, and then one step or always none."""
+    if tracker.fetches_before_backward or tracker.has_a_step_for_each or tracker.requests < 3:
+        return False
+    is_alone = tracker.stride == 1 and tracker.thread == steps.thread
+    if tracker.has_trained:
+        return is_alone and tracker.steps_between == 1 and tracker.has_trained_in_this_pass
+    return is_alone and not tracker.reads_ahead
+
+
+def after_request() -> None:
+    global _steady
+    _steady = None
+
+
+def after_batch(tracker: BatchTracker) -> Held:
+    """What the program holds now. Most loops are steady, and need none of the slower rules."""
+    global _steady
+    if not (_is_steady(tracker) and len(tracker.batches) > 1):
+        return held(in_use())
+    found = Held([tracker.batches[-1 - tracker.reads_ahead]], True, not tracker.reads_ahead)
+    if tracker.has_trained and tracker.request.node_count == steps.node_count:
+        _steady = found
+    return found
 
 
 def _is_from_before_request(tracker: BatchTracker, roots: Sequence[Any]) -> bool:
@@ -148,14 +174,19 @@ def _learn_from_step(roots: Sequence[Any]) -> list[BatchTracker]:
 
 def begin_step(roots: Sequence[Any]) -> Held:
     """Count a backward pass that is about to run, and return its batches."""
-    global last_step
-    last_step = held(_learn_from_step(roots))
+    global last_step, _steady, _has_next
+    if _steady and steps.thread == threading.get_ident():
+        steps.begun += 1
+        last_step, _has_next = _steady, False
+    else:
+        trackers = _learn_from_step(roots)
+        last_step = held(trackers)
+        _has_next = any(x.fetches_before_backward or x.has_a_step_for_each for x in trackers)
+    _steady = None
     return last_step
 
 
 def end_step() -> Held | None:
     """Returns what runs next, if the loop already has that batch."""
     steps.finished, steps.node_count = steps.begun, steps.autograd_node_count()
-    trackers = tracking.all_trackers()
-    has_next = any(x.fetches_before_backward or x.has_a_step_for_each for x in trackers)
-    return held(in_use()) if has_next else None
+    return held(in_use()) if _has_next else None

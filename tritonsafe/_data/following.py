@@ -17,7 +17,7 @@ from tritonsafe._dispatch import backward
 from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe._errors import Mismatch
 from tritonsafe._nan import hooks as nan
-from tritonsafe._record import writing
+from tritonsafe._record import slots, writing
 from tritonsafe._reporting.deaths import watch as watch_deaths
 from tritonsafe_kernels.errors import ignoring
 
@@ -68,12 +68,12 @@ def _follow_fetcher(fetcher: Any) -> None:
 def _follow(loader: DataLoader[Any], iterator: _BaseDataLoaderIter) -> None:
     """Track the batches of a new pass."""
     watch_deaths(deaths.report)
-    journal.start(None)
+    listener = journal.start(None)
     _watch_steps()
     with ignoring(AttributeError, TypeError):  # a subclass with ways of its own
         size = loader.batch_size or fields.attributes(loader.batch_sampler).get("batch_size")
         tracker = tracking.tracker_of(iterator) or tracking.BatchTracker(iterator, size)
-        tracker.on_change, tracker.has_trained_in_this_pass = journal.on_change, False
+        tracker.listener, tracker.has_trained_in_this_pass = listener, False
 
 
 def _watch_steps() -> None:
@@ -90,12 +90,13 @@ def _watch_steps() -> None:
 def _before_backward(roots: Sequence[Any]) -> None:
     if not backward.is_inner_pass():
         held = current.begin_step(roots)
-        journal.on_phase(b"backward", held)
+        journal.on_phase(slots.BACKWARD, held)
         nan.before_backward(roots, held)
 
 
 @naming.hook
 def _after_backward(_: object) -> None:
     if not backward.is_inner_pass():
-        journal.on_phase(b"updating", current.end_step())
+        if following := current.end_step():
+            journal.on_phase(slots.RUNNING, following)
         nan.after_backward(None)

@@ -12,22 +12,15 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from tritonsafe._data import current, steps, tracking
-from tritonsafe._data.tracking import Batch, BatchTracker
-from tritonsafe._dispatch.switch import Switch
+from tritonsafe._data import current, naming, steps, tracking
+from tritonsafe._data.tracking import BatchTracker
 from tritonsafe._record import memory, slots, writing
 from tritonsafe._record.writing import Record
 from tritonsafe._reporting import closing, log
 from tritonsafe_kernels.errors import ignoring
 
-recording = Switch("the run's record")
-
-# These two are written at every step, where a dict would take several times as long to encode.
-_STATUS = (
-    b'{"time":%.6f,"phase":"%s","step":%d,"epoch":%d,"requests":%d,"loader":%d,'
-    b'"held":%a,"role":"%s","certain":%d,"gradients":%d}'
-)
-_BATCH = b'{"serial":%d,"earlier":%a,"batch":%s}'
+#: It is written at every step, where a dict would take several times as long to encode.
+_BATCH = b'{"serial":%d,"earlier":[%d,%d,%d,%d,%d],"batch":%s}'
 
 
 def _ranks() -> int:
@@ -60,60 +53,79 @@ class Journal:
     def __init__(self, record: Record) -> None:
         self.record = record
         self._trend = memory.Trend()
-        self._identity: tuple[int | None, int] | None = None
+        self._ranks = 0
         self._held, self._request, self._loader = current.NOTHING, tracking.Request(), 0
-        self._last_serial = 0
+        self._phase = slots.IDLE
         self.has_ended = self.has_told_of_nan = False
 
     def write_header(self) -> None:
         """A program may read a loader before it has joined its ranks, or after it has left them."""
         record, rank, ranks = self.record, log.rank(), _ranks()
-        if self._identity is None or ranks > self._identity[1]:
-            self._identity = rank, ranks
+        if ranks > self._ranks:
+            self._ranks = ranks
             run = {"id": record.id, "program": _program()[:200], "started": record.started}
             machine = {"host": socket.gethostname(), "boot": memory.boot_id(), "pid": os.getpid()}
             place = {"rank": rank, "ranks": ranks, "job": _job(), "is_locked": record.is_locked}
             record.write(slots.HEADER, slots.encode({**run, **machine, **place}))
 
-    def _write_batch(self, batch: Batch) -> None:
+    def on_request(self, tracker: BatchTracker) -> None:
+        current.after_request()
+        self._request, self._loader = tracker.request, tracker.number
+        if self.has_ended:  # the program has caught its error, or its exit
+            self.write_ending(None)
+        if tracker.thread != steps.thread and current.is_read_by_a_thread(tracker):
+            self.write_status(self._phase, self._held)
+        elif tracker.has_workers and tracker.sent:
+            self.write_status(slots.WAITING, current.NOTHING)
+        elif tracker.reads_ahead or tracker.fetches_before_backward or tracker.stride != 1:
+            self.on_release(tracker)
+        else:  # its pass has ended, or its observer is about to say what it loads
+            self.write_status(slots.IDLE, current.NOTHING)
+
+    def on_batch(self, tracker: BatchTracker) -> None:
+        batch = tracker.batches[-1]
         noted, serial = batch.noted, batch.request.serial
         if not (noted and isinstance(noted, bytes)):
             notes = batch.notes()
             noted = slots.encode({"notes": dict(zip(notes._fields, notes[:6]))})
         slot = slots.BATCHES[serial % len(slots.BATCHES)]
-        self.record.write(slot, _BATCH % (serial, list(batch.earlier), noted))
-
-    def on_change(self, tracker: BatchTracker) -> None:
-        """A loader has been asked for a batch, has given one, or has gone."""
-        if tracker.request.serial > self._request.serial:
-            self._request, self._loader = tracker.request, tracker.number
-            if self.has_ended:  # the program has caught its error, or its exit
-                self.write_ending(None)
-        if tracker.batches and tracker.batches[-1].request.serial > self._last_serial:
-            self._last_serial = tracker.batches[-1].request.serial
-            self._write_batch(tracker.batches[-1])
-        is_blocked = tracker.is_waiting and tracker.has_workers and tracker.sent
-        if is_blocked and not current.is_read_by_a_thread(tracker):
-            self.write_status(b"loading", current.NOTHING)
-        else:
-            held = current.held(current.in_use())
-            self.write_status(b"running" if held.batches else b"idle", held)
-
-    def write_status(self, phase: bytes, held: current.Held | None = None) -> None:
-        held = self._held = held or self._held
-        serials = [x.request.serial for x in held.batches[-len(slots.BATCHES) :]]
-        now, request = time.time(), self._request
-        progress = steps.begun, steps.epochs, request.serial, self._loader
-        batches = serials, held.role.encode(), held.is_certain, request.has_gradients
-        self.record.write(slots.STATUS, _STATUS % (now, phase, *progress, *batches))
-        if now >= self._trend.due and phase == b"running":
+        status = self._status(slots.RUNNING, current.after_batch(tracker))
+        text = slots.frame(slot, _BATCH % (serial, *batch.earlier, noted))
+        self.record.put(slot.offset - len(status), status + text)
+        if time.time() >= self._trend.due:
             shared = filter(None, (x.shared for x in tracking.all_trackers()))
             reading = self._trend.read(steps.begun, steps.epochs, sum(x.memory() for x in shared))
             self.record.write(slots.MEMORY, slots.encode(reading))
 
+    def on_release(self, tracker: BatchTracker) -> None:
+        """One that an error has dropped stays as it was, to show where the program stopped."""
+        current.after_request()
+        if not (
+            self._phase == slots.WAITING and tracker in tracking.all_trackers()[:1] and tracker.sent
+        ):
+            held = current.held(current.in_use())
+            self.write_status(slots.RUNNING if held.batches else slots.IDLE, held)
+
+    def on_phase(self, phase: int, held: current.Held | None) -> None:
+        """A write takes some microseconds, and phases matter only between ranks."""
+        if self._ranks > 1 or (held is not None and held is not self._held):
+            self.write_status(phase, held or self._held)
+
+    def write_status(self, phase: int, held: current.Held) -> None:
+        self.record.put(slots.STATUS_OFFSET, self._status(phase, held))
+
+    def _status(self, phase: int, held: current.Held) -> bytes:
+        self._phase, request, bits = phase, self._request, 0
+        batches, are_all_running, is_certain = self._held = held
+        for batch in batches:
+            if 0 <= (age := request.serial - batch.request.serial) < 64:
+                bits |= 1 << age
+        progress = steps.begun, steps.epochs, request.serial, self._loader, request.has_gradients
+        return slots.STATUS.pack(time.time(), phase, *progress, bits, are_all_running, is_certain)
+
     def write_ending(self, ending: dict[str, Any] | None) -> None:
         self.has_ended = ending is not None
-        text = slots.encode({**ending, "time": time.time()}) if ending else b""
+        text = slots.encode({**ending, "time": time.time(), "step": steps.begun}) if ending else b""
         self.record.write(slots.ENDING, text)
         if not ending:
             closing.at_exit(_close)
@@ -122,30 +134,24 @@ class Journal:
 _journal: Journal | None = None
 
 
-@recording.hook
-def start(_: object) -> None:
+@naming.hook
+def start(_: None) -> Journal | None:
     """A pass over a loader is about to begin. One within a worker is its data set's own affair."""
     global _journal
     if get_worker_info() is None and (record := writing.start(_ranks())):
         _journal = _journal or Journal(record)
         _journal.write_header()
         closing.at_exit(_close)
+        return _journal
+    return None
 
 
-@recording.hook
-def on_change(tracker: BatchTracker) -> None:
+def on_phase(phase: int, held: current.Held | None) -> None:
     if _journal:
-        _journal.on_change(tracker)
+        _journal.on_phase(phase, held)
 
 
-@recording.hook
-def on_phase(phase: bytes, held: current.Held | None) -> None:
-    """`phase` is "forward", "backward" or "updating". With no `held`, the batches are as before."""
-    if _journal:
-        _journal.write_status(phase, held)
-
-
-@recording.hook
+@naming.hook
 def on_nan(finding: dict[str, Any], is_told: bool) -> None:
     """A NaN that the user has been told of gives way only to one that ruins the weights."""
     if _journal and (finding["weights_ruined"] or not _journal.has_told_of_nan):
@@ -153,7 +159,7 @@ def on_nan(finding: dict[str, Any], is_told: bool) -> None:
         _journal.has_told_of_nan = is_told
 
 
-@recording.hook
+@naming.hook
 def on_ending(ending: dict[str, Any]) -> None:
     if _journal:
         _journal.write_ending(ending)

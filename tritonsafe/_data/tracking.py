@@ -17,7 +17,7 @@ import traceback
 import weakref
 from functools import partial
 from types import FrameType
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple, Protocol
 
 import torch
 from torch.utils.data import IterableDataset
@@ -82,6 +82,15 @@ class Unfinished(NamedTuple):
     begun: int = 0
 
 
+class Listener(Protocol):
+    def on_request(self, tracker: BatchTracker) -> None: ...
+
+    def on_batch(self, tracker: BatchTracker) -> None: ...
+
+    def on_release(self, tracker: BatchTracker) -> None:
+        """Its iterator has gone."""
+
+
 class BatchTracker:
     """Records the recent batches of one iterator. Making one hooks the iterator."""
 
@@ -95,6 +104,8 @@ class BatchTracker:
         #: A batch has been asked for, and has not come. The pass has ended, or loading has failed.
         self.is_waiting = False
         self.request, self.requests = Request(), 0
+        #: How many requests to any loader lie between its last two, and how many steps.
+        self.stride = self.steps_between = 0
         #: The `id` of the code that last asked, the offset of its instruction, and its thread.
         self.consumer = self.instruction = self.thread = 0
         #: Whether the consumer holds one batch back, as accelerate's loader and GPU prefetchers do.
@@ -105,8 +116,7 @@ class BatchTracker:
 
         #: What watches the loading, if there are no workers.
         self.observer: fetching.Observer | None = None
-        #: Called after each request and batch, and when the iterator has gone.
-        self.on_change: Callable[[BatchTracker], object] = id
+        self.listener: Listener | None = None
 
         # The first two requests show whether the consumer reads ahead.
         self._first_stack: list[tuple[int, int]] = []
@@ -151,7 +161,9 @@ class BatchTracker:
         self.consumer, self.instruction = (id(frame.f_code), frame.f_lasti) if frame else (0, 0)
         self.thread = threading.get_ident()
         progress = autograd_node_count(), steps.begun, torch.is_grad_enabled()
-        self.request = Request(next(_serials), *progress)
+        last, self.request = self.request, Request(next(_serials), *progress)
+        self.stride = self.request.serial - last.serial if self.requests else 0
+        self.steps_between = steps.begun - last.steps
         if self.requests < 2:
             self._detect_reading_ahead(frame)
         self.requests += 1
@@ -161,9 +173,11 @@ class BatchTracker:
                 self.observer.begun = 0
         self.is_waiting = True
         _dropped.clear()
-        _live.pop(self.number, None)
-        _live[self.number] = weakref.ref(self)
-        self.on_change(self)
+        if self.stride != 1:
+            _live.pop(self.number, None)
+            _live[self.number] = weakref.ref(self)
+        if self.listener:
+            self.listener.on_request(self)
 
     def _detect_reading_ahead(self, frame: FrameType) -> None:
         """Code that reads ahead takes its first batch at a line of its own, and runs nothing."""
@@ -195,7 +209,7 @@ class BatchTracker:
         if self.observer:
             noted, inputs = self.observer.notes, self.observer.inputs
             largest = noted.largest()
-        elif shared := self.shared:
+        elif shared := self._state.get(sharing.SHARED):
             (noted, largest), inputs = shared.read(number), None
         else:
             self._lister = self._lister or labels.Lister(self._state["_dataset"])
@@ -209,7 +223,8 @@ class BatchTracker:
         self.is_waiting = False
         if self.requests < 2:
             self._first_batch_time = time.monotonic()
-        self.on_change(self)
+        if self.listener:
+            self.listener.on_batch(self)
 
     def _finished(self) -> list[int]:
         """The numbers in `sent` that torch no longer waits for. The last is the batch in hand."""
@@ -235,7 +250,8 @@ class BatchTracker:
                     if self._dead_workers or self._may_be_failing(sys._getframe(1)):
                         self._keep_names()
                         _dropped.append(self)
-                    self.on_change(self)
+                    if self.listener:
+                        self.listener.on_release(self)
         finally:
             self._state, self._lister = {}, None
             if self.observer:

@@ -18,6 +18,7 @@ from tritonsafe._ddp.reduction import Reduction
 from tritonsafe._dispatch import backward
 from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe._errors import add_note, has_note
+from tritonsafe._record import slots
 from tritonsafe._reporting import deaths
 
 #: An older torch cannot say whether a pass is inside another, nor whether a reduction is finished.
@@ -89,7 +90,7 @@ def _watch_forward_end(stock: Function) -> Function:
 
 @repairing.hook
 def _before_forward(reducer: Reducer) -> None:
-    journal.on_phase(b"forward", None)
+    journal.on_phase(slots.FORWARD, None)
     if reduction := _reductions.get(reducer):
         reduction.before_forward()
 

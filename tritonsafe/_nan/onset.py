@@ -50,8 +50,8 @@ class Step(NamedTuple):
     #: A GradScaler's, if one had scaled the loss.
     scale: float | None
     is_gradient_finite: bool
-    #: As the step found them, before its optimiser ran.
-    are_weights_finite: bool
+    #: As the last check found them. One at this step came before its optimiser ran.
+    are_weights_finite: bool = True
 
     @property
     def is_loss_finite(self) -> bool:
@@ -122,14 +122,15 @@ def _candidates(steps: Sequence[Step], last_good_check: int) -> tuple[str, list[
     if last.are_weights_finite and last.has_scale_collapsed:
         first = [*run, last][0]
         return _what(first), [first], False  # it may have been an ordinary overflow
-    if last.are_weights_finite:
-        # The step before may have ruined a weight that is not sampled.
-        return _what(last), [last, *before[-1:]], True
-    if not before:
+    if last.are_weights_finite and last_good_check == last.number:
+        return _what(last), [last], True
+    if not (before or last.are_weights_finite):
         return "start", [last], True
-    if run:
+    if run and (last.scale is None or not last.are_weights_finite):
         return _what(run[0]), run[:1], True
-    if last.is_sound:  # only the check of all the weights has seen it
+    if last.are_weights_finite:  # unless the step before has ruined one that was not sampled
+        return _what(last), [last, *before[-1:]], True
+    if last.is_sound:  # only a check of the weights has seen it
         since = [x for x in before if x.number >= last_good_check] or before[-1:]
         unsound = [x for x in since if not x.is_sound and x.scale is None]
         return (_what(unsound[0]), unsound, False) if unsound else ("unseen", since, False)

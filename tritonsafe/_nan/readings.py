@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 import itertools
 import time
-from typing import Any, Callable, List, NamedTuple
+from typing import Any, Callable, List, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-#: So many tensors are sent to the host in one copy.
+#: So many readings are sent to the host in one copy.
 _AT_ONCE = 8
 
 #: In seconds.
@@ -27,20 +27,21 @@ class _Copy(NamedTuple):
 
 
 class Readings:
-    """Gives each tensor's values to its reader, in order: at once on a CPU, and later on a GPU."""
+    """Gives tensors' values to their readers, in order: at once on a CPU, and later on a GPU."""
 
     def __init__(self) -> None:
         self._unsent: list[tuple[Tensor, Reader]] = []
         self._copies: collections.deque[_Copy] = collections.deque()
 
-    def add(self, values: Tensor, reader: Reader) -> None:
-        """`values` has one axis, and is ours alone."""
-        if not values.is_cuda:
+    def add(self, parts: Sequence[Tensor], reader: Reader) -> None:
+        """`parts` are on one device, and have one axis each. The reader gets them joined."""
+        if not parts[0].is_cuda:
             if self._unsent or self._copies:
                 self.wait()
-            reader(values.tolist())
+            reader([value for part in parts for value in part.tolist()])
             return
-        if self._unsent and self._unsent[0][0].device != values.device:
+        values = torch.cat(parts)  # type: ignore[arg-type]  # a copy, since the program reuses them
+        if self._unsent and self._unsent[0][0].get_device() != values.get_device():
             self.send()
         self._unsent.append((values, reader))
         if len(self._unsent) >= _AT_ONCE:

@@ -11,17 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from tritonsafe._data.samples import is_cpu
 from tritonsafe._dispatch import backward
 from tritonsafe_kernels.errors import reraise_interruption
 
 #: A sample of a tensor has at most this many values.
 _SAMPLE = 32
 
-#: On a CPU, a larger weight is only sampled. Its layer's bias or norm gets the same NaN.
-_LARGEST_READ_WHOLE = 4096
+#: On a CPU a larger weight is only sampled, and in a model of more than a few, only when there is
+#: cause. Its layer's bias or norm gets the same NaN.
+_LARGEST_READ_WHOLE, _FEW = 4096, 32
 
 #: No more of a graph is searched. A recurrent model's can be far larger.
 _MOST_NODES = 20_000
+
+_storage: Any = getattr(Tensor, "untyped_storage", Tensor.storage)
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64
 
@@ -29,16 +33,17 @@ _DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64
 def is_readable(tensor: Any) -> bool:
     """Whether it is plain, and on a device where reading it later changes nothing."""
     is_plain = type(tensor) in (Tensor, Parameter) and tensor.layout is torch.strided
-    return is_plain and tensor.dtype in _DTYPES and (tensor.is_cuda or tensor.device.type == "cpu")
+    return is_plain and tensor.dtype in _DTYPES and (tensor.is_cuda or is_cpu(tensor))
 
 
 def sample(tensor: Tensor) -> Tensor | None:
-    """A view of some values from all over it, or None if it has no memory at present."""
-    size = tensor.numel()
-    stride = (size - 1) // _SAMPLE + 1 | 1  # an odd one meets every place in a kernel
+    """A view of values from all over a dense tensor, or None if it has no memory at present."""
+    last = tensor.numel() - 1
+    stride = last // _SAMPLE + 1 | 1  # an odd one meets every place in a kernel
     try:
-        return tensor.detach().as_strided(((size - 1) // stride + 1,), (stride,)) if size else None
-    except RuntimeError as error:  # FSDP frees a weight's storage between uses
+        plain = tensor.detach() if tensor.requires_grad else tensor
+        return plain.as_strided((last // stride + 1,), (stride,))
+    except RuntimeError as error:  # FSDP frees a storage between uses
         reraise_interruption(error)
         return None
 
@@ -51,8 +56,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _has_storage(tensor: Tensor) -> bool:
-    storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
-    return tensor.numel() > 0 and storage.size() > 0
+    return bool(_storage(tensor).size() > 0)
 
 
 def _weight_of(node: Any) -> Parameter | None:
@@ -74,7 +78,9 @@ class Weights:
     def __init__(self, roots: Sequence[Any]) -> None:
         nodes = list(itertools.islice(backward.nodes(roots), _MOST_NODES))
         found = [x for x in map(_weight_of, nodes) if x is not None]
-        self.references = list(map(weakref.ref, found))
+        self._references = list(map(weakref.ref, found))
+        quick = (x for x in found if x.is_cuda or x.numel() <= _LARGEST_READ_WHOLE)
+        self._quick = list(map(weakref.ref, quick)) if len(found) > _FEW else self._references
         # NaN in a gradient spreads backwards, so the first layer nearly always gets it.
         first = _first_layers(nodes) or found[-1:]
         self._sentinel = weakref.ref(first[0]) if first else None
@@ -83,26 +89,32 @@ class Weights:
         self.dtypes = {x.dtype for x in found}
         self.dtypes.update(y.dtype for x in casts for y in getattr(x, "_input_metadata", ()))
 
-    def sentinel(self) -> Parameter | None:
-        """The one weight that is sampled at every step."""
-        return self._sentinel() if self._sentinel else None
+    def gradient(self) -> Tensor | None:
+        """A sample of one weight's, which is read at every step."""
+        weight = self._sentinel() if self._sentinel else None
+        gradient = None if weight is None else weight.grad
+        if type(gradient) is not Tensor or gradient.is_sparse or weight is None:
+            return None
+        return sample(gradient) if gradient.stride() == weight.stride() else None
 
     @property
     def are_gone(self) -> bool:
         return self._sentinel is not None and self._sentinel() is None
 
-    def norms(self, device: torch.device) -> tuple[list[weakref.ref[Parameter]], Tensor | None]:
-        """Those on `device`, and a number for each that is finite if it is. Nothing waits."""
-        references, parts = [], []
-        for reference in self.references:
-            weight: Any = reference()
-            if weight is None or weight.device != device or not _has_storage(weight):
+    def norms(self, is_thorough: bool) -> tuple[list[weakref.ref[Parameter]], Tensor | None]:
+        """Those on the first one's device, and a number for each that is finite if it is."""
+        references, parts, device = [], [], None
+        for reference in self._references if is_thorough else self._quick:
+            weight = reference()
+            if weight is None or not _has_storage(weight):
                 continue
-            is_whole = weight.is_cuda or weight.numel() <= _LARGEST_READ_WHOLE
-            if (part := weight if is_whole else sample(weight)) is not None:
+            device = weight.get_device() if device is None else device
+            is_whole = device >= 0 or weight.numel() <= _LARGEST_READ_WHOLE
+            part = weight if is_whole else sample(weight)
+            if part is not None and weight.get_device() == device:
                 references.append(reference)
                 parts.append(part)
-        if not parts:
+        if not (parts and is_readable(parts[0])):
             return [], None
         with torch.no_grad():
             norm_each = getattr(torch, "_foreach_norm", lambda xs: [x.norm() for x in xs])

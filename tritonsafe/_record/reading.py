@@ -3,35 +3,17 @@
 from __future__ import annotations
 
 import socket
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterable, Iterator, NamedTuple
 
 from tritonsafe._record import folders, memory, slots
+from tritonsafe._record.slots import Status
 from tritonsafe._reporting.causes import Sizes
 from tritonsafe._reporting.samples import Notes, Sample, Suspects
 
 #: The ranks of one job begin to read their loaders within so many seconds of each other.
 _LONGEST_START = 3600
-
-
-class Status(NamedTuple):
-    """What a process was doing when it last wrote."""
-
-    time: float
-    #: "loading", "running", "forward", "backward", "updating" or "idle".
-    phase: str = "idle"
-    step: int = 0
-    epoch: int = 0
-    #: How many batches it had asked for, and the number of the iterator that it last asked.
-    requests: int = 0
-    loader: int = 0
-    #: The serials of the batches that it may be running, and those batches' `Suspects.role`.
-    held: tuple[int, ...] = ()
-    role: str = "running"
-    certain: bool = False
-    gradients: bool = True
 
 
 class Loading(NamedTuple):
@@ -74,6 +56,11 @@ class Process:
         return int(self.header["rank"] or 0)
 
     @property
+    def step(self) -> int:
+        """The backward passes that it is known to have begun."""
+        return int(self.ending["step"]) if self.ending else self.status.step
+
+    @property
     def updated(self) -> float:
         ended = self.ending["time"] if self.ending else 0
         awaited = self.awaited()
@@ -83,17 +70,21 @@ class Process:
         """The batch that it is waiting for, if that has been begun."""
         status = self.status
         found = [x for x in self.loading if x.loader == status.loader]
-        if status.phase != "loading":  # it may be loading one itself, which it does not announce
+        if (
+            status.phase != slots.WAITING
+        ):  # it may be loading one itself, which it does not announce
             found = [x for x in found if x.worker is None and x.since >= status.time]
         return min(found, key=lambda x: x.number, default=None)
 
     @property
     def phase(self) -> str:
-        return "loading" if self.awaited() else self.status.phase
+        return "loading" if self.awaited() else slots.PHASES[self.status.phase]
 
     def held(self) -> list[Batch]:
-        serials = () if self.phase == "loading" else self.status.held
-        return [self.batches[x] for x in serials if x in self.batches]
+        """The batches that it may be running."""
+        bits = 0 if self.phase == "loading" else self.status.held
+        ages = {self.status.requests - serial: x for serial, x in sorted(self.batches.items())}
+        return [x for age, x in ages.items() if age >= 0 and bits >> age & 1]
 
 
 def _notes(value: dict[str, Any]) -> list[Sample]:
@@ -124,12 +115,18 @@ def _is_alive(header: dict[str, Any], is_free: bool | None) -> bool | None:
 
 def _parse(record: bytes, is_free: bool | None) -> Process:
     header = slots.read(record, slots.HEADER)
-    status = slots.read(record, slots.STATUS) or {"time": header["started"]}
+    padded = record.ljust(slots.LOADING[0].offset, b"\0")
+    statuses = (Status(*slots.STATUS.unpack_from(padded, x)) for x in slots.STATUS_OFFSETS)
+    status = max(statuses, key=lambda x: (x.requests, x.time))
+    if not status.time:  # it has asked for no batch yet
+        status = status._replace(time=header["started"], phase=slots.WAITING)
+    if status.phase >= len(slots.PHASES):
+        raise LookupError
     batches = filter(None, (slots.read(record, slot) for slot in slots.BATCHES))
     reading = slots.read(record, slots.MEMORY) or {"points": [], "free": None, "kills": None}
     return Process(
         header,
-        Status(**status),
+        status,
         {x["serial"]: Batch(_notes(x["batch"]), Sizes(*x["earlier"])) for x in batches},
         list(_loading(record)),
         list(map(memory.Point._make, reading["points"])),
@@ -143,14 +140,10 @@ def _parse(record: bytes, is_free: bool | None) -> Process:
 
 def read(path: Path) -> Process:
     """Raises `OSError`, or `ValueError` with the reason why it is no record that can be read."""
-    for _ in range(3):  # a slot may be read while it is being written
-        with open(path, "rb") as file:
-            is_free = folders.lock(file.fileno(), is_shared=True)
-            record = file.read(slots.MOST_BYTES)
-        if is_free is not False or slots.read(record, slots.STATUS):
-            break
-        time.sleep(0.01)
-    version = record[len(slots.MAGIC) : slots.HEADER.offset].partition(b"\n")[0]
+    with open(path, "rb") as file:
+        is_free = folders.lock(file.fileno(), is_shared=True)
+        record = file.read(slots.MOST_BYTES)
+    version = record[len(slots.MAGIC) : slots.STATUS_OFFSET].partition(b"\n")[0]
     if not (record.startswith(slots.MAGIC) and version.isdigit()):
         raise ValueError("it is not a record")
     if int(version) != slots.VERSION:

@@ -1,4 +1,4 @@
-"""The layout of a record. Each slot has a fixed place, and holds one JSON value behind a checksum.
+"""The layout of a record. Each slot has a fixed place, and holds a JSON object behind a checksum.
 
 Only what is written takes room on the disk. A change to this layout needs a new `VERSION`.
 """
@@ -33,21 +33,44 @@ class Slot(NamedTuple):
     size: int
 
 
-HEADER = Slot(32, 3 * _KB - 32)
-STATUS = Slot(3 * _KB, _KB)
+class Status(NamedTuple):
+    """What a process is doing. It is written several times a step, so it is not JSON."""
+
+    time: float
+    #: A place in `PHASES`.
+    phase: int
+    step: int
+    epoch: int
+    #: How many batches it has asked for, and the number of the iterator that it last asked.
+    requests: int
+    loader: int
+    has_gradients: bool
+    #: Bit n is set if it may be running the batch whose serial is `requests - n`.
+    held: int
+    are_all_running: bool
+    is_certain: bool
+
+
+STATUS, STATUS_OFFSET = struct.Struct("<dBQQQQ?Q??"), 32
+
+#: In the order of a training loop, from the moment that its count of steps goes up.
+PHASES = "backward", "idle", "loading", "running", "forward"
+BACKWARD, IDLE, WAITING, RUNNING, FORWARD = range(len(PHASES))
+
+HEADER = Slot(_KB, 3 * _KB)
 MEMORY = Slot(4 * _KB, 4 * _KB)
 NAN = Slot(8 * _KB, 12 * _KB)
 ENDING = Slot(20 * _KB, 12 * _KB)
 
 _LARGE = 16 * _KB
 
-#: The last batches, in a ring.
-BATCHES = [Slot(32 * _KB + place * _LARGE, _LARGE) for place in range(12)]
+#: The last batches, in a ring. A status stands before each, which saves a write. The latest counts.
+BATCHES = [Slot(32 * _KB + x * _LARGE + STATUS.size, _LARGE - STATUS.size) for x in range(12)]
+STATUS_OFFSETS = [STATUS_OFFSET, *(slot.offset - STATUS.size for slot in BATCHES)]
 
 #: What is being loaded: the first by the process itself, and the others by its workers.
 LOADING = [
-    Slot(BATCHES[-1].offset + place * _LARGE + PROGRESS.size, _LARGE - PROGRESS.size)
-    for place in range(1, 66)
+    Slot(sum(BATCHES[-1]) + x * _LARGE + PROGRESS.size, _LARGE - PROGRESS.size) for x in range(65)
 ]
 
 MOST_BYTES = sum(LOADING[-1])

@@ -14,9 +14,6 @@ from tritonsafe._why import words
 #: A process has stalled after so many times its mean time for a batch, and after so many seconds.
 _STALLED_BATCHES, _STALLED_SECONDS = 5, 3
 
-#: The order of a loop's phases, from the moment that its count of steps goes up.
-_PHASES = "backward", "updating", "idle", "loading", "running", "forward"
-
 #: Memory has grown if it has gained this share, and at least so many bytes.
 _GROWTH, _LEAST_GROWTH = 0.25, 50e6
 
@@ -49,9 +46,9 @@ def behind(ranks: Sequence[Process]) -> list[Process]:
         return _least(loading, [x.status.step for x in loading])
     last = _least(ranks, [x.status.step for x in ranks])
     # The others may have no part in a validation, or be through with theirs.
-    if validating := [x for x in last if x.held() and not x.status.gradients]:
+    if validating := [x for x in last if x.held() and not x.status.has_gradients]:
         return _least(validating, [x.status.requests for x in validating])
-    return _least(last, [_PHASES.index(x.phase) for x in last])
+    return _least(last, [x.status.phase for x in last])
 
 
 def first_to_fail(ranks: Sequence[Process], now: float) -> list[Process]:
@@ -83,8 +80,10 @@ def batches(process: Process) -> list[Suspects]:
     if awaited := process.awaited():
         return [awaited.batch]
     if held := process.held():
-        status = process.status
-        return [Suspects(status.role, bool(status.certain), x.samples) for x in held]
+        role = "running" if process.status.are_all_running else "one_of"
+        if state(process, 0) == "exited":  # its loop may have ended, and kept its iterator
+            return [Suspects("last", True, x.samples) for x in held]
+        return [Suspects(role, process.status.is_certain, x.samples) for x in held]
     last = [process.batches[x] for x in sorted(process.batches)[-1:]]
     return [Suspects("last", True, x.samples) for x in last]
 

@@ -29,8 +29,7 @@ _PHASES = {
     "loading": "waiting for a batch",
     "running": "running a batch",
     "forward": "in its forward pass",
-    "backward": "in its backward pass",
-    "updating": "past its backward pass",
+    "backward": "in its backward pass, or past it",
     "idle": "outside any loop over a loader",
 }
 
@@ -61,7 +60,7 @@ def _process(process: Process, now: float) -> Json:
         **{name: header[name] for name in ("rank", "host", "pid")},
         "state": evidence.state(process, now),
         "phase": process.phase,
-        "step": status.step,
+        "step": process.step,
         "epoch": status.epoch,
         "idle_seconds": round(max(now - process.updated, 0), 1),
         **{name: ending.get(name) for name in ("error", "file", "line")},
@@ -79,7 +78,7 @@ def summary(ranks: Sequence[Process], now: float) -> Json:
         "started": min(x.header["started"] for x in ranks),
         "updated": max(x.updated for x in ranks),
         "state": next(x for x in _STATES if x in states),
-        "step": max(x.status.step for x in ranks),
+        "step": max(x.step for x in ranks),
         "ranks": ranks[0].header["ranks"],
     }
 
@@ -112,14 +111,10 @@ def explanation(ranks: Sequence[Process], now: float) -> Json:
 def _sentence(process: Json) -> str:
     """What became of it, without a subject."""
     step, idle = process["step"], words.duration(process["idle_seconds"])
-    where = (
-        f"at step {step:,}"
-        if process["phase"] in ("backward", "updating")
-        else f"after step {step:,}"
-    )
+    where = f"at step {step:,}" if process["phase"] == "backward" else f"after step {step:,}"
     if process["state"] == "exited":
         where = f"after {words.count(step, 'step')}"
-    facts = {"where": where if step else "before any backward pass", "idle": idle}
+    facts = {"where": where if step else "before any whole step", "idle": idle}
     return _SENTENCES[process["state"]].format_map(
         {**process, **facts, "phase": _PHASES[process["phase"]]}
     )

@@ -38,8 +38,11 @@ class _Images(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.files)
 
+    def _open(self, file: str) -> Tensor:
+        return self._image
+
     def __getitem__(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
-        return self._image, {"boxes": self._boxes, "labels": self._labels}
+        return self._open(self.files[index]), {"boxes": self._boxes, "labels": self._labels}
 
 
 class _Reach(torch.autograd.Function):
@@ -70,7 +73,7 @@ def _serve(workers: int, device: torch.device) -> None:
     for _ in sys.stdin:
         for _ in range(STEPS):
             next(batches)
-            _Reach.apply(stem.sum(), *weights).backward()  # type: ignore[no-untyped-call]
+            _Reach.apply(stem.sum(), *weights).backward()
         print(float(stem.grad.sum()) > 0, flush=True)  # type: ignore[union-attr]
 
 
