@@ -74,9 +74,12 @@ def pytest_configure(config):
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     gc.set_threshold(100_000)  # as in support/site/sitecustomize.py
-    cache = tempfile.TemporaryDirectory()  # for guarded code, in place of the user's own
+    cache = (
+        tempfile.TemporaryDirectory()
+    )  # for guarded code and records, in place of the user's own
     config.add_cleanup(cache.cleanup)
     os.environ["TRITONSAFE_CACHE"] = cache.name
+    tritonsafe.activate()
     has_real_gpu = features.has("cuda")  # which is remembered, before one is simulated
     if config.getoption("--compiled"):
         os.environ.pop("TRITON_INTERPRET", None)
@@ -193,13 +196,16 @@ def configure(monkeypatch):
 def _clean_slate(monkeypatch):
     """No test sees another's repairs, warnings or disabled kernels."""
     from tritonsafe._guard.empty_step import watch
+    from tritonsafe._nan import hooks as nan
     from tritonsafe._ops.table import OPS
     from tritonsafe._patches.runner import trials
-    from tritonsafe._reporting import images, labels, log, repairs
+    from tritonsafe._reporting import deaths, images, labels, log, repairs
 
     rows = {op: (list(op.others), op.is_extended) for op in OPS.values()}
     yield
     watch.end()
+    nan._watches.clear()
+    deaths._has_told = False
     repairs.forget()
     trials._histories.clear()
     log._already_warned.clear()

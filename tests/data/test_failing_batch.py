@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
 from support import processes
-from tritonsafe._data import labels, naming, notes, suspects, tracking
+from tritonsafe._data import labels, naming, notes, steps, suspects, tracking
 from tritonsafe._reporting import deaths
 
 pytestmark = pytest.mark.needs("linux")
@@ -65,7 +65,7 @@ def suspects_of(program):
 
 @pytest.fixture(autouse=True)
 def _no_earlier_loaders():
-    tracking._forget()
+    tracking._forget(), steps._forget()
 
 
 @pytest.mark.parametrize(
@@ -359,6 +359,128 @@ def test_validation_inside_training_and_training_after_it():
         assert named(found) == truth(range(first, first + 4))
 
 
+def loss_of(batch, weight=torch.ones(1, requires_grad=True)):  # noqa: B008
+    return (weight * torch.stack([image for image, _ in batch])).tanh().square().mean()
+
+
+def firsts(found):
+    return [(x.samples[0].key, x.samples[0].name, x.is_certain) for x in found]
+
+
+@pytest.mark.parametrize("before", [True, False])
+def test_a_validation_batch_that_is_fetched_every_fourth_step(before):
+    def program():
+        others = iter(load(Files(first=100)))
+        for step, batch in enumerate(load(Files())):
+            if step % 4 == 0 and before:
+                next(others)
+            loss = loss_of(batch)
+            assert not (step == 8 and before)
+            loss.backward()
+            if step % 4 == 0 and not before:
+                next(others)
+                assert step < 8
+
+    training, validation = (32, "data/32.jpg", False), (8, "data/108.jpg", False)
+    assert firsts(suspects_of(program)) == ([validation, training] if before else [validation])
+
+
+@pytest.mark.needs("dynamo")
+@pytest.mark.parametrize("where", ["forward", "backward", "update"])
+def test_the_next_batch_is_fetched_before_backward(where):
+    def fail(place):
+        assert (place, numbers(batch)[0]) != (where, 20)
+
+    def program():
+        nonlocal batch
+        batches = iter(load(Files()))
+        following = next(batches)
+        while True:
+            loss = loss_of(batch := following)
+            fail("forward")
+            following = next(batches)
+            loss.register_hook(lambda _: fail("backward"))
+            loss.backward()
+            fail("update")
+
+    batch = None
+    found = firsts(suspects_of(program))
+    assert found[0] == (20, "data/20.jpg", False) and len(found) == 1 + (where == "update")
+
+
+def _peek(loader):
+    return next(iter(loader))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize("way", ["at once", "kept", "loop"])
+def test_one_look_at_a_loader_is_not_blamed(way, options):
+    loader = load(Files(), **options)
+
+    def program():
+        if way == "at once":
+            next(iter(loader))
+        elif way == "kept":
+            batches = iter(loader)
+            next(batches)
+        else:
+            for _ in loader:
+                break
+        return {}["unrelated"]
+
+    assert suspects_of(program) == []
+
+
+def test_one_look_in_a_function_that_has_returned():
+    assert suspects_of(lambda: (_peek(load(Files())), 1 / 0)) == []
+
+
+def test_a_first_batch_that_a_model_fails_on():
+    def program():
+        batches = iter(load(Files()))
+        torch.nn.Linear(9, 9)(next(batches)[0][0])
+
+    assert named(suspects_of(program)[0]) == truth(range(4))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_subset_also_gives_the_inner_index(workers):
+    def program():
+        for _ in load(Subset(Subset(Files(), range(10, 40)), [7, 3]), num_workers=workers):
+            raise ValueError
+
+    (found,) = suspects_of(program)
+    assert str(found.samples[0]) == "[0, inner 17] data/17.jpg (2 objects)"
+    assert found.as_json()["samples"][1]["inner_index"] == 13
+
+
+@pytest.mark.needs("torchdata")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stateful_loader_is_named_and_keeps_its_data_sets_state(workers):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    class Stateful(Files):
+        def state_dict(self):
+            return {"mark": 7}
+
+        def load_state_dict(self, state):
+            pass
+
+    def make():
+        return StatefulDataLoader(Stateful(), 4, num_workers=workers, collate_fn=list)
+
+    first, resumed = make(), make()
+    next(iter(first))
+    assert "'mark': 7" in str(first.state_dict())
+    resumed.load_state_dict(first.state_dict())
+
+    def program():
+        for batch in resumed:
+            assert numbers(batch)[0] < 12
+
+    assert [x.name for x in suspects_of(program)[0].samples] == [x for x, _ in truth(range(12, 16))]
+
+
 def test_two_loaders_in_turn():
     def program():
         for batch, _ in zip(load(Files()), load(Files(first=100))):
@@ -435,7 +557,7 @@ def test_a_worker_that_is_killed_has_noted_its_sample(method, tmp_path):
             list(DataLoader(data, 4, num_workers=1, multiprocessing_context=os.environ["METHOD"]))
     """
     done = processes.script(tmp_path, program, check=False, METHOD=method)
-    assert "The likely cause is [6] 16.jpg, which it was loading." in done.stderr
+    assert "The likely cause is [6, inner 16] 16.jpg, which it was loading." in done.stderr
 
 
 def test_a_killed_worker_that_shows_as_a_broken_connection():

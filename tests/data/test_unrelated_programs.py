@@ -14,6 +14,8 @@ PROGRAM = Path(__file__).parent / "programs" / "unrelated.py"
 
 SEEDS = list(map(str, range(int(os.environ.get("TEST_EXAMPLES", 16)))))
 CASES = re.findall(r"^def case_(\w+)", PROGRAM.read_text(), re.MULTILINE)
+TRAINING = [f"training{seed}" for seed in SEEDS[: max(len(SEEDS) // 3, 6)]]
+CASES += TRAINING
 
 MODULES = {
     "helpers.py": """
@@ -74,5 +76,6 @@ def test_the_programs_are_not_all_alike(folders):
     assert 0.5 < sum(x["status"] == "0" for x in found.values()) / len(found) < 1
     errors = [x["rank0.err"] for x in found.values() if "Traceback" in x["rank0.err"]]
     assert all(re.search(r"(AssertionError|KeyError)\b[^\n]*\n*$", x) for x in errors), errors
+    assert {left_in(folders[0] / name)["status"] for name in TRAINING} == {"0"}
     named = [left_in(folders[1] / name)["rank0.err"] for name in SEEDS]
     assert any("tritonsafe: this batch was" in x for x in named)  # so our hooks were running

@@ -13,7 +13,7 @@ from support import free_memory
 from support.compare import assert_same, text_of
 from support.near import A, B, run
 from tritonsafe._dispatch.implementations import Kernel
-from tritonsafe._reporting import closing
+from tritonsafe._reporting import closing, deaths
 from tritonsafe.plugin import Mismatch
 
 BOTH = ["stock", "ours"]
@@ -271,6 +271,13 @@ def test_the_report_and_one_line_at_exit(tried, function, configure, tmp_path, c
         "tritonsafe: trials: near on cpu is 5.0x as fast as the stock code at 1 of 1 size tried, "
         "which saved about 4.0 s in 500 calls. TRITONSAFE_QUIET=1 hides this line.\n"
     )
+
+
+def test_no_speed_up_is_told_after_a_crash(tried, function, capsys):
+    calls(tried, function)
+    deaths.tell(KeyError())
+    closing.close()
+    assert "trials" not in capsys.readouterr().err and trials()[0]["outcome"] == "ours"
 
 
 @pytest.mark.parametrize("variables", [{"quiet": 1}, {"on_repair": "silent"}, {"rank": 1}])

@@ -118,6 +118,7 @@ KNOWN = {
             "accelerate",
             "lightning",
             "hydra",
+            "torchdata",
         )
     },
 }

@@ -82,8 +82,12 @@ def _run_command(argv: list[str]) -> int:
         if not found:
             sys.exit(f"tritonsafe: error: {name} needs the package installed: run `pip install .`")
         command = found[0].load()
-    elif name in ("scan", "drill", "why"):
-        command = importlib.import_module(f"tritonsafe._{name}.cli").main
+    elif name == "why":
+        command = importlib.import_module("tritonsafe._why.cli").main
+    elif name == "scan":
+        command = importlib.import_module("tritonsafe._scan.cli").main
+    elif name == "drill":
+        command = importlib.import_module("tritonsafe._drill.cli").main
     else:
         command = importlib.import_module(f"tritonsafe._cli.{name}").main
     parser = argparse.ArgumentParser(prog=f"tritonsafe {name}", description=_COMMANDS[name])

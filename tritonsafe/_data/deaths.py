@@ -127,7 +127,12 @@ def report(error: BaseException) -> None:
 
 
 def _place(error: BaseException) -> dict[str, Any]:
-    frame, line = suspects.places_of(error)[-1]
+    """The innermost line that is not one of our hooks'."""
+    places = suspects.places_of(error)
+    others = [
+        x for x in places if not str(x[0].f_globals.get("__name__")).startswith("tritonsafe.")
+    ]
+    frame, line = (others or places)[-1]
     return {"file": frame.f_code.co_filename, "line": line}
 
 

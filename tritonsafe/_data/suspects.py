@@ -89,7 +89,8 @@ def _running_batches(
     is_between = (
         steps.finished > tracker.request.steps and steps.node_count == steps.autograd_node_count()
     )
-    if has_next and is_between:  # the last step may not be over, or the next may have just begun
+    if has_next and is_between and not any(map(_is_in_module, frames)):
+        # The last step may not be over, or the next may have just begun.
         done = [x for x in current.last_step.batches if all(x is not y for y in batches)]
         batches = done + batches
     return batches, False

@@ -23,6 +23,8 @@ from tritonsafe_kernels.errors import ignoring, reraise_interruption
 #: counts for `_HICCUP` at most, since the process itself may have been stopped.
 _QUICK, _HICCUP, _PATIENCE = 0.002, 0.1, 0.15
 
+_HIGH_DESCRIPTOR = 200
+
 
 class RecordFile:
     """A record as one process writes to it. A worker writes to that of its main process."""
@@ -39,7 +41,16 @@ class RecordFile:
     def _open(self, flags: int = 0) -> bool:
         with ignoring(OSError):
             self._descriptor = os.open(self.path, os.O_WRONLY | os.O_NOFOLLOW | flags, 0o600)
+            self._move_descriptor_aside()
         return self._descriptor >= 0
+
+    def _move_descriptor_aside(self) -> None:
+        """A program that closes all descriptors must not get our number for a file of its own."""
+        import fcntl
+
+        low = self._descriptor
+        self._descriptor = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+        os.close(low)
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1

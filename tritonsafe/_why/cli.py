@@ -15,6 +15,7 @@ from tritonsafe._record import folders, reading
 from tritonsafe._record.reading import Process
 from tritonsafe._scan import console
 from tritonsafe._why import report
+from tritonsafe_kernels.errors import reraise_interruption
 
 #: The text lists so many other runs.
 _LISTED = 5
@@ -37,6 +38,7 @@ def _read(paths: Sequence[Path]) -> list[Process]:
         try:
             found.append(reading.read(path))
         except (OSError, ValueError) as error:
+            reraise_interruption(error)
             reason = getattr(error, "strerror", None) or error
             console.write([f"tritonsafe why: left out {path}: {reason}"], sys.stderr)
     return found

@@ -68,7 +68,7 @@ def first_nan(ranks: Sequence[Process]) -> Process | None:
     def order(process: Process) -> tuple[bool, int, bool, bool]:
         nan = process.nan or {}
         has_sample = bool(nan["cause"] and nan["cause"]["sample"])
-        return not nan["weights_ruined"], nan["step"], not has_sample, nan["what"] != "loss"
+        return nan["weights_ruined"] is False, nan["step"], not has_sample, nan["what"] != "loss"
 
     return min((x for x in ranks if x.nan), key=order, default=None)
 
@@ -127,32 +127,31 @@ def _unusual(process: Process) -> Cause | None:
     return causes.unusual(samples, held[0].earlier) if held else None
 
 
-def _joined(kind: str, sentences: Sequence[str | None], last: Cause | None = None) -> Cause | None:
-    """The `last` cause, or one of that `kind`, with the sentences before it."""
-    text = "\n".join(filter(None, [*sentences, last and last.text]))
-    return last._replace(text=text) if last else Cause(kind, text) if text else None
+def _after(sentences: Sequence[str | None], cause: Cause) -> Cause:
+    """The cause, with the evidence for it before its own text."""
+    return cause._replace(text="\n".join(filter(None, [*sentences, cause.text])))
 
 
 def _of_kill(process: Process) -> Cause | None:
     grew, sign = growth(process.trend), _sign_of_systems_kill(process)
     awaited = process.awaited()
-    if awaited and (sample := awaited.batch.culprit):
+    sample, loading = awaited and awaited.batch.culprit, None
+    if awaited and sample:
         whose = "it" if awaited.worker is None else f"worker {awaited.worker}"
-        loading = Cause("loading", f"The sample that {whose} was loading is {sample}.", sample)
-        if not grew:
-            return _joined("", [sign], loading)
-        sign = "\n".join(filter(None, [loading.text, sign]))
+        loading = f"The sample that {whose} was loading is {sample}."
     if odd := _unusual(process):
         verdict = "The likely cause is the system's kill, when that batch took too much memory."
-        return _joined("", [grew, sign], odd._replace(text=f"{odd.text}\n{verdict}"))
+        text = f"{odd.text}\n{verdict if sign else 'It may have taken too much memory.'}"
+        return _after([grew, sign], odd._replace(text=text))
     if grew:
         verdict = "The likely cause is a leak, and then the system's kill for lack of memory."
         if not sign and process.free is not None:
-            verdict = (
-                f"A limit on memory may have killed it, though {words.size(process.free)} was free."
-            )
-        return _joined("memory_growth", [grew, sign, verdict])
-    return _joined("memory", [sign, sign and "That is the likely cause."])
+            free = words.size(process.free)
+            verdict = f"A limit on the job's memory may have killed it. The system had {free} free."
+        return _after([loading, grew, sign], Cause("memory_growth", verdict))
+    if loading:
+        return _after([sign], Cause("loading", loading, sample))
+    return Cause("memory", f"{sign}\nThat is the likely cause.") if sign else None
 
 
 def cause(process: Process, now: float) -> Cause | None:
@@ -161,7 +160,12 @@ def cause(process: Process, now: float) -> Cause | None:
         told = ending["cause"] and Cause.from_json(ending["cause"])
         lost_worker = any(x["role"] == "killed" for x in ending["batches"])
         may_have_leaked = ending["is_out_of_memory"] or lost_worker
-        return _joined("memory_growth", [growth(process.trend) if may_have_leaked else None], told)
+        grew = growth(process.trend) if may_have_leaked else None
+        if grew and not (told and told.kind in ("objects", "pixels")):
+            return _after(
+                [told and told.text, grew], Cause("memory_growth", "The likely cause is a leak.")
+            )
+        return _after([grew], told) if told else None
     if found == "killed":
         return _of_kill(process)
     if found in ("stalled", "silent", "interrupted"):

@@ -29,20 +29,20 @@ _PHASES = {
     "loading": "waiting for a batch",
     "running": "running a batch",
     "forward": "in its forward pass",
-    "backward": "in its backward pass, or past it",
+    "backward": "in or past its backward pass",
     "idle": "outside any loop over a loader",
 }
 
 _SENTENCES = {
-    "error": "died of {error}, raised at {file}:{line}, {where}",
-    "failed": "exited with a failure at {file}:{line}, {where}",
-    "killed": "ended with no word {where}, {phase}: it was killed, or it aborted",
-    "interrupted": "was stopped by Ctrl-C {where}, {phase}",
-    "running": "is running, {where}",
-    "stalled": "has made no progress for {idle}. It is {phase}, {where}",
-    "silent": "has written nothing for {idle}, and may be stalled or dead. It was {phase}, {where}",
-    "idle": "has read no batch for {idle}. It is {phase}, {where}",
-    "exited": "exited by itself {where}",
+    "error": "died{when} of {error}, raised at {file}:{line}",
+    "failed": "exited{when} with a failure, at {file}:{line}",
+    "killed": "ended{when} with no word, so it was killed or it aborted. It was {phase}",
+    "interrupted": "was stopped{when} by Ctrl-C. It was {phase}",
+    "running": "is running{when}",
+    "stalled": "has made no progress for {idle}. It is {phase}{when}",
+    "silent": "has written nothing for {idle}, and may be stalled or dead. It was {phase}{when}",
+    "idle": "has read no batch for {idle}. It is {phase}{when}",
+    "exited": "exited by itself{when}",
 }
 
 #: The text lists so many ranks, and names the batches of so many.
@@ -93,7 +93,7 @@ def explanation(ranks: Sequence[Process], now: float) -> Json:
     nan = None
     if (first := evidence.first_nan(ranks)) and first.nan:
         has_died_of_it = any(x.ending and x.ending.get("is_from_nan") for x in suspects)
-        is_cause = has_died_of_it or bool(first.nan["weights_ruined"] and not causes)
+        is_cause = has_died_of_it or (first.nan["weights_ruined"] is not False and not causes)
         nan = {"rank": first.header["rank"], **first.nan, "is_cause": is_cause}
         if is_cause:
             causes = [(first, nan["cause"])] if nan["cause"] else []
@@ -110,14 +110,11 @@ def explanation(ranks: Sequence[Process], now: float) -> Json:
 
 def _sentence(process: Json) -> str:
     """What became of it, without a subject."""
-    step, idle = process["step"], words.duration(process["idle_seconds"])
-    where = f"at step {step:,}" if process["phase"] == "backward" else f"after step {step:,}"
-    if process["state"] == "exited":
-        where = f"after {words.count(step, 'step')}"
-    facts = {"where": where if step else "before any whole step", "idle": idle}
-    return _SENTENCES[process["state"]].format_map(
-        {**process, **facts, "phase": _PHASES[process["phase"]]}
-    )
+    step, phase = process["step"], process["phase"]
+    is_within = phase == "backward" and process["state"] != "exited"
+    when = f" {'in' if is_within else 'after'} step {step:,}" if step else ""
+    facts = {"when": when, "idle": words.duration(process["idle_seconds"]), "phase": _PHASES[phase]}
+    return _SENTENCES[process["state"]].format_map({**process, **facts})
 
 
 def _batches(batches: list[Json], rank: int | None) -> list[str]:

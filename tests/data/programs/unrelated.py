@@ -1,20 +1,25 @@
 """Programs that train no detector. `unrelated.py NAME...` runs each in a forked process and folder.
 
-A name is a seed, from which a program is drawn, or that of a `case_` function. Each process ends as
-any script does, so the exit handlers run. Its output and status are left in its folder.
+A name is a seed, from which a program is drawn, "training" and a seed, or that of a `case_` function.
+Each process ends as any script does, so the exit handlers run. Its output and status are left in its
+folder.
 """
 
 import atexit
+import concurrent.futures
 import contextlib
 import datetime
 import gc
 import hashlib
 import os
+import pickle
 import random
 import sys
+import threading
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import helpers
 import torch
@@ -223,6 +228,88 @@ def ranks(draw):
     train(styles, draw.choice([None, False, True]), ending, gradient_as_bucket_view=is_view)
 
 
+ODDITIES = "mask", "missing values", "sparse", "dropped gradient", "vector", "two models"
+
+
+def training(seed):
+    """One process, whose losses are finite, whatever else is not."""
+    draw, odd = random.Random(seed), ODDITIES[seed % len(ODDITIES)]
+    options = draw.choice([{}, {"create_graph": True}, {"retain_graph": True}])
+    dtype = draw.choice([torch.float32, torch.float64, torch.bfloat16])
+    x = torch.rand(100, 4, dtype=dtype)
+    if odd == "missing values":
+        x[::3, 0] = float("nan")
+    model, other = nn.Linear(4, 4).to(dtype), nn.Linear(4, 4).to(dtype)
+    mask = nn.Parameter(torch.tensor([0, 0, 0, -float("inf")], dtype=dtype))
+    table = nn.Embedding(9, 4, sparse=True).to(dtype)
+    optimiser = torch.optim.SGD([*model.parameters(), *table.parameters()], 0.1)
+    warnings.simplefilter("ignore" if options else "error")
+    total = 0
+    for step, rows in enumerate(DataLoader(x, 2, True, num_workers=draw.randrange(2))):
+        rows = rows.nan_to_num() + (table(torch.tensor([step % 9])) if odd == "sparse" else 0)
+        output = (other if odd == "two models" and step % 2 else model)(rows)
+        loss = (output + mask if odd == "mask" else output).softmax(1)[:, 0]
+        if odd == "vector":
+            loss.backward(torch.ones_like(loss), **options)
+        else:
+            loss = loss.sum() + (
+                (loss * 0).sqrt().sum() if odd == "dropped gradient" and step == 7 else 0
+            )
+            loss.backward(**options)
+            total += loss.detach_().mul_(2)
+        if all(y.grad is None or y.grad.isfinite().all() for y in model.parameters()):
+            optimiser.step()
+        optimiser.zero_grad()
+    show(model.weight.float(), float(total), torch.rand(1), threading.active_count() < 3)
+
+
+def case_a_caught_exit():
+    for _ in DataLoader(range(3)):
+        with contextlib.suppress(SystemExit):
+            sys.exit("not yet")
+    with mock.patch("sys.exit") as leave:
+        sys.exit(4)
+    show(leave.call_args, sys.exit.__name__, pickle.loads(pickle.dumps(sys.exit)) is sys.exit)
+    sys.exit()
+
+
+def case_a_mock_for_exit():
+    with mock.patch("sys.exit"):
+        list(DataLoader(range(3)))
+        sys.exit(4)
+        sys.exit.assert_called_once_with(4)
+
+
+def case_descriptors_that_are_closed_and_used_again():
+    first = os.open(os.devnull, os.O_RDONLY)
+    batches = iter(DataLoader(range(9)))
+    os.closerange(first, first + 50)
+    with contextlib.ExitStack() as stack:
+        for number in range(9):
+            stack.enter_context(open(f"{number}.txt", "w")).write("mine")
+        show(len(list(batches)))
+
+
+def case_training_in_threads():
+    def train_one(seed):
+        weight = nn.Parameter(torch.full([2], float(seed)))
+        for x in DataLoader(range(200)):
+            (weight * x).sum().backward()
+        return weight.grad
+
+    sys.setswitchinterval(1e-5)
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        show(*pool.map(train_one, range(6)))
+
+
+def case_gradients_of_inputs_alone():
+    for x in DataLoader(torch.rand(4, 2)):
+        x.requires_grad_().sum().backward()
+        torch.autograd.backward([x.sum(), x.square().sum()])
+        torch.ones((), requires_grad=True).backward()
+        show(x.grad)
+
+
 def case_deleting_files():
     for step, _ in enumerate(DataLoader(Inbox("deletes"), 4, collate_fn=list)):
         assert step == 0
@@ -290,8 +377,6 @@ def case_a_strict_subclass():
 
 
 def case_a_mock_for_open():
-    from unittest import mock
-
     with mock.patch("builtins.open", mock.mock_open()) as opened:
         import imported_late  # noqa: F401
     show(opened.call_count)
@@ -327,5 +412,7 @@ if __name__ == "__main__":
         random.seed(0), torch.manual_seed(0)
         if name.isdecimal():
             (loading, ranks)[int(name) % 2](random.Random(name))
+        elif name.startswith("training"):
+            training(int(name[len("training") :]))
         else:
             globals()[f"case_{name}"]()

@@ -39,6 +39,7 @@ def attached(gpu="sm_90", count=1, holds_inputs=False):
     """
     from support.simulated_gpu import functions, ops, runtime
     from tritonsafe._dispatch import availability, modes, ties
+    from tritonsafe._nan import hooks as nan
 
     machine = runtime.Machine(gpu, count, holds_inputs)
     dispatch_modes = modes._dispatch_modes
@@ -51,6 +52,11 @@ def attached(gpu="sm_90", count=1, holds_inputs=False):
             mock.patch.object(modes, "_is_stream_capturing", lambda: False),
             mock.patch.object(availability, "is_interpreted", lambda: False),
             mock.patch.dict(availability.compiler_crashes),
+            # A mode is off within its own call of `backward`, which is where these run.
+            *(
+                mock.patch.object(nan, name, _within(functions.Functions(machine), vars(nan)[name]))
+                for name in ("before_backward", "after_backward")
+            ),
             ops.Ops(machine),
             functions.Functions(machine),
         ):
@@ -58,6 +64,14 @@ def attached(gpu="sm_90", count=1, holds_inputs=False):
         stack.callback(availability._gpu_problem.cache_clear)
         stack.callback(ties.wrong_rule.cache_clear)
         yield machine
+
+
+def _within(mode, function):
+    def call(*args):
+        with mode:
+            return function(*args)
+
+    return call
 
 
 @contextlib.contextmanager

@@ -135,10 +135,21 @@ def patches(machine):
         def __exit__(self, *_):
             machine.current = self.before
 
+    class Event:
+        """Work is done at once here, but its caller must not count on that."""
+
+        def record(self):
+            self.queries = 0
+
+        def query(self):
+            self.queries += 1
+            return self.queries > 2
+
     cuda = _Cuda(machine)
     own = {name: _as_function(getattr(cuda, name)) for name in dir(cuda) if name[0] != "_"}
     found = [
         mock.patch.multiple(torch.cuda, create=True, device=Device, _lazy_init=lambda: None, **own),
+        mock.patch.object(torch.cuda, "Event", Event),
         mock.patch.object(torch.cuda, "default_generators", tuple(machine.generators)),
         # `memory_allocated` and its kin are made of this.
         mock.patch.object(
