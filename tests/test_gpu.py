@@ -139,3 +139,19 @@ def test_a_fused_assigner_is_exact_and_free_of_races_and_waits_once(op, make, si
                 op("triton", device, batch, rules)
                 torch.cuda.set_sync_debug_mode("default")
         assert sum("called a synchronizing" in str(x.message) for x in caught) == 1
+
+
+def test_the_watch_for_nan_never_waits(capsys):
+    weight = torch.nn.Parameter(torch.ones(3, device="cuda"))
+    optimiser = torch.optim.SGD([weight], 0.01)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for step in torch.utils.data.DataLoader(range(1, 200), None):
+            optimiser.zero_grad()
+            (weight * (float("nan") if step == 100 else 1)).sum().backward()
+            optimiser.step()
+            if step == 99:  # from here on it may
+                torch.cuda.set_sync_debug_mode("default")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert "That began with this batch:\n  [99]\n" in capsys.readouterr().err

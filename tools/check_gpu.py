@@ -41,7 +41,7 @@ FIRST_GROUPS = "assigners", "training", "detr"
 OTHER_GROUPS = """
     plugins match_boxes mask_losses rotated_nms nonzero masked_select mask_to_rle box_pairs
     top_pairs best_pairs stack pack collate index index_put_ gather index_select reshape small
-    polygons
+    polygons hooks
 """
 
 
