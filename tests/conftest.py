@@ -205,7 +205,7 @@ def _clean_slate(monkeypatch):
     yield
     watch.end()
     nan._watches.clear()
-    deaths._has_told = False
+    deaths._forget()
     repairs.forget()
     trials._histories.clear()
     log._already_warned.clear()

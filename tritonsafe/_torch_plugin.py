@@ -6,6 +6,7 @@ This loads in every process that imports torch, so each replacement imports its 
 
 from __future__ import annotations
 
+import importlib
 from typing import Any, Callable
 
 from tritonsafe import Plugin, Replace
@@ -21,8 +22,10 @@ def _collate(stock: Stock, batch: Any) -> Any:
 
 
 def _make_iterator(stock: Stock, /, *args: Any) -> Any:
-    from tritonsafe._data import following
+    from tritonsafe._dispatch.modes import call_outside_graph
 
+    # `torch.compile` would look at each function that runs during this, the first import.
+    following = call_outside_graph(importlib.import_module, "tritonsafe._data.following")
     return following.make_iterator(stock, *args)
 
 

@@ -273,9 +273,9 @@ def test_the_report_and_one_line_at_exit(tried, function, configure, tmp_path, c
     )
 
 
-def test_no_speed_up_is_told_after_a_crash(tried, function, capsys):
+def test_no_speed_up_is_told_after_a_crash(tried, function, capsys, monkeypatch):
     calls(tried, function)
-    deaths.tell(KeyError())
+    monkeypatch.setattr(deaths, "fatal_error", KeyError)
     closing.close()
     assert "trials" not in capsys.readouterr().err and trials()[0]["outcome"] == "ours"
 

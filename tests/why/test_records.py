@@ -1,7 +1,6 @@
 """The record's file, and what `why` makes of its figures."""
 
 import os
-import time
 
 import pytest
 
@@ -38,7 +37,7 @@ def test_a_value_that_is_long_or_half_written():
 
 def test_the_trend_spans_a_long_run_and_fits_its_slot(monkeypatch):
     clock = iter(range(1_800_000_000, 1_900_000_000, 1000))
-    monkeypatch.setattr(time, "time", lambda: next(clock))
+    monkeypatch.setattr(memory, "time", lambda: next(clock))
     trend = memory.Trend()
     *_, reading = (trend.read(10**6 * step, step, 10**12) for step in range(200))
     assert [reading["points"][x].epoch for x in (0, -1)] == [0, 199]
@@ -69,7 +68,8 @@ def test_only_steady_growth_is_a_leak(gigabytes, has_grown):
         (90, 9000, [(30, 100)] * 9, "pixels"),
         (31, 101, [(30, 100)] * 9, "nothing_unusual"),
         (9, 100, [(1, 100)] * 9, "nothing_unusual"),
-        (900, 100, [(30, 100)] * 99 + [(2000, 100)], "nothing_unusual"),
+        (900, 100, [(30, 100)] * 99 + [(2000, 100)], "objects"),
+        (100, 100, [(30, 100)] * 99 + [(200, 100)], "nothing_unusual"),
         (900, 100, [], "objects"),
     ],
 )

@@ -180,6 +180,13 @@ def intercept(function: FunctionType, owner: str, selector: Selector) -> None:
         _install(function, changes._replace(interception=(owner, selector)))
 
 
+def intercept_once(thing: Any, owner: str, selector: Selector) -> None:
+    """For a function of torch's that is hooked when first needed. None is left alone."""
+    for function in functions_of(thing):
+        if _changes(function).interception is None:
+            intercept(function, owner, selector)
+
+
 def replace(function: FunctionType, owner: str, wrapper: Wrapper) -> None:
     with _lock:
         changes = _require_unclaimed(function, owner, "replacement")
@@ -222,10 +229,6 @@ def undo_all() -> None:
 def is_guarded(code: CodeType) -> bool:
     """Whether a function with this code has been put under the guard, one by one."""
     return any(known.guards and known.installed is code for known in list(_changed.values()))
-
-
-def is_intercepted(function: FunctionType) -> bool:
-    return _changes(function).interception is not None
 
 
 def all_functions() -> Iterator[FunctionType]:

@@ -9,30 +9,26 @@ from tritonsafe._data import steps, tracking
 from tritonsafe._data.tracking import Batch, BatchTracker
 from tritonsafe._dispatch import backward
 
-#: How many batches a thread that reads ahead is taken to hold.
-_BATCHES_IN_A_THREAD = 3
+#: How many batches a thread that reads ahead is taken to hold, at least and at most.
+_FEWEST_IN_A_THREAD, _MOST_IN_A_THREAD = 3, 12
 
 
 class Held(NamedTuple):
     """The batches that the program may be running."""
 
     batches: list[Batch]
-    #: Whether it runs them all in this step, or only one of them.
-    are_all_running: bool
+    #: "running" if the step has them all, "one_of", or "recent" if it may have had earlier ones.
+    role: str
     is_certain: bool
 
-    @property
-    def role(self) -> str:
-        return "running" if self.are_all_running else "one_of"
 
-
-NOTHING = Held([], are_all_running=True, is_certain=False)
+NOTHING = Held([], "running", is_certain=False)
 
 #: The batches of the last backward pass.
 last_step = NOTHING
 
-#: What a steady loop holds, from its batch until its step or its next request.
-_steady: Held | None = None
+#: A steady loop's last request, and what it has held since, until its step.
+_steady: tuple[int, Held] | None = None
 
 #: Whether the loop may go on to another batch after its step, with no request.
 _has_next = False
@@ -52,7 +48,10 @@ def at_hand(tracker: BatchTracker, will_train: bool = False) -> list[Batch]:
 def batches_of(tracker: BatchTracker, will_train: bool = False) -> list[Batch]:
     """Those of one loader that may be running."""
     if is_read_by_a_thread(tracker):
-        return list(tracker.batches)[-_BATCHES_IN_A_THREAD:]
+        batches = list(tracker.batches)
+        run = steps.finished - tracker.steps_before_pass
+        ahead = batches[-1].number - run + 2 if batches and run else 0
+        return batches[-min(max(ahead, _FEWEST_IN_A_THREAD), _MOST_IN_A_THREAD) :]
     batches = at_hand(tracker, will_train)
     if len(batches) > 1 and tracker.has_a_step_for_each:  # as `Trainer` accumulates gradients
         return [batches[min(max(steps.finished - tracker.request.steps, 0), len(batches) - 1)]]
@@ -79,9 +78,25 @@ def _is_interrupted(latest: BatchTracker, other: BatchTracker) -> bool:
     return is_pending and not (had_own_loop or is_over)
 
 
+def _is_abandoned(tracker: BatchTracker) -> bool:
+    """Whether the program has gone on to other loaders, as after a look at its data."""
+    if steps.requests - tracker.request.serial <= max(tracker.stride, 1):
+        return False
+    has_other_trained = steps.requests_at_step > tracker.request.serial + max(tracker.stride, 1)
+    return has_other_trained or not (tracker.has_trained or tracker.is_for_loop)
+
+
+def role_of(tracker: BatchTracker, count: int) -> str:
+    """That of so many of its batches. detectron2 sorts single samples into batches of its own."""
+    gives_samples = not tracker.is_batched or tracker.batch_size == 1
+    if count > 1 and (is_read_by_a_thread(tracker) or gives_samples):
+        return "recent"
+    return "one_of" if count > 1 else "running"
+
+
 def in_use() -> list[BatchTracker]:
     """The latest one whose pass has not ended, and any that the program reads beside it."""
-    found = [x for x in tracking.all_trackers() if at_hand(x)]
+    found = [x for x in tracking.all_trackers() if not _is_abandoned(x) and at_hand(x)]
     beside = [x for x in found[1:] if _are_in_turn(found[0], x) or _is_interrupted(found[0], x)]
     return found[:1] + beside
 
@@ -108,10 +123,11 @@ def held(trackers: Sequence[BatchTracker]) -> Held:
         will_train = tracker.has_trained or (tracker.reads_ahead and tracker.request.has_gradients)
         batches += batches_of(tracker, will_train)
         is_certain = is_certain and is_plain(tracker)
-    are_all_running = len(batches) <= 1 or (
-        len(batches) == len(trackers) and are_one_step(trackers)
-    )
-    return Held(batches, are_all_running, is_certain and are_all_running)
+    if len(trackers) == 1:
+        role = role_of(trackers[0], len(batches))
+    else:
+        role = "running" if len(batches) <= len(trackers) and are_one_step(trackers) else "one_of"
+    return Held(batches, role, is_certain and role == "running")
 
 
 def _is_steady(tracker: BatchTracker) -> bool:
@@ -124,19 +140,14 @@ def _is_steady(tracker: BatchTracker) -> bool:
     return is_alone and not tracker.reads_ahead
 
 
-def after_request() -> None:
-    global _steady
-    _steady = None
-
-
 def after_batch(tracker: BatchTracker) -> Held:
     """What the program holds now. Most loops are steady, and need none of the slower rules."""
     global _steady
     if not (_is_steady(tracker) and len(tracker.batches) > 1):
         return held(in_use())
-    found = Held([tracker.batches[-1 - tracker.reads_ahead]], True, not tracker.reads_ahead)
+    found = Held([tracker.batches[-1 - tracker.reads_ahead]], "running", not tracker.reads_ahead)
     if tracker.has_trained and tracker.request.node_count == steps.node_count:
-        _steady = found
+        _steady = tracker.request.serial, found
     return found
 
 
@@ -175,9 +186,10 @@ def _learn_from_step(roots: Sequence[Any]) -> list[BatchTracker]:
 def begin_step(roots: Sequence[Any]) -> Held:
     """Count a backward pass that is about to run, and return its batches."""
     global last_step, _steady, _has_next
-    if _steady and steps.thread == threading.get_ident():
+    steps.requests_at_step = steps.requests
+    if _steady and _steady[0] == steps.requests and steps.thread == threading.get_ident():
         steps.begun += 1
-        last_step, _has_next = _steady, False
+        last_step, _has_next = _steady[1], False
     else:
         trackers = _learn_from_step(roots)
         last_step = held(trackers)

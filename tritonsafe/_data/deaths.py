@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from functools import partial
 from types import TracebackType
 from typing import Any, Callable
 
@@ -12,8 +13,10 @@ from torch._utils import ExceptionWrapper
 from tritonsafe._data import current, faults, fetching, journal, naming, steps, suspects, tracking
 from tritonsafe._errors import has_note, summary
 from tritonsafe._nan import hooks as nan
+from tritonsafe._nan.onset import Finding
 from tritonsafe._patches import activation
-from tritonsafe._reporting import causes, closing, log, notes
+from tritonsafe._record import slots
+from tritonsafe._reporting import causes, closing, deaths, log, notes
 from tritonsafe._reporting.causes import Cause, Sizes
 from tritonsafe._reporting.report_file import Report
 from tritonsafe._reporting.samples import Suspects, describe_batches
@@ -24,8 +27,9 @@ _FROM_ANOTHER_RANK = re.compile(
     r"\b(gloo|NCCL|Dist(Backend|Network|Store)Error)\b|closed by peer|[Cc]onnection reset by peer"
 )
 
-#: The record keeps so many samples of each batch.
-_RECORDED = 128
+#: Errors that a loss which is not finite may lead to, and messages that show it.
+_CHECKS_OF_A_LOSS = SystemExit, FloatingPointError, AssertionError
+_ABOUT_NAN = re.compile(r"(?i)\b(nans?|inf|box(es)?|bbox\w*|loss)\b|finit|invalid numeric|diverg")
 
 
 def wrap_error(
@@ -56,7 +60,7 @@ def _of_classes(found: list[Suspects]) -> Cause | None:
 
 
 def _of_memory(found: list[Suspects]) -> Cause | None:
-    trackers = current.in_use() if found[0].role in ("running", "one_of") else []
+    trackers = current.in_use() if found[0].role in slots.ROLES else []
     batches = [x for tracker in trackers for x in current.batches_of(tracker)]
     samples = [x for batch in found for x in batch.samples]
     return causes.of_no_memory(samples, batches[0].earlier if batches else Sizes())
@@ -67,6 +71,11 @@ def _of_labels() -> Cause | None:
     batches = [x for tracker in trackers for x in current.batches_of(tracker)]
     found = faults.first_fault(batches, [x for tracker in trackers for x in list(tracker.batches)])
     return found and found[2]
+
+
+def _of_no_objects(found: list[Suspects]) -> Cause | None:
+    empty = next((x for batch in found for x in batch.samples if x.objects == 0), None)
+    return empty and Cause("no_objects", f"{empty} may have left a layer unused.", empty)
 
 
 def _likely_cause(error: BaseException, found: list[Suspects]) -> Cause | None:
@@ -80,18 +89,24 @@ def _likely_cause(error: BaseException, found: list[Suspects]) -> Cause | None:
     if notes.MAYBE_BAD_CLASS_ID.search(str(error)):
         return _of_classes(found)
     if role == "unreduced":
-        empty = [x for batch in found for x in batch.samples if x.objects == 0]
-        return (
-            Cause("no_objects", f"{empty[0]} may have left a layer unused.", empty[0])
-            if empty
-            else None
-        )
-    return _of_labels() or nan.climb() if role in ("running", "one_of") else None
+        return _of_no_objects(found)
+    return _of_labels() or nan.climb() if role in slots.ROLES and _is_about_nan(error) else None
 
 
-def _may_be_from_nan(error: BaseException, found: list[Suspects]) -> bool:
+def _is_about_nan(error: BaseException) -> bool:
+    is_mentioned = bool(_ABOUT_NAN.search(str(error))) and not isinstance(
+        error, (OSError, KeyError)
+    )
+    return is_mentioned or isinstance(error, _CHECKS_OF_A_LOSS)
+
+
+def _nan_behind(error: BaseException, found: list[Suspects]) -> Finding | None:
+    """Ruined weights can lead to nearly any error in a step."""
     is_loading = any(x.role in ("loading", "killed") for x in found)
-    return not (is_loading or is_out_of_memory(error))
+    if is_loading or is_out_of_memory(error) or isinstance(error, OSError):
+        return None
+    finding = nan.present_finding()
+    return finding if finding and (finding.are_weights_ruined or _is_about_nan(error)) else None
 
 
 def _has_trained_on(trackers: list[tracking.BatchTracker]) -> bool:
@@ -99,31 +114,44 @@ def _has_trained_on(trackers: list[tracking.BatchTracker]) -> bool:
     return any(x.has_trained or x.request.node_count != count for x in trackers)
 
 
-def report(error: BaseException) -> None:
-    """Name the suspect batches in the log, in the report and in the record."""
+def report(error: BaseException) -> Callable[[], None] | None:
+    """Put the suspect batches in the record, and return what tells the user of them."""
     if activation.plugins is None or not (tracking.all_trackers() or steps.begun):
-        return
+        return None
     found = [x for x in suspects.of_error(error) if x.samples or x.culprit]
-    is_told = isinstance(error, Exception) or _has_trained_on(current.in_use())
-    latest = max((x.request.serial for x in tracking.all_trackers()), default=0)
-    if from_nan := _may_be_from_nan(error, found) and nan.cause_of_death(latest):
-        onset, are_weights_ruined = from_nan
-        found, cause, lines = onset.batches, onset.cause, onset.lines(are_weights_ruined)
+    if from_nan := _nan_behind(error, found):
+        found, cause, lines = from_nan.onset.batches, from_nan.onset.cause, from_nan.lines()
+        journal.on_nan(from_nan.as_json(), True)
     else:
         cause = _likely_cause(error, found) if found else None
-        when = (
-            " when the error came" if isinstance(error, Exception) else " when the program exited"
-        )
-        lines = [*describe_batches(found, when), *([cause.text] if cause else [])]
-    note = None if has_note(error) else notes.for_empty_or_ragged(str(error))
+        when = "the error came" if isinstance(error, Exception) else "the program exited"
+        lines = [*describe_batches(found, f" when {when}"), *([cause.text] if cause else [])]
+    facts = {
+        **_place(error),
+        "batches": [x.as_json() for x in found],
+        "cause": cause and cause.as_json(),
+    }
+    journal.on_ending({**facts, **_ending(error), "is_from_nan": bool(from_nan)})
+    if not (isinstance(error, Exception) or from_nan or _has_trained_on(current.in_use())):
+        return None
+    is_in_a_loop = bool(found or current.in_use())
+    note = notes.for_empty_or_ragged(str(error)) if is_in_a_loop and not has_note(error) else None
+    line = {"kind": "death", "op": "death", "detail": summary(error), "count": 0, "images": []}
+    messages = list(filter(None, ["\n".join(lines), note]))
+    reported = [{**line, **facts, "note": note}] if found else []
+    return partial(_tell, steps.requests, messages, reported, bool(from_nan))
+
+
+def _tell(request: int, messages: list[str], reported: list[Any], is_from_nan: bool) -> None:
+    if request != steps.requests:  # the program caught its exit, and went on
+        return
+    deaths.is_dying = True
+    if is_from_nan:
+        nan.stop()
     closing.close()  # the summaries would come after the cause
-    _write_record(error, found, cause, bool(from_nan))
-    if lines and (is_told or from_nan):
-        log.warn("\n".join(lines))
-    if note and (found or current.in_use()):
-        log.warn(note)
-    if found and (is_told or from_nan):
-        _write_report(error, found, cause, note)
+    for message in messages:
+        log.warn(message)
+    Report("deaths").write(reported)
 
 
 def _place(error: BaseException) -> dict[str, Any]:
@@ -136,27 +164,12 @@ def _place(error: BaseException) -> dict[str, Any]:
     return {"file": frame.f_code.co_filename, "line": line}
 
 
-def _write_record(
-    error: BaseException, found: list[Suspects], cause: Cause | None, is_from_nan: bool
-) -> None:
-    """Without the error's message, which may hold a secret."""
+def _ending(error: BaseException) -> dict[str, Any]:
+    """For the record. The error's message is left out, since it may hold a secret."""
     is_exit = isinstance(error, SystemExit)
-    ending = {
+    return {
         "how": "failed" if is_exit else "error",
         "error": None if is_exit else type(error).__name__,
-        **_place(error),
         "is_out_of_memory": is_out_of_memory(error),
         "is_from_another_rank": bool(_FROM_ANOTHER_RANK.search(summary(error))),
-        "is_from_nan": is_from_nan,
-        "batches": [x._replace(samples=x.samples[:_RECORDED]).as_json() for x in found],
-        "cause": cause and cause.as_json(),
     }
-    journal.on_ending(ending)
-
-
-def _write_report(
-    error: BaseException, found: list[Suspects], cause: Cause | None, note: str | None
-) -> None:
-    line = {"kind": "death", "op": "death", "detail": summary(error), "count": 0, "images": []}
-    facts = {"batches": [x.as_json() for x in found], "cause": cause and cause.as_json()}
-    Report("deaths").write([{**line, **_place(error), **facts, "note": note}])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import os
-import time
+from time import monotonic, time
 from typing import Any, Callable, Sequence
 
 from torch.utils.data import Subset, get_worker_info
@@ -23,6 +23,9 @@ from tritonsafe_kernels.errors import reraise_interruption
 
 #: A worker may spend this share of its time looking for NaN, and as much reading its memory.
 _SHARE_OF_TIME = 0.02
+
+#: In a larger batch, samples that load in fewer seconds are not noted one by one in the record.
+_SMALL_BATCH, _QUICK_SAMPLE = 64, 1e-4
 
 #: In a worker, the observer of its own loader.
 in_this_worker: WorkersObserver | None = None
@@ -46,7 +49,8 @@ class Observer:
         self._place: dict[str, Any] = {"loader": loader, "pid": os.getpid(), "worker": None}
         self._layout: Layout | None = None
         self._lister: labels.Lister | None = None
-        self._batches = 0
+        self._batches, self._start = 0, 0.0
+        self._notes_each = self._are_samples_slow = True
         #: How many of this batch's samples have been begun. It is 0 once all are loaded.
         self.begun = 0
         #: Those of the last batch.
@@ -65,7 +69,8 @@ class Observer:
         self._collate = self._lister = None
 
     def begin_batch(self, number: int, keys: list[Any]) -> None:
-        self.begun, self.inputs = 0, None
+        self.begun, self.inputs, self._start = 0, None, monotonic()
+        self._notes_each = 0 < len(keys) <= _SMALL_BATCH or self._are_samples_slow
         self.notes = listed = self._lister.notes(keys) if self._lister else Notes()
         if record := self._record:
             columns = {
@@ -74,7 +79,7 @@ class Observer:
                 "names": listed.names,
             }
             text = slots.encode({**self._place, "number": number, "notes": columns})
-            progress = slots.PROGRESS.pack(slots.WHOLE_BATCH, time.time())
+            progress = slots.PROGRESS.pack(slots.WHOLE_BATCH, time())
             record.put(self._progress_offset, progress + slots.frame(record.slot, text))
 
     def notice_batch(self) -> None:
@@ -82,12 +87,12 @@ class Observer:
 
     def begin_sample(self) -> None:
         self.begun += 1
-        if self._record:
-            self._record.put(self._progress_offset, slots.PROGRESS.pack(self.begun, time.time()))
+        if self._record and self._notes_each:
+            self._record.put(self._progress_offset, slots.PROGRESS.pack(self.begun, time()))
 
     def _set_progress(self, count: int) -> None:
         if self._record:
-            self._record.put(self._progress_offset, slots.PROGRESS.pack(count, time.time()))
+            self._record.put(self._progress_offset, slots.PROGRESS.pack(count, time()))
 
     def collate(self, loaded: Any) -> Any:
         call_outside_graph(self._before_collating, loaded)
@@ -98,6 +103,7 @@ class Observer:
     @naming.hook
     def _before_collating(self, loaded: Any) -> None:
         self.notice_batch()
+        self._are_samples_slow = monotonic() - self._start > self.begun * _QUICK_SAMPLE
         self.begun = 0
         self._set_progress(slots.WHOLE_BATCH)
         samples = loaded if self.is_batched else [loaded]
@@ -140,7 +146,7 @@ class WorkersObserver(Observer):
         #: The batch that is being loaded.
         self._number: int | None = None
         #: When each of the two slow jobs may next be done. The first may run a second in arrears.
-        self._pixels_due, self._memory_due = time.monotonic() - 1 / _SHARE_OF_TIME, 0.0
+        self._pixels_due, self._memory_due = monotonic() - 1 / _SHARE_OF_TIME, 0.0
 
     def close(self) -> None:
         if self._record:
@@ -169,16 +175,16 @@ class WorkersObserver(Observer):
     def end_batch(self) -> None:
         number, self._number, self.begun = self._number, None, 0
         if self.inputs:
-            start = time.monotonic()
+            start = monotonic()
             faults = self.inputs.faults(self._box_format, reads_pixels=start >= self._pixels_due)
-            self._pixels_due += (time.monotonic() - start) / _SHARE_OF_TIME
+            self._pixels_due += (monotonic() - start) / _SHARE_OF_TIME
             self.notes = self.notes._replace(faults=faults)
         if number is not None:
             self._shared.write(number, self.notes)
         self._set_progress(0)
-        if self._record and (start := time.monotonic()) >= self._memory_due:
+        if self._record and (start := monotonic()) >= self._memory_due:
             self._shared.set_memory(self._worker, memory.private_bytes())
-            self._memory_due = start + (time.monotonic() - start) / _SHARE_OF_TIME
+            self._memory_due = start + (monotonic() - start) / _SHARE_OF_TIME
 
 
 class _CountingDataSet:
@@ -191,6 +197,9 @@ class _CountingDataSet:
     def __init__(self, data_set: Any, observer: Observer) -> None:
         self._data_set, self._observer = data_set, observer
         self._load = functools.partial(operator.getitem, data_set)
+
+    def __len__(self) -> int:
+        return len(self._data_set)
 
     @property
     def __getitem__(self) -> Callable[[Any], Any]:
@@ -207,7 +216,7 @@ class _CountingDataSet:
 
 
 #: These run for each sample, where leaving `torch.compile`'s sight would cost too much.
-_CALLED_BY_TORCH = Observer.collate, Observer.begin_sample, RecordFile.put
+_CALLED_BY_TORCH = Observer.collate, Observer.begin_sample, RecordFile.put, RecordFile._is_ours
 
 
 @naming.hook

@@ -19,6 +19,8 @@ unobserved = torch._C.DisableTorchFunction
 
 ARRAYS = torch.Tensor, np.ndarray
 
+_has_names: Callable[[Any], bool] = getattr(torch.Tensor, "has_names", lambda _: False)
+
 #: The names of fields that have a row for each object, and that only a detector's data has.
 _OBJECTS = (
     *("gt_boxes", "gt_bboxes", "boxes", "bboxes", "bbox"),
@@ -104,11 +106,16 @@ def is_array(value: object) -> bool:
     return issubclass(type(value), ARRAYS)
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is not sparse or nested, and has no names, which most ops refuse."""
+    is_odd = getattr(tensor, "is_nested", False) or _has_names(tensor)
+    return tensor.layout is torch.strided and not is_odd
+
+
 def has_own_memory(tensor: torch.Tensor) -> bool:
     """Whether it is dense, and no wrapper such as a DTensor, whose ops may reach other ranks."""
     dispatch = getattr(type(tensor), "__torch_dispatch__", None)
-    is_wrapper = dispatch is not getattr(torch.Tensor, "__torch_dispatch__", None)
-    return not is_wrapper and tensor.layout is torch.strided
+    return dispatch is getattr(torch.Tensor, "__torch_dispatch__", None) and is_dense(tensor)
 
 
 def is_records(value: Any) -> bool:

@@ -12,7 +12,17 @@ from torch.utils.data.dataloader import (
 )
 
 from tritonsafe._code import callers
-from tritonsafe._data import current, deaths, fetching, fields, journal, naming, sharing, tracking
+from tritonsafe._data import (
+    current,
+    deaths,
+    fetching,
+    fields,
+    journal,
+    naming,
+    sharing,
+    tracking,
+    weak,
+)
 from tritonsafe._dispatch import backward
 from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe._errors import Mismatch
@@ -69,11 +79,13 @@ def _follow(loader: DataLoader[Any], iterator: _BaseDataLoaderIter) -> None:
     """Track the batches of a new pass."""
     watch_deaths(deaths.report)
     listener = journal.start(None)
+    weak.allow_swapping()
     _watch_steps()
     with ignoring(AttributeError, TypeError):  # a subclass with ways of its own
         size = loader.batch_size or fields.attributes(loader.batch_sampler).get("batch_size")
         tracker = tracking.tracker_of(iterator) or tracking.BatchTracker(iterator, size)
         tracker.listener, tracker.has_trained_in_this_pass = listener, False
+        tracker.on_pause = nan.on_pause
 
 
 def _watch_steps() -> None:

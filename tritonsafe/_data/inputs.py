@@ -6,7 +6,6 @@ weak references to the rest, and looks only when something has gone wrong.
 
 from __future__ import annotations
 
-import weakref
 from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
@@ -15,12 +14,13 @@ from torch import Tensor
 
 from tritonsafe._data import boxes, fields
 from tritonsafe._data.samples import is_cpu
+from tritonsafe._data.weak import Weak
 from tritonsafe_kernels.errors import ignoring, reraise_interruption
 
 HAS_NAN = "it holds NaN or infinity"
 
-#: A batch with more boxes than this is not copied.
-_MOST_BOXES = 20_000
+#: A batch's boxes are not copied if they have more numbers than this.
+_MOST_NUMBERS = 80_000
 
 #: So many of a collated batch's parts are looked at.
 _MOST_PARTS = 16
@@ -57,14 +57,15 @@ def _is_readable(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype.kind in "fiu"
 
 
-def _joined(tables: Sequence[Any], counts: Sequence[Any]) -> Any:
+def _joined(tables: Sequence[Any]) -> Any:
     """A copy of all the samples' boxes, or None."""
     if len(set(map(type, tables))) != 1 or not _is_readable(tables[0]):
         return None
     try:
-        if not 0 < sum(counts) <= _MOST_BOXES:
+        is_numpy = type(tables[0]) is np.ndarray
+        if not 0 < sum(map(np.size if is_numpy else Tensor.numel, tables)) <= _MOST_NUMBERS:
             return None
-        if type(tables[0]) is np.ndarray:
+        if is_numpy:
             return np.concatenate([x for x in tables if len(x)])
         return None if tables[0].requires_grad else torch.cat(tables)  # type: ignore[arg-type]
     except (RuntimeError, TypeError, ValueError) as error:  # they are not all alike
@@ -84,9 +85,9 @@ def is_finite(value: Any) -> bool:
     return True
 
 
-def _weak(values: Sequence[Any]) -> list[weakref.ref[Any]]:
+def _weak(values: Sequence[Any]) -> list[Weak]:
     try:
-        return list(map(weakref.ref, values))
+        return list(map(Weak, values))
     except TypeError:  # some sample lacks it
         return []
 
@@ -103,16 +104,16 @@ class Inputs:
     def __init__(
         self, images: Sequence[Any], tables: Sequence[Any], counts: Sequence[Any], columns: slice
     ) -> None:
-        self._images, self._boxes = _weak(images), _joined(tables, counts)
+        self._images, self._boxes = _weak(images), _joined(tables)
         self._counts, self._columns = counts, columns
-        self._stacked: list[weakref.ref[Any]] = []
+        self._stacked: list[Weak] = []
         self._size = 0
 
     def add_collated(self, batch: Any, size: int) -> None:
         """Its tensors that have a row for each of the `size` samples are checked too."""
         parts = batch if type(batch) in (list, tuple) else [batch]
         parts = list(batch.values()) if type(batch) is dict else parts
-        self._stacked = [weakref.ref(x) for x in parts[:_MOST_PARTS] if type(x) is Tensor]
+        self._stacked = [Weak(x) for x in parts[:_MOST_PARTS] if type(x) is Tensor]
         self._size = size
 
     def _of_boxes(self, box_format: BoxFormat) -> Iterator[Fault]:

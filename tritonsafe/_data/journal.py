@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import socket
 import sys
-import time
 import zlib
+from time import time
 from typing import Any
 
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from tritonsafe._data import current, naming, steps, tracking
 from tritonsafe._data.tracking import BatchTracker
 from tritonsafe._record import memory, slots, writing
 from tritonsafe._record.writing import Record
-from tritonsafe._reporting import closing, log
+from tritonsafe._reporting import closing, deaths, log
 from tritonsafe_kernels.errors import ignoring
 
 #: It is written at every step, where a dict would take several times as long to encode.
@@ -38,7 +38,8 @@ def _job() -> int:
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
         place = str(store.port if hasattr(store, "port") else store.path)
-    return zlib.crc32(os.fsencode(f"{place} {os.environ.get('SLURM_JOB_ID')}"))
+    attempt = [os.environ.get(name) for name in ("SLURM_JOB_ID", "TORCHELASTIC_RESTART_COUNT")]
+    return zlib.crc32(os.fsencode(f"{place} {attempt}"))
 
 
 def _program() -> str:
@@ -55,7 +56,7 @@ class Journal:
         self._trend = memory.Trend()
         self._ranks = 0
         self._held, self._request, self._loader = current.NOTHING, tracking.Request(), 0
-        self._phase = slots.IDLE
+        self._phase, self._worker = slots.IDLE, (0, 0)
         self.has_ended = self.has_told_of_nan = False
 
     def write_header(self) -> None:
@@ -64,18 +65,19 @@ class Journal:
         if ranks > self._ranks:
             self._ranks = ranks
             run = {"id": record.id, "program": _program()[:200], "started": record.started}
+            run["born"] = memory.process_start()
             machine = {"host": socket.gethostname(), "boot": memory.boot_id(), "pid": os.getpid()}
             place = {"rank": rank, "ranks": ranks, "job": _job(), "is_locked": record.is_locked}
             record.write(slots.HEADER, slots.encode({**run, **machine, **place}))
 
     def on_request(self, tracker: BatchTracker) -> None:
-        current.after_request()
         self._request, self._loader = tracker.request, tracker.number
         if self.has_ended:  # the program has caught its error, or its exit
             self.write_ending(None)
         if tracker.thread != steps.thread and current.is_read_by_a_thread(tracker):
             self.write_status(self._phase, self._held)
         elif tracker.has_workers and tracker.sent:
+            self._worker = tracker.awaited_worker() or (0, 0)
             self.write_status(slots.WAITING, current.NOTHING)
         elif tracker.reads_ahead or tracker.fetches_before_backward or tracker.stride != 1:
             self.on_release(tracker)
@@ -92,14 +94,13 @@ class Journal:
         status = self._status(slots.RUNNING, current.after_batch(tracker))
         text = slots.frame(slot, _BATCH % (serial, *batch.earlier, noted))
         self.record.put(slot.offset - len(status), status + text)
-        if time.time() >= self._trend.due:
+        if time() >= self._trend.due:
             shared = filter(None, (x.shared for x in tracking.all_trackers()))
             reading = self._trend.read(steps.begun, steps.epochs, sum(x.memory() for x in shared))
             self.record.write(slots.MEMORY, slots.encode(reading))
 
     def on_release(self, tracker: BatchTracker) -> None:
         """One that an error has dropped stays as it was, to show where the program stopped."""
-        current.after_request()
         if not (
             self._phase == slots.WAITING and tracker in tracking.all_trackers()[:1] and tracker.sent
         ):
@@ -116,18 +117,28 @@ class Journal:
 
     def _status(self, phase: int, held: current.Held) -> bytes:
         self._phase, request, bits = phase, self._request, 0
-        batches, are_all_running, is_certain = self._held = held
+        batches, role, is_certain = self._held = held
         for batch in batches:
             if 0 <= (age := request.serial - batch.request.serial) < 64:
                 bits |= 1 << age
         progress = steps.begun, steps.epochs, request.serial, self._loader, request.has_gradients
-        return slots.STATUS.pack(time.time(), phase, *progress, bits, are_all_running, is_certain)
+        of_batches = bits, slots.ROLES.index(role), is_certain
+        return slots.STATUS.pack(time(), phase, *progress, *of_batches, *self._worker)
+
+    def write_finding(self, slot: slots.Slot, finding: dict[str, Any]) -> None:
+        """With as many of its batches' samples as fit."""
+        for most in (1024, 64, 8, 0):
+            batches = [{**x, "samples": x["samples"][:most]} for x in finding.get("batches", ())]
+            if slots.fits(slot, text := slots.encode({**finding, "batches": batches})):
+                self.record.write(slot, text)
+                return
 
     def write_ending(self, ending: dict[str, Any] | None) -> None:
         self.has_ended = ending is not None
-        text = slots.encode({**ending, "time": time.time(), "step": steps.begun}) if ending else b""
-        self.record.write(slots.ENDING, text)
-        if not ending:
+        if ending:
+            self.write_finding(slots.ENDING, {**ending, "time": time(), "step": steps.begun})
+        else:
+            self.record.write(slots.ENDING, b"")
             closing.at_exit(_close)
 
 
@@ -155,7 +166,7 @@ def on_phase(phase: int, held: current.Held | None) -> None:
 def on_nan(finding: dict[str, Any], is_told: bool) -> None:
     """A NaN that the user has been told of gives way only to one that ruins the weights."""
     if _journal and (finding["weights_ruined"] or not _journal.has_told_of_nan):
-        _journal.record.write(slots.NAN, slots.encode(finding))
+        _journal.write_finding(slots.NAN, finding)
         _journal.has_told_of_nan = is_told
 
 
@@ -166,6 +177,7 @@ def on_ending(ending: dict[str, Any]) -> None:
 
 
 def _close() -> None:
+    deaths.finish()
     if _journal and not _journal.has_ended:
         is_ctrl_c = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
         on_ending({"how": "interrupted" if is_ctrl_c else "exited"})

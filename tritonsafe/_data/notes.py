@@ -63,6 +63,8 @@ def _is_picture(value: object) -> bool:
 
 
 def _shape(image: Any) -> Sequence[int] | None:
+    if issubclass(type(image), Tensor) and getattr(image, "is_nested", False):
+        return None
     if issubclass(type(image), fields.ARRAYS):
         return image.shape  # type: ignore[no-any-return]
     return (*image.size, 1) if _is_picture(image) else None

@@ -119,10 +119,8 @@ def share_with_workers(_: None) -> None:
         own = [x for x in reads if x.attr == "_collate_fn" and isinstance(x.ctx, ast.Load)]
         return [(x, _with_shared_notes) for x in own]
 
-    for function in changes.functions_of(dataloader._MultiProcessingDataLoaderIter.__init__):
-        if not changes.is_intercepted(function):
-            with ignoring(Mismatch):  # torch has no source here, so workers note nothing
-                changes.intercept(function, "torch", select)
+    with ignoring(Mismatch):  # torch has no source here, so workers note nothing
+        changes.intercept_once(dataloader._MultiProcessingDataLoaderIter.__init__, "torch", select)
 
 
 class _CollateWithNotes(functools.partial):  # type: ignore[type-arg]

@@ -14,6 +14,9 @@ autograd_node_count: Callable[[], int] = getattr(torch._C._autograd, "_get_seque
 #: The steps whose backward pass has begun, and the last one whose pass has ended.
 begun = finished = 0
 
+#: The serial of the last request for a batch, and of the last before a step.
+requests = requests_at_step = 0
+
 #: The passes over a loader in which there was a step.
 epochs = 0
 

@@ -113,8 +113,7 @@ def _running_of(tracker: BatchTracker, frames: Sequence[FrameType]) -> list[Susp
     for batch in () if tracker.fetches_before_backward else held:  # there, it holds the next too
         if matches := list(filter(None, (_merged_if_same(samples, batch) for samples in found))):
             return [Suspects("running", True, matches[0])]
-    role = "running" if len(found) == 1 else "one_of"
-    return [Suspects(role, is_certain, samples) for samples in found]
+    return [Suspects(current.role_of(tracker, len(found)), is_certain, x) for x in found]
 
 
 def _is_in_loop(code: CodeType, instruction: int, line: int) -> bool:
@@ -133,6 +132,11 @@ def _was_one_look(tracker: BatchTracker, places: Sequence[tuple[FrameType, int]]
     has_run = tracker.request.node_count != steps.autograd_node_count() or tracker.has_trained
     if tracker.requests > 1 or has_run or any(_is_in_module(frame) for frame, _ in places):
         return False
+    return _is_outside_loop(tracker, places)
+
+
+def _is_outside_loop(tracker: BatchTracker, places: Sequence[tuple[FrameType, int]]) -> bool:
+    """Whether the code that asked for the batch has failed, and not within a `for` over it."""
     own = [(x.f_code, line) for x, line in places if id(x.f_code) == tracker.consumer]
     return bool(own) and not any(_is_in_loop(code, tracker.instruction, n) for code, n in own)
 
@@ -190,7 +194,7 @@ def _unreduced() -> list[Suspects]:
 def places_of(error: BaseException) -> list[tuple[FrameType, int]]:
     """Each frame and its line, the outermost first. An exit is told of before it has risen."""
     if isinstance(error, SystemExit):
-        stack = traceback.walk_stack(error.__traceback__ and error.__traceback__.tb_frame.f_back)
+        stack = traceback.walk_stack(error.__traceback__ and error.__traceback__.tb_frame)
         return list(stack)[::-1]
     return list(traceback.walk_tb(error.__traceback__))
 
@@ -210,7 +214,10 @@ def of_error(error: BaseException) -> list[Suspects]:
         return _killed(loading) or _loading(loading, error, frames)
     if "finished reduction in the prior iteration" in message:
         return _unreduced()
-    found = running([x for x in current.in_use() if not _was_one_look(x, places)], frames)
+    trackers = [x for x in current.in_use() if not _was_one_look(x, places)]
+    found = running(trackers, frames)
+    if any(x.is_for_loop and _is_outside_loop(x, places) for x in trackers):  # after a `break`
+        found = [x._replace(is_certain=False) for x in found]
     if _LATE_GPU_ERROR.search(message):
         found += [x for tracker in tracking.all_trackers()[:1] for x in _previous(tracker)]
     return found

@@ -8,6 +8,7 @@ returned before anything can fail.
 from __future__ import annotations
 
 import collections
+import dis
 import itertools
 import os
 import sys
@@ -35,11 +36,17 @@ from tritonsafe_kernels.errors import ignoring, may_be_failing
 #: Where autograd cannot show it, a longer pause between two batches means that one was run.
 _LONGEST_PREFETCH_PAUSE = 0.02
 
+#: A program may have an iterator for each of a thousand clients. Only the latest are asked about.
+_MOST_LIVE = 8
+
+_PAUSE = 16
+
 #: Those that have been asked for a batch, by their numbers, the most recent last.
 _live: dict[int, weakref.ref[BatchTracker]] = {}
 #: Those whose loops an error may have left, until the next batch is asked for.
 _dropped: list[BatchTracker] = []
 _serials = itertools.count(1)
+_FOR_ITER = dis.opmap["FOR_ITER"]
 
 #: The batches so far, by whether gradients were on. Validation fits larger ones than training.
 _sizes = {True: Sizes(), False: Sizes()}
@@ -106,8 +113,10 @@ class BatchTracker:
         self.request, self.requests = Request(), 0
         #: How many requests to any loader lie between its last two, and how many steps.
         self.stride = self.steps_between = 0
+        self.steps_before_pass = 0
         #: The `id` of the code that last asked, the offset of its instruction, and its thread.
         self.consumer = self.instruction = self.thread = 0
+        self.is_for_loop = False
         #: Whether the consumer holds one batch back, as accelerate's loader and GPU prefetchers do.
         self.reads_ahead = False
         #: What the steps have shown of the loop. `current` keeps and reads these.
@@ -117,6 +126,8 @@ class BatchTracker:
         #: What watches the loading, if there are no workers.
         self.observer: fetching.Observer | None = None
         self.listener: Listener | None = None
+        #: Called at every `_PAUSE` requests that have had no step.
+        self.on_pause: Callable[[None], object] = id
 
         # The first two requests show whether the consumer reads ahead.
         self._first_stack: list[tuple[int, int]] = []
@@ -165,6 +176,7 @@ class BatchTracker:
         self.stride = self.request.serial - last.serial if self.requests else 0
         self.steps_between = steps.begun - last.steps
         if self.requests < 2:
+            self.is_for_loop = bool(frame) and frame.f_code.co_code[frame.f_lasti] == _FOR_ITER
             self._detect_reading_ahead(frame)
         self.requests += 1
         if self.is_waiting:  # the program has caught an error, and that batch will never come
@@ -176,6 +188,11 @@ class BatchTracker:
         if self.stride != 1:
             _live.pop(self.number, None)
             _live[self.number] = weakref.ref(self)
+            for number in list(_live)[:-_MOST_LIVE]:
+                _live.pop(number, None)
+        steps.requests = self.request.serial
+        if steps.begun and (steps.requests - steps.requests_at_step) % _PAUSE == 0:
+            self.on_pause(None)
         if self.listener:
             self.listener.on_request(self)
 
@@ -217,6 +234,8 @@ class BatchTracker:
         request = self.request
         earlier = _sizes[request.has_gradients]
         _sizes[request.has_gradients] = earlier.plus(*largest)
+        if self._state["_num_yielded"] == 0:
+            self.steps_before_pass = request.steps
         self.batches.append(
             Batch(self._state["_num_yielded"], keys, request, noted, earlier, inputs)
         )
@@ -291,7 +310,15 @@ class BatchTracker:
         """The batch that was asked for and did not come."""
         numbers = self._finished()[-1:] or list(self.sent)[:1]
         keys = self.sent[numbers[0]] if numbers and self.is_waiting else []
+        if (shared := self.shared) and (worker := self.awaited_worker()):  # as after a timeout
+            return Unfinished(keys, 0 if self._finished() else shared.begun(worker[0]))
         return Unfinished(keys, self.observer.begun if self.observer else 0)
+
+    def awaited_worker(self) -> tuple[int, int] | None:
+        """The place and the pid of the worker whose batch is next, if it has not sent that."""
+        state = self._state
+        task = state.get("_task_info", {}).get(state.get("_rcvd_idx"), ())
+        return (task[0], state["_workers"][task[0]].pid) if len(task) == 1 else None
 
     def dead_workers(self) -> dict[int, Unfinished]:
         """For the pid of each, the batch that it had last taken from its queue."""

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from tritonsafe import _boot, _settings
 from tritonsafe._code import changes
-from tritonsafe._data import journal, steps
+from tritonsafe._data import steps
 from tritonsafe._data.current import Held
 from tritonsafe._dispatch import modes
 from tritonsafe._errors import Mismatch
 from tritonsafe._nan import onset, watching
-from tritonsafe._nan.onset import Onset
+from tritonsafe._nan.onset import Finding
 from tritonsafe._nan.watch import Watch, as_loss
-from tritonsafe._reporting import closing
+from tritonsafe._reporting import closing, deaths
 from tritonsafe._reporting.causes import Cause
 from tritonsafe_kernels.errors import ignoring
 
@@ -42,16 +42,17 @@ def start(_: None) -> None:
     if _is_on:
         closing.at_exit(_at_exit)
         scaler = getattr(getattr(torch, "amp", None), "GradScaler", torch.cuda.amp.GradScaler)
-        for function in changes.functions_of(scaler.scale):
-            if not changes.is_intercepted(function):
-                with ignoring(Mismatch):
-                    changes.intercept(function, "tritonsafe", _select_unscaled)
+        with ignoring(Mismatch):
+            changes.intercept_once(scaler.scale, "tritonsafe", _select_unscaled)
+        modes.never_compile(_on_scaling)
 
 
 def _select_unscaled(definition: ast.FunctionDef) -> list[tuple[ast.expr, changes.Hook]]:
     """The `outputs` of `outputs * scale`. A scaled loss may overflow in the ordinary way."""
     products = (x for x in ast.walk(definition) if isinstance(x, ast.BinOp))
-    return [(x.left, _on_scaling) for x in products if getattr(x.left, "id", "") == "outputs"]
+    return [
+        (x.left, _on_scaling) for x in products if getattr(x.left, "id", "") in ("outputs", "val")
+    ]
 
 
 def _on_scaling(loss: Tensor) -> Tensor:
@@ -61,7 +62,8 @@ def _on_scaling(loss: Tensor) -> Tensor:
 @watching.hook
 def _note_unscaled(loss: Tensor) -> None:
     if _is_on:
-        _watch().unscaled = as_loss(loss)
+        watch = _watch()
+        watch.unscaled, watch.judge.has_scaler = as_loss(loss), True
 
 
 @watching.hook
@@ -76,30 +78,36 @@ def after_backward(_: None) -> None:
         _watch().after_backward()
 
 
+@watching.hook
+def on_pause(_: None) -> None:
+    if _is_on and (watch := _watches.get(threading.get_ident())):
+        watch.on_pause()
+
+
+def stop() -> None:
+    """The user has been told, with the error that ended the run."""
+    _watches.pop(steps.thread or 0, None)
+
+
 def _at_exit() -> None:
+    deaths.finish()
     for watch in list(_watches.values()) if watching.is_on else ():
         with ignoring(Exception):  # the GPU has failed
             watch.judge.tell(watch.settle())
 
 
-def cause_of_death(latest_request: int) -> tuple[Onset, bool | None] | None:
-    """The NaN that the program is still under, and whether it has ruined the weights.
-
-    The caller tells the user. `latest_request` is the serial of the last request for a batch.
-    """
+def present_finding() -> Finding | None:
+    """The NaN that the program is still under."""
     watch = _watches.get(steps.thread or 0)
     if watch is None or not watching.is_on:
         return None
-    with ignoring(Exception):
+    with ignoring(Exception):  # the GPU has failed
         are_ruined, judge = watch.settle(), watch.judge
         if found := judge.onset:
             last = judge.steps[-1]
-            is_running = any(x.request.serial >= latest_request - 1 for x in last.held.batches)
-            if are_ruined or last.number > found.step or (is_running and not last.is_sound):
-                judge.onset = None
-                del _watches[steps.thread or 0]
-                journal.on_nan(found.as_json(are_ruined), True)
-                return found, are_ruined
+            is_recent = any(x.request.serial >= steps.requests - 2 for x in last.held.batches)
+            if are_ruined or last.number > found.step or (is_recent and not last.is_sound):
+                return Finding(found, are_ruined)
     return None
 
 

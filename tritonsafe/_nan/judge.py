@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import collections
 import math
-import weakref
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 
 from tritonsafe._data import journal
 from tritonsafe._nan import onset, weights
-from tritonsafe._nan.onset import Onset, Step
+from tritonsafe._nan.onset import Finding, Onset, Step
 from tritonsafe._reporting import log
 
 #: A warning waits this long at most, to say whether the weights were ruined.
@@ -20,40 +18,40 @@ _STEPS_TO_WAIT = 24
 
 _STEPS_KEPT = 128
 
+#: A process warns once of NaN that left the weights alone, and so many times of their ruin.
+_MOST_RUINS = 3
+
 
 class Judge:
     def __init__(self) -> None:
         self.steps: collections.deque[Step] = collections.deque(maxlen=_STEPS_KEPT)
         #: That of the NaN that has not passed, if there is one.
         self.onset: Onset | None = None
-        self._is_told = False
+        self._is_told = self.has_told_of_ruin = False
         #: Whether the weights should be checked at once.
         self.is_in_doubt = False
-        #: Whether the model runs in float16.
-        self.is_half = False
-        #: By `id`: the weights that have been checked, and those that were not finite even then.
-        self._seen: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._excused: set[int] = set()
-        #: The step of the last check, and of the last that found no weight ruined.
+        self.is_half = self.has_scaler = False
+        #: The `id` of each weight that is meant not to be finite.
+        self.excused: set[int] = set()
+        #: Those that the last check found ruined, its step, and that of the last that found none.
+        self._ruined: set[int] = set()
         self._last_check = self._last_good_check = 0
-        self.are_ruined = False
+
+    @property
+    def are_ruined(self) -> bool:
+        return bool(self._ruined)
 
     def read_check(self, number: int, references: list[Any], norms: list[float]) -> None:
-        bad = weights.not_finite(references, norms)
-        if bad or len(references) > len(self._seen):
-            for weight in (reference() for reference in references):
-                if weight is not None and id(weight) not in self._seen:  # it may be a mask of -inf
-                    self._seen[id(weight)] = weight
-                    self._excused.discard(id(weight))
-                    self._excused.update(bad & {id(weight)})
-        self._last_check, self.are_ruined = number, bool(bad - self._excused)
-        if not self.are_ruined:
+        self._ruined, masks = weights.ruined_and_masks(references, norms)
+        self.excused |= masks
+        self._last_check = number
+        if not self._ruined:
             self._last_good_check = number
 
     def read_step(self, step: Step) -> None:
-        is_broken_from_start = not self.steps and self._excused and not step.is_loss_finite
-        if self.are_ruined or is_broken_from_start:
-            step = step._replace(are_weights_finite=False)
+        if not self.steps and step.is_loss_finite:  # the model works as it was made
+            self.excused, self._ruined = self.excused | self._ruined, set()
+        step.are_weights_finite = not self._ruined
         self.steps.append(step)
         if step.is_sound and step.are_weights_finite and not (self.onset or self.is_in_doubt):
             return
@@ -62,10 +60,10 @@ class Judge:
             self._find_onset(step)
         if self.onset:
             self._follow_onset(step, self.onset, is_well)
-        is_waiting = self.onset is not None and not self._is_told
-        self.is_in_doubt = is_waiting or (
-            not self.onset and not step.is_sound and step.scale is None
-        )
+        if self.onset:
+            self.is_in_doubt = not self._is_told
+        else:
+            self.is_in_doubt = not step.is_sound and step.scale is None
 
     def _follow_onset(self, step: Step, found: Onset, is_well: bool) -> None:
         is_checked = self._last_check >= step.number
@@ -74,7 +72,9 @@ class Judge:
         if has_passed or is_late or not step.are_weights_finite:
             self.tell(not step.are_weights_finite)
         if has_passed:
-            self.onset = None
+            if self.has_told_of_ruin:  # it has gone back to a checkpoint, or on to a new model
+                journal.on_nan(Finding(found, True).as_json(passed=step.number), True)
+            self.onset, self.has_told_of_ruin = None, False
 
     def _find_onset(self, last: Step) -> None:
         """`last` is the step that has shown NaN, or stands for one that was never taken."""
@@ -82,23 +82,34 @@ class Judge:
         history = [*(x for x in self.steps if x.number < last.number), last]
         self.onset = onset.find(history, self._last_good_check, self.is_half, has_ranks)
         self._is_told = False
-        journal.on_nan(self.onset.as_json(None), False)
+        if not self.onset.may_be_ordinary:
+            journal.on_nan(Finding(self.onset, None).as_json(), False)
 
     def conclude(self, are_weights_gone: bool) -> bool | None:
-        """After the run's last check: whether the weights are ruined, if that is known."""
+        """After a check that follows the last step: whether the weights are ruined, if known."""
         if not self.steps:
             return None
         last = self.steps[-1]
-        if self.are_ruined and not self.onset:
-            self._find_onset(Step(last.number + 1, last.held, math.nan, None, False, False))
-        elif are_weights_gone and not (self.onset or last.is_sound or last.scale is not None):
+        may_be_skipped = self.is_half or self.has_scaler
+        if self._ruined and not self.onset:
+            untaken = Step(last.number + 1, last.held, loss=math.nan, version=-1)
+            untaken.are_weights_finite = False
+            self._find_onset(untaken)
+        elif are_weights_gone and not (self.onset or last.is_sound or may_be_skipped):
             self._find_onset(last)  # its optimiser has probably used that gradient
-        return True if self.are_ruined else None if are_weights_gone else False
+        return True if self._ruined else None if are_weights_gone else False
 
     def tell(self, are_weights_ruined: bool | None) -> None:
-        """A process warns once of NaN that left the weights alone, and once of their ruin."""
-        if self.onset and (are_weights_ruined or not self._is_told):
-            self._is_told = True
-            if log.is_new(("nan", bool(are_weights_ruined))):
-                journal.on_nan(self.onset.as_json(are_weights_ruined), True)
-                log.warn("\n".join(self.onset.lines(are_weights_ruined)))
+        was_told = self.has_told_of_ruin if are_weights_ruined else self._is_told
+        if self.onset is None or was_told:
+            return
+        self._is_told, finding = True, Finding(self.onset, are_weights_ruined)
+        if are_weights_ruined:
+            self.has_told_of_ruin = True
+            is_news = any(log.is_new(("ruin", count)) for count in range(_MOST_RUINS))
+        else:
+            is_news = not self.onset.may_be_ordinary and log.is_new("nan")
+        if is_news or are_weights_ruined:
+            journal.on_nan(finding.as_json(), True)
+        if is_news:
+            log.warn("\n".join(finding.lines()))

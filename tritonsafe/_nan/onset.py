@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Sequence
 
 from tritonsafe._data import boxes, faults
 from tritonsafe._data.current import Held
-from tritonsafe._data.inputs import HAS_NAN
+from tritonsafe._data.inputs import HAS_NAN, Fault
+from tritonsafe._data.tracking import Batch
 from tritonsafe._reporting.causes import Cause
 from tritonsafe._reporting.samples import Suspects, capitalized, describe_batches
 
@@ -19,6 +21,8 @@ _CLIMB = 5
 #: A GradScaler that has come down to this has met no mere overflow.
 _LEAST_SCALE = 2**-10
 
+_IN_A_BUCKET = 8
+
 _HEADLINES = {
     "loss": "the loss was not finite at step {step:,}",
     "gradient": "a gradient was not finite at step {step:,}, although the loss was",
@@ -27,31 +31,33 @@ _HEADLINES = {
     "start": "the weights were not finite when step {step:,} began",
 }
 
-_ON_ANOTHER_RANK = (
-    "Ranks share their gradients, so the cause may be in another rank's batch. "
-    "`tritonsafe why` compares them."
-)
+_ON_ANOTHER_RANK = "Ranks share their gradients, so the cause may be in another rank's batch."
 _FROM_A_GRADIENT = (
     "The likely cause is a gradient that does not exist, as that of a root, a norm or a log at 0. "
     "torch.autograd.set_detect_anomaly(True) finds the op."
 )
 _FROM_FLOAT16 = (
-    "The likely cause is overflow under float16, which ends at 65,504. Try bfloat16, or float32 "
-    "for the loss."
+    "The model runs in float16, which ends at 65,504, so the likely cause is overflow. Try "
+    "bfloat16, or float32 for the loss."
 )
 
 
-class Step(NamedTuple):
+@dataclass
+class Step:
     """What was read after one backward pass. What could not be read counts as finite."""
 
     number: int
     held: Held
-    loss: float | None
+    loss: float | None = None
     #: A GradScaler's, if one had scaled the loss.
-    scale: float | None
-    is_gradient_finite: bool
+    scale: float | None = None
+    is_gradient_finite: bool = True
     #: As the last check found them. One at this step came before its optimiser ran.
     are_weights_finite: bool = True
+    #: How often the sampled weight had been changed. Steps that share it were accumulated.
+    version: int = 0
+    #: The loss is in float16, and a scaler that we do not know may have made it overflow.
+    may_be_scaled: bool = False
 
     @property
     def is_loss_finite(self) -> bool:
@@ -73,22 +79,36 @@ class Onset(NamedTuple):
     headline: str
     batches: list[Suspects]
     cause: Cause | None
+    #: Whether it is no news unless it ruins the weights.
+    may_be_ordinary: bool
 
-    def lines(self, are_weights_ruined: bool | None) -> list[str]:
-        outcome = {True: ". The weights are ruined.", False: ". The weights are still finite."}
-        is_news = self.what in ("loss", "gradient") and are_weights_ruined is not None
-        first = self.headline + (outcome[bool(are_weights_ruined)] if is_news else ".")
-        batches = map(capitalized, describe_batches(self.batches))
-        return [first, *batches, *([self.cause.text] if self.cause else [])]
 
-    def as_json(self, are_weights_ruined: bool | None) -> dict[str, Any]:
+class Finding(NamedTuple):
+    onset: Onset
+    #: None if that is not known.
+    are_weights_ruined: bool | None
+
+    def lines(self) -> list[str]:
+        found, first = self.onset, f"{self.onset.headline}."
+        if found.what in ("loss", "gradient") and self.are_weights_ruined is not None:
+            first += f" The weights are {'ruined' if self.are_weights_ruined else 'still finite'}."
+        batches = map(capitalized, describe_batches(found.batches))
+        return [first, *batches, *([found.cause.text] if found.cause else [])]
+
+    def as_json(self, passed: int | None = None) -> dict[str, Any]:
+        """`passed` is the step at which the weights were finite again."""
+        found, text = self.onset, capitalized(self.lines()[0])
+        if passed:
+            text = (
+                f"{capitalized(found.headline)}. The weights were finite again by step {passed:,}."
+            )
         return {
-            "step": self.step,
-            "what": self.what,
-            "weights_ruined": are_weights_ruined,
-            "text": capitalized(self.lines(are_weights_ruined)[0]),
-            "batches": [x.as_json() for x in self.batches],
-            "cause": self.cause and self.cause.as_json(),
+            "step": found.step,
+            "what": found.what,
+            "weights_ruined": self.are_weights_ruined and not passed,
+            "text": text,
+            "batches": [x.as_json() for x in found.batches],
+            "cause": found.cause and found.cause.as_json(),
         }
 
 
@@ -134,37 +154,57 @@ def _candidates(steps: Sequence[Step], last_good_check: int) -> tuple[str, list[
         since = [x for x in before if x.number >= last_good_check] or before[-1:]
         unsound = [x for x in since if not x.is_sound and x.scale is None]
         return (_what(unsound[0]), unsound, False) if unsound else ("unseen", since, False)
-    return "update", before[-1:], True
+    if before[-1].version == last.version:  # that weight does not show where the optimiser ran
+        return "update", before[-1:], False
+    together = itertools.takewhile(lambda x: x.version == before[-1].version, reversed(before))
+    accumulated = list(together)
+    return "update", accumulated, len(accumulated) == 1
+
+
+def _faulty(steps: Sequence[Step], candidates: list[Step]) -> tuple[Batch, Fault, Cause] | None:
+    """A fault in the first candidate's batches, or else in the others'."""
+    others = candidates[1:]
+    if candidates[0].held.role == "recent":  # a sample may wait for some steps in a bucket
+        others = others + [x for x in steps if 0 < candidates[0].number - x.number <= _IN_A_BUCKET]
+    start = min(x.number for x in (candidates[0], *others))
+    survived = [batch for x in steps if x.number < start for batch in x.held.batches]
+    later = [batch for x in others for batch in x.held.batches]
+    own = faults.first_fault(candidates[0].held.batches, survived)
+    return own or faults.first_fault(later, survived)
+
+
+def _cause_with_no_sample(step: Step, what: str, is_half: bool, has_ranks: bool) -> Cause | None:
+    if what in ("start", "unseen"):
+        return None
+    if what != "loss" and has_ranks:
+        return Cause("gradient", _ON_ANOTHER_RANK)
+    if is_half and (what == "loss" or step.scale is None):
+        return Cause("float16", _FROM_FLOAT16)
+    return None if what == "loss" else Cause("gradient", _FROM_A_GRADIENT)
 
 
 def find(steps: Sequence[Step], last_good_check: int, is_half: bool, has_ranks: bool) -> Onset:
     """The last of `steps` has shown NaN. All the weights were finite at `last_good_check`."""
     what, candidates, is_certain = _candidates(steps, last_good_check)
     step = candidates[0]
-    earlier = [x for x in steps if x.number < min(y.number for y in candidates)]
-    survived = [batch for x in earlier for batch in x.held.batches]
-    found = faults.first_fault(step.held.batches, survived) or faults.first_fault(
-        [batch for x in candidates[1:] for batch in x.held.batches], survived
-    )
-    finite = [x.loss for x in steps if x.number <= step.number and x.is_loss_finite]
-    cause = climb([x for x in finite if x is not None])
-    batches, role = step.held.batches, step.held.role.replace("running", "not_finite")
-    is_certain = is_certain and step.held.is_certain
-    if found and (not cause or found[1].kind in (boxes.NOT_FINITE, HAS_NAN)):
-        batch, _, cause = found
-        if not any(x is batch for x in batches):
-            step = next(x for x in candidates if any(y is batch for y in x.held.batches))
-            what, is_certain = "update" if step.is_sound else _what(step), False
-        batches, role = [batch], "not_finite"
-    elif what in ("start", "unseen"):
-        batches = []
-    elif not cause and what != "loss" and has_ranks:
-        cause, is_certain = Cause("gradient", _ON_ANOTHER_RANK), False
-    elif not cause and is_half and (what == "loss" or step.scale is None):
-        cause = Cause("float16", _FROM_FLOAT16)
-    elif not cause and what != "loss":
-        cause = Cause("gradient", _FROM_A_GRADIENT)
-    headline = _HEADLINES[what].format(step=step.number, last=steps[-1].number)
+    losses = (x.loss for x in steps if x.number <= step.number and x.is_loss_finite)
+    cause = climb([x for x in losses if x is not None])
+    fault = _faulty(steps, candidates)
+    if fault and (not cause or fault[1].kind in (boxes.NOT_FINITE, HAS_NAN)):
+        batch, _, cause = fault
+        batches, role = [batch], "running"
+        owners = (x for x in candidates if any(y is batch for y in x.held.batches))
+        if (owner := next(owners, step)) is not step and what != "update":
+            step, what, is_certain = owner, "update" if owner.is_sound else _what(owner), False
+    else:
+        cause = cause or _cause_with_no_sample(step, what, is_half, has_ranks)
+        batches, role = [] if what in ("start", "unseen") else step.held.batches, step.held.role
+        if what == "update" and len(candidates) > 1:
+            batches, role = [y for x in reversed(candidates) for y in x.held.batches], "one_of"
+    is_certain = is_certain and step.held.is_certain and (what == "loss" or not has_ranks)
+    role = role.replace("running", "not_finite")
     culprit = cause and cause.sample
     named = [Suspects(role, is_certain, x.notes().samples(), culprit) for x in batches]
-    return Onset(step.number, what, headline, named, cause)
+    headline = _HEADLINES[what].format(step=step.number, last=steps[-1].number)
+    may_be_ordinary = step.may_be_scaled and step.loss in (math.inf, -math.inf)
+    return Onset(step.number, what, headline, named, cause, may_be_ordinary)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-import time
+from time import sleep
 from typing import Any, Callable, List, NamedTuple, Sequence
 
 import torch
@@ -13,8 +13,8 @@ from torch import Tensor
 #: So many readings are sent to the host in one copy.
 _AT_ONCE = 8
 
-#: In seconds.
-_LONGEST_WAIT = 3
+#: In milliseconds.
+_LONGEST_WAIT = 3000
 
 Reader = Callable[[List[float]], None]
 
@@ -57,13 +57,18 @@ class Readings:
                 done.record()
             self._copies.append(_Copy(on_host, done, [(len(x), reader) for x, reader in unsent]))
 
+    def poll(self) -> bool:
+        """Whether all has been read by now."""
+        self.send()
+        self._deliver_ready()
+        return not self._copies
+
     def wait(self) -> None:
         """A GPU that hangs must not keep the process from ending, so this gives up in the end."""
-        self.send()
-        deadline = time.monotonic() + _LONGEST_WAIT
-        while self._copies and time.monotonic() < deadline:
-            time.sleep(0.001)
-            self._deliver_ready()
+        for _ in range(_LONGEST_WAIT):
+            if self.poll():
+                return
+            sleep(0.001)
 
     def _deliver_ready(self) -> None:
         while self._copies and self._copies[0].done.query():

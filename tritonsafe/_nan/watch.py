@@ -27,6 +27,12 @@ _STEPS_BETWEEN_CHECKS = 45
 #: The graph is searched for its weights at steps 1, 2, 4 and so on, and then this far apart.
 _STEPS_BETWEEN_SEARCHES = 1024
 
+#: It is also searched when the model may have changed: a few times, and once more in so many steps.
+_SPARE_SEARCHES, _STEPS_TO_EARN_ONE = 8, 128
+
+#: A GAN has two sets of weights. One is forgotten after so many steps that have not reached it.
+_MOST_SETS, _STEPS_TO_FORGET = 4, 16
+
 
 def as_loss(root: Any) -> Tensor | None:
     """A view of shape [1], if it is one number that we may read."""
@@ -41,73 +47,119 @@ class Watch:
 
     def __init__(self) -> None:
         self.judge, self._readings = Judge(), Readings()
-        self._weights: Weights | None = None
-        self._count = self._next_search = self._next_check = 0
+        #: The latest first.
+        self._sets: list[Weights] = []
+        self._count = self._epoch = self._next_check = self._checked_in_pause = 0
+        self._next_search, self._last_search, self._spare_searches = 0, 0, 0
+        self._wants_search = False
         #: The loss that a GradScaler was last given.
         self.unscaled: Tensor | None = None
         #: Of the running pass: its losses, whether the last is the first once scaled, its batches.
         self._pending: tuple[list[Tensor], bool, Held] | None = None
+        self._has_bad_loss = False
 
     def before_backward(self, roots: Sequence[Any], held: Held) -> None:
         unscaled, self.unscaled, self._pending = self.unscaled, None, None
-        if modes.is_intercepted():
+        if modes.is_intercepted() or modes.is_capturing():
             return
         losses = [x for x in map(as_loss, roots) if x is not None]
         is_scaled = unscaled is not None and len(losses) == 1
-        self._count += 1
-        if self._count >= self._next_search or not self._weights or self._weights.are_gone:
-            self._search(roots, is_scaled)
         if unscaled is not None and is_scaled:
             losses.insert(0, unscaled)
+        self._count += 1
+        # A CPU's loss can be read at once, while the weights still show whether they are the cause.
+        is_bad = bool(losses) and not losses[0].is_cuda and not math.isfinite(losses[0].item())
+        self._has_bad_loss = is_bad and not self.judge.onset
+        if self._is_search_due():
+            self._search(roots)
+        for known in self._sets:
+            known.before_backward()
         self._pending = losses, is_scaled, held
 
-    def _search(self, roots: Sequence[Any], is_scaled: bool) -> None:
-        self._weights = Weights(roots)
-        self._next_search = self._count + min(self._count, _STEPS_BETWEEN_SEARCHES)
-        self._next_check = 0
-        dtypes = self._weights.dtypes
-        self.judge.is_half = torch.float16 in dtypes or (is_scaled and torch.bfloat16 not in dtypes)
+    def _is_search_due(self) -> bool:
+        if self._count >= self._next_search:
+            self._next_search = self._count + min(self._count, _STEPS_BETWEEN_SEARCHES)
+            return True
+        is_new_epoch, self._epoch = steps.epochs != self._epoch, steps.epochs
+        if is_new_epoch and self._count - self._last_search > _STEPS_BETWEEN_CHECKS:
+            return True  # layers are unfrozen between epochs
+        has_one_left = self._spare_searches < _SPARE_SEARCHES + self._count // _STEPS_TO_EARN_ONE
+        is_due = (self._wants_search or self._has_bad_loss) and has_one_left
+        self._spare_searches += is_due
+        return is_due
+
+    def _search(self, roots: Sequence[Any]) -> None:
+        found = Weights(roots)
+        found.last_used = self._last_search = self._count
+        self._wants_search, self._next_check = False, 0
+        # Once the user has been told of one model's ruin, it must not hide the next one's.
+        others = [] if self.judge.has_told_of_ruin else self._sets
+        others = [x for x in others if x.sentinel() is not found.sentinel()]
+        self._sets = [found, *others][:_MOST_SETS]
+        self.judge.is_half = self.judge.has_scaler if found.is_half is None else found.is_half
+
+    def _new_gradient(self) -> tuple[Tensor | None, int]:
+        """A sample of a sentinel's gradient, and how often that weight has been changed."""
+        for known in self._sets:
+            if (gradient := known.new_gradient()) is not None:
+                known.last_used = self._count
+                return weights.sample_of_gradient(gradient), known.sentinel()._version
+        self._wants_search = self._last_search != self._count
+        return None, 0
 
     def after_backward(self) -> None:
         pending, self._pending = self._pending, None
-        if pending is None or self._weights is None:
+        if pending is None:
             return
         losses, is_scaled, held = pending
-        gradient = self._weights.gradient()
+        gradient, version = self._new_gradient()
         parts = losses if gradient is None else [*losses, gradient]
-        if not parts or (parts[0].is_cuda and modes.is_recording_cuda_graph()):
+        if not parts:
             return
         if len(set(map(Tensor.get_device, parts))) > 1:  # the model spans devices
             parts, losses, is_scaled = parts[:1], losses[:1], False
-        # A CPU's loss can be read at once, while the weights still show whether they are the cause.
-        is_bad = bool(losses) and not losses[0].is_cuda and not math.isfinite(losses[0].item())
-        has_cause = self.judge.is_in_doubt or (is_bad and not self.judge.onset)
-        is_due = self._count >= self._next_check
+        has_cause, is_due = (
+            self.judge.is_in_doubt or self._has_bad_loss,
+            self._count >= self._next_check,
+        )
         if has_cause or is_due:
-            self._check_weights(
-                is_thorough=has_cause or self.judge.are_ruined or not self._next_check
-            )
-        self._readings.add(parts, partial(self._read, steps.begun, held, len(losses), is_scaled))
+            self._check_weights(has_cause or self.judge.are_ruined or not self._next_check)
+        may_be_scaled = bool(losses) and not is_scaled and losses[0].dtype is torch.float16
+        step = Step(steps.begun, held, version=version, may_be_scaled=may_be_scaled)
+        self._readings.add(parts, partial(self._read, step, len(losses), is_scaled))
         if is_due:
             self._next_check = self._count + _STEPS_BETWEEN_CHECKS
             self._readings.send()
 
     def _check_weights(self, is_thorough: bool) -> None:
-        references, norms = self._weights.norms(is_thorough) if self._weights else ([], None)
+        recent = [x for x in self._sets if self._count - x.last_used < _STEPS_TO_FORGET]
+        self._sets = recent or self._sets[:1]
+        chosen = (y for x in self._sets for y in (x.every if is_thorough else x.quick))
+        references, norms = weights.norms(chosen, self.judge.excused)
         if norms is not None:
             self._readings.add([norms], partial(self.judge.read_check, steps.begun, references))
 
-    def _read(
-        self, number: int, held: Held, count: int, is_scaled: bool, values: list[float]
-    ) -> None:
+    def _read(self, step: Step, count: int, is_scaled: bool, values: list[float]) -> None:
         """`values` has `count` losses, and then those of the gradient."""
-        loss, scale = sum(values[:count]) if count else None, None
+        step.is_gradient_finite = math.isfinite(sum(values[count:]))
         if is_scaled:
-            loss, scale = values[0], values[1] / values[0] if values[0] else 1
-        self.judge.read_step(Step(number, held, loss, scale, math.isfinite(sum(values[count:]))))
+            step.loss, step.scale = values[0], abs(values[1] / values[0]) if values[0] else 1
+        elif count:
+            step.loss = sum(values[:count])
+        self.judge.read_step(step)
+
+    def on_pause(self) -> None:
+        """Batches go by with no step. The loop may be skipping each, because its loss is NaN."""
+        if modes.is_intercepted() or modes.is_capturing():
+            return
+        if self._checked_in_pause != self._count:
+            self._checked_in_pause = self._count
+            self._check_weights(is_thorough=self.judge.is_in_doubt)
+        if self._readings.poll() and self.judge.conclude(are_weights_gone=False):
+            self.judge.tell(True)
 
     def settle(self) -> bool | None:
         """Read all that is left, and return whether the weights are ruined, if they are there."""
         self._check_weights(is_thorough=True)
         self._readings.wait()
-        return self.judge.conclude(are_weights_gone=not self._weights or self._weights.are_gone)
+        return self.judge.conclude(all(x.sentinel() is None for x in self._sets))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-import weakref
-from typing import Any, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from tritonsafe._data import fields
 from tritonsafe._data.samples import is_cpu
+from tritonsafe._data.weak import Weak
 from tritonsafe._dispatch import backward
 from tritonsafe_kernels.errors import reraise_interruption
 
@@ -32,7 +33,7 @@ _DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64
 
 def is_readable(tensor: Any) -> bool:
     """Whether it is plain, and on a device where reading it later changes nothing."""
-    is_plain = type(tensor) in (Tensor, Parameter) and tensor.layout is torch.strided
+    is_plain = type(tensor) in (Tensor, Parameter) and fields.is_dense(tensor)
     return is_plain and tensor.dtype in _DTYPES and (tensor.is_cuda or is_cpu(tensor))
 
 
@@ -48,7 +49,7 @@ def sample(tensor: Tensor) -> Tensor | None:
         return None
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def _has_no_gaps(tensor: Tensor) -> bool:
     """Whether its values fill one run of memory, in any order of the axes."""
     return (
         sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride())) + 1 == tensor.numel()
@@ -61,7 +62,7 @@ def _has_storage(tensor: Tensor) -> bool:
 
 def _weight_of(node: Any) -> Parameter | None:
     found = node.variable if type(node).__name__ == "AccumulateGrad" else None
-    is_weight = type(found) is Parameter and is_readable(found) and _is_dense(found)
+    is_weight = type(found) is Parameter and is_readable(found) and _has_no_gaps(found)
     return found if is_weight else None
 
 
@@ -78,53 +79,81 @@ class Weights:
     def __init__(self, roots: Sequence[Any]) -> None:
         nodes = list(itertools.islice(backward.nodes(roots), _MOST_NODES))
         found = [x for x in map(_weight_of, nodes) if x is not None]
-        self._references = list(map(weakref.ref, found))
+        self.every = list(map(Weak, found))
         quick = (x for x in found if x.is_cuda or x.numel() <= _LARGEST_READ_WHOLE)
-        self._quick = list(map(weakref.ref, quick)) if len(found) > _FEW else self._references
+        #: Those that an ordinary check reads.
+        self.quick = list(map(Weak, quick)) if len(found) > _FEW else self.every
         # NaN in a gradient spreads backwards, so the first layer nearly always gets it.
         first = _first_layers(nodes) or found[-1:]
-        self._sentinel = weakref.ref(first[0]) if first else None
-        casts = (x for x in nodes if type(x).__name__ == "ToCopyBackward0")
-        #: Those of the weights, and those that autocast has made, as far as torch says.
-        self.dtypes = {x.dtype for x in found}
-        self.dtypes.update(y.dtype for x in casts for y in getattr(x, "_input_metadata", ()))
+        #: The one whose gradient is sampled at every step.
+        self.sentinel: Callable[[], Any] = Weak(first[0]) if first else lambda: None
+        self._gradient_before: tuple[int, int] | None = None
+        #: The last of the watch's steps that reached them.
+        self.last_used = 0
 
-    def gradient(self) -> Tensor | None:
-        """A sample of one weight's, which is read at every step."""
-        weight = self._sentinel() if self._sentinel else None
-        gradient = None if weight is None else weight.grad
-        if type(gradient) is not Tensor or gradient.is_sparse or weight is None:
-            return None
-        return sample(gradient) if gradient.stride() == weight.stride() else None
+        casts = [x for x in nodes if type(x).__name__ == "ToCopyBackward0"]
+        dtypes = {x.dtype for x in found}
+        dtypes.update(y.dtype for x in casts for y in getattr(x, "_input_metadata", ()))
+        is_compiled = any("Compiled" in type(x).__name__ for x in nodes)
+        is_hidden = is_compiled or not all(hasattr(x, "_input_metadata") for x in casts)
+        #: Whether the model runs in float16, or None if the graph does not show it.
+        self.is_half = torch.float16 in dtypes or (None if is_hidden else False)
 
-    @property
-    def are_gone(self) -> bool:
-        return self._sentinel is not None and self._sentinel() is None
+    def _gradient(self) -> Tensor | None:
+        weight = self.sentinel()
+        return weight.grad if type(weight) is Parameter else None
 
-    def norms(self, is_thorough: bool) -> tuple[list[weakref.ref[Parameter]], Tensor | None]:
-        """Those on the first one's device, and a number for each that is finite if it is."""
-        references, parts, device = [], [], None
-        for reference in self._references if is_thorough else self._quick:
-            weight = reference()
-            if weight is None or not _has_storage(weight):
-                continue
-            device = weight.get_device() if device is None else device
-            is_whole = device >= 0 or weight.numel() <= _LARGEST_READ_WHOLE
-            part = weight if is_whole else sample(weight)
-            if part is not None and weight.get_device() == device:
-                references.append(reference)
-                parts.append(part)
-        if not (parts and is_readable(parts[0])):
-            return [], None
-        with torch.no_grad():
-            norm_each = getattr(torch, "_foreach_norm", lambda xs: [x.norm() for x in xs])
-            return references, torch.stack(norm_each(parts))
+    def before_backward(self) -> None:
+        gradient = self._gradient()
+        self._gradient_before = None if gradient is None else (id(gradient), gradient._version)
+
+    def new_gradient(self) -> Tensor | None:
+        """The sentinel's, if the pass that has just run has reached it."""
+        gradient = self._gradient()
+        is_old = gradient is None or (id(gradient), gradient._version) == self._gradient_before
+        return None if is_old else gradient
 
 
-def not_finite(references: Sequence[weakref.ref[Parameter]], norms: Sequence[float]) -> set[int]:
-    """The `id` of each weight that is not finite. A norm may overflow, so each is read again."""
-    if math.isfinite(sum(norms)):
-        return set()
-    suspects = (reference() for reference, x in zip(references, norms) if not math.isfinite(x))
-    alive = (x for x in suspects if x is not None and _has_storage(x))
-    return {id(x) for x in alive if not x.detach().isfinite().all()}
+def sample_of_gradient(gradient: Tensor) -> Tensor | None:
+    if not is_readable(gradient) or not (gradient.is_contiguous() or _has_no_gaps(gradient)):
+        return None
+    return sample(gradient)
+
+
+def norms(references: Iterable[Weak], excused: set[int]) -> tuple[list[Weak], Tensor | None]:
+    """Those on the first one's device, and a number for each that is finite if it is."""
+    kept, parts, device = [], [], None
+    for reference in references:
+        weight = reference()
+        if type(weight) is not Parameter or id(weight) in excused or not _has_storage(weight):
+            continue
+        device = weight.get_device() if device is None else device
+        is_whole = device >= 0 or weight.numel() <= _LARGEST_READ_WHOLE
+        part = weight if is_whole else sample(weight)
+        if part is not None and weight.get_device() == device and weight.dtype in _DTYPES:
+            kept.append(reference)
+            parts.append(part)
+    if not (parts and is_readable(parts[0])):
+        return [], None
+    with torch.no_grad():
+        norm_each = getattr(torch, "_foreach_norm", lambda xs: [x.norm() for x in xs])
+        return kept, torch.stack(norm_each(parts))
+
+
+def ruined_and_masks(
+    references: Sequence[Weak], norms: Sequence[float]
+) -> tuple[set[int], set[int]]:
+    """The `id` of each weight that is ruined, and of each that only holds -inf, as a mask does.
+
+    It waits for a GPU, but only if some norm is not finite.
+    """
+    ruined: set[int] = set()
+    masks: set[int] = set()
+    for reference, norm in zip(references, norms):
+        weight = None if math.isfinite(norm) else reference()
+        if weight is not None and _has_storage(weight):
+            if not (weight.detach() < math.inf).all():
+                ruined.add(id(weight))
+            elif weight.detach().isneginf().any():
+                masks.add(id(weight))
+    return ruined, masks

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import re
-import time
 from pathlib import Path
+from time import time
 from typing import Any, NamedTuple
 
 from tritonsafe._dispatch import host_memory
@@ -56,18 +57,29 @@ def boot_id() -> str | None:
     return None
 
 
+def process_start() -> float:
+    with ignoring(OSError):
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+        return (
+            time()
+            - float(Path("/proc/uptime").read_text().split()[0])
+            + ticks / os.sysconf("SC_CLK_TCK")
+        )
+    return time()
+
+
 class Trend:
     """Readings that span the whole run, however long it is."""
 
     def __init__(self) -> None:
         self._points: list[Point] = []
-        self._start = time.time()
+        self._start = time()
         #: When the next reading is due.
         self.due = 0.0
 
     def read(self, step: int, epoch: int, workers_bytes: int) -> dict[str, Any]:
         """Take a reading, and return what the record keeps."""
-        now, points = time.time(), self._points
+        now, points = time(), self._points
         self.due = now + min(max((now - self._start) / 100, _SHORTEST_GAP), _LONGEST_GAP)
         if own := _sum_of("/proc/self/status", "RssAnon|RssShmem|VmSwap"):
             points.append(Point(round(now, 1), step, epoch, own * 1024, workers_bytes))

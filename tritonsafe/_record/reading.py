@@ -120,7 +120,7 @@ def _parse(record: bytes, is_free: bool | None) -> Process:
     status = max(statuses, key=lambda x: (x.requests, x.time))
     if not status.time:  # it has asked for no batch yet
         status = status._replace(time=header["started"], phase=slots.WAITING)
-    if status.phase >= len(slots.PHASES):
+    if status.phase >= len(slots.PHASES) or status.role >= len(slots.ROLES):
         raise LookupError
     batches = filter(None, (slots.read(record, slot) for slot in slots.BATCHES))
     reading = slots.read(record, slots.MEMORY) or {"points": [], "free": None, "kills": None}
@@ -162,7 +162,8 @@ def _belongs(process: Process, ranks: list[Process]) -> bool:
     """A job that is started again has the same port, but repeats a rank, or follows an end."""
     own, first = process.header, ranks[0].header
     is_alike = (own["job"], own["ranks"]) == (first["job"], first["ranks"])
-    has_ended = any(x.ending and x.ending["time"] + 60 < own["started"] for x in ranks)
+    gone = (x for x in ranks if x.ending or x.is_alive is False)
+    has_ended = any(x.updated < own["born"] for x in gone)
     is_near = own["started"] - first["started"] < _LONGEST_START and not has_ended
     return is_alike and is_near and all(x.rank != process.rank for x in ranks)
 

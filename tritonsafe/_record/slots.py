@@ -47,15 +47,21 @@ class Status(NamedTuple):
     has_gradients: bool
     #: Bit n is set if it may be running the batch whose serial is `requests - n`.
     held: int
-    are_all_running: bool
+    #: Those batches' place in `ROLES`.
+    role: int
     is_certain: bool
+    #: The worker that it is waiting for, if that has a pid.
+    worker: int
+    workers_pid: int
 
 
-STATUS, STATUS_OFFSET = struct.Struct("<dBQQQQ?Q??"), 32
+STATUS, STATUS_OFFSET = struct.Struct("<dBQQQQ?QB?II"), 32
 
 #: In the order of a training loop, from the moment that its count of steps goes up.
 PHASES = "backward", "idle", "loading", "running", "forward"
 BACKWARD, IDLE, WAITING, RUNNING, FORWARD = range(len(PHASES))
+
+ROLES = "running", "one_of", "recent"
 
 HEADER = Slot(_KB, 3 * _KB)
 MEMORY = Slot(4 * _KB, 4 * _KB)
@@ -88,6 +94,10 @@ def frame(slot: Slot, text: bytes) -> bytes:
     if len(text) > room:
         text = b""
     return _FRAME.pack(len(text), zlib.crc32(text)) + text
+
+
+def fits(slot: Slot, text: bytes) -> bool:
+    return len(frame(slot, text)) > _FRAME.size
 
 
 def read(record: bytes, slot: Slot) -> Any:

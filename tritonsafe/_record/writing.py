@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import itertools
 import os
-import time
 import weakref
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, time
 
 from tritonsafe import _boot, _settings
 from tritonsafe._record import folders, slots
@@ -23,7 +22,8 @@ from tritonsafe_kernels.errors import ignoring, reraise_interruption
 #: counts for `_HICCUP` at most, since the process itself may have been stopped.
 _QUICK, _HICCUP, _PATIENCE = 0.002, 0.1, 0.15
 
-_HIGH_DESCRIPTOR = 200
+#: The position that marks a descriptor as ours. `pwrite` does not use it.
+_MARK = 0x7A6B5C4D
 
 
 class RecordFile:
@@ -39,23 +39,25 @@ class RecordFile:
         _open_files.add(self)
 
     def _open(self, flags: int = 0) -> bool:
+        self._descriptor = -1
         with ignoring(OSError):
             self._descriptor = os.open(self.path, os.O_WRONLY | os.O_NOFOLLOW | flags, 0o600)
-            self._move_descriptor_aside()
+            os.lseek(self._descriptor, _MARK, os.SEEK_SET)
         return self._descriptor >= 0
 
-    def _move_descriptor_aside(self) -> None:
-        """A program that closes all descriptors must not get our number for a file of its own."""
-        import fcntl
-
-        low = self._descriptor
-        self._descriptor = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
-        os.close(low)
+    def _is_ours(self) -> bool:
+        """A program may close all descriptors, and then get our number for a file of its own."""
+        try:
+            return os.lseek(self._descriptor, 0, os.SEEK_CUR) == _MARK
+        except OSError as error:
+            reraise_interruption(error)
+            return False
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
         with ignoring(OSError):
-            os.close(descriptor)
+            if self._is_ours():
+                os.close(self._descriptor)
+        self._descriptor = -1
 
     def write(self, slot: Slot, text: bytes) -> None:
         self.put(slot.offset, slots.frame(slot, text))
@@ -63,6 +65,10 @@ class RecordFile:
     def put(self, offset: int, data: bytes) -> None:
         if self._descriptor < 0:
             return
+        if not self._is_ours():
+            if not self._open():
+                return
+            self._begin()
         self._written[offset] = data
         start = perf_counter()
         try:
@@ -117,7 +123,7 @@ class Record(RecordFile):
     slot = slots.LOADING[0]
 
     def __init__(self, ranks: int) -> None:
-        self.id, self.started = os.urandom(4).hex(), time.time()
+        self.id, self.started = os.urandom(4).hex(), time()
         name, folder = f"run-{self.id}.record", folders.wanted()
         super().__init__(Path(folder or "", name), folders.tag(folder) + name)
         self._ranks = ranks

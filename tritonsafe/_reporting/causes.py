@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Sequence
 
 from tritonsafe._reporting.samples import Sample
 
-#: A sample is unusual from so many times the usual size, unless a larger one came before it.
-_MANY_TIMES = 2
+#: A sample is unusual from so many times the usual size: if it is the largest so far, and if not.
+_TIMES_IF_LARGEST, _TIMES = 2, 4
 
 #: Fewer objects than this take no memory to speak of, however few the other images have.
 _FEW_OBJECTS = 20
@@ -66,11 +66,13 @@ def _odd_one(samples: Sequence[Sample], unit: str, earlier: Sizes) -> tuple[floa
     *others, value = (getattr(x, unit) for x in known)
     if most := getattr(earlier, f"most_{unit}"):
         usual = getattr(earlier, f"total_{unit}") / earlier.batches
-        beside = f"No earlier batch had an image with more than {most:,}."
+        beside = f"No earlier image had more than {most:,}."
+        if most >= value:
+            beside = f"An earlier image had {most:,}, and did fit."
     else:
         usual, beside = statistics.median(others or [value]), ""
     is_small = unit == "objects" and value < _FEW_OBJECTS
-    if value < max(_MANY_TIMES * usual, most) or is_small:
+    if value < (_TIMES_IF_LARGEST if value > most else _TIMES) * usual or is_small:
         return None
     named = known[-1]._replace(objects=None)
     text = f"{named} is unusual: it has {_size(named._replace(objects=value), unit)}, "

@@ -10,18 +10,24 @@ from __future__ import annotations
 import _sitebuiltins
 import atexit
 import inspect
+import os
 import sys
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 from tritonsafe._code.wrapping import Function, wrap
 from tritonsafe_kernels.errors import ignoring
 
-#: Each is given an `Exception`, or the `SystemExit` of a failure that has no error behind it.
-Watcher = Callable[[BaseException], None]
+#: It is given an `Exception`, or the `SystemExit` of a failure that has no error behind it. It may
+#: return what to do if that proves to be the end, which must not hold on to the error.
+Watcher = Callable[[BaseException], Optional[Callable[[], None]]]
 
 _watchers: dict[Watcher, None] = {}
-_has_told = False
+_last_words: list[Callable[[], None]] = []
+_is_finishing = False
+
+#: Whether the process is known to be dying.
+is_dying = False
 
 
 def fatal_error() -> BaseException | None:
@@ -32,43 +38,76 @@ def fatal_error() -> BaseException | None:
     return error if is_fatal and not hasattr(sys, "ps1") else None
 
 
-def is_dying() -> bool:
-    return _has_told or isinstance(fatal_error(), Exception)
-
-
 def watch(watcher: Watcher) -> None:
     """It is called before the frameworks close their logs, and while a process can still fork."""
     if not _watchers:
         with ignoring(RuntimeError):  # the process is already ending
-            getattr(threading, "_register_atexit", atexit.register)(lambda: tell(fatal_error()))
+            getattr(threading, "_register_atexit", atexit.register)(finish)
         if inspect.isroutine(sys.exit):  # and no test's mock
-            wrap(sys, "exit", _telling_of_failure)
-        wrap(_sitebuiltins.Quitter, "__call__", _telling_of_failure)  # `exit` and `quit`
+            wrap(sys, "exit", _Exit)
+        wrap(_sitebuiltins.Quitter, "__call__", lambda stock: lambda *x, **y: _Exit(stock)(*x, **y))
     _watchers[watcher] = None
 
 
-def _telling_of_failure(stock: Function) -> Function:
-    def leave(*args: Any, **options: Any) -> Any:
+class _Exit:
+    """Unlike a function of Python's, it does not become a method if a class is given it."""
+
+    def __init__(self, stock: Function) -> None:
+        self._stock = stock
+
+    def __reduce__(self) -> str:
+        return "exit"
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
         __tracebackhide__ = True  # from pytest's reports
         try:
-            return stock(*args, **options)
+            return self._stock(*args, **options)
         except SystemExit as leaving:
-            code = leaving.code
-            is_failure = code != 0 if isinstance(code, int) else code is not None
-            is_repeated = isinstance(leaving.__context__, SystemExit)
-            is_main = threading.current_thread() is threading.main_thread()
-            if is_failure and is_main and not is_repeated:
-                tell(leaving.__context__ or leaving)
+            code, behind = leaving.code, leaving.__context__
+            if threading.current_thread() is not threading.main_thread():
+                raise
+            if code is None or (isinstance(code, int) and code == 0):
+                _last_words.clear()
+            elif not isinstance(behind, SystemExit):  # which has been noted
+                _note(behind or leaving)
             raise
 
-    return leave
+
+def _note(error: BaseException | None) -> None:
+    """The program may yet catch its exit, so nothing is said. Ctrl-C is no failure."""
+    if isinstance(error, (Exception, SystemExit)):
+        _last_words.clear()
+        for watcher in list(_watchers):
+            with ignoring(Exception):  # a second traceback would only hide the first
+                _last_words.extend(filter(None, [watcher(error)]))
 
 
 def tell(error: BaseException | None) -> None:
-    """Ctrl-C is neither an error nor an exit."""
-    global _has_told
-    if isinstance(error, (Exception, SystemExit)):
-        _has_told = True
-        for watcher in list(_watchers):
-            with ignoring(Exception):  # a second traceback would only hide the first
-                watcher(error)
+    """Say what the watchers have to say of that error, or else of the last exit."""
+    _note(error)
+    while _last_words:
+        with ignoring(Exception):
+            _last_words.pop(0)()
+
+
+def finish() -> None:
+    """The process is ending. Whichever exit handler comes first calls this.
+
+    multiprocessing runs a child's handlers while its error is still on its way to be printed.
+    """
+    global _is_finishing
+    rising = sys.exc_info()[1]
+    error = fatal_error() or (rising if isinstance(rising, Exception) else None)
+    if not _is_finishing and (error or _last_words):
+        _is_finishing = True
+        tell(error)
+
+
+def _forget() -> None:
+    global _is_finishing, is_dying
+    _is_finishing = is_dying = False
+    _last_words.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -15,7 +15,9 @@ _WIDTH = 120
 _HEADINGS = {
     ("running", True): "this batch was running{when}:",
     ("running", False): "this batch was probably running{when}:",
-    ("one_of", False): "the program held several batches, and was probably running one of these:",
+    ("one_of", False): "the program held several batches, and it was probably one of these:",
+    ("recent", False): "the program makes its own batches, or a thread reads ahead. These samples "
+    "were the last to be loaded, and the step may have had earlier ones:",
     ("previous", False): "a GPU reports errors late, so the cause may be the batch before. "
     "CUDA_LAUNCH_BLOCKING=1 settles that. It was:",
     ("unreduced", True): "DDP raises this error one step late. The batch at fault was:",
@@ -155,6 +157,8 @@ def _listing(samples: list[Sample], most: int) -> Iterator[str]:
 
 def describe_batches(found: Sequence[Suspects], when: str = "") -> list[str]:
     """Lines that name their samples, under headings that start in lower case."""
+    if len(found) > 1 and all(x.role == "recent" for x in found):
+        found = [found[0]._replace(samples=[x for batch in found for x in batch.samples])]
     lines, last = [], ""
     for batch in (x for x in found if x.samples):
         if (heading := _HEADINGS[batch.role, batch.is_certain].format(when=when)) != last:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from tritonsafe._record import memory
+from tritonsafe._record import memory, slots
 from tritonsafe._record.reading import Process
 from tritonsafe._reporting import causes
 from tritonsafe._reporting.causes import Cause
@@ -62,15 +62,20 @@ def first_to_fail(ranks: Sequence[Process], now: float) -> list[Process]:
     return behind(killed or silent or ranks)
 
 
+def _order_of_nan(process: Process) -> tuple[bool, int, bool, bool]:
+    nan = process.nan or {}
+    has_sample = bool(nan["cause"] and nan["cause"]["sample"])
+    return nan["weights_ruined"] is False, nan["step"], nan["what"] != "loss", not has_sample
+
+
 def first_nan(ranks: Sequence[Process]) -> Process | None:
     """The rank on which it began. The others get it through their gradients."""
+    return min((x for x in ranks if x.nan), key=_order_of_nan, default=None)
 
-    def order(process: Process) -> tuple[bool, int, bool, bool]:
-        nan = process.nan or {}
-        has_sample = bool(nan["cause"] and nan["cause"]["sample"])
-        return nan["weights_ruined"] is False, nan["step"], not has_sample, nan["what"] != "loss"
 
-    return min((x for x in ranks if x.nan), key=order, default=None)
+def as_likely_as(first: Process, ranks: Sequence[Process]) -> list[Process]:
+    others = (x for x in ranks if x.nan and x is not first)
+    return [x for x in others if _order_of_nan(x) == _order_of_nan(first)]
 
 
 def batches(process: Process) -> list[Suspects]:
@@ -80,7 +85,7 @@ def batches(process: Process) -> list[Suspects]:
     if awaited := process.awaited():
         return [awaited.batch]
     if held := process.held():
-        role = "running" if process.status.are_all_running else "one_of"
+        role = slots.ROLES[process.status.role]
         if state(process, 0) == "exited":  # its loop may have ended, and kept its iterator
             return [Suspects("last", True, x.samples) for x in held]
         return [Suspects(role, process.status.is_certain, x.samples) for x in held]
@@ -151,7 +156,9 @@ def _of_kill(process: Process) -> Cause | None:
         return _after([loading, grew, sign], Cause("memory_growth", verdict))
     if loading:
         return _after([sign], Cause("loading", loading, sample))
-    return Cause("memory", f"{sign}\nThat is the likely cause.") if sign else None
+    return (
+        Cause("memory", f"{sign}\nThe system may have killed this run for that.") if sign else None
+    )
 
 
 def cause(process: Process, now: float) -> Cause | None:
@@ -177,5 +184,8 @@ def cause(process: Process, now: float) -> Cause | None:
             verb = "had been" if ending else "has been"
             seconds = words.duration(ending.get("time", now) - awaited.since)
             return Cause("loading", f"{whose} {verb} loading {sample} for {seconds}.", sample)
+        if process.phase == "loading" and process.status.workers_pid:
+            worker = f"worker {process.status.worker} (pid {process.status.workers_pid})"
+            return Cause("loading", f"The batch that it is waiting for is that of {worker}.")
         return _unusual(process)
     return None

@@ -42,7 +42,7 @@ _SENTENCES = {
     "stalled": "has made no progress for {idle}. It is {phase}{when}",
     "silent": "has written nothing for {idle}, and may be stalled or dead. It was {phase}{when}",
     "idle": "has read no batch for {idle}. It is {phase}{when}",
-    "exited": "exited by itself{when}",
+    "exited": "exited{when}, and no error was seen",
 }
 
 #: The text lists so many ranks, and names the batches of so many.
@@ -95,6 +95,11 @@ def explanation(ranks: Sequence[Process], now: float) -> Json:
         has_died_of_it = any(x.ending and x.ending.get("is_from_nan") for x in suspects)
         is_cause = has_died_of_it or (first.nan["weights_ruined"] is not False and not causes)
         nan = {"rank": first.header["rank"], **first.nan, "is_cause": is_cause}
+        nan["on_other_ranks"] = [
+            {"rank": x.header["rank"], "batches": x.nan["batches"]}
+            for x in evidence.as_likely_as(first, ranks)
+            if x.nan
+        ]
         if is_cause:
             causes = [(first, nan["cause"])] if nan["cause"] else []
         if has_died_of_it:
@@ -149,6 +154,8 @@ def _ranks(run: Json) -> Iterator[str]:
 def _nan(nan: Json, has_ranks: bool) -> Iterator[str]:
     yield nan["text"]
     yield from _batches(nan["batches"], nan["rank"] if has_ranks else None)
+    for other in nan["on_other_ranks"][:_RANKS_NAMED]:
+        yield from _batches(other["batches"], other["rank"])
     if nan["cause"]:
         yield nan["cause"]["text"]
 

@@ -170,7 +170,8 @@ def _close() -> None:
         if trial.outcome != "running":
             name = f"{trial.patch.rpartition(':')[2]} on {trial.history.device}"
             groups.setdefault(name, []).append(trial)
-    if groups and log.may_inform() and not deaths.is_dying():  # then the cause must come last
+    has_failed = deaths.is_dying or isinstance(deaths.fatal_error(), Exception)
+    if groups and log.may_inform() and not has_failed:  # the cause must come last
         verdicts = "; ".join(f"{name} {_verdict(group)}" for name, group in groups.items())
         log.inform(f"trials: {verdicts}. TRITONSAFE_QUIET=1 hides this line.")
 
