@@ -344,7 +344,7 @@ def test_a_thread_that_reads_ahead_is_not_taken_for_the_step():
         thread.start(), thread.join()
         raise ValueError
 
-    assert [(x.role, x.is_certain) for x in suspects_of(program)] == [("one_of", False)] * 3
+    assert [(x.role, x.is_certain) for x in suspects_of(program)] == [("recent", False)] * 3
 
 
 def test_validation_inside_training_and_training_after_it():
@@ -433,6 +433,32 @@ def test_one_look_at_a_loader_is_not_blamed(way, options):
 
 def test_one_look_in_a_function_that_has_returned():
     assert suspects_of(lambda: (_peek(load(Files())), 1 / 0)) == []
+
+
+def test_an_old_look_is_not_blamed_once_another_loader_has_run():
+    def program():
+        looked_at = iter(load(Files(first=100)))
+        next(looked_at)
+        for batch in load(Files()):
+            loss_of(batch).backward()
+        raise FileNotFoundError
+
+    assert suspects_of(program) == []
+
+
+def test_a_worker_that_times_out_has_noted_its_sample():
+    data = Files(fault=lambda number: time.sleep(2 * (number == 6)))
+    (found,) = suspects_of(lambda: list(load(data, num_workers=1, timeout=1)))
+    assert found.culprit[:2] == (6, "data/6.jpg")
+
+
+@pytest.mark.parametrize("error", [FileNotFoundError("box.pt"), ValueError("the loss is nan")])
+def test_a_faulty_box_is_blamed_only_for_an_error_that_it_can_cause(error, capsys):
+    with pytest.raises(type(error)):
+        for _ in load(Files()):  # its boxes have no area
+            raise error
+    deaths.tell(error)
+    assert ("has no area" in capsys.readouterr().err) == isinstance(error, ValueError)
 
 
 def test_a_first_batch_that_a_model_fails_on():

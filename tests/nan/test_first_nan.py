@@ -164,6 +164,52 @@ def test_weights_that_no_loss_shows_are_found_within_50_steps(place, capsys):
     assert re.search(r"stopped being finite between steps 2 and \d+\.\n$", warning(capsys))
 
 
+def test_a_second_model_while_the_first_is_kept(place, capsys):
+    first = train(scenes(), place)
+    train(scenes(), place, root_of_zero)
+    assert f"a gradient was not finite at step {70 + BAD_STEP}" in warning(capsys) and first
+
+
+def test_each_ruin_of_a_sweep(capsys):
+    kept = [train(scenes(no_width), "cpu") for _ in range(2)]
+    assert capsys.readouterr().err.count("21.jpg (2 objects): a box") == len(kept)
+
+
+def test_two_models_in_turn(place, capsys):
+    models = [Model().to(place) for _ in range(2)]
+    optimisers = [torch.optim.SGD(x.parameters(), 0.01) for x in models]
+    for batch in DataLoader(scenes(), 2):
+        for model, optimiser in zip(models, optimisers):
+            optimiser.zero_grad()
+            loss = model(batch)
+            (root_of_zero(loss, batch, model) if model is models[0] else loss).backward()
+            optimiser.step()
+    text = warning(capsys)
+    assert f"gradient was not finite at step {2 * BAD_STEP - 1}" in text and "21.jpg" in text
+
+
+def test_accumulated_steps_that_cannot_be_told_apart_are_all_named(capsys):
+    def spoil(loss, batch, model):
+        return loss + (model.head.bias * 0).sqrt().sum() if is_bad(batch) else loss
+
+    train(scenes(), spoil=spoil, every=4)
+    text = warning(capsys)
+    assert "probably one of these" in text and re.findall(r"\[(\d+)]", text) == [
+        *map(str, range(16, 24))
+    ]
+
+
+def test_a_loop_that_skips_every_loss_once_it_is_nan(place, capsys):
+    model = Model().to(place)
+    optimiser = torch.optim.SGD(model.parameters(), 0.01)
+    for batch in DataLoader(scenes(), 2):
+        if (loss := root_of_zero(model(batch), batch, model)).isfinite():
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+    assert f"at step {BAD_STEP}, although the loss was. The weights are ruined" in warning(capsys)
+
+
 def test_a_loss_that_climbs(place, capsys):
     train(scenes(), place, rate=0.6)
     assert "The loss had been climbing" in warning(capsys)
@@ -215,6 +261,16 @@ def test_a_loop_that_drops_its_bad_gradients_is_left_alone(place, capsys):
         model.zero_grad()
     hooks._at_exit()
     assert capsys.readouterr().err == ""
+
+
+def test_scaling_by_hand_is_no_warning(capsys):
+    model, scale = Model(), 2.0**20
+    for batch in DataLoader(scenes(), 2):
+        model.zero_grad()
+        (model(batch).half() * scale).backward()
+        scale /= 1 if model.stem.weight.grad.isfinite().all() else 2
+    hooks._at_exit()
+    assert scale < 2**17 and capsys.readouterr().err == ""
 
 
 def test_a_weight_that_is_a_mask(place, capsys):

@@ -126,6 +126,20 @@ def test_a_later_death_names_the_batch_at_which_nan_began(ending):
     ]
 
 
+def test_a_nan_that_has_passed_is_not_the_cause(ending):
+    found = ending("killed_long_after_a_nan")
+    assert found.run["cause"] is None and "The weights were finite again by step" in found.text
+
+
+def test_an_error_in_a_child_process(ending):
+    found = ending("error_in_a_child_process")
+    assert (found.run["state"], found.names()) == ("error", BATCH) and "21.jpg" in found.log
+
+
+def test_a_streams_worker_is_named(ending):
+    assert "is that of worker 1 (pid" in ending("a_streams_worker_hangs").last_line
+
+
 def test_nan_is_traced_to_its_rank(ending):
     found = ending("nan_on_one_rank")
     assert (found.run["nan"]["rank"], found.culprit) == (1, "21.jpg")

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tritonsafe._record import folders, memory, slots
+from tritonsafe._record import folders, memory, reading, slots
 from tritonsafe._reporting import causes
 from tritonsafe._reporting.causes import Sizes
 from tritonsafe._reporting.samples import Sample
@@ -25,6 +25,16 @@ def test_old_records_are_cleared_but_not_a_running_one_or_another_file(tmp_path)
     assert sorted(tmp_path.iterdir()) == kept
 
 
+def test_a_job_that_is_started_again_is_another_run():
+    def process(rank, born, last):
+        header = {"job": 1, "ranks": 2, "rank": rank, "born": born, "started": born + 1}
+        status = slots.Status(last, *[0] * (len(slots.Status._fields) - 1))
+        return reading.Process(header, status, {}, [], [], None, None, None, None, False)
+
+    first, *second = process(0, 10, 12), process(0, 13.1, 20), process(1, 13, 20)
+    assert reading.runs([first, *second]) == [[first], second]
+
+
 def test_a_value_that_is_long_or_half_written():
     slot = slots.Slot(0, 2000)
     names = {"names": [f"/data/train/{x}.jpg" for x in range(300)]}
@@ -39,10 +49,10 @@ def test_the_trend_spans_a_long_run_and_fits_its_slot(monkeypatch):
     clock = iter(range(1_800_000_000, 1_900_000_000, 1000))
     monkeypatch.setattr(memory, "time", lambda: next(clock))
     trend = memory.Trend()
-    *_, reading = (trend.read(10**6 * step, step, 10**12) for step in range(200))
-    assert [reading["points"][x].epoch for x in (0, -1)] == [0, 199]
+    *_, last = (trend.read(10**6 * step, step, 10**12) for step in range(200))
+    assert [last["points"][x].epoch for x in (0, -1)] == [0, 199]
     assert slots.read(
-        bytes(slots.MEMORY.offset) + slots.frame(slots.MEMORY, slots.encode(reading)), slots.MEMORY
+        bytes(slots.MEMORY.offset) + slots.frame(slots.MEMORY, slots.encode(last)), slots.MEMORY
     )
 
 

@@ -164,8 +164,8 @@ def on_phase(phase: int, held: current.Held | None) -> None:
 
 @naming.hook
 def on_nan(finding: dict[str, Any], is_told: bool) -> None:
-    """A NaN that the user has been told of gives way only to one that ruins the weights."""
-    if _journal and (finding["weights_ruined"] or not _journal.has_told_of_nan):
+    """A NaN that the user has been told of gives way only to another that is told."""
+    if _journal and (is_told or not _journal.has_told_of_nan):
         _journal.write_finding(slots.NAN, finding)
         _journal.has_told_of_nan = is_told
 

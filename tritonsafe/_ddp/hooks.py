@@ -105,10 +105,10 @@ def _after_forward(reducer: Reducer) -> None:
 def _explain_error(error: Exception, reducer: Reducer) -> None:
     if "finished reduction" not in str(error):
         return
-    if reduction := _reductions.get(reducer):
-        add_note(error, reduction.advice())
-    elif "static_graph" in str(error):
+    if "static_graph" in str(error):
         add_note(error, _STATIC_GRAPH)
+    elif reduction := _reductions.get(reducer):
+        add_note(error, reduction.advice())
 
 
 def _explain_death(error: BaseException) -> None:

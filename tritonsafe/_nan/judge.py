@@ -36,21 +36,27 @@ class Judge:
         #: Those that the last check found ruined, its step, and that of the last that found none.
         self._ruined: set[int] = set()
         self._last_check = self._last_good_check = 0
+        #: Those of the ruined ones that may be masks.
+        self._masks: set[int] = set()
 
     @property
     def are_ruined(self) -> bool:
         return bool(self._ruined)
 
     def read_check(self, number: int, references: list[Any], norms: list[float]) -> None:
-        self._ruined, masks = weights.ruined_and_masks(references, norms)
-        self.excused |= masks
+        self._ruined, self._masks = weights.not_finite(references, norms)
         self._last_check = number
+        self._excuse(set())
+
+    def _excuse(self, meant: set[int]) -> None:
+        self.excused |= meant
+        self._ruined = self._ruined - meant
         if not self._ruined:
-            self._last_good_check = number
+            self._last_good_check = self._last_check
 
     def read_step(self, step: Step) -> None:
-        if not self.steps and step.is_loss_finite:  # the model works as it was made
-            self.excused, self._ruined = self.excused | self._ruined, set()
+        if self._ruined and step.is_loss_finite:  # with a mask, or as it was made, the model works
+            self._excuse(self._masks if self.steps else self._ruined)
         step.are_weights_finite = not self._ruined
         self.steps.append(step)
         if step.is_sound and step.are_weights_finite and not (self.onset or self.is_in_doubt):
@@ -90,6 +96,8 @@ class Judge:
         if not self.steps:
             return None
         last = self.steps[-1]
+        if last.is_sound:
+            self._excuse(self._masks)
         may_be_skipped = self.is_half or self.has_scaler
         if self._ruined and not self.onset:
             untaken = Step(last.number + 1, last.held, loss=math.nan, version=-1)

@@ -54,7 +54,9 @@ class Step:
     is_gradient_finite: bool = True
     #: As the last check found them. One at this step came before its optimiser ran.
     are_weights_finite: bool = True
-    #: How often the sampled weight had been changed. Steps that share it were accumulated.
+    #: The `id` of the sampled weight, and how often it had been changed. Steps that share both
+    #: were accumulated.
+    sentinel: int = 0
     version: int = 0
     #: The loss is in float16, and a scaler that we do not know may have made it overflow.
     may_be_scaled: bool = False
@@ -138,7 +140,8 @@ def _what(step: Step) -> str:
 def _candidates(steps: Sequence[Step], last_good_check: int) -> tuple[str, list[Step], bool]:
     """What went wrong first, the steps at which it may have, and whether the first is certain."""
     *before, last = steps
-    run = _unsound_run(before)
+    own = [x for x in before if x.sentinel == last.sentinel]  # another model's may lie between
+    run = _unsound_run(before) or _unsound_run(own)
     if last.are_weights_finite and last.has_scale_collapsed:
         first = [*run, last][0]
         return _what(first), [first], False  # it may have been an ordinary overflow

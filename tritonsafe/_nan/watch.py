@@ -31,7 +31,8 @@ _STEPS_BETWEEN_SEARCHES = 1024
 _SPARE_SEARCHES, _STEPS_TO_EARN_ONE = 8, 128
 
 #: A GAN has two sets of weights. One is forgotten after so many steps that have not reached it.
-_MOST_SETS, _STEPS_TO_FORGET = 4, 16
+#: After a ruin that is sooner, or it would hide that of a sweep's next model.
+_MOST_SETS, _STEPS_TO_FORGET, _STEPS_TO_FORGET_RUIN = 4, 16, 4
 
 
 def as_loss(root: Any) -> Tensor | None:
@@ -92,47 +93,46 @@ class Watch:
         found = Weights(roots)
         found.last_used = self._last_search = self._count
         self._wants_search, self._next_check = False, 0
-        # Once the user has been told of one model's ruin, it must not hide the next one's.
-        others = [] if self.judge.has_told_of_ruin else self._sets
-        others = [x for x in others if x.sentinel() is not found.sentinel()]
+        others = [x for x in self._sets if x.sentinel() is not found.sentinel()]
         self._sets = [found, *others][:_MOST_SETS]
         self.judge.is_half = self.judge.has_scaler if found.is_half is None else found.is_half
 
-    def _new_gradient(self) -> tuple[Tensor | None, int]:
-        """A sample of a sentinel's gradient, and how often that weight has been changed."""
+    def _new_gradient(self, step: Step) -> Tensor | None:
+        """A sample of the gradient of the sentinel that the step has reached, which it notes."""
         for known in self._sets:
             if (gradient := known.new_gradient()) is not None:
-                known.last_used = self._count
-                return weights.sample_of_gradient(gradient), known.sentinel()._version
+                known.last_used, weight = self._count, known.sentinel()
+                step.sentinel, step.version = id(weight), weight._version
+                return weights.sample_of_gradient(gradient)
         self._wants_search = self._last_search != self._count
-        return None, 0
+        return None
 
     def after_backward(self) -> None:
         pending, self._pending = self._pending, None
         if pending is None:
             return
         losses, is_scaled, held = pending
-        gradient, version = self._new_gradient()
+        step = Step(steps.begun, held)
+        gradient = self._new_gradient(step)
         parts = losses if gradient is None else [*losses, gradient]
         if not parts:
             return
         if len(set(map(Tensor.get_device, parts))) > 1:  # the model spans devices
             parts, losses, is_scaled = parts[:1], losses[:1], False
-        has_cause, is_due = (
-            self.judge.is_in_doubt or self._has_bad_loss,
-            self._count >= self._next_check,
-        )
+        judge, is_due = self.judge, self._count >= self._next_check
+        may_have_moved_on = judge.has_told_of_ruin and len(self._sets) > 1
+        has_cause = judge.is_in_doubt or self._has_bad_loss or may_have_moved_on
         if has_cause or is_due:
-            self._check_weights(has_cause or self.judge.are_ruined or not self._next_check)
-        may_be_scaled = bool(losses) and not is_scaled and losses[0].dtype is torch.float16
-        step = Step(steps.begun, held, version=version, may_be_scaled=may_be_scaled)
+            self._check_weights(has_cause or judge.are_ruined or not self._next_check)
+        step.may_be_scaled = bool(losses) and not is_scaled and losses[0].dtype is torch.float16
         self._readings.add(parts, partial(self._read, step, len(losses), is_scaled))
         if is_due:
             self._next_check = self._count + _STEPS_BETWEEN_CHECKS
             self._readings.send()
 
     def _check_weights(self, is_thorough: bool) -> None:
-        recent = [x for x in self._sets if self._count - x.last_used < _STEPS_TO_FORGET]
+        patience = _STEPS_TO_FORGET_RUIN if self.judge.has_told_of_ruin else _STEPS_TO_FORGET
+        recent = [x for x in self._sets if self._count - x.last_used < patience]
         self._sets = recent or self._sets[:1]
         chosen = (y for x in self._sets for y in (x.every if is_thorough else x.quick))
         references, norms = weights.norms(chosen, self.judge.excused)

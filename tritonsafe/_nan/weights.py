@@ -140,20 +140,12 @@ def norms(references: Iterable[Weak], excused: set[int]) -> tuple[list[Weak], Te
         return kept, torch.stack(norm_each(parts))
 
 
-def ruined_and_masks(
-    references: Sequence[Weak], norms: Sequence[float]
-) -> tuple[set[int], set[int]]:
-    """The `id` of each weight that is ruined, and of each that only holds -inf, as a mask does.
+def not_finite(references: Sequence[Weak], norms: Sequence[float]) -> tuple[set[int], set[int]]:
+    """The `id` of each weight that is not finite, and of those with only -inf, as a mask has.
 
     It waits for a GPU, but only if some norm is not finite.
     """
-    ruined: set[int] = set()
-    masks: set[int] = set()
-    for reference, norm in zip(references, norms):
-        weight = None if math.isfinite(norm) else reference()
-        if weight is not None and _has_storage(weight):
-            if not (weight.detach() < math.inf).all():
-                ruined.add(id(weight))
-            elif weight.detach().isneginf().any():
-                masks.add(id(weight))
-    return ruined, masks
+    suspects = (x() for x, norm in zip(references, norms) if not math.isfinite(norm))
+    alive = (x for x in suspects if x is not None and _has_storage(x))
+    found = [x for x in alive if not x.detach().isfinite().all()]
+    return set(map(id, found)), {id(x) for x in found if (x.detach() < math.inf).all()}

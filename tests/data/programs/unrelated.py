@@ -283,7 +283,7 @@ def case_a_mock_for_exit():
 def case_descriptors_that_are_closed_and_used_again():
     first = os.open(os.devnull, os.O_RDONLY)
     batches = iter(DataLoader(range(9)))
-    os.closerange(first, first + 50)
+    os.closerange(3, first + 50)
     with contextlib.ExitStack() as stack:
         for number in range(9):
             stack.enter_context(open(f"{number}.txt", "w")).write("mine")
@@ -300,6 +300,32 @@ def case_training_in_threads():
     sys.setswitchinterval(1e-5)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         show(*pool.map(train_one, range(6)))
+
+
+def case_swapped_tensors():
+    model, average = nn.Linear(2, 1), nn.Linear(2, 1)
+    swap = getattr(torch.utils, "swap_tensors", lambda *_: None)
+    for x in DataLoader(torch.rand(4, 2), 2):
+        swap(x, torch.ones(2, 2))
+        model(x).sum().backward()
+    swap(model.weight, average.weight)
+    show(model.weight)
+
+
+def case_an_exit_that_is_caught_in_training():
+    weight = nn.Parameter(torch.ones(1))
+    for x in DataLoader(range(3)):
+        (weight * x).backward()
+        with contextlib.suppress(SystemExit):
+            sys.exit(2)
+    type("Program", (), {"leave": sys.exit})().leave(0)
+
+
+def case_a_mock_for_the_time():
+    list(DataLoader(range(3)))
+    with mock.patch("time.time", side_effect=[1.0]):
+        list(DataLoader(range(3)))
+        show(time.time())
 
 
 def case_gradients_of_inputs_alone():

@@ -1,6 +1,7 @@
 """Plain loops that end badly. `loops.py CASE...` runs those of its `case_` functions."""
 
 import errno
+import multiprocessing
 import os
 import resource
 import signal
@@ -185,6 +186,25 @@ def case_dies_of_nan_later():
         assert not loss.isnan(), "NaN"
 
     train(fault=no_width, on_loss=check)
+
+
+def case_killed_long_after_a_nan():
+    train(fault=no_width)
+    train(kill)
+
+
+def case_error_in_a_child_process():
+    child = multiprocessing.get_context("fork").Process(target=train, args=[lambda: 1 / 0])
+    child.start(), child.join()
+
+
+def case_a_streams_worker_hangs():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            first = torch.utils.data.get_worker_info().id
+            return map(Scenes(_hang).__getitem__, range(first, 32, 2))
+
+    list(DataLoader(Stream(), 2, num_workers=2, collate_fn=len))
 
 
 def case_nan_on_one_rank():
