@@ -165,6 +165,15 @@ def test_a_quick_run(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_hooks_are_timed_beside_a_loop_that_has_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITONSAFE_REPORT", str(tmp_path))
+    monkeypatch.delenv("TRITONSAFE_DISABLE", raising=False)
+    ours, stock = cases.chosen(["hooks"], CPU, quick=False)[1].build().contenders
+    assert stock.run() == "True\n" and not list(tmp_path.glob("*.record"))
+    assert ours.run() == "True\n" and len(list(tmp_path.glob("*.record"))) == 1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["index", "index_put_", "gather", "small", "stack", "pack"])
 def test_every_contender_of_the_cheap_ops_agrees(op, device):
     for case in cases.chosen([op], device, quick=False):

@@ -241,9 +241,12 @@ def test_files_that_are_not_whole_records(ending, tmp_path):
     assert why(tmp_path / "absent").returncode == 2
 
 
-def test_a_record_of_version_1(tmp_path):
-    stored = Path(__file__).parent / "stored" / "version_1.tar.gz"
-    shutil.unpack_archive(stored, tmp_path)
-    found = json.loads(why(tmp_path, "--json").stdout)
-    assert found["version"] == 1 and found["run"]["cause"]["sample"]["name"] == "21.jpg"
-    assert [x["state"] for x in found["run"]["processes"]] == ["exited", "exited"]
+@pytest.mark.parametrize(
+    ("job", "state", "kind"), [("nan", "exited", "label"), ("hang", "silent", "loading")]
+)
+def test_records_of_version_1(tmp_path, job, state, kind):
+    shutil.unpack_archive(Path(__file__).parent / "stored" / "version_1.tar.gz", tmp_path)
+    run = json.loads(why(tmp_path / job, "--json").stdout)["run"]
+    assert (run["cause"]["kind"], run["cause"]["sample"]["name"]) == (kind, "21.jpg")
+    assert [x["state"] for x in run["processes"]] == [state, state]
+    assert all(x["step"] and x["batches"] and x["memory"] for x in run["processes"])

@@ -42,6 +42,8 @@ is_tracing = _first_available("jit.is_tracing")
 _has_tracer = _first_available("_C._is_tracing", "jit.is_tracing")  # quicker, but a graph break
 _is_transformed = _first_available("_C._functorch.is_functorch_wrapped_tensor")
 _dispatch_modes = _first_available("_C._len_torch_dispatch_stack")
+#: It returns None if `torch.compile` is not watching this thread. An older torch does not say.
+_frame_callback = _first_available("_C._dynamo.eval_frame.get_eval_frame_callback")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NOT_ARITHMETIC = {"__new__", "__init__", "__repr__", "__deepcopy__", "__dict__", "__weakref__"}
 
@@ -86,6 +88,8 @@ def call_outside_graph(function: Callable[..., Any], *args: Any) -> Any:
     """
     if _call_outside_dynamo is None:
         _hide_from_dynamo()
+    if not is_dynamo_tracing() and _frame_callback() is None:  # hiding takes some microseconds
+        return function(*args)
     return (_call_outside_dynamo or _call)(function, *args)
 
 

@@ -26,6 +26,9 @@ STEPS = 1000
 
 _IMAGES, _BOXES, _SIDE = 16, 7, 640
 
+#: As many as eight workers have under way. With fewer, the loop would wait for its one worker.
+_PREFETCHED = 16
+
 
 class _Images(Dataset[Any]):
     def __init__(self) -> None:
@@ -68,7 +71,8 @@ def _serve(workers: int, device: torch.device) -> None:
     torch.set_num_threads(1)
     stem, weights = nn.Parameter(torch.ones(64, 3, 7, 7, device=device)), _weights(device)
     torch.optim.SGD([stem], 0.1)  # with dynamo, which this loads, each of our hooks takes longer
-    loader = DataLoader(_Images(), _IMAGES, shuffle=True, num_workers=workers, collate_fn=len)
+    options: Any = {"num_workers": workers, "prefetch_factor": _PREFETCHED} if workers else {}
+    loader = DataLoader(_Images(), _IMAGES, shuffle=True, collate_fn=len, **options)
     batches = (batch for _ in iter(int, 1) for batch in loader)
     for _ in sys.stdin:
         for _ in range(STEPS):
@@ -98,7 +102,8 @@ class _Loop:
 
 def _contest(workers: int, device: torch.device) -> Contest:
     ours, stock = _Loop(workers, device), _Loop(workers, device, TRITONSAFE_DISABLE="1")
-    return Contest([Contender(OURS, ours.run), Contender("eager torch", stock.run)], least_rounds=9)
+    contenders = [Contender(OURS, ours.run), Contender("eager torch", stock.run)]
+    return Contest(contenders, least_rounds=25)
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
