@@ -25,7 +25,8 @@ def trained(scenario, *cases, **variables):
         )
         files = [*output.rglob("*.log"), *output.rglob("*.txt*")]
         logs = {path.name: path.read_text(encoding="utf-8") for path in files}
-        lines = [json.loads(x) for path in reports.glob("*") for x in path.read_text().splitlines()]
+        texts = [path.read_text() for path in reports.glob("*.jsonl")]
+        lines = [json.loads(x) for text in texts for x in text.splitlines()]
     return SimpleNamespace(run=run, logs=logs, report=lines)
 
 

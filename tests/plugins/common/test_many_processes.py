@@ -59,7 +59,7 @@ def test_an_empty_batch_on_one_rank(launcher, tmp_path):
     assert first == second
 
     found = {}
-    for path in (tmp_path / "reports").iterdir():
+    for path in (tmp_path / "reports").glob("*.jsonl"):
         (line,) = map(json.loads, path.read_text().splitlines())
         assert f"rank{line['rank']}-{line['pid']}" in path.name
         found[line["rank"], os.path.basename(line["file"])] = line["count"]

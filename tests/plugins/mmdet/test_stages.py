@@ -24,6 +24,8 @@ RESCUES = {
 
 
 def is_absent(case):
+    if case in ("flipping", "choosing"):
+        return releases.installed("mmdet") >= (3, 4)
     return releases.installed("mmdet") < (3,) and case in ("rtmdet", "solov2", "too_many_masks")
 
 

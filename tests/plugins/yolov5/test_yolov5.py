@@ -32,7 +32,7 @@ def train(folder, *args, **variables):
     done = processes.python(
         "train.py", *args, cwd=folder, check=False, TRITONSAFE_REPORT=report, **variables
     )
-    lines = (line for path in report.glob("*") for line in path.read_text().splitlines())
+    lines = (line for path in report.glob("*.jsonl") for line in path.read_text().splitlines())
     return done, {json.loads(line)["op"] for line in lines}
 
 

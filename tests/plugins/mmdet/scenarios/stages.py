@@ -16,6 +16,9 @@ cv2.setNumThreads(0)
 BOXES, ABSENT = small_boxes(600, 512), "absent"
 MASKS = api.BitmapMasks(filled(BOXES, 512).numpy(), 512, 512)
 
+#: onedl-mmdetection's `BitmapMasks` takes an array as it is, so some steps fit.
+COPIES = not np.shares_memory(api.BitmapMasks(MASKS.masks[:1], 512, 512).masks, MASKS.masks)
+
 
 def case_targets():
     matched = torch.randint(600, (128,)).numpy()
@@ -36,7 +39,7 @@ def case_padding():
 
 
 def case_flipping():
-    return both_ways(240, lambda: MASKS.flip().masks)
+    return both_ways(240, lambda: MASKS.flip().masks) if COPIES else ABSENT
 
 
 def case_pasting():
@@ -98,7 +101,7 @@ def case_solov2():
 
 
 def case_choosing():
-    return both_ways(240, lambda: MASKS[np.arange(600)].masks)
+    return both_ways(240, lambda: MASKS[np.arange(600)].masks) if COPIES else ABSENT
 
 
 def case_warning():
