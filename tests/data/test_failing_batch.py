@@ -359,6 +359,14 @@ def test_validation_inside_training_and_training_after_it():
         assert named(found) == truth(range(first, first + 4))
 
 
+def test_the_first_batch_of_a_long_loop():
+    """Its jump takes two instructions, and Python 3.10 shows the first."""
+    program = "for _ in load(Files()):\n" + "    x = 1\n" * 300 + "    raise ValueError"
+    (found,) = suspects_of(lambda: exec(program, {"load": load, "Files": Files}))
+    assert named(found) == truth(range(4))
+    assert found.is_certain
+
+
 def loss_of(batch, weight=torch.ones(1, requires_grad=True)):  # noqa: B008
     return (weight * torch.stack([image for image, _ in batch])).tanh().square().mean()
 

@@ -11,7 +11,7 @@ from typing import Iterator, Sequence
 
 from torch.nn import Module
 
-from tritonsafe._code.callers import variables_of
+from tritonsafe._code.callers import for_loop_at, variables_of
 from tritonsafe._data import current, steps, tracking
 from tritonsafe._data.fetching import Observer
 from tritonsafe._data.notes import in_batch
@@ -118,8 +118,9 @@ def _running_of(tracker: BatchTracker, frames: Sequence[FrameType]) -> list[Susp
 
 def _is_in_loop(code: CodeType, instruction: int, line: int) -> bool:
     """Whether that instruction is a `for` statement's, and that line lies in its loop."""
-    asking = next((x for x in dis.get_instructions(code) if x.offset == instruction), None)
-    if asking is None or asking.opname != "FOR_ITER":
+    loop = for_loop_at(code, instruction)
+    asking = next((x for x in dis.get_instructions(code) if x.offset == loop), None)
+    if asking is None:
         return False
     starts = [(offset, number) for offset, number in dis.findlinestarts(code) if number]
     first = max(x for x in starts if x[0] <= instruction)[1]

@@ -8,7 +8,6 @@ returned before anything can fail.
 from __future__ import annotations
 
 import collections
-import dis
 import itertools
 import os
 import sys
@@ -24,6 +23,7 @@ import torch
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from tritonsafe._code.callers import for_loop_at
 from tritonsafe._data import fetching, labels, naming, sharing, steps
 from tritonsafe._data.inputs import Inputs
 from tritonsafe._data.samples import best_named, small_keys
@@ -46,7 +46,6 @@ _live: dict[int, weakref.ref[BatchTracker]] = {}
 #: Those whose loops an error may have left, until the next batch is asked for.
 _dropped: list[BatchTracker] = []
 _serials = itertools.count(1)
-_FOR_ITER = dis.opmap["FOR_ITER"]
 
 #: The batches so far, by whether gradients were on. Validation fits larger ones than training.
 _sizes = {True: Sizes(), False: Sizes()}
@@ -176,7 +175,7 @@ class BatchTracker:
         self.stride = self.request.serial - last.serial if self.requests else 0
         self.steps_between = steps.begun - last.steps
         if self.requests < 2:
-            self.is_for_loop = bool(frame) and frame.f_code.co_code[frame.f_lasti] == _FOR_ITER
+            self.is_for_loop = bool(frame and for_loop_at(frame.f_code, frame.f_lasti))
             self._detect_reading_ahead(frame)
         self.requests += 1
         if self.is_waiting:  # the program has caught an error, and that batch will never come
