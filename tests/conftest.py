@@ -67,6 +67,8 @@ def pytest_cmdline_main(config):
 
 
 def pytest_configure(config):
+    if not (config.option.file_or_dir or config.option.markexpr or config.option.keyword):
+        config.option.markexpr = "not extra"
     for name in features.KNOWN:
         config.addinivalue_line("markers", f"{name}: given to each test that needs it")
     # For the processes that start from here on. Huge pages spare most page faults of large tensors,

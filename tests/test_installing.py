@@ -148,7 +148,7 @@ def test_install_use_and_uninstall(kind, installer, sources, tmp_path):
 
 
 @pytest.mark.parametrize("platform", ["x86_64-pc-windows-msvc", "aarch64-apple-darwin"])
-@pytest.mark.parametrize("python", ["3.8", "3.12"])
+@pytest.mark.parametrize("python", [pytest.param("3.8", marks=pytest.mark.extra), "3.12"])
 def test_dependencies_resolve_elsewhere(platform, python, tmp_path):
     options = [
         "--python-platform",

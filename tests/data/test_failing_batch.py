@@ -58,14 +58,21 @@ def truth(ids):
 
 
 def suspects_of(program):
-    with pytest.raises(Exception) as caught:
+    """It keeps no traceback: workers whose iterator is freed in a cycle take 5 s each to stop."""
+    try:
         program()
-    return suspects.of_error(caught.value)
+    except Exception as error:
+        return suspects.of_error(error)
+    pytest.fail("it did not raise")
 
 
 @pytest.fixture(autouse=True)
 def _no_earlier_loaders():
     tracking._forget(), steps._forget()
+    yield
+    for tracker in tracking.all_trackers():  # torch's own cycle, after an error in a worker
+        if tracker.has_workers and (iterator := tracker._iterator()) is not None:
+            iterator._shutdown_workers()
 
 
 @pytest.mark.parametrize(
@@ -703,7 +710,8 @@ PROGRAM = """
 
     def train(_=None):
         workers = 2 * (HOW in ("worker", "killed"))
-        for batch in torch.utils.data.DataLoader(Data(), 50, num_workers=workers, collate_fn=list):
+        options = dict(sampler=range(8800, 10_000), num_workers=workers, collate_fn=list)
+        for batch in torch.utils.data.DataLoader(Data(), 50, **options):
             labels = torch.cat([target["labels"] for _, target in batch])
             if HOW == "interrupted":
                 raise KeyboardInterrupt

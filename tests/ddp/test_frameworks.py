@@ -26,7 +26,7 @@ def two_ranks(program="detr_ranks.py", **variables):
 
 
 @pytest.mark.needs("transformers")
-@pytest.mark.parametrize("name", ["RTDetr", "DFine"])
+@pytest.mark.parametrize("name", ["RTDetr", pytest.param("DFine", marks=pytest.mark.extra)])
 def test_an_empty_rank_in_transformers(name):
     ours, weights, run = two_ranks(TEST_MODEL=name)
     assert "did not use model.denoising_class_embed," in ours.stderr

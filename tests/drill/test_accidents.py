@@ -31,7 +31,9 @@ def survivals():
     return json.loads(processes.python(accidents.__file__, "real", *SEEDS).stdout)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [pytest.param(x, marks=[pytest.mark.extra] * bool(x % 3)) for x in SEEDS]
+)
 def test_the_verdict_is_the_real_runs(tmp_path, survivals, seed):
     job = accidents.Job(seed)
     assert survivals[seed] == (job.accident in accidents.HARMLESS)

@@ -6,7 +6,7 @@ import pytest
 
 from support import processes
 
-pytestmark = [pytest.mark.slow, pytest.mark.needs("interpreter", "gcc")]
+pytestmark = [pytest.mark.slow, pytest.mark.extra, pytest.mark.needs("interpreter", "gcc")]
 
 ADDRESSES, MATCH = "compiled/test_addresses.py", "compiled/test_matching.py"
 HARD = f"{MATCH}::test_hard_input_in_every_order"

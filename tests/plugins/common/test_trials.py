@@ -53,7 +53,7 @@ def job(framework, fast="auto", is_fused=False, **variables):
     return run
 
 
-@in_each_framework()
+@in_each_framework(pytest.mark.extra)  # test_default_settings.py has mmdet's
 def test_a_trial_runs_the_kernels_and_the_log_gives_its_verdict(framework):
     run, (name, _, kernel) = job(framework, is_fused=True), FUSED[framework]
     assert run[framework].ran[kernel] >= 2 and not run[framework].ran["box_pairs/torch"]
@@ -91,7 +91,7 @@ def test_when_ours_is_slow_on_a_gpu_the_lists_have_a_trial_too(framework):
     assert others and {trial["device"] for trial in others} == {"cuda:0"}
 
 
-@in_each_framework()
+@in_each_framework(pytest.mark.extra)
 def test_when_the_fused_kernels_are_wrong_the_lists_take_over(framework):
     run = job(framework, is_fused=True, TEST_OURS="wrong")
     assert run.log.count("ours took a real batch") == 1

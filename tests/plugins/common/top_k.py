@@ -125,6 +125,7 @@ class TopKTests:
                 assert launches <= most_launches and syncs <= most_syncs, name
 
     @pytest.mark.slow
+    @pytest.mark.mutants
     def test_each_mutant_gets_its_own_result_and_a_copy_is_still_fast(self):
         functions, least_count, least_share, stride = self.mutants
         stride = int(os.environ.get("TEST_MUTANT_STRIDE", stride))

@@ -20,10 +20,11 @@ YOLO = {
     "pose": ("train val", "assign match_predictions"),
     "obb": ("train val predict", "assign nms"),
 }
-if not os.environ.get("TEST_FULL_SIZE"):  # its repairs are among those of the others
-    del YOLO["pose"]
+#: Their repairs are among those of the others, or in test_heads.py.
+RARER = "pose", "obb"
+YOLO = {x: row for x, row in YOLO.items() if x not in RARER or os.environ.get("TEST_FULL_SIZE")}
 
-TASKS = [pytest.param(x, marks=pytest.mark.full_size) if x == "pose" else x for x in YOLO]
+TASKS = [pytest.param(x, marks=pytest.mark.full_size) if x in RARER else x for x in YOLO]
 
 #: The ordinary ones go first, so that no import comes under a cap.
 YOLO_CASES = [f"{kind}_{task}" for kind in ("ordinary", "crowded") for task in YOLO]
