@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import inspect
 import sys
 import threading
 from contextvars import ContextVar
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, Iterator
 
 
@@ -42,17 +41,6 @@ def callers() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-
-
-def for_loop_at(code: CodeType, offset: int) -> int | None:
-    """The offset of the `FOR_ITER` that a frame runs, if it runs one when `f_lasti` is `offset`.
-
-    Before Python 3.11, `f_lasti` may stay at an instruction that leads up to the running one, as
-    it does in a long loop.
-    """
-    while (name := dis.opname[code.co_code[offset]]) in ("EXTENDED_ARG", "GET_ITER"):
-        offset += 2
-    return offset if name == "FOR_ITER" else None
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import dis
 import re
 import sys
 import traceback
-from types import CodeType, FrameType, TracebackType
+from types import FrameType, TracebackType
 from typing import Iterator, Sequence
 
 from torch.nn import Module
 
-from tritonsafe._code.callers import for_loop_at, variables_of
+from tritonsafe._code.callers import variables_of
+from tritonsafe._code.loops import is_in_loop
 from tritonsafe._data import current, steps, tracking
 from tritonsafe._data.fetching import Observer
 from tritonsafe._data.notes import in_batch
@@ -116,18 +116,6 @@ def _running_of(tracker: BatchTracker, frames: Sequence[FrameType]) -> list[Susp
     return [Suspects(current.role_of(tracker, len(found)), is_certain, x) for x in found]
 
 
-def _is_in_loop(code: CodeType, instruction: int, line: int) -> bool:
-    """Whether that instruction is a `for` statement's, and that line lies in its loop."""
-    loop = for_loop_at(code, instruction)
-    asking = next((x for x in dis.get_instructions(code) if x.offset == loop), None)
-    if asking is None:
-        return False
-    starts = [(offset, number) for offset, number in dis.findlinestarts(code) if number]
-    first = max(x for x in starts if x[0] <= instruction)[1]
-    inside = [number for offset, number in starts if instruction <= offset < asking.argval]
-    return first <= line <= max(inside, default=first)
-
-
 def _was_one_look(tracker: BatchTracker, places: Sequence[tuple[FrameType, int]]) -> bool:
     """Whether the program took one batch, and has since done nothing that shows a use of it."""
     has_run = tracker.request.node_count != steps.autograd_node_count() or tracker.has_trained
@@ -139,7 +127,7 @@ def _was_one_look(tracker: BatchTracker, places: Sequence[tuple[FrameType, int]]
 def _is_outside_loop(tracker: BatchTracker, places: Sequence[tuple[FrameType, int]]) -> bool:
     """Whether the code that asked for the batch has failed, and not within a `for` over it."""
     own = [(x.f_code, line) for x, line in places if id(x.f_code) == tracker.consumer]
-    return bool(own) and not any(_is_in_loop(code, tracker.instruction, n) for code, n in own)
+    return bool(own) and not any(is_in_loop(code, tracker.instruction, n) for code, n in own)
 
 
 def _is_in_module(frame: FrameType) -> bool:

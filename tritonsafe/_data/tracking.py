@@ -23,7 +23,7 @@ import torch
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from tritonsafe._code.callers import for_loop_at
+from tritonsafe._code.loops import for_loop_at
 from tritonsafe._data import fetching, labels, naming, sharing, steps
 from tritonsafe._data.inputs import Inputs
 from tritonsafe._data.samples import best_named, small_keys
