@@ -32,7 +32,7 @@ def survivals():
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(x, marks=[pytest.mark.extra] * bool(x % 3)) for x in SEEDS]
+    "seed", [*SEEDS[::3], *(pytest.param(x, marks=pytest.mark.extra) for x in SEEDS if x % 3)]
 )
 def test_the_verdict_is_the_real_runs(tmp_path, survivals, seed):
     job = accidents.Job(seed)

@@ -175,7 +175,7 @@ class BatchTracker:
         self.stride = self.request.serial - last.serial if self.requests else 0
         self.steps_between = steps.begun - last.steps
         if self.requests < 2:
-            self.is_for_loop = bool(frame and for_loop_at(frame.f_code, frame.f_lasti))
+            self.is_for_loop = bool(frame) and for_loop_at(frame.f_code, frame.f_lasti) is not None
             self._detect_reading_ahead(frame)
         self.requests += 1
         if self.is_waiting:  # the program has caught an error, and that batch will never come

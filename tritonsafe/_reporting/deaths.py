@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import _sitebuiltins
 import atexit
+import copyreg
 import inspect
+import operator
 import os
 import sys
 import threading
+from types import BuiltinFunctionType
 from typing import Any, Callable, Optional
 
 from tritonsafe._code.wrapping import Function, wrap
@@ -45,6 +48,7 @@ def watch(watcher: Watcher) -> None:
             getattr(threading, "_register_atexit", atexit.register)(finish)
         if inspect.isroutine(sys.exit):  # and no test's mock
             wrap(sys, "exit", _Exit)
+            copyreg.dispatch_table.setdefault(BuiltinFunctionType, _reduce_builtin)
         wrap(_sitebuiltins.Quitter, "__call__", lambda stock: lambda *x, **y: _Exit(stock)(*x, **y))
     _watchers[watcher] = None
 
@@ -71,6 +75,13 @@ class _Exit:
             elif not isinstance(behind, SystemExit):  # which has been noted
                 _note(behind or leaving)
             raise
+
+
+def _reduce_builtin(function: BuiltinFunctionType) -> Any:
+    """pickle refuses a function that its module has lost, as after `from sys import exit`."""
+    if isinstance(sys.exit, _Exit) and function is sys.exit._stock:
+        return operator.itemgetter(0), ((sys.exit,),)  # it loads as `sys.exit`, with or without us
+    return function.__reduce__()
 
 
 def _note(error: BaseException | None) -> None:

@@ -273,6 +273,13 @@ def case_a_caught_exit():
     sys.exit()
 
 
+def case_pickling_an_earlier_alias_of_exit():
+    leave = sys.exit
+    list(DataLoader(range(3)))
+    show(pickle.loads(pickle.dumps(leave)) is sys.exit, b"tritonsafe" in pickle.dumps(leave))
+    show([pickle.dumps(x) for x in (len, time.sleep, torch.relu, [1].append, dict.fromkeys)])
+
+
 def case_a_mock_for_exit():
     with mock.patch("sys.exit"):
         list(DataLoader(range(3)))
