@@ -702,6 +702,7 @@ PROGRAM = """
 
         def __getitem__(self, i):
             if i == 8999 and HOW == "worker":
+                time.sleep(1)  # torch raises from another line if this batch comes early
                 raise KeyError("area")
             if i == 8999 and HOW == "killed":
                 time.sleep(1)  # until its last batch has been read
