@@ -1,5 +1,5 @@
 """torch's own plugin: it keeps the run's record, names the batch of any death or NaN, explains
-ragged batches, and keeps DDP's ranks in step.
+ragged batches, keeps a loader within its shared memory, and keeps DDP's ranks in step.
 
 This loads in every process that imports torch, so each replacement imports its code when it runs.
 """
@@ -7,9 +7,11 @@ This loads in every process that imports torch, so each replacement imports its 
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any, Callable
 
 from tritonsafe import Plugin, Replace
+from tritonsafe._code import changes
 from tritonsafe._patches.expect import expect
 
 Stock = Callable[..., Any]
@@ -21,18 +23,49 @@ def _collate(stock: Stock, batch: Any) -> Any:
     return collating.collate(stock, batch)
 
 
-def _make_iterator(stock: Stock, /, *args: Any) -> Any:
+def _make_iterator(stock: Stock, loader: Any) -> Any:
     from tritonsafe._dispatch.modes import call_outside_graph
 
     # `torch.compile` would look at each function that runs during this, the first import.
     following = call_outside_graph(importlib.import_module, "tritonsafe._data.following")
-    return following.make_iterator(stock, *args)
+    if loader.num_workers:
+        call_outside_graph(_hook_transport)
+    return following.make_iterator(stock, loader)
 
 
 def _create_fetcher(stock: Stock, /, *args: Any) -> Any:
+    from torch.utils.data import get_worker_info
+
     from tritonsafe._data import following
 
+    if get_worker_info():  # a spawned one has inherited no hooks
+        _hook_transport()
     return following.create_fetcher(stock, *args)
+
+
+def _hook_transport() -> None:
+    """These hooks go with the row of `_new_shared`, so that one name switches them all off."""
+    from torch.storage import _StorageBase
+
+    functions = changes.functions_of(getattr(_StorageBase, "_new_shared", None))
+    if any(changes.stock_code(x) is not x.__code__ for x in functions):
+        from tritonsafe._transport import hooks
+
+        hooks.install(None)
+
+
+def _new_shared(stock: Stock, cls: type, size: int, *, device: Any) -> Any:
+    from tritonsafe._transport import hooks
+
+    return hooks.new_shared(stock, cls, size, device)
+
+
+def _check_new_shared(stock: Stock) -> str | None:
+    if sys.platform != "linux":
+        return "it is needed only on Linux"
+    if not hasattr(sys.modules["torch.storage"], "UntypedStorage"):
+        return "it needs torch 1.13 or later"
+    return expect(params="cls size device", uses="_new_using_fd_cpu")(stock)
 
 
 def _reset(stock: Stock, /, *args: Any) -> None:
@@ -79,6 +112,12 @@ plugin = Plugin(
             reason="an error does not name a batch that workers have loaded",
             replacement=_reset,
             check=expect(params="self loader first_iter"),
+        ),
+        Replace(
+            "torch.storage:_StorageBase._new_shared",
+            reason="a loader's workers run out of shared memory or of open files",
+            replacement=_new_shared,
+            check=_check_new_shared,
         ),
         Replace(
             "torch._utils:ExceptionWrapper.__init__",

@@ -32,6 +32,7 @@ import importlib.util
 import os
 import re
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -73,6 +74,16 @@ def _why_no_sandbox():
     return sandbox.why_unavailable()
 
 
+def with_own_mounts():
+    """The start of a command that may mount what it likes, unseen by other processes."""
+    return ["unshare", "-m" if os.geteuid() == 0 else "-rm"]
+
+
+def _can_mount():
+    command = [*with_own_mounts(), "mount", "-t", "tmpfs", "tmpfs", "/dev/shm"]
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
 def _is_interpreted():
     return "TRITON_INTERPRET" in os.environ
 
@@ -97,6 +108,8 @@ KNOWN = {
     "dynamo": lambda: TORCH >= (2, 1),
     "torchscript": lambda: hasattr(torch.jit, "script"),
     "linux": lambda: sys.platform == "linux",
+    "own_shm": lambda: sys.platform == "linux" and shutil.which("unshare") and _can_mount(),
+    "untyped_storage": lambda: TORCH >= (1, 13),
     "sandbox": lambda: os.name == "posix" and not _why_no_sandbox(),
     "installers": lambda: all([_module("build")(), _module("uv")(), shutil.which("git")]),
     "detr_checkouts": lambda: "DETR_CHECKOUTS" in os.environ,
