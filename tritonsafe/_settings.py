@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     fast: str = "auto"
     record: bool = True
     watch_nan: bool = True
+    skip: int = 0
 
     @property
     def scratch(self) -> int:
@@ -86,7 +87,7 @@ def _megabytes(text: str) -> float:
     raise ValueError("a number of megabytes, at least 1")
 
 
-def _rank(text: str) -> int:
+def _whole_number(text: str) -> int:
     if not text.isdecimal():
         raise ValueError("a whole number")
     return int(text)
@@ -100,12 +101,13 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "verify": _flag,
     "scratch_mb": _megabytes,
     "report": _folder,
-    "rank": _rank,
+    "rank": _whole_number,
     "cache": _cache,
     "quiet": _flag,
     "fast": _choice("auto", "always", "never"),
     "record": _flag,
     "watch_nan": _flag,
+    "skip": _whole_number,
 }
 
 
@@ -138,7 +140,16 @@ def reload() -> list[str]:
     """Read the environment again, and return the mistakes in it."""
     global current
     current, problems = parse(os.environ)
+    for listener in _listeners:
+        listener()
     return problems
 
 
+def listen(listener: Callable[[], None]) -> None:
+    """Call it now, and each time that the settings have been read again."""
+    _listeners.append(listener)
+    listener()
+
+
+_listeners: list[Callable[[], None]] = []
 current = parse(os.environ)[0]

@@ -55,6 +55,10 @@ def reraise_interruption(error: BaseException) -> None:
         raise found
 
 
+def is_interruption(error: BaseException) -> bool:
+    return _interruption_in(error) is not None
+
+
 @contextlib.contextmanager
 def ignoring(*kinds: type[Exception]) -> Iterator[None]:
     """`contextlib.suppress`, except that an interruption passes."""
@@ -81,12 +85,12 @@ def may_be_failing(frame: FrameType) -> bool:
     return is_handling or dis.opname[at.f_code.co_code[at.f_lasti]] not in _DROPPING
 
 
-def _frames(error: BaseException) -> list[FrameType]:
+def frames_of(error: BaseException) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def _interruption_in(error: BaseException) -> BaseException | None:
-    frames = _frames(error)
+    frames = frames_of(error)
     if not frames:
         return None
     # Another thread can send only a class, so its error has no message.
@@ -95,7 +99,7 @@ def _interruption_in(error: BaseException) -> BaseException | None:
         return error
     # Triton's compiler wraps whatever it meets. An error from before this call does not count.
     inner = error.__context__
-    was_caught_here = inner is not None and any(x in frames for x in _frames(inner)[:1])
+    was_caught_here = inner is not None and any(x in frames for x in frames_of(inner)[:1])
     return _interruption_in(inner) if inner is not None and was_caught_here else None
 
 

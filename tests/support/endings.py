@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +42,22 @@ def start_two_ranks():
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     os.environ.update(**place, **sizes, **meeting, GROUP_RANK="0", TORCHELASTIC_RUN_ID="test")
     return rank
+
+
+def ultralytics_as_two_ranks(trainer):
+    """ultralytics reads its rank as it is imported, and has ranks only on GPUs."""
+    import torch
+    import torch.distributed as dist
+
+    rank = int(os.environ["RANK"])
+    for module in [x for name, x in sys.modules.items() if name.startswith("ultralytics.")]:
+        vars(module).update({x: rank for x in ("RANK", "LOCAL_RANK") if x in vars(module)})
+    stock_train, stock_ddp = trainer._do_train, torch.nn.parallel.DistributedDataParallel.__init__
+    trainer._setup_ddp = lambda _: dist.init_process_group("gloo", timeout=timedelta(minutes=5))
+    trainer._do_train = lambda self: setattr(self, "world_size", 2) or stock_train(self)
+    torch.nn.parallel.DistributedDataParallel.__init__ = lambda *x, device_ids, **y: stock_ddp(
+        *x, **y
+    )
 
 
 def _redirect(file):

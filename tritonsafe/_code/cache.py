@@ -24,7 +24,7 @@ _HASH_BYTES = 8
 
 def _hash_of_the_rewrite() -> bytes | None:
     """Its source, and not our version number, which an edited checkout would keep."""
-    names = "families", "risky_sites", "shape_sources", "source"
+    names = "droppable", "families", "risky_sites", "shape_sources", "source"
     try:
         return b"".join(
             source_hash(Path(__file__).with_name(f"{n}.py").read_bytes()) for n in names
@@ -42,7 +42,8 @@ class Entry:
     """The place of one source file. A change to the file replaces its entry."""
 
     def __init__(self, filename: str, text: bytes) -> None:
-        name = os.fsencode(f"{filename} {sys.version} {sys.flags.optimize}")
+        is_skipping = _settings.current.skip > 0
+        name = os.fsencode(f"{filename} {sys.version} {sys.flags.optimize} {is_skipping}")
         folder = _settings.cache_folder() if _REWRITE else None
         self._path = folder and os.path.join(folder, f"{source_hash(name).hex()}.guarded")
         self._key = b"".join([_VERSION, MAGIC_NUMBER, _REWRITE or b"", name, source_hash(text)])

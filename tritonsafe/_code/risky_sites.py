@@ -17,6 +17,8 @@ import ast
 import sys
 from typing import Any
 
+from tritonsafe import _settings
+from tritonsafe._code import droppable
 from tritonsafe._code.families import CALLS, CLAMPS, NUMPY_RENAMED, RESHAPES
 from tritonsafe._code.shape_sources import sources_of_sizes
 from tritonsafe._errors import Mismatch, parse
@@ -34,6 +36,8 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 def rewrite_sites(tree: ast.AST, filename: str) -> None:
     """The caller must give the code its two globals."""
     _Rewriter(filename, tree).visit(tree)
+    if _settings.current.skip:
+        droppable.rewrite(tree)
 
 
 def rewrite(tree: ast.Module, filename: str) -> None:

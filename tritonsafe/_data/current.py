@@ -52,7 +52,7 @@ def batches_of(tracker: BatchTracker, will_train: bool = False) -> list[Batch]:
         run = steps.finished - tracker.steps_before_pass
         ahead = batches[-1].number - run + 2 if batches and run else 0
         return batches[-min(max(ahead, _FEWEST_IN_A_THREAD), _MOST_IN_A_THREAD) :]
-    batches = at_hand(tracker, will_train)
+    batches = at_hand(tracker, will_train or tracker.has_a_step_for_each)
     if len(batches) > 1 and tracker.has_a_step_for_each:  # as `Trainer` accumulates gradients
         return [batches[min(max(steps.finished - tracker.request.steps, 0), len(batches) - 1)]]
     return batches
@@ -202,3 +202,9 @@ def end_step() -> Held | None:
     """Returns what runs next, if the loop already has that batch."""
     steps.finished, steps.node_count = steps.begun, steps.autograd_node_count()
     return held(in_use()) if _has_next else None
+
+
+def drop_step(has_begun: bool) -> None:
+    """Count a step that has failed, so that the next batch is not taken for the same one."""
+    tracking.forget_sizes((last_step if has_begun else begin_step(())).batches)
+    end_step()

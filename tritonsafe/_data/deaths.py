@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any, Callable
 
 from torch._utils import ExceptionWrapper
 
+from tritonsafe import _boot
 from tritonsafe._data import current, faults, fetching, journal, naming, steps, suspects, tracking
 from tritonsafe._errors import has_note, summary
 from tritonsafe._nan import hooks as nan
@@ -20,6 +22,7 @@ from tritonsafe._reporting import causes, closing, deaths, log, notes
 from tritonsafe._reporting.causes import Cause, Sizes
 from tritonsafe._reporting.report_file import Report
 from tritonsafe._reporting.samples import Suspects, describe_batches
+from tritonsafe._skip import errors, limit
 from tritonsafe_kernels.errors import is_out_of_memory
 
 #: What a rank raises because another has died or is late.
@@ -66,7 +69,7 @@ def _of_memory(found: list[Suspects]) -> Cause | None:
     return causes.of_no_memory(samples, batches[0].earlier if batches else Sizes())
 
 
-def _of_labels() -> Cause | None:
+def of_labels() -> Cause | None:
     trackers = current.in_use()
     batches = [x for tracker in trackers for x in current.batches_of(tracker)]
     found = faults.first_fault(batches, [x for tracker in trackers for x in list(tracker.batches)])
@@ -78,7 +81,7 @@ def _of_no_objects(found: list[Suspects]) -> Cause | None:
     return empty and Cause("no_objects", f"{empty} may have left a layer unused.", empty)
 
 
-def _likely_cause(error: BaseException, found: list[Suspects]) -> Cause | None:
+def likely_cause(error: BaseException, found: list[Suspects]) -> Cause | None:
     role, culprit = found[0].role, found[0].culprit
     if culprit and role == "killed":
         return Cause("loading", f"The likely cause is {culprit}, which it was loading.", culprit)
@@ -90,7 +93,7 @@ def _likely_cause(error: BaseException, found: list[Suspects]) -> Cause | None:
         return _of_classes(found)
     if role == "unreduced":
         return _of_no_objects(found)
-    return _of_labels() or nan.climb() if role in slots.ROLES and _is_about_nan(error) else None
+    return of_labels() or nan.climb() if role in slots.ROLES and _is_about_nan(error) else None
 
 
 def _is_about_nan(error: BaseException) -> bool:
@@ -123,7 +126,7 @@ def report(error: BaseException) -> Callable[[], None] | None:
         found, cause, lines = from_nan.onset.batches, from_nan.onset.cause, from_nan.lines()
         journal.on_nan(from_nan.as_json(), True)
     else:
-        cause = _likely_cause(error, found) if found else None
+        cause = likely_cause(error, found) if found else None
         when = "the error came" if isinstance(error, Exception) else "the program exited"
         lines = [*describe_batches(found, f" when {when}"), *([cause.text] if cause else [])]
     facts = {
@@ -137,7 +140,11 @@ def report(error: BaseException) -> Callable[[], None] | None:
     is_in_a_loop = bool(found or current.in_use())
     note = notes.for_empty_or_ragged(str(error)) if is_in_a_loop and not has_note(error) else None
     line = {"kind": "death", "op": "death", "detail": summary(error), "count": 0, "images": []}
-    messages = list(filter(None, ["\n".join(lines), note]))
+    nan_cause = (cause.kind if cause else "") if from_nan else None
+    advice = (
+        None if limit() or _boot.DRILL in os.environ else errors.advice(error, found, nan_cause)
+    )
+    messages = list(filter(None, [advice, "\n".join(lines), note]))
     reported = [{**line, **facts, "note": note}] if found else []
     return partial(_tell, steps.requests, messages, reported, bool(from_nan))
 

@@ -8,7 +8,7 @@ import os
 from time import monotonic, time
 from typing import Any, Callable, Sequence
 
-from torch.utils.data import Subset, get_worker_info
+from torch.utils.data import Subset
 
 from tritonsafe._code import callers
 from tritonsafe._data import labels, naming, sharing
@@ -89,6 +89,11 @@ class Observer:
         self.begun += 1
         if self._record and self._notes_each:
             self._record.put(self._progress_offset, slots.PROGRESS.pack(self.begun, time()))
+
+    def change_samples(self, keys: list[Any]) -> None:
+        """The batch will have these, and not those that it was begun with."""
+        self.notice_batch()
+        self.notes = self._lister.notes(keys) if self._lister else Notes()
 
     def _set_progress(self, count: int) -> None:
         if self._record:
@@ -219,11 +224,10 @@ class _CountingDataSet:
 _CALLED_BY_TORCH = Observer.collate, Observer.begin_sample, RecordFile.put, RecordFile._is_ours
 
 
-@naming.hook
-def observe_in_worker(fetcher: Any) -> None:
+def observe_in_worker(fetcher: Any, link: sharing.Link, worker: int) -> WorkersObserver:
     """A worker makes a fetcher for each pass."""
     global in_this_worker
-    if (link := sharing.received(fetcher.collate_fn)) and (info := get_worker_info()):
-        if in_this_worker:
-            in_this_worker.close()
-        in_this_worker = WorkersObserver(fetcher, link, info.id)
+    if in_this_worker:
+        in_this_worker.close()
+    in_this_worker = WorkersObserver(fetcher, link, worker)
+    return in_this_worker

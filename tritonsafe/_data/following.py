@@ -29,6 +29,7 @@ from tritonsafe._errors import Mismatch
 from tritonsafe._nan import hooks as nan
 from tritonsafe._record import slots, writing
 from tritonsafe._reporting.deaths import watch as watch_deaths
+from tritonsafe._skip import limit, loading, samples
 from tritonsafe_kernels.errors import ignoring
 
 _can_watch_steps = True
@@ -57,8 +58,17 @@ def create_fetcher(stock: Callable[..., Any], /, *args: Any) -> Any:
     """Any iterator with no workers makes one, even if its loader is a subclass's own."""
     fetcher = stock(*args)
     if get_worker_info():
-        return fetching.observe_in_worker(fetcher)
+        return _follow_workers_fetcher(fetcher)
     return call_outside_graph(_follow_fetcher, fetcher)
+
+
+@naming.hook
+def _follow_workers_fetcher(fetcher: Any) -> None:
+    if (link := sharing.received(fetcher.collate_fn)) and (info := get_worker_info()):
+        data_set = fetcher.dataset
+        observer = fetching.observe_in_worker(fetcher, link, info.id)
+        if link.skip:
+            loading.tolerate(fetcher, data_set, observer, link.skip)
 
 
 @naming.hook
@@ -68,10 +78,12 @@ def _follow_fetcher(fetcher: Any) -> None:
     if isinstance(iterator, _BaseDataLoaderIter):
         _follow(loader, iterator)
         if tracker := tracking.tracker_of(iterator):
-            is_torchs = type(iterator) is _SingleProcessDataLoaderIter
+            data_set, is_torchs = fetcher.dataset, type(iterator) is _SingleProcessDataLoaderIter
             tracker.observer = fetching.Observer(
                 fetcher, writing.current, tracker.number, is_torchs
             )
+            if isinstance(tracker.next_data, samples.Pass):
+                loading.tolerate(fetcher, data_set, tracker.observer, limit())
 
 
 @naming.hook
@@ -83,7 +95,11 @@ def _follow(loader: DataLoader[Any], iterator: _BaseDataLoaderIter) -> None:
     _watch_steps()
     with ignoring(AttributeError, TypeError):  # a subclass with ways of its own
         size = loader.batch_size or fields.attributes(loader.batch_sampler).get("batch_size")
-        tracker = tracking.tracker_of(iterator) or tracking.BatchTracker(iterator, size)
+        if not (tracker := tracking.tracker_of(iterator)):
+            next_data = samples.Pass(loader) if limit() else None
+            tracker = tracking.BatchTracker(iterator, size, next_data)
+        if isinstance(tracker.next_data, samples.Pass):
+            tracker.next_data.begin()
         tracker.listener, tracker.has_trained_in_this_pass = listener, False
         tracker.on_pause = nan.on_pause
 

@@ -23,7 +23,7 @@ from tritonsafe_kernels.errors import ignoring
 _BATCH = b'{"serial":%d,"earlier":[%d,%d,%d,%d,%d],"batch":%s}'
 
 
-def _ranks() -> int:
+def count_ranks() -> int:
     if dist.is_available() and dist.is_initialized():
         return int(dist.get_world_size())
     text = os.environ.get("WORLD_SIZE", "")
@@ -61,7 +61,7 @@ class Journal:
 
     def write_header(self) -> None:
         """A program may read a loader before it has joined its ranks, or after it has left them."""
-        record, rank, ranks = self.record, log.rank(), _ranks()
+        record, rank, ranks = self.record, log.rank(), count_ranks()
         if ranks > self._ranks:
             self._ranks = ranks
             run = {"id": record.id, "program": _program()[:200], "started": record.started}
@@ -149,7 +149,7 @@ _journal: Journal | None = None
 def start(_: None) -> Journal | None:
     """A pass over a loader is about to begin. One within a worker is its data set's own affair."""
     global _journal
-    if get_worker_info() is None and (record := writing.start(_ranks())):
+    if get_worker_info() is None and (record := writing.start(count_ranks())):
         _journal = _journal or Journal(record)
         _journal.write_header()
         closing.at_exit(_close)
@@ -168,6 +168,16 @@ def on_nan(finding: dict[str, Any], is_told: bool) -> None:
     if _journal and (is_told or not _journal.has_told_of_nan):
         _journal.write_finding(slots.NAN, finding)
         _journal.has_told_of_nan = is_told
+
+
+@naming.hook
+def on_skips(totals: dict[str, Any]) -> None:
+    """With as many of the last as fit. Errors' messages may hold secrets, and are left out."""
+    for most in (256, 32, 4, 1) if _journal else ():
+        last = [{k: x for k, x in skip.items() if k != "detail"} for skip in totals["last"][-most:]]
+        if _journal and slots.fits(slots.SKIPS, text := slots.encode({**totals, "last": last})):
+            _journal.record.write(slots.SKIPS, text)
+            return
 
 
 @naming.hook

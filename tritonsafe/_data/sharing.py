@@ -17,6 +17,7 @@ from typing import Any, Callable, NamedTuple
 
 from torch.utils.data import dataloader
 
+from tritonsafe import _skip
 from tritonsafe._code import callers, changes
 from tritonsafe._data import naming
 from tritonsafe._data.samples import MOST_SAMPLES
@@ -51,6 +52,8 @@ class Link(NamedTuple):
     loader: int
     #: The arguments of each worker's `WorkersRecord`.
     records: list[tuple[str, str, int]]
+    #: The main process's `TRITONSAFE_SKIP`, since it must expect what skipping sends.
+    skip: int
 
 
 class SharedNotes:
@@ -147,7 +150,7 @@ def _link(shared: SharedNotes, workers: int) -> Link:
     record, records = writing.current, []
     if record:
         records = [(str(record.path), record.spare, x) for x in record.places_for(workers, shared)]
-    return Link(shared.parts, log.rank(), next(loader_numbers), records)
+    return Link(shared.parts, log.rank(), next(loader_numbers), records, _skip.limit())
 
 
 def _allocate(loader: Any) -> SharedNotes | None:

@@ -23,7 +23,7 @@ from tritonsafe_kernels.errors import ignoring
 #: The attribute in which a worker's wrapped error brings its count of begun samples, and a file.
 FROM_WORKER = "_tritonsafe_sample"
 
-_LATE_GPU_ERROR = re.compile(
+LATE_GPU_ERROR = re.compile(
     r"(CUDA|HIP|cuDNN) error(?!: out of memory)|device-side assert|CUDA_ERROR"
 )
 
@@ -46,7 +46,12 @@ def file_at_fault(trace: TracebackType | None) -> str | None:
     inner = frames[fetching[-1] + 1 :] if fetching else []
     if any(frame.f_code is Observer.collate.__code__ for frame in inner):
         return None
-    values = (x for frame in reversed(inner) for x in list(frame.f_locals.values()))
+    return file_in(inner)
+
+
+def file_in(frames: Sequence[FrameType]) -> str | None:
+    """The innermost file that their variables name."""
+    values = (x for frame in reversed(frames) for x in list(frame.f_locals.values()))
     return next(filter(None, map(name_in, values)), None)
 
 
@@ -143,11 +148,16 @@ def _unfinished(
         culprit = samples[batch.begun - 1]
     else:
         culprit = next((x for x in samples if file and x.name == file), Sample())
-    if file and not file.endswith(culprit.name or "") and not (culprit.name or "").endswith(file):
-        culprit = Sample(None, file)  # it may be a mosaic's other image
-    elif file and len(file) > len(culprit.name or ""):
-        culprit = culprit._replace(name=file)
+    culprit = with_file(culprit, file)
     return Suspects(role, True, samples, culprit if culprit != Sample() else None)
+
+
+def with_file(sample: Sample, file: str | None) -> Sample:
+    """The sample that was being loaded, or another if `file` is not its own, as in a mosaic."""
+    name = sample.name or ""
+    if file and not file.endswith(name) and not name.endswith(file):
+        return Sample(None, file)
+    return sample._replace(name=file) if file and len(file) > len(name) else sample
 
 
 def _loading(
@@ -198,7 +208,7 @@ def of_error(error: BaseException) -> list[Suspects]:
         ]
     iterators = (x.f_locals.get("self") for x in frames if _is_in(x, "dataloader"))
     loading = next(filter(None, (tracking.tracker_of(x) for x in iterators if x is not None)), None)
-    if loading and not _LATE_GPU_ERROR.search(message):
+    if loading and not LATE_GPU_ERROR.search(message):
         # A worker that dies while its last batch is being read shows as a broken connection.
         return _killed(loading) or _loading(loading, error, frames)
     if "finished reduction in the prior iteration" in message:
@@ -207,9 +217,15 @@ def of_error(error: BaseException) -> list[Suspects]:
     found = running(trackers, frames)
     if any(x.is_for_loop and _is_outside_loop(x, places) for x in trackers):  # after a `break`
         found = [x._replace(is_certain=False) for x in found]
-    if _LATE_GPU_ERROR.search(message):
+    if LATE_GPU_ERROR.search(message):
         found += [x for tracker in tracking.all_trackers()[:1] for x in _previous(tracker)]
     return found
+
+
+def of_callers() -> list[Suspects]:
+    """The batches that the callers are on."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
+    return running(current.in_use(), frames)
 
 
 def of_this_step() -> list[Sample]:

@@ -98,9 +98,19 @@ class Listener(Protocol):
 
 
 class BatchTracker:
-    """Records the recent batches of one iterator. Making one hooks the iterator."""
+    """Records the recent batches of one iterator. Making one hooks the iterator.
 
-    def __init__(self, iterator: _BaseDataLoaderIter, batch_size: int | None) -> None:
+    Args:
+        next_data: called with the iterator, in the place of its `_next_data`.
+    """
+
+    def __init__(
+        self,
+        iterator: _BaseDataLoaderIter,
+        batch_size: int | None,
+        next_data: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self.next_data = next_data or type(iterator)._next_data
         self.batch_size, self.is_batched = batch_size, iterator._auto_collation
         self.has_indices = not issubclass(type(iterator._dataset), IterableDataset)
         self.has_workers = iterator._num_workers > 0
@@ -153,10 +163,9 @@ class BatchTracker:
         on_request = partial(call_outside_graph, self._on_request)
         on_batch = partial(call_outside_graph, self._on_batch)
         on_indices = partial(call_outside_graph, self._on_indices)
-        kind = type(iterator)
         selves = iter(self._iterator, None)  # it gives the iterator, for as long as that lives
-        batches = map(on_batch, map(kind._next_data, map(on_request, selves)))
-        indices = map(on_indices, map(kind._next_index, selves))
+        batches = map(on_batch, map(self.next_data, map(on_request, selves)))
+        indices = map(on_indices, map(type(iterator)._next_index, selves))
         vars(iterator).update(
             _next_data=batches.__next__, _next_index=indices.__next__, _tritonsafe_tracker=self
         )
@@ -243,6 +252,11 @@ class BatchTracker:
             self._first_batch_time = time.monotonic()
         if self.listener:
             self.listener.on_batch(self)
+
+    def change_samples(self, keys: list[Any]) -> None:
+        """The batch that has just been loaded has these, and not those that were sent for."""
+        for number in self._finished()[-1:]:
+            self.sent[number] = keys
 
     def _finished(self) -> list[int]:
         """The numbers in `sent` that torch no longer waits for. The last is the batch in hand."""
@@ -373,6 +387,12 @@ def all_trackers() -> list[BatchTracker]:
         else:  # it was collected in one cycle with its iterator
             _live.pop(number, None)
     return sorted(found + _dropped, key=lambda x: -x.request.serial) if _dropped else found
+
+
+def forget_sizes(batches: list[Batch]) -> None:
+    """They were not run to the end, so they do not show what fits in memory."""
+    for batch in batches[:1]:
+        _sizes[batch.request.has_gradients] = batch.earlier
 
 
 def _forget() -> None:

@@ -16,6 +16,9 @@ F = TypeVar("F")
 
 HAS_CUSTOM_OPS = hasattr(getattr(torch, "library", None), "custom_op")
 
+#: Before torch 2.3 there was one for CUDA alone.
+GRAD_SCALER: Any = getattr(getattr(torch, "amp", None), "GradScaler", torch.cuda.amp.GradScaler)
+
 
 def _never(*_: object) -> bool:
     return False

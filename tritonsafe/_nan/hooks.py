@@ -7,10 +7,9 @@ import os
 import threading
 from typing import Any, Sequence
 
-import torch
 from torch import Tensor
 
-from tritonsafe import _boot, _settings
+from tritonsafe import _boot, _settings, _skip
 from tritonsafe._code import changes
 from tritonsafe._data import steps
 from tritonsafe._data.current import Held
@@ -36,14 +35,13 @@ def _watch() -> Watch:
 
 @watching.hook
 def start(_: None) -> None:
-    """A pass over a loader begins. A drill checks every step itself."""
+    """A pass over a loader begins. A drill checks every step itself, and so does skipping."""
     global _is_on
-    _is_on = _settings.current.watch_nan and _boot.DRILL not in os.environ
+    _is_on = _settings.current.watch_nan and _boot.DRILL not in os.environ and not _skip.limit()
     if _is_on:
         closing.at_exit(_at_exit)
-        scaler = getattr(getattr(torch, "amp", None), "GradScaler", torch.cuda.amp.GradScaler)
         with ignoring(Mismatch):
-            changes.intercept_once(scaler.scale, "tritonsafe", _select_unscaled)
+            changes.intercept_once(modes.GRAD_SCALER.scale, "tritonsafe", _select_unscaled)
         modes.never_compile(_on_scaling)
 
 

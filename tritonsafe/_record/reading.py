@@ -35,7 +35,7 @@ class Batch(NamedTuple):
 
 @dataclass
 class Process:
-    """One record. `header`, `nan` and `ending` are as `journal` wrote them."""
+    """One record. `header`, `nan`, `skips` and `ending` are as `journal` wrote them."""
 
     header: dict[str, Any]
     status: Status
@@ -47,6 +47,7 @@ class Process:
     free: int | None
     kills: int | None
     nan: dict[str, Any] | None
+    skips: dict[str, Any] | None
     ending: dict[str, Any] | None
     #: None if it is on another machine, whose locks do not show here.
     is_alive: bool | None
@@ -133,6 +134,7 @@ def _parse(record: bytes, is_free: bool | None) -> Process:
         reading["free"],
         reading["kills"],
         slots.read(record, slots.NAN),
+        slots.read(record, slots.SKIPS),
         slots.read(record, slots.ENDING),
         _is_alive(header, is_free),
     )

@@ -1,6 +1,7 @@
 """The layout of a record. Each slot has a fixed place, and holds a JSON object behind a checksum.
 
-Only what is written takes room on the disk. A change to this layout needs a new `VERSION`.
+Only what is written takes room on the disk. A slot may be added at the end, where an older
+record reads as empty. Any other change to this layout needs a new `VERSION`.
 """
 
 from __future__ import annotations
@@ -79,7 +80,9 @@ LOADING = [
     Slot(sum(BATCHES[-1]) + x * _LARGE + PROGRESS.size, _LARGE - PROGRESS.size) for x in range(65)
 ]
 
-MOST_BYTES = sum(LOADING[-1])
+SKIPS = Slot(sum(LOADING[-1]), 2 * _LARGE)
+
+MOST_BYTES = sum(SKIPS)
 
 
 def encode(value: object) -> bytes:

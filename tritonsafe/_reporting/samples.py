@@ -26,6 +26,8 @@ _HEADINGS = {
     ("killed", True): "the worker that died had last been given this batch:",
     ("not_finite", True): "that began with this batch:",
     ("not_finite", False): "that probably began with this batch:",
+    ("skipped", True): "its batch was:",
+    ("skipped", False): "its batch was probably:",
     ("last", True): "its last batch was:",
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Dict, Iterator, Sequence
 
 from tritonsafe._record.reading import Process
+from tritonsafe._reporting import skips
 from tritonsafe._reporting.samples import Suspects, capitalized, describe_batches
 from tritonsafe._why import evidence, words
 
@@ -67,6 +68,7 @@ def _process(process: Process, now: float) -> Json:
         "batches": [x.as_json() for x in evidence.batches(process)],
         "loading": loading,
         "memory": [point._asdict() for point in process.trend],
+        "skips": process.skips,
     }
 
 
@@ -169,6 +171,9 @@ def lines(run: Json) -> Iterator[str]:
     )
     times = f"from {words.moment(run['started'])} to {words.moment(run['updated'])}"
     yield f"Run {run['id']}: {run['program']} ({where}), {times}"
+    for process in [x for x in processes if x["skips"]][:_RANKS_NAMED]:
+        heading, *rest = skips.summary(process["skips"])
+        yield from (f"On rank {process['rank']}, {heading}" if has_ranks else heading, *rest)
     if nan and not nan["is_cause"]:
         yield from _nan(nan, has_ranks)
     yield from _ranks(run) if has_ranks else [f"It {_sentence(first)}."]

@@ -5,11 +5,8 @@ Each process ends as any script does, so the exit handlers run. Its output and s
 folder.
 """
 
-import atexit
 import concurrent.futures
 import contextlib
-import datetime
-import gc
 import hashlib
 import os
 import pickle
@@ -27,6 +24,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+
+from support.forking import in_a_child, start_two_ranks
 
 STEPS = 5
 
@@ -183,19 +182,6 @@ STYLES = [
     *(one_pass, two_passes, late_graph, partial_passes, accumulation),
     *(view_under_no_grad, around_the_wrapper, work_on_one_rank, logging_losses),
 ]
-
-
-def start_two_ranks():
-    """Returns in both. Rank 0 waits for rank 1 as it ends."""
-    child = os.fork()
-    rank = int(not child)
-    if rank:
-        redirect("rank1")
-    else:
-        atexit.register(lambda: show(os.waitpid(child, 0)[1]))
-    wait = datetime.timedelta(seconds=20)
-    dist.init_process_group("gloo", f"file://{os.getcwd()}/.store", wait, 2, rank)
-    torch.manual_seed(rank)
 
 
 def train(styles, recomputes=None, ending="finishes", **options):
@@ -419,28 +405,7 @@ def case_a_module_that_warns_its_importer():
     import utils  # noqa: F401
 
 
-def redirect(name):
-    for number, suffix in ((1, "out"), (2, "err")):
-        os.dup2(os.open(f"{name}.{suffix}", os.O_WRONLY | os.O_CREAT), number)
-
-
-def in_a_child(names):
-    """Returns a name in the child that is to run it, and None in this process when all have run."""
-    for name in names:
-        os.mkdir(name)
-        if not (child := os.fork()):
-            os.chdir(name)
-            redirect("rank0")
-            return name
-        Path(name, "status").write_text(str(os.waitpid(child, 0)[1]))
-    return None
-
-
 if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    torch.optim.SGD([nn.Parameter(torch.ones(1))], 1)  # its imports are slow, so they are made once
-    gc.freeze()  # or each child's exit would spend most of a second on torch's objects
     if name := in_a_child(sys.argv[1:]):
         random.seed(0), torch.manual_seed(0)
         if name.isdecimal():

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -108,19 +107,6 @@ def torchvision():
         optimiser.step()
 
 
-def _as_two_ranks_on_a_cpu(trainer):
-    """ultralytics reads its rank as it is imported, and has ranks only on GPUs."""
-    rank = int(os.environ["RANK"])
-    for module in [x for name, x in sys.modules.items() if name.startswith("ultralytics.")]:
-        vars(module).update({x: rank for x in ("RANK", "LOCAL_RANK") if x in vars(module)})
-    stock_train, stock_ddp = trainer._do_train, torch.nn.parallel.DistributedDataParallel.__init__
-    trainer._setup_ddp = lambda _: dist.init_process_group("gloo", timeout=timedelta(minutes=5))
-    trainer._do_train = lambda self: setattr(self, "world_size", 2) or stock_train(self)
-    torch.nn.parallel.DistributedDataParallel.__init__ = lambda *x, device_ids, **y: stock_ddp(
-        *x, **y
-    )
-
-
 def ultralytics():
     from ultralytics.cfg import entrypoint
     from ultralytics.data.augment import Format
@@ -143,7 +129,7 @@ def ultralytics():
     Format.__call__, v8DetectionLoss.__call__ = formatted, loss
     BaseTrainer._setup_train = with_a_worker
     if HOW == "rank":
-        _as_two_ranks_on_a_cpu(BaseTrainer)
+        endings.ultralytics_as_two_ranks(BaseTrainer)
     # YOLO's assigner masks any faulty box out of its loss, and RT-DETR's matcher does not.
     model = "yolov8n-rtdetr.yaml" if HOW == "nan" else "yolo11n.yaml"
     entrypoint(

@@ -1,0 +1,162 @@
+"""Putting the statistics back when a GradScaler skips a step that has ruined them.
+
+They are copied as the step first enters autocast. Each rank looks only at its own, so no collective
+is added: under SyncBatchNorm all are ruined together, and DDP goes on broadcasting rank 0's.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+import threading
+import weakref
+from typing import Any, Callable
+
+import torch
+
+from tritonsafe._code import changes
+from tritonsafe._data import suspects
+from tritonsafe._dispatch import modes
+from tritonsafe._errors import Mismatch
+from tritonsafe._nan.readings import Readings
+from tritonsafe._norms import keeping, layers
+from tritonsafe._norms.snapshot import Snapshot
+from tritonsafe._reporting import closing
+from tritonsafe._reporting.repairs import call_site, record_repair
+from tritonsafe_kernels.errors import ignoring
+
+
+class _Keeper:
+    """The copy for one thread's steps."""
+
+    def __init__(self) -> None:
+        self.snapshot: Snapshot | None = None
+        #: Whether the next autocast begins a step, and whether one has begun this step.
+        self.is_due, self.has_entered = True, False
+        self.optimiser: Callable[[], Any] = lambda: None
+        self.known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.readings = Readings()
+
+    def finish(self) -> None:
+        with ignoring(Exception):  # the GPU has failed
+            self.readings.wait()
+
+
+class _Threads(threading.local):
+    #: Only one that has made or stepped a scaler has it. `DataParallel` enters autocast in others.
+    keeper: _Keeper | None = None
+
+
+_thread = _Threads()
+_of_the_parent: list[_Keeper | None] = []
+
+
+def _keeper() -> _Keeper:
+    _thread.keeper = _thread.keeper or _Keeper()
+    return _thread.keeper
+
+
+def _intercept(function: Any, select: Callable[[Any], Any], hook: changes.Hook) -> None:
+    """Pass through `hook` the expressions that `select` returns, given each call in `function`."""
+
+    def when_eager(value: Any) -> Any:
+        if modes.is_capturing() or modes.is_intercepted():
+            return value
+        return modes.call_outside_graph(hook, value)
+
+    def selector(definition: ast.FunctionDef) -> list[tuple[ast.expr, changes.Hook]]:
+        calls = (x for x in ast.walk(definition) if isinstance(x, ast.Call))
+        return [(x, when_eager) for x in map(select, calls) if x]
+
+    modes.never_compile(when_eager)
+    changes.intercept_once(function, "tritonsafe", selector)
+
+
+def _call_of(name: str) -> Callable[[Any], Any]:
+    return lambda call: getattr(call.func, "id", getattr(call.func, "attr", "")) == name and call
+
+
+@keeping.hook
+def start(_: object) -> None:
+    """A scaler that is enabled is being made."""
+    with ignoring(Mismatch):  # torch has no source here
+        _intercept(modes.GRAD_SCALER.step, lambda x: _call_of("id")(x) and x.args[0], _on_step)
+        _intercept(modes.GRAD_SCALER._maybe_opt_step, _call_of("sum"), _on_overflows)
+        _intercept(modes.GRAD_SCALER.update, _call_of("defaultdict"), _on_update)
+        _intercept(torch.autocast.__enter__, _call_of("is_autocast_cache_enabled"), _on_autocast)
+        layers.expect_new()
+        layers.norms_in_training()  # now, in case of `gc.freeze`, and again at the first step
+        layers.expect_new()
+        _keeper().is_due = True
+
+
+@keeping.hook
+def _on_autocast(_: object) -> None:
+    keeper = _thread.keeper
+    if keeper and keeper.is_due and torch.is_grad_enabled() and (snapshot := Snapshot()):
+        keeper.snapshot, keeper.is_due, keeper.has_entered = snapshot, False, True
+
+
+@keeping.hook
+def _on_step(optimiser: Any) -> None:
+    keeper = _keeper()
+    keeper.is_due, keeper.optimiser = True, weakref.ref(optimiser)
+    if id(optimiser) not in keeper.known:
+        keeper.known[id(optimiser)] = optimiser
+        layers.expect_new()
+    if not (keeper.snapshot and getattr(optimiser, "_step_supports_amp_scaling", False)):
+        return
+    # A fused optimiser skips the step on the device, and the host never learns of it.
+    if any(x.is_cuda for group in optimiser.param_groups for x in group["params"][:1]):
+        closing.at_exit(keeper.finish)
+        for is_finite in keeper.snapshot.restore_bad_values():
+            keeper.readings.add([is_finite], _report_late)
+    else:
+        mend(keeper.snapshot, optimiser)
+
+
+@keeping.hook
+def _on_overflows(count: float) -> None:
+    keeper = _keeper()
+    if count and keeper.snapshot:
+        mend(keeper.snapshot, keeper.optimiser())
+
+
+@keeping.hook
+def _on_update(_: object) -> None:
+    """A compiled model may have its autocast within its graph. The copy is then made here."""
+    keeper = _keeper()
+    if not keeper.has_entered:
+        keeper.snapshot = Snapshot()
+    keeper.has_entered = False
+
+
+def mend(snapshot: Snapshot, optimiser: Any = None) -> None:
+    """If any layer is ruined, restore it and those of the optimiser, which saw the same batch."""
+    if not (ruined := snapshot.ruined()):
+        return
+    detail = f"a step that was not taken left those of {len(ruined):,} layer(s) not finite"
+    _report(detail, [x.as_image() for x in suspects.of_this_step() if x.objects is not None])
+    trained = {id(x) for group in getattr(optimiser, "param_groups", ()) for x in group["params"]}
+    others = [x for x in layers.norms_in_training() if id(x.weight) in trained]
+    snapshot.restore(set(map(id, [*ruined, *others])))
+
+
+def _report_late(are_finite: list[float]) -> None:
+    if not all(are_finite):
+        _report("a recent step left some not finite", [])
+
+
+def _report(detail: str, images: list[Any]) -> None:
+    detail += "; put back the statistics from before it"
+    record_repair("running_statistics", detail, call_site(), named=images)
+
+
+def _forget() -> None:
+    """In a forked child, freeing the parent's CUDA events would abort the process."""
+    _of_the_parent.append(_thread.keeper)
+    _thread.keeper = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)
