@@ -37,9 +37,10 @@ def _create_fetcher(stock: Stock, /, *args: Any) -> Any:
     from torch.utils.data import get_worker_info
 
     from tritonsafe._data import following
+    from tritonsafe._dispatch.modes import call_outside_graph
 
     if get_worker_info():  # a spawned one has inherited no hooks
-        _hook_transport()
+        call_outside_graph(_hook_transport)
     return following.create_fetcher(stock, *args)
 
 

@@ -16,7 +16,7 @@ PROGRAM = Path(__file__).parent / "programs" / "loaders.py"
 
 MEMORY, FILES = "a loader's shared memory", "a loader's open files"
 REMEDIES = {MEMORY: "--shm-size", FILES: "ulimit -n"}
-DEATHS = {MEMORY: "No space left on device|[Bb]us error", FILES: "Too many open files|ancdata"}
+DEATHS = {MEMORY: "unable to allocate shared|[Bb]us error", FILES: "Too many open files|ancdata"}
 
 #: For each case of the program: what is short, and where some of the tensors must then be.
 USUAL = {
@@ -25,11 +25,9 @@ USUAL = {
     "racing_workers": ([MEMORY], "memfd"),
     "views_without_memory": ([MEMORY], "memfd"),
     "views_of_one_table": ([MEMORY], "memfd"),
-    "no_memfd": ([MEMORY], "private"),
     "pinned": ([MEMORY], "private"),
     "kept_targets": ([FILES], "private"),
     "one_large_batch": ([FILES], "private"),
-    "many_stacked_fields": ([FILES], "private"),
     "views_without_files": ([FILES], "private"),
     "shared_on_purpose": ([FILES], "private"),
 }
@@ -37,6 +35,8 @@ USUAL = {
 OTHERS = ["plenty", "fault", "a_table_that_changes", "a_queue_of_the_programs", "suspended_rival"]
 SPAWNED = {"spawn": ([FILES, MEMORY], "memfd")}
 EXTRA = {
+    "many_stacked_fields": ([FILES], "private"),
+    "no_memfd": ([MEMORY], "private"),
     "file_system": ([MEMORY], "memfd"),
     "soft_limit": ([FILES], "private"),
     "cached_targets": ([FILES], "private"),
@@ -115,6 +115,13 @@ def test_other_ways_to_load():
 @pytest.mark.needs("torchvision", "dynamo")
 def test_torchvisions_subclasses():
     assert_repaired(wanted_stock_and_ours(["torchvision"]), "torchvision", [MEMORY], "memfd")
+
+
+@pytest.mark.extra
+@pytest.mark.needs("custom_ops")
+def test_a_loop_under_torch_compile():
+    found = run(["compiled"])["compiled"]
+    assert found["status"] == 0 and found["repairs"] == [MEMORY], found["log"]
 
 
 @pytest.mark.extra

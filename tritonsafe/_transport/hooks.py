@@ -14,6 +14,7 @@ from torch.multiprocessing import reductions
 from torch.utils.data import get_worker_info
 
 from tritonsafe._code import changes
+from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe._transport import receiving, sending, transport
 from tritonsafe._transport.storages import Storage
 
@@ -31,14 +32,15 @@ def install(_: None) -> None:
 
 def new_shared(stock: Callable[..., Storage], cls: type, size: int, device: Any) -> Storage:
     make = functools.partial(stock, cls, size, device=device)
-    is_for_a_batch = get_worker_info() and size > 0 and torch.device(device).type == "cpu"
-    storage = sending.new_storage(make, size, None) if is_for_a_batch else None
+    if not (get_worker_info() and size > 0 and torch.device(device).type == "cpu"):
+        return make()
+    storage = call_outside_graph(sending.new_storage, make, size, None)
     return make() if storage is None else storage
 
 
 def _reduce(stock: sending.Reducer, storage: Storage) -> Any:
-    return sending.reduce(stock, storage, None) or stock(storage)
+    return call_outside_graph(sending.reduce, stock, storage, None) or stock(storage)
 
 
 def _rebuild(stock: Callable[..., Storage], cls: type, handle: object, size: int) -> Storage:
-    return receiving.from_descriptor(handle, stock(cls, handle, size))
+    return call_outside_graph(receiving.from_descriptor, handle, stock(cls, handle, size))

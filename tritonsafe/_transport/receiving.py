@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
+from tritonsafe._dispatch.modes import call_outside_graph
 from tritonsafe._reporting import repairs
 from tritonsafe._transport import room, storages, transport
 from tritonsafe._transport.storages import Storage
@@ -36,7 +37,7 @@ def from_descriptor(handle: object, storage: Storage) -> Storage:
 
 
 def from_bytes(data: bytes, name: bytes | None, shortage: str | None) -> Storage:
-    return _accept(name, shortage, storages.write(storages.private(len(data)), data))
+    return call_outside_graph(_accept, name, shortage, call_outside_graph(storages.of_bytes, data))
 
 
 @transport.hook

@@ -83,7 +83,7 @@ def allocate(size: int, make: Callable[[], T], fill: Callable[[T], object] = id)
                     return made
     except RuntimeError as error:  # a program that takes no turns was quicker
         reraise_interruption(error)
-        if os.strerror(errno.ENOSPC) not in str(error):
+        if "unable to allocate shared memory" not in str(error):  # its errno can be wrong
             raise
     return None
 

@@ -57,6 +57,10 @@ def to_bytes(storage: Storage) -> Any:
     return _Memory.from_address(storage.data_ptr())[: storage.nbytes()]
 
 
+def of_bytes(data: bytes) -> Storage:
+    return write(private(len(data)), data)
+
+
 def are_equal(a: Storage, b: Storage) -> bool:
     starts = ctypes.c_void_p(a.data_ptr()), ctypes.c_void_p(b.data_ptr())
     return a.nbytes() == b.nbytes() and not _libc.memcmp(*starts, ctypes.c_size_t(a.nbytes()))

@@ -338,6 +338,15 @@ def case_plenty():
     check_views(4)
 
 
+def case_compiled():
+    """`torch.compile` tries each function that runs within the loop, and warns of some of ours."""
+    batches = iter(load(lambda i: (image(i), *target(i)), 32, 16, collate_fn=list))
+    compiled = torch.compile(lambda: [x for batch in batches for x in batch], backend="eager")
+    with warnings.catch_warnings(record=True) as caught:
+        note(*(x for sample in compiled() for x in sample))
+    assert not [x for x in caught if "_transport" in str(x.message)]
+
+
 def case_suspended_rival():
     if room := sys.modules.get("tritonsafe._transport.room"):
         room._TRIES = 3
