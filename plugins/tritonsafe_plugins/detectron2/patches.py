@@ -1,12 +1,13 @@
 """The rows of detectron2."""
 
 from functools import partial
+from importlib.machinery import PathFinder
 
-from tritonsafe import Fuse, Guard, InPieces, Plugin, Replace
+from tritonsafe import Fuse, Guard, InPieces, Intercept, Plugin, Replace
 from tritonsafe.plugin import expect
 from tritonsafe_plugins.common import checks, memory, rows
 from tritonsafe_plugins.common import matching as common_matching
-from tritonsafe_plugins.detectron2 import matching, samples
+from tritonsafe_plugins.detectron2 import empty, matching, samples
 
 
 def _matching(target: str, matcher: str, iou: str = "pairwise_iou") -> Fuse:
@@ -77,6 +78,56 @@ _MASKS = [
     ),
 ]
 
+_HEADS = "detectron2.projects.point_rend.mask_head"
+_NO_OBJECTS = "it fails on a batch with no objects"
+
+_POINT_REND = [
+    Intercept(
+        f"{_HEADS}:PointRendMaskHead.forward",
+        reason=_NO_OBJECTS,
+        handlers={"self._sample_train_points": empty.point_sampler},
+        check=checks.contains("self._sample_train_points(coarse_mask, instances)"),
+    ),
+    Intercept(
+        f"{_HEADS}:ImplicitPointRendMaskHead.forward",
+        reason=_NO_OBJECTS,
+        handlers={
+            "self._uniform_sample_train_points": empty.point_sampler,
+            "(parameters ** 2).mean": empty.mean_or_zero,
+        },
+        check=checks.contains("self._uniform_sample_train_points(instances)"),
+    ),
+]
+
+_EMPTY = [
+    # Only PointRend needs OpenCV. Without it, `status` would call the installation broken.
+    *(_POINT_REND if PathFinder.find_spec("cv2") else []),
+    Replace(
+        "detectron2.modeling.meta_arch.fcos:FCOS.label_anchors",
+        reason="it fails on an image with no objects",
+        replacement=empty.fcos_labels,
+        check=checks.contains("self.match_anchors(anchors, gt_instances)"),
+    ),
+    Replace(
+        "detectron2.modeling.meta_arch.panoptic_fpn:PanopticFPN.forward",
+        reason="it gives NaN for a batch with no objects and no labelled pixel",
+        replacement=empty.panoptic_losses,
+        check=expect(params="self batched_inputs", uses="sem_seg_head ignore_value"),
+    ),
+    Intercept(
+        "detectron2.layers.wrappers:Conv2d.forward",
+        reason="with SyncBatchNorm, it refuses a batch with no objects",
+        handlers={"isinstance(self.norm, torch.nn.SyncBatchNorm)": empty.allow_sync_norm},
+        check=empty.check_sync_norm,
+    ),
+    Replace(
+        "densepose.modeling.filter:DensePoseDataFilter.__call__",
+        reason="an image with no objects makes the DensePose head fail",
+        replacement=empty.densepose_proposals,
+        check=expect(params="self features proposals_with_targets"),
+    ),
+]
+
 _OLD_NUMPY = [
     Guard(
         f"detectron2.structures.masks:{name}",
@@ -94,7 +145,7 @@ _COUNTING = Replace(
 
 plugin = Plugin(
     "detectron2",
-    [*_BOXES, *_MASKS, *_OLD_NUMPY, _COUNTING],
+    [*_BOXES, *_MASKS, *_EMPTY, *_OLD_NUMPY, _COUNTING],
     images=samples.images,
     labels=partial(samples.labels, package="detectron2"),
     log=partial(samples.log, package="detectron2"),

@@ -78,3 +78,32 @@ def roi_features(stock: Stock, layer: Any, features: Tensor, rois: Tensor) -> An
 
     as_called = partial(stock, layer, features, rois)
     return as_called() if len(rois) else stock_or(as_called, repair)
+
+
+def carafe(stock: Stock, layer: Any, features: Tensor) -> Any:
+    """Upsamples `(regions, channels, height, width)`."""
+    return _on_one_row(lambda rows: [stock(layer, rows)], [features])[0]
+
+
+def _set_missing(head: Any, name: str, value: Any) -> None:
+    """For a head that skips its parent's `__init__`, and so lacks what the parent's code reads."""
+    if not hasattr(head, name):
+        report_repair("attribute", f"{type(head).__name__} has no {name}; took it to be {value!r}")
+        setattr(head, name, value)
+
+
+def roi_detections(
+    stock: Stock, roi_head: Any, levels: Any, metas: Any, proposals: Any, /, *rest: Any, **more: Any
+) -> Any:
+    """With no proposals it asks its head for the type of box. SABL's are always upright."""
+    if not any(map(len, proposals)):
+        for head in roi_head.bbox_head.modules():
+            if hasattr(head, "side_num"):
+                _set_missing(head, "predict_box_type", "hbox")
+    return stock(roi_head, levels, metas, proposals, *rest, **more)
+
+
+def dense_detections(stock: Stock, head: Any, /, *rest: Any, **more: Any) -> Any:
+    """It asks the class loss whether it has an activation of its own. SSD has no such loss."""
+    _set_missing(head, "loss_cls", None)
+    return stock(head, *rest, **more)

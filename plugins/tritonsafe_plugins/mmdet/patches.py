@@ -186,6 +186,12 @@ _EMPTY = [
         replacement=empty.roi_features,
         check=expect(params="self features rois", uses="output_size cat"),
     ),
+    Replace(
+        "mmcv.ops.carafe:CARAFEPack.forward",
+        reason=_NO_ROWS,
+        replacement=empty.carafe,
+        check=expect(params="self x", uses="kernel_normalizer"),
+    ),
     *(
         Intercept(
             f"{_ROI}.mask_heads.mask_point_head:MaskPointHead.{name}",
@@ -194,6 +200,24 @@ _EMPTY = [
             check=checks.only_calls("self.loss_point"),
         )
         for name in ("loss_and_target", "loss")
+    ),
+]
+
+_EVALUATION = [
+    *(
+        Replace(
+            f"{_ROI}.{head}.predict_bbox",
+            reason="with SABL's head, it fails on no proposals",
+            replacement=empty.roi_detections,
+            check=expect(uses="empty_instances predict_box_type"),
+        )
+        for head in ("standard_roi_head:StandardRoIHead", "cascade_roi_head:CascadeRoIHead")
+    ),
+    Replace(
+        f"{_DENSE}.base_dense_head:BaseDenseHead._predict_by_feat_single",
+        reason="with SSD's head, it fails on any image",
+        replacement=empty.dense_detections,
+        check=checks.contains("getattr(self.loss_cls, 'custom_cls_channels', False)"),
     ),
 ]
 
@@ -301,7 +325,7 @@ _OBSERVING = [
 
 plugin = Plugin(
     "mmdet",
-    [*_TRAINING, *_EMPTY, *_FUSED_HEADS, *_MASKS, *_OBSERVING],
+    [*_TRAINING, *_EMPTY, *_EVALUATION, *_FUSED_HEADS, *_MASKS, *_OBSERVING],
     diagnose=environment.diagnose,
     images=samples.images,
     labels=partial(samples.labels, package="mmdet"),

@@ -30,9 +30,9 @@ def huge():
 
 
 def test_every_patch_applies(runs):
-    assert {p["state"] for p in runs[1]["patches"] if p["target"].startswith("detectron2")} == {
-        "applied"
-    }
+    """Those of its projects wait for these to be imported."""
+    rows = [p for p in runs[1]["patches"] if p["target"].startswith("detectron2")]
+    assert {p["state"] for p in rows if ".projects." not in p["target"]} == {"applied"}
 
 
 def test_the_bench_has_the_anchors_of_the_c4_models(runs):

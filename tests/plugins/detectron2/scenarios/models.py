@@ -95,18 +95,20 @@ def case_retinanet():
     return trained(build({**changes, "RETINANET.NUM_CLASSES": 3}))
 
 
+ROTATED = {
+    "PROPOSAL_GENERATOR.NAME": "RRPN",
+    "ANCHOR_GENERATOR.NAME": "RotatedAnchorGenerator",
+    "ANCHOR_GENERATOR.ANGLES": [[0]],
+    "RPN.BBOX_REG_WEIGHTS": (1, 1, 1, 1, 1),
+    "RPN.PRE_NMS_TOPK_TRAIN": 150,  # rotated NMS is slow
+    "ROI_HEADS.NAME": "RROIHeads",
+    "ROI_BOX_HEAD.POOLER_TYPE": "ROIAlignRotated",
+    "ROI_BOX_HEAD.BBOX_REG_WEIGHTS": (10, 10, 5, 5, 1),
+}
+
+
 def case_rotated():
-    changes = {
-        "PROPOSAL_GENERATOR.NAME": "RRPN",
-        "ANCHOR_GENERATOR.NAME": "RotatedAnchorGenerator",
-        "ANCHOR_GENERATOR.ANGLES": [[0]],
-        "RPN.BBOX_REG_WEIGHTS": (1, 1, 1, 1, 1),
-        "RPN.PRE_NMS_TOPK_TRAIN": 150,  # rotated NMS is slow
-        "ROI_HEADS.NAME": "RROIHeads",
-        "ROI_BOX_HEAD.POOLER_TYPE": "ROIAlignRotated",
-        "ROI_BOX_HEAD.BBOX_REG_WEIGHTS": (10, 10, 5, 5, 1),
-    }
-    return trained(build(changes), rotated, steps=2)
+    return trained(build(ROTATED), rotated, steps=2)
 
 
 def label(network, boxes, anchors):

@@ -1,0 +1,11 @@
+"""Batches with no objects."""
+
+import pytest
+
+from plugins.common import no_objects
+
+
+@pytest.mark.extra
+@pytest.mark.needs("transformers")
+def test_every_detector():
+    assert no_objects.sweep("detr.no_objects") == {}
