@@ -1,5 +1,6 @@
 """torch's own plugin: it keeps the run's record, names the batch of any death or NaN, explains
-ragged batches, keeps a loader within its shared memory, and keeps DDP's ranks in step.
+ragged batches, keeps a loader within its shared memory, keeps batch norm's statistics finite and
+DDP's ranks in step, and skips what `TRITONSAFE_SKIP` allows.
 
 This loads in every process that imports torch, so each replacement imports its code when it runs.
 """
@@ -10,7 +11,7 @@ import importlib
 import sys
 from typing import Any, Callable
 
-from tritonsafe import Plugin, Replace
+from tritonsafe import Intercept, Plugin, Replace, _settings
 from tritonsafe._code import changes
 from tritonsafe._patches.expect import expect
 
@@ -87,6 +88,29 @@ def _make_reducer(stock: Stock, /, *args: Any) -> None:
     hooks.make_reducer(stock, *args)
 
 
+def _on_scaler(value: Any) -> Any:
+    from tritonsafe._norms import scaler
+
+    return scaler.start(value)
+
+
+def _unpickle_scaler(stock: Stock, scaler: Any, state: Any) -> None:
+    stock(scaler, state)
+    if scaler.is_enabled():
+        _on_scaler(None)
+
+
+def _start_skipping() -> None:
+    if _settings.current.skip:
+        from tritonsafe._skip import hooks
+
+        hooks.start(None)
+
+
+#: Before torch 2.3 there was one for CUDA alone.
+_AMP = "torch.amp" if "torch.amp.grad_scaler" in sys.modules else "torch.cuda.amp"
+_RUINED_STATISTICS = "a step that it skips may have left batch norm's statistics NaN for good"
+
 plugin = Plugin(
     "torch",
     [
@@ -132,5 +156,18 @@ plugin = Plugin(
             replacement=_make_reducer,
             check=expect(uses="Reducer"),
         ),
+        Intercept(
+            f"{_AMP}.grad_scaler:GradScaler.__init__",
+            reason=_RUINED_STATISTICS,
+            handlers={"init_scale": _on_scaler},  # only a scaler that is enabled reads it
+        ),
+        Replace(
+            f"{_AMP}.grad_scaler:GradScaler.__setstate__",
+            reason=_RUINED_STATISTICS,
+            replacement=_unpickle_scaler,
+            check=expect(params="self state"),
+        ),
     ],
 )
+
+_settings.listen(_start_skipping)

@@ -19,10 +19,8 @@ pytestmark = pytest.mark.skipif(features.TORCH < (2, 4), reason="a CPU has no Gr
 
 
 @pytest.fixture(autouse=True)
-def _a_new_run(monkeypatch):
+def _a_new_run():
     scaler._forget()
-    monkeypatch.setattr(layers, "_SHARE_OF_TIME", 1e9)
-    monkeypatch.setattr(layers, "_next_search", 0)
     yield
     assert keeping.is_on
 
@@ -93,10 +91,64 @@ def test_a_checkpoint_that_is_loaded_between_steps_is_what_comes_back():
     assert state(train(batches(), model)) == {name: x.tolist() for name, x in saved.items()}
 
 
+@pytest.mark.parametrize("bad", [[0], [3], [2, 3]])
+def test_a_forward_pass_that_runs_before_autocast(bad):
+    """As does a teacher's, or the part of a compiled model before a break in its graph."""
+
+    def with_a_teacher(batches):
+        teacher = nn.BatchNorm1d(3)
+
+        def teaching():
+            for x, factor in batches:
+                with torch.no_grad():
+                    teacher(x * factor)
+                yield x, factor
+
+        train(teaching())
+        return state(teacher)
+
+    assert with_a_teacher(rows(bad)) == with_a_teacher([x for x in rows(bad) if x[1] == 1])
+
+
+def test_an_average_that_is_taken_between_accumulated_passes():
+    model = network()
+    average = copy.deepcopy(model).eval()
+
+    def averaging():
+        for batch in rows([2]):
+            yield batch
+            average[2].running_var.lerp_(model[2].running_var, 0.5)
+
+    train(averaging(), model, every=2)
+    assert "nan" not in str(state(average))
+
+
+def test_a_loop_that_leaves_the_step_out_by_itself():
+    model, bystander = network(), network().bfloat16()
+    optimiser, grad_scaler = torch.optim.SGD(model.parameters(), 1), torch.amp.GradScaler("cpu")
+    with torch.autocast("cpu", torch.float16):
+        grad_scaler.scale(model(torch.full((5, 3), math.nan)).sum()).backward()
+        grad_scaler.unscale_(optimiser)
+        grad_scaler.update()
+    assert state(model) == state(network()) and bystander.training
+
+
+def test_a_scaler_that_is_unpickled(tmp_path):
+    torch.save(torch.amp.GradScaler("cpu"), tmp_path / "scaler.pt")
+    source = """
+        import torch
+
+        norm, scaler = torch.nn.BatchNorm1d(1), torch.load("scaler.pt", weights_only=False)
+        scaler.scale(norm(torch.full((2, 1), torch.nan)).sum()).backward()
+        scaler.step(torch.optim.SGD(norm.parameters(), 1))
+        print(norm.running_var.item())
+    """
+    assert processes.script(tmp_path, source).stdout == "1.0\n"
+
+
 def test_a_step_whose_autocast_is_not_seen(monkeypatch):
     """As when it is within a compiled graph."""
     monkeypatch.setattr(torch, "autocast", lambda *_: torch.enable_grad())
-    monkeypatch.setattr(torch.autocast, "__enter__", torch.amp.autocast.__enter__, raising=False)
     assert state(train(rows([3]))) == state(train([*rows()[:3], *rows()[4:]]))
 
 
@@ -124,6 +176,11 @@ def test_a_graph_that_is_still_to_run_is_not_broken():
     assert model[0].running_mean.eq(0).all()
 
 
+def test_a_model_that_is_copied_after_the_scaler_is_made():
+    expected = state(train([*rows()[:3], *rows()[4:]]))
+    assert state(train(rows([3]), copy.deepcopy(network()))) == expected
+
+
 def test_no_layer_is_kept():
     reference = weakref.ref(train(rows([3]))[0])
     gc.collect()
@@ -140,7 +197,7 @@ def test_the_batch_is_named(capsys):
     assert {"name": "3.jpg", "boxes": 1} in found["images"]
 
 
-@pytest.mark.parametrize(("fused", "launches"), [(False, 2), (True, 9)])
+@pytest.mark.parametrize(("fused", "launches"), [(False, 2), (True, 7)])
 def test_launches_and_syncs_beside_stocks(gpus, fused, launches, configure, monkeypatch):
     def costs(batches):
         """The costs, and the state that they leave."""
@@ -152,8 +209,8 @@ def test_launches_and_syncs_beside_stocks(gpus, fused, launches, configure, monk
 
     configure(watch_nan=0)
     hooks.start(None)
-    for layer in layers.instances(nn.modules.batchnorm._NormBase):  # of earlier tests
-        layer.eval()
+    layers.follow()
+    layers._norms.clear()  # of earlier tests
 
     ours, model = costs(rows(count=7))
     assert "nan" not in str(costs(rows([3]))[1])
@@ -162,7 +219,9 @@ def test_launches_and_syncs_beside_stocks(gpus, fused, launches, configure, monk
         stock, stocks_model = costs(rows(count=7))
         assert "nan" in str(costs(rows([3]))[1])
     assert model == stocks_model
-    assert (ours.launches - stock.launches, ours.syncs) == (7 * launches, stock.syncs)
+    at_the_start = 4 if fused else 2
+    assert ours.launches - stock.launches == at_the_start + 7 * launches
+    assert ours.syncs == stock.syncs
 
 
 @pytest.mark.needs("linux")

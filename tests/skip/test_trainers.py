@@ -85,6 +85,15 @@ def test_without_the_switch_it_dies_and_is_told_of_it(run):
     assert run("unset").status and "TRITONSAFE_SKIP=10" in run("unset").log.split("Traceback")[-1]
 
 
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.needs(x)) for x in ("lightning", "transformers")]
+)
+def test_with_a_scaler(name):
+    done = processes.python(PROGRAM.with_name("scaled.py"), name, TRITONSAFE_SKIP=1)
+    assert done.stdout.count("as if it had not been there: True") == 4
+    assert "left out 0 samples and skipped 4 steps" in done.stderr
+
+
 @pytest.mark.needs("sandbox")
 def test_the_drill_ignores_the_switch(tmp_path):
     source = """

@@ -1,26 +1,24 @@
-"""Finding the process's layers of a class.
+"""Finding the process's norm layers.
 
 Neither a GradScaler nor an optimiser knows its model, and a compiled model runs no hook of a layer.
-So the garbage collector is asked, which takes some tens of milliseconds and is seldom done.
+So the garbage collector is asked once, and later layers are noted as they are made or copied.
 """
 
 from __future__ import annotations
 
+import ast
 import gc
-import math
 import weakref
-from time import monotonic
 from typing import Any, Iterator
 
+from torch.nn import Module
 from torch.nn.modules.batchnorm import _NormBase
 
-#: A program may make an optimiser for each step. Searches take a second, and then this share.
-_SHARE_OF_TIME = 0.01
+from tritonsafe._code import changes
+from tritonsafe._dispatch import modes
 
-#: By their `id`. They are kept between searches, since `gc.freeze` hides objects.
+#: By their `id`.
 _norms: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_may_have_changed = True
-_next_search = -math.inf
 
 
 def _subclasses(kind: type) -> Iterator[type]:
@@ -30,23 +28,29 @@ def _subclasses(kind: type) -> Iterator[type]:
 
 
 def instances(kind: type) -> list[Any]:
-    """Not by `isinstance`, which would wake lazy proxies."""
+    """It takes some tens of milliseconds. `isinstance` would wake lazy proxies."""
     return [x for x in gc.get_referrers(*_subclasses(kind)) if issubclass(type(x), kind)]
 
 
-def expect_new() -> None:
-    """There is a sign of a new model, such as a new optimiser."""
-    global _may_have_changed
-    _may_have_changed = True
+def _note(module: Any) -> Any:
+    if not modes.is_dynamo_tracing() and issubclass(type(module), _NormBase):
+        _norms[id(module)] = module
+    return module
 
 
-def norms_in_training() -> list[Any]:
-    """The layers whose running statistics a forward pass would change."""
-    global _may_have_changed, _next_search
-    if _may_have_changed and (start := monotonic()) >= _next_search:
+def _select_self(definition: ast.FunctionDef) -> list[tuple[ast.expr, changes.Hook]]:
+    names = (x for x in ast.walk(definition) if isinstance(x, ast.Name) and x.id == "self")
+    return [(next(names), _note)]
+
+
+def follow() -> None:
+    """Raises `Mismatch` if torch has no source."""
+    (initialiser,) = changes.functions_of(_NormBase.__init__)
+    if changes.stock_code(initialiser) is initialiser.__code__:
+        changes.intercept_once(initialiser, "tritonsafe", _select_self)
+        changes.intercept_once(Module.__setstate__, "tritonsafe", _select_self)
         _norms.update({id(x): x for x in instances(_NormBase)})
-        _may_have_changed = False
-        in_arrears = max(_next_search, start - 1 / _SHARE_OF_TIME)
-        _next_search = in_arrears + (monotonic() - start) / _SHARE_OF_TIME
-    alive = (reference() for reference in _norms.valuerefs())
-    return [x for x in alive if getattr(x, "training", False)]
+
+
+def norms() -> list[Any]:
+    return [x for reference in _norms.valuerefs() if (x := reference()) is not None]

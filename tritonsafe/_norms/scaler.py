@@ -7,12 +7,13 @@ is added: under SyncBatchNorm all are ruined together, and DDP goes on broadcast
 from __future__ import annotations
 
 import ast
+import collections
 import os
 import threading
 import weakref
 from typing import Any, Callable
 
-import torch
+from torch import autocast, is_grad_enabled
 
 from tritonsafe._code import changes
 from tritonsafe._data import suspects
@@ -27,15 +28,30 @@ from tritonsafe_kernels.errors import ignoring
 
 
 class _Keeper:
-    """The copy for one thread's steps."""
+    """The copies for one thread's steps."""
 
     def __init__(self) -> None:
-        self.snapshot: Snapshot | None = None
-        #: Whether the next autocast begins a step, and whether one has begun this step.
-        self.is_due, self.has_entered = True, False
+        #: The latest first. It may be ruined already, if part of the model runs before autocast.
+        self.snapshots: collections.deque[Snapshot] = collections.deque(maxlen=2)
+        #: Whether the next autocast begins a step.
+        self.is_due = True
+        #: Whether the statistics have been copied since the last `update`, and a step tried.
+        self.has_copied = self.has_stepped = False
         self.optimiser: Callable[[], Any] = lambda: None
-        self.known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.readings = Readings()
+
+    def mend(self) -> None:
+        mended = [mend(snapshot, self.optimiser()) for snapshot in self.snapshots]
+        if any(mended):  # or two bad steps in a row could leave no good copy
+            self.snapshots.appendleft(Snapshot(is_whole=True))
+
+    def mend_on_the_device(self) -> None:
+        """A fused optimiser skips the step there, and the host never learns of it."""
+        closing.at_exit(self.finish)
+        outcomes, is_complete = self.snapshots[0].keep_finite()
+        for is_finite in outcomes:
+            self.readings.add([is_finite], _report_late)
+        self.has_copied, self.is_due = is_complete, False
 
     def finish(self) -> None:
         with ignoring(Exception):  # the GPU has failed
@@ -78,68 +94,71 @@ def _call_of(name: str) -> Callable[[Any], Any]:
 
 @keeping.hook
 def start(_: object) -> None:
-    """A scaler that is enabled is being made."""
+    """A scaler that is enabled is being made or unpickled."""
     with ignoring(Mismatch):  # torch has no source here
         _intercept(modes.GRAD_SCALER.step, lambda x: _call_of("id")(x) and x.args[0], _on_step)
         _intercept(modes.GRAD_SCALER._maybe_opt_step, _call_of("sum"), _on_overflows)
         _intercept(modes.GRAD_SCALER.update, _call_of("defaultdict"), _on_update)
-        _intercept(torch.autocast.__enter__, _call_of("is_autocast_cache_enabled"), _on_autocast)
-        layers.expect_new()
-        layers.norms_in_training()  # now, in case of `gc.freeze`, and again at the first step
-        layers.expect_new()
-        _keeper().is_due = True
+        _intercept(autocast.__enter__, _call_of("is_autocast_cache_enabled"), _on_autocast)
+        layers.follow()
+        keeper = _keeper()
+        keeper.is_due = True
+        if not (modes.is_capturing() or modes.is_intercepted()):
+            keeper.snapshots.appendleft(Snapshot(is_whole=True))
 
 
 @keeping.hook
 def _on_autocast(_: object) -> None:
     keeper = _thread.keeper
-    if keeper and keeper.is_due and torch.is_grad_enabled() and (snapshot := Snapshot()):
-        keeper.snapshot, keeper.is_due, keeper.has_entered = snapshot, False, True
+    if not (keeper and keeper.is_due and is_grad_enabled()):
+        return
+    if snapshot := Snapshot():
+        keeper.snapshots.appendleft(snapshot)
+        keeper.is_due, keeper.has_copied = False, True
 
 
 @keeping.hook
 def _on_step(optimiser: Any) -> None:
     keeper = _keeper()
-    keeper.is_due, keeper.optimiser = True, weakref.ref(optimiser)
-    if id(optimiser) not in keeper.known:
-        keeper.known[id(optimiser)] = optimiser
-        layers.expect_new()
-    if not (keeper.snapshot and getattr(optimiser, "_step_supports_amp_scaling", False)):
-        return
-    # A fused optimiser skips the step on the device, and the host never learns of it.
-    if any(x.is_cuda for group in optimiser.param_groups for x in group["params"][:1]):
-        closing.at_exit(keeper.finish)
-        for is_finite in keeper.snapshot.restore_bad_values():
-            keeper.readings.add([is_finite], _report_late)
-    else:
-        mend(keeper.snapshot, optimiser)
+    keeper.is_due = keeper.has_stepped = True
+    keeper.optimiser = weakref.ref(optimiser)
+    if keeper.snapshots and getattr(optimiser, "_step_supports_amp_scaling", False):
+        is_on_a_gpu = any(x.is_cuda for y in optimiser.param_groups for x in y["params"][:1])
+        if not is_on_a_gpu:
+            keeper.mend()
+        elif keeper.snapshots[0]:
+            keeper.mend_on_the_device()
 
 
 @keeping.hook
 def _on_overflows(count: float) -> None:
-    keeper = _keeper()
-    if count and keeper.snapshot:
-        mend(keeper.snapshot, keeper.optimiser())
+    if count:
+        _keeper().mend()
 
 
 @keeping.hook
 def _on_update(_: object) -> None:
-    """A compiled model may have its autocast within its graph. The copy is then made here."""
     keeper = _keeper()
-    if not keeper.has_entered:
-        keeper.snapshot = Snapshot()
-    keeper.has_entered = False
+    if not keeper.has_stepped:  # the loop has left the step out by itself
+        keeper.mend()
+        keeper.is_due = True
+    if not keeper.has_copied:  # a compiled model may have its autocast within its graph
+        keeper.snapshots.appendleft(Snapshot(is_whole=True))
+    keeper.has_copied = keeper.has_stepped = False
 
 
-def mend(snapshot: Snapshot, optimiser: Any = None) -> None:
+def mend(snapshot: Snapshot, optimiser: Any = None) -> bool:
     """If any layer is ruined, restore it and those of the optimiser, which saw the same batch."""
     if not (ruined := snapshot.ruined()):
-        return
+        return False
     detail = f"a step that was not taken left those of {len(ruined):,} layer(s) not finite"
     _report(detail, [x.as_image() for x in suspects.of_this_step() if x.objects is not None])
     trained = {id(x) for group in getattr(optimiser, "param_groups", ()) for x in group["params"]}
-    others = [x for x in layers.norms_in_training() if id(x.weight) in trained]
+    others = [
+        x for x in layers.norms() if id(getattr(x, "_parameters", {}).get("weight")) in trained
+    ]
     snapshot.restore(set(map(id, [*ruined, *others])))
+    return True
 
 
 def _report_late(are_finite: list[float]) -> None:

@@ -61,6 +61,8 @@ def _why_not(error: BaseException, attempt: Attempt) -> str | None:
         return "the optimiser's step had begun"
     if reason := errors.why_not_drop(error):
         return reason
+    if steps.finished != attempt.steps and errors.is_in_eval_mode(error):
+        return "the error came from a validation"
     if training.is_in_backward and layers.instances(DistributedDataParallel):
         return "DDP cannot go on after half a backward pass"
     return None

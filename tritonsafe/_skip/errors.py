@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+import traceback
 from types import FrameType
 from typing import Sequence
+
+from torch.nn import Module
 
 from tritonsafe._data import current, journal, steps, suspects
 from tritonsafe._errors import RequestedError
@@ -21,7 +24,8 @@ _STEPS_OF_TRAINERS = {
     ("pytorch_lightning", "closure"),
 }
 
-_SAVING = re.compile(r"(^|_)(save|dump)(_|$)")
+#: A call, in a line of source. Native code leaves no frame to go by.
+_SAVING = re.compile(r"(\b|_)(save|dump)(_(?!for_)\w*)?\(")
 
 
 def _module(frame: FrameType) -> str:
@@ -52,12 +56,18 @@ def why_not_drop(error: BaseException) -> str | None:
     """Why it is not safe to go on after a step has raised that, whatever the loop."""
     if has_broken_the_gpu(error):
         return "the GPU cannot be used again after this error"
-    names = (x.f_code.co_name for x in frames_of(error)[1:] if "autograd" not in _module(x))
-    if isinstance(error, OSError) or any(map(_SAVING.search, names)):
+    lines = (x.line or "" for x in traceback.extract_tb(error.__traceback__))
+    if isinstance(error, OSError) or any(map(_SAVING.search, lines)):
         return "an error in saving, or in another use of a file, is never skipped"
     if journal.count_ranks() > 1:
         return "the other ranks would wait for this one, or fall out of step with it"
     return None
+
+
+def is_in_eval_mode(error: BaseException) -> bool:
+    """Whether the outermost module that it came through is."""
+    frames = (x for x in frames_of(error) if _module(x) == Module.__module__)
+    return not getattr(next((x.f_locals.get("self") for x in frames), None), "training", True)
 
 
 def calls_backward(frames: Sequence[FrameType]) -> bool:

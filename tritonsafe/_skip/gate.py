@@ -1,7 +1,7 @@
 """Keeping every optimiser from a step whose loss or gradients are not finite.
 
-A loss that is not finite is made to give NaN gradients. DDP hands those to every rank, so all
-decide alike, and an ordinary step needs no collective of ours.
+Between ranks, a loss that is not finite is made to give NaN gradients, and those alone decide. DDP
+hands them to every rank, so all decide alike, and an ordinary step needs no collective of ours.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import functools
 import math
 import threading
 import weakref
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence
 
@@ -18,14 +19,20 @@ from torch import Tensor
 
 from tritonsafe._data import current, deaths, journal, steps, suspects
 from tritonsafe._dispatch import backward, modes
-from tritonsafe._norms import layers, scaler
+from tritonsafe._norms import scaler
 from tritonsafe._norms.snapshot import Snapshot
+from tritonsafe._reporting import log
 from tritonsafe._reporting.causes import Cause
 from tritonsafe._reporting.samples import Suspects
 from tritonsafe._skip import gradients, ledger, limit, skipping
 
 #: An overflow is a GradScaler's own affair, unless its scale has already fallen so low.
 _COLLAPSED_SCALE = 1e-3
+
+_CANNOT_SHOW = (
+    "a loss is not finite, but its step is taken. The loop has made the gradients finite, so the "
+    "other ranks cannot know to skip it."
+)
 
 
 @dataclass
@@ -34,8 +41,8 @@ class Accumulation:
 
     #: The statistics from before its first forward pass.
     statistics: Snapshot | None = None
-    #: The batches of each backward pass.
-    passes: list[current.Held] = field(default_factory=list)
+    #: The batches of each backward pass. A program may never step.
+    passes: deque[current.Held] = field(default_factory=lambda: deque(maxlen=1024))
     #: The first loss that was not finite: its step, its batches and their fault.
     bad_loss: tuple[int, list[Suspects], Cause | None] | None = None
     has_dropped: bool = False
@@ -44,6 +51,8 @@ class Accumulation:
 class _Training(threading.local):
     def __init__(self) -> None:
         self.optimisers: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: Those that a scaler steps, whose gradients may be left as an overflow made them.
+        self.scaled: weakref.WeakSet[Any] = weakref.WeakSet()
         self.scalers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.accumulation = Accumulation()
         #: The statistics from before the latest batch, and autograd's count of its nodes then.
@@ -60,6 +69,9 @@ class _Training(threading.local):
 
 training = _Training()
 
+#: Whether an optimiser has run within a backward pass, before the step could be judged.
+_steps_within_backward = False
+
 
 class _Refused(BaseException):
     """Leaves an optimiser's step from within its closure."""
@@ -71,15 +83,17 @@ def before_batch(_: None) -> None:
     if not training.optimisers:
         return
     accumulation, count = training.accumulation, steps.autograd_node_count()
-    if training.statistics and not accumulation.passes and count != training.node_count:
+    may_have_run = count != training.node_count or not count  # an old torch does not count
+    if training.statistics and may_have_run:
         scaler.mend(training.statistics)  # the loop has given up on a batch by itself
-    training.statistics, training.node_count = Snapshot(), count
+    training.statistics = Snapshot(is_whole=True)  # the loop may have yet to call `train()`
+    training.node_count, accumulation.has_dropped = count, False
     if not accumulation.passes:
         accumulation.statistics = training.statistics
 
 
 def _is_counted() -> bool:
-    is_special = backward.is_inner_pass() or modes.is_capturing()
+    is_special = _steps_within_backward or backward.is_inner_pass() or modes.is_capturing()
     return bool(limit() and training.optimisers) and not is_special
 
 
@@ -96,7 +110,8 @@ def before_backward(roots: Sequence[Any]) -> None:
         return
     training.is_in_backward, accumulation = True, training.accumulation
     for root in filter(_is_bad_loss, roots):
-        root.register_hook(lambda gradient: gradient * math.nan)
+        if journal.count_ranks() > 1:
+            root.register_hook(lambda gradient: gradient * math.nan)
         if not accumulation.bad_loss:
             accumulation.bad_loss = steps.finished + 1, suspects.of_callers(), deaths.of_labels()
 
@@ -106,6 +121,7 @@ def after_backward(_: object) -> None:
     if _is_counted():
         training.is_in_backward, accumulation = False, training.accumulation
         accumulation.passes.append(current.last_step)
+        training.node_count = steps.autograd_node_count()
         if accumulation.bad_loss and accumulation.statistics:  # a validation may come first
             accumulation.statistics.restore()
 
@@ -138,9 +154,14 @@ def _skip(accumulation: Accumulation) -> None:
 def _must_refuse(accumulation: Accumulation, grad_scaler: Any) -> bool:
     if accumulation.has_dropped and not accumulation.passes:
         return True
-    weights, has_bad_loss = gradients.parameters(training.optimisers), bool(accumulation.bad_loss)
-    if gradients.are_finite(weights) and not has_bad_loss:
-        return False
+    alike = [x for x in training.optimisers if (x in training.scaled) == (grad_scaler is not None)]
+    weights, has_bad_loss = gradients.parameters(alike), bool(accumulation.bad_loss)
+    if gradients.are_finite(weights):
+        if not has_bad_loss:
+            return False
+        if journal.count_ranks() > 1:
+            log.warn(_CANNOT_SHOW)
+            return False
     if grad_scaler is None:
         for gradient in (x.grad for x in weights if x.grad is not None):
             gradient.detach().zero_()  # or one that the loop does not clear would fail the next
@@ -169,7 +190,10 @@ def _decide(optimiser: Any, grad_scaler: Any) -> None:
 
 def _is_exempt() -> bool:
     """An optimiser may run inside the backward pass, or be recorded in a CUDA graph."""
-    return not limit() or training.is_in_backward or modes.is_recording_cuda_graph()
+    global _steps_within_backward
+    if hasattr(torch._C, "_current_graph_task_id"):
+        _steps_within_backward |= modes.call_outside_graph(backward.is_inner_pass)
+    return not limit() or _steps_within_backward or modes.is_recording_cuda_graph()
 
 
 def _begin_step(optimiser: Any, grad_scaler: Any = None) -> None:
@@ -221,7 +245,6 @@ def add_optimiser(optimiser: Any) -> None:
     if not getattr(type(optimiser).step, "is_gated", False):
         type(optimiser).step = _gated(type(optimiser).step)
     training.optimisers.add(optimiser)
-    layers.expect_new()
     before_batch(None)
 
 
@@ -231,6 +254,8 @@ def scaled_step(
     """`GradScaler.step` calls no optimiser after an overflow, so the step is decided here."""
     if _is_exempt() or training.is_stepping or not grad_scaler.is_enabled():
         return stock(grad_scaler, optimizer, *args, **options)
+    training.optimisers.add(optimizer)
+    training.scaled.add(optimizer)
     try:
         _begin_step(optimizer, grad_scaler)
         return stock(grad_scaler, optimizer, *args, **options)

@@ -7,6 +7,7 @@ from typing import Any
 from tritonsafe._code.wrapping import Function, WrapOnImport
 from tritonsafe._dispatch import backward
 from tritonsafe._dispatch.modes import GRAD_SCALER
+from tritonsafe._norms import layers
 from tritonsafe._skip import gate, limit, skipping, trainers
 
 
@@ -22,7 +23,16 @@ def _make_scale(stock: Function, scaler: Any, device: Any) -> None:
     gate.training.scalers.add(scaler)
 
 
+def _load_state(stock: Function, /, *args: Any, **options: Any) -> Any:
+    """In a loop with no loader, nothing else shows that the copied statistics are out of date."""
+    result = stock(*args, **options)
+    if limit():
+        gate.before_batch(None)
+    return result
+
+
 _HANDLERS: dict[str, Function] = {
+    "torch.nn.modules.module:Module.load_state_dict": _load_state,
     "torch.optim.optimizer:Optimizer._patch_step_function": _hook_step,
     "torch.optim.optimizer:Optimizer._hook_for_profile": _hook_step,  # before torch 2.0
     f"{GRAD_SCALER.__module__}:GradScaler._lazy_init_scale_growth_tracker": _make_scale,
@@ -35,6 +45,7 @@ _WRAPS = [WrapOnImport(target, handler, missing_ok=True) for target, handler in 
 @skipping.hook
 def start(_: None) -> None:
     backward.watch_engine(gate.before_backward, gate.after_backward)
+    layers.follow()
     for wrap in _WRAPS:
         wrap.start()
     trainers.start()

@@ -27,8 +27,9 @@ _FAILED = object()
 
 
 class Failure(NamedTuple):
-    #: What tells the sample from all others, in any epoch.
-    identity: str
+    #: Its index as text, and its file if that tells it from the samples of any data set.
+    key: str
+    path: str | None
     sample: Sample
     kind: str
     detail: str
@@ -64,7 +65,8 @@ def is_detectron2s(data_set: Any) -> bool:
 
 
 def _loads_whole_batches(data_set: Any) -> bool:
-    while type(data_set) is Subset:  # its own `__getitems__` only passes them on
+    """A `Subset`'s own `__getitems__` only passes them on. In an older torch it has none."""
+    while type(data_set) is Subset and hasattr(Subset, "__getitems__"):
         data_set = data_set.dataset
     return bool(getattr(data_set, "__getitems__", None))
 
@@ -115,11 +117,9 @@ class _Reader:
 
     def _failure(self, key: Any, error: Exception) -> Failure:
         listed, file = self._listed(key), suspects.file_in(frames_of(error)[2:])
-        identity = f"{length_of(self._data_set)} {listed.name} {listed.key or repr(key)}"
-        if (path := file_name(listed.name)) and os.path.dirname(path):  # in any data set
-            identity = path
+        path = file_name(listed.name) if os.path.dirname(listed.name or "") else None
         facts = suspects.with_file(listed, file), type(error).__name__, summary(error)
-        return Failure(identity, *facts, _for_the_main_process(error))
+        return Failure(repr(key), path, *facts, _for_the_main_process(error))
 
     def take_failures(self) -> list[Failure]:
         failures, self.failures = self.failures, []
@@ -196,7 +196,7 @@ class _FetchFromStream:
 
     def _has_loaded(self, sample: Any) -> bool:
         failures = self._reader.failures
-        if len({x.identity for x in failures}) > self._limit or len(failures) > 100 * self._limit:
+        if len({x.key for x in failures}) > self._limit or len(failures) > 100 * self._limit:
             raise _TooManyFailures
         return sample is not _FAILED
 

@@ -12,7 +12,6 @@ import threading
 from typing import Any, NamedTuple
 
 from tritonsafe._code import callers, droppable
-from tritonsafe._data import steps
 from tritonsafe._skip import dropping, errors, skipping
 from tritonsafe_kernels.errors import frames_of
 
@@ -25,7 +24,7 @@ class _Taken(NamedTuple):
     instruction: int
     loop: droppable.Loop
     attempt: dropping.Attempt
-    #: Whether an earlier batch of that loop had a backward pass.
+    #: Whether an earlier batch of that loop was trained on.
     has_trained: bool
 
 
@@ -55,7 +54,9 @@ def on_batch(_: None) -> None:
 
 
 def _has_trained(taken: _Taken) -> bool:
-    return taken.has_trained or taken.attempt.steps != steps.finished
+    """A loop that sets its gradients by hand shows only the optimiser's steps."""
+    then, now = taken.attempt, dropping.now()
+    return taken.has_trained or (then.steps, then.decisions) != (now.steps, now.decisions)
 
 
 def end_batch() -> None:

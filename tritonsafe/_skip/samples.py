@@ -15,6 +15,7 @@ from tritonsafe._skip import gate, ledger, loops
 from tritonsafe._skip.loading import Failure, Incomplete, is_detectron2s, length_of
 
 _epochs: weakref.WeakKeyDictionary[Any, ledger.Epochs] = weakref.WeakKeyDictionary()
+_passes: weakref.WeakSet[Pass] = weakref.WeakSet()
 
 
 def _batches_in_an_epoch(loader: Any) -> int | None:
@@ -41,16 +42,23 @@ class Pass:
         if loader not in _epochs:
             _epochs[loader] = ledger.Epochs(_batches_in_an_epoch(loader))
         self._epochs = _epochs[loader]
-        self._steps_before = self._lacking = 0
+        self._steps_before = self._lacking = self._requests_before = 0
 
     def begin(self) -> None:
         """Persistent workers make each pass with the same iterator."""
         self._epochs.begin_pass()
         self._steps_before, self._lacking = steps.begun, 0
+        self._requests_before = steps.requests
+        _passes.add(self)
+
+    def _may_lack_batches(self, tracker: tracking.BatchTracker) -> bool:
+        """A `for` takes what comes. Ranks, `zip` and code that calls `next` count on each batch."""
+        begun_together = sum(x._requests_before == self._requests_before for x in _passes)
+        is_alone = begun_together == 1 and tracker.stride <= 1 and journal.count_ranks() == 1
+        return is_alone and tracker.is_for_loop and tracker.has_indices
 
     def __call__(self, iterator: Any) -> Any:
-        if torch.is_grad_enabled():
-            loops.end_batch()
+        loops.end_batch()
         batches: list[Any] = []
         while not batches:
             batch = self._next(iterator)
@@ -74,22 +82,19 @@ class Pass:
             raise
 
     def _accept(self, incomplete: Incomplete, iterator: Any) -> list[Any]:
-        """The batch in a list, or nothing if the loop can do without it.
-
-        A `for` takes what comes. Ranks, and code that calls `next`, count on `len(loader)`.
-        """
+        """The batch in a list, or nothing if the loop can do without it."""
         batch, keys, stand_ins, failures = incomplete
         tracker: Any = tracking.tracker_of(iterator)
-        may_lack_batches = (
-            tracker.is_for_loop and tracker.has_indices and journal.count_ranks() == 1
-        )
-        then = ""
+        may_lack_batches, then = self._may_lack_batches(tracker), ""
         if may_lack_batches and len(keys) == len(stand_ins):
             batch, then = [], "So is its batch. "
         elif stand_ins:
             then = f"In its place is {tracker.look_up(stand_ins[:1])[0]}, once more. "
         for failure in failures:
-            if note := ledger.leave_out(*failure[:4], then):
+            identity = failure.path or (id(iterator._dataset), failure.key)
+            if note := ledger.leave_out(
+                identity, failure.sample, failure.kind, failure.detail, then
+            ):
                 _raise(failure, note)
         if not (batch or may_lack_batches):
             _raise(failures[-1], "TRITONSAFE_SKIP found no sample to take this one's place.")

@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import os
+import pickle
 import signal
 import sys
 import weakref
@@ -78,6 +79,20 @@ def case_a_batch_with_nothing_left():
         found = [next(batches).strip("[]") for _ in range(len(loader))]
         assert found[:7] == ["1", "1", "2", "3", "4", "4", "6"]
     return "So is its batch.", "In its place is [4] images/4.png, once more."
+
+
+def case_loaders_that_are_zipped_stay_in_step():
+    pairs = zip(DataLoader(Numbers([0, 5])), DataLoader(Numbers()))
+    assert [int(y) for x, y in pairs if x != y] == [0, 5]
+
+
+def case_samples_of_two_data_sets_are_different():
+    kept = [Numbers([1, 2]), Numbers([1, 2])]
+    for data in kept:
+        data.files = [None] * COUNT
+    read(DataLoader(kept[0], 4))
+    with pytest.raises(OSError):
+        read(DataLoader(kept[1], 4))
 
 
 def case_drop_last_keeps_the_size():
@@ -226,8 +241,9 @@ def in_bfloat16(model, optimiser, loader):
 def by_next(model, optimiser, loader):
     def step(batch):
         optimiser.zero_grad()
-        model(batch).backward()
+        model.train()(batch).backward()
         optimiser.step()
+        model.eval()
 
     count, stream = 0, iter(loader)
     while (count := count + 1) <= len(loader):
@@ -278,6 +294,35 @@ def case_a_loop_with_no_loader():
         return [x for x in torch.arange(COUNT).split(2) if x[0] not in without]
 
     assert trained(plain, rows(), {4: "input"}) == trained(plain, rows([4]))
+
+
+def case_a_checkpoint_that_is_loaded_after_the_optimiser_is_made():
+    model, saved = Network({0: "input"}), Network()
+    optimiser = torch.optim.SGD(model.parameters(), 1)
+    saved.layers[1].running_mean += 7
+    model.load_state_dict(saved.state_dict())
+    plain(model, optimiser, [torch.arange(2)])
+    assert model.layers[1].running_mean.eq(7).all()
+
+
+def case_an_optimiser_within_the_backward_pass_is_left_alone():
+    weight = nn.Parameter(torch.ones(1))
+    optimiser = torch.optim.SGD([weight], 1)
+    weight.register_hook(lambda x: setattr(weight, "grad", x) or optimiser.step())
+    (weight + math.inf).backward()
+    assert weight.item() == 0
+
+
+def case_gradients_that_are_set_by_hand():
+    def loop(model, optimiser, loader):
+        for batch in loader:
+            weights = list(model.parameters())
+            for weight, gradient in zip(weights, torch.autograd.grad(model(batch), weights)):
+                weight.grad = gradient
+            optimiser.step()
+
+    for fault in ("input", KeyError()):
+        assert trained(loop, batches(), {4: fault}) == trained(loop, batches([4, 5]))
 
 
 def case_two_optimisers_skip_together():
@@ -371,7 +416,18 @@ def case_what_is_not_dropped():
             optimiser.step()
             raise KeyError("loss")
 
-    for loop, why in ((saving, "an error in saving"), (logging, "step had begun")):
+    def pickling(model, optimiser, loader):
+        for batch in loader:
+            model(batch).backward()
+            pickle.dump(lambda: 0, sys.stdout.buffer)
+
+    def validating(model, optimiser, loader):
+        for batch in loader:
+            model(batch).backward()
+            model.eval()(None)
+
+    loops = {saving: "in saving", pickling: "in saving", logging: "step had begun"}
+    for loop, why in {**loops, validating: "from a validation"}.items():
         with pytest.raises(Exception) as raised:
             trained(loop, batches())
         assert why in words_of(raised.value)
@@ -497,6 +553,17 @@ def case_ranks_skip_alike():
         if (loop, fault) != (with_a_scaler, "gradient"):
             found = trained(loop, own(), {bad: fault}, wrap)
             assert found == trained(loop, own(range(4, 8)), wrap=wrap), (loop, fault, bad)
+
+    def mending(model, optimiser, loader):
+        for batch in loader:
+            optimiser.zero_grad()
+            model(batch).backward()
+            for weight in model.parameters():
+                weight.grad.nan_to_num_()
+            optimiser.step()
+
+    first, second = on_every_rank(trained(mending, own(), {6: "constant"}, wrap)[0])
+    assert first == second
     with pytest.raises(KeyError) as raised:
         trained(plain, own(), dict.fromkeys((4, 6), KeyError("a")), wrap)
     assert "the other ranks would wait" in words_of(raised.value)
