@@ -90,8 +90,8 @@ def test_without_the_switch_it_dies_and_is_told_of_it(run):
 )
 def test_with_a_scaler(name):
     done = processes.python(PROGRAM.with_name("scaled.py"), name, TRITONSAFE_SKIP=1)
-    assert done.stdout.count("as if it had not been there: True") == 4
-    assert "left out 0 samples and skipped 4 steps" in done.stderr
+    assert done.stdout.count("as if it had not been there: True") == 6
+    assert "left out 0 samples and skipped 6 steps" in done.stderr
 
 
 @pytest.mark.needs("sandbox")

@@ -29,7 +29,7 @@ def test_a_job_that_is_started_again_is_another_run():
     def process(rank, born, last):
         header = {"job": 1, "ranks": 2, "rank": rank, "born": born, "started": born + 1}
         status = slots.Status(last, *[0] * (len(slots.Status._fields) - 1))
-        return reading.Process(header, status, {}, [], [], None, None, None, None, False)
+        return reading.Process(header, status, {}, [], [], None, None, None, None, None, False)
 
     first, *second = process(0, 10, 12), process(0, 13.1, 20), process(1, 13, 20)
     assert reading.runs([first, *second]) == [[first], second]

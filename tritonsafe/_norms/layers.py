@@ -21,7 +21,7 @@ from tritonsafe._dispatch import modes
 _norms: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: type[Any]) -> Iterator[type]:
     yield kind
     for subclass in kind.__subclasses__():
         yield from _subclasses(subclass)

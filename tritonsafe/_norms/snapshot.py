@@ -17,7 +17,7 @@ Buffers = Tuple[Tensor, Tensor, Tensor]
 
 def _buffers(layer: Any) -> Buffers | None:
     """If it tracks them in plain tensors."""
-    buffers = getattr(layer, "_buffers", {})
+    buffers: Any = getattr(layer, "_buffers", {})
     mean, variance = buffers.get("running_mean"), buffers.get("running_var")
     count = buffers.get("num_batches_tracked")
     is_plain = type(mean) is type(variance) is type(count) is Tensor

@@ -2,8 +2,8 @@
 
 It changes what is trained on, so it is off unless it is set. docs/skipping.md has the rules.
 
-- `samples` leaves out what fails to load.
-- `gate` keeps the optimiser from a step that is not finite.
+- `loading` leaves out what fails to load, and `samples` hands out the rest.
+- `gate` keeps the optimiser from a step that `judging` finds not finite.
 - `dropping` undoes a step that raises, for `trainers` and for plain `loops`.
 - `ledger` counts them, tells the user, and stops the run past N.
 """

@@ -12,8 +12,8 @@ from tritonsafe._code.callers import variables_of
 from tritonsafe._data import current, deaths, steps, suspects
 from tritonsafe._errors import add_note
 from tritonsafe._norms import layers
-from tritonsafe._skip import errors, gate, gradients, ledger, limit, skipping
-from tritonsafe._skip.gate import training
+from tritonsafe._skip import errors, gradients, judging, ledger, limit, skipping
+from tritonsafe._skip.judging import training
 from tritonsafe_kernels.errors import frames_of, is_out_of_memory
 
 #: A longer list is taken for a data set, and is not searched for a step's results.
@@ -57,7 +57,7 @@ def _is_exit_for_nan(error: BaseException, attempt: Attempt) -> bool:
 
 
 def _why_not(error: BaseException, attempt: Attempt) -> str | None:
-    if training.decisions != attempt.decisions:
+    if training.decisions != attempt.decisions or judging.steps_within_backward:
         return "the optimiser's step had begun"
     if reason := errors.why_not_drop(error):
         return reason
@@ -74,7 +74,7 @@ def _undo(error: BaseException, attempt: Attempt) -> None:
     statistics = training.statistics
     if has_added or not training.accumulation.passes:
         statistics = training.accumulation.statistics
-        training.accumulation = gate.Accumulation(statistics)
+        training.accumulation = judging.Accumulation(statistics)
         for parameter in gradients.parameters(training.optimisers):
             parameter.grad = None
         for scaler in training.scalers:
@@ -117,7 +117,7 @@ def dropping(stand_in: Callable[[Any], Any]) -> Callable[..., Any]:
 
     def run(stock: Callable[..., Any], trainer: Any, /, *args: Any, **options: Any) -> Any:
         if limit():
-            gate.before_batch(None)
+            judging.before_batch(None)
         attempt = now()
         try:
             return stock(trainer, *args, **options)

@@ -14,14 +14,14 @@ from tritonsafe._errors import RequestedError
 from tritonsafe._reporting.samples import Suspects
 from tritonsafe_kernels.errors import frames_of, is_interruption
 
-#: The functions in which `trainers` drops a step: their package, and their name.
+#: For each package, the name of the function in which `trainers` drops a step.
 _STEPS_OF_TRAINERS = {
-    ("ultralytics", "_do_train"),
-    ("mmengine", "train_step"),
-    ("detectron2", "run_step"),
-    ("transformers", "training_step"),
-    ("lightning", "closure"),
-    ("pytorch_lightning", "closure"),
+    "ultralytics": "_do_train",
+    "mmengine": "train_step",
+    "detectron2": "run_step",
+    "transformers": "training_step",
+    "lightning": "training_step",
+    "pytorch_lightning": "training_step",
 }
 
 #: A call, in a line of source. Native code leaves no frame to go by.
@@ -91,8 +91,9 @@ def advice(error: BaseException, found: Sequence[Suspects], nan_cause: str | Non
     if is_from_a_loader(error) or why_not_drop(error) or found[0].role in ("killed", "unreduced"):
         return None
     frames = frames_of(error)
-    places = {(_module(x).partition(".")[0], x.f_code.co_name) for x in frames}
-    in_trainers = {package for package, _ in places & _STEPS_OF_TRAINERS}
+    packages = {_module(frame).partition(".")[0] for frame in frames}
+    names = {frame.f_code.co_name for frame in frames}
+    in_trainers = {x for x in packages if _STEPS_OF_TRAINERS.get(x) in names}
     trackers = [x for x in current.in_use() if x.request.has_gradients]
     is_training = any(x.has_trained or in_trainers or calls_backward(frames) for x in trackers)
     is_before_step = any(x.request.steps >= steps.finished for x in trackers)

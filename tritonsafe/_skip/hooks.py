@@ -8,7 +8,7 @@ from tritonsafe._code.wrapping import Function, WrapOnImport
 from tritonsafe._dispatch import backward
 from tritonsafe._dispatch.modes import GRAD_SCALER
 from tritonsafe._norms import layers
-from tritonsafe._skip import gate, limit, skipping, trainers
+from tritonsafe._skip import gate, judging, limit, skipping, trainers
 
 
 def _hook_step(stock: Function, optimiser: Any) -> None:
@@ -20,14 +20,14 @@ def _hook_step(stock: Function, optimiser: Any) -> None:
 
 def _make_scale(stock: Function, scaler: Any, device: Any) -> None:
     stock(scaler, device)
-    gate.training.scalers.add(scaler)
+    judging.training.scalers.add(scaler)
 
 
 def _load_state(stock: Function, /, *args: Any, **options: Any) -> Any:
     """In a loop with no loader, nothing else shows that the copied statistics are out of date."""
     result = stock(*args, **options)
     if limit():
-        gate.before_batch(None)
+        judging.before_batch(None)
     return result
 
 
@@ -44,7 +44,7 @@ _WRAPS = [WrapOnImport(target, handler, missing_ok=True) for target, handler in 
 
 @skipping.hook
 def start(_: None) -> None:
-    backward.watch_engine(gate.before_backward, gate.after_backward)
+    backward.watch_engine(judging.before_backward, judging.after_backward)
     layers.follow()
     for wrap in _WRAPS:
         wrap.start()

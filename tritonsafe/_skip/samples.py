@@ -11,7 +11,7 @@ from torch._utils import ExceptionWrapper
 
 from tritonsafe._data import journal, steps, tracking
 from tritonsafe._errors import add_note
-from tritonsafe._skip import gate, ledger, loops
+from tritonsafe._skip import judging, ledger, loops
 from tritonsafe._skip.loading import Failure, Incomplete, is_detectron2s, length_of
 
 _epochs: weakref.WeakKeyDictionary[Any, ledger.Epochs] = weakref.WeakKeyDictionary()
@@ -68,7 +68,7 @@ class Pass:
         if torch.is_grad_enabled():
             ledger.epochs = self._epochs
             if not (tracker and tracker.fetches_before_backward):
-                gate.before_batch(None)
+                judging.before_batch(None)
                 loops.on_batch(None)
         return batches[0]
 

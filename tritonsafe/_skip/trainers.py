@@ -8,13 +8,13 @@ import sys
 from functools import partial
 from operator import attrgetter
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
 from tritonsafe import _boot
 from tritonsafe._code import changes, droppable
-from tritonsafe._code.wrapping import Function, WrapOnImport
+from tritonsafe._code.wrapping import Function, WrapOnImport, wrap
 from tritonsafe._dispatch import modes
 from tritonsafe._errors import Mismatch
 from tritonsafe._reporting import log
@@ -30,6 +30,14 @@ def _no_closure_result(closure: Any) -> Any:
     return sys.modules[type(closure).__module__].ClosureResult(None)
 
 
+def _untoggle(loop: Any) -> None:
+    """A step of Lightning's manual optimisation may have frozen other optimisers' weights."""
+    frozen = loop.trainer.lightning_module._param_requires_grad_state
+    while frozen:
+        weight, requires_grad = frozen.popitem()
+        weight.requires_grad = requires_grad
+
+
 def _no_loss(trainer: Any) -> torch.Tensor:
     """`Trainer` goes on to its optimiser, and a GradScaler then needs a scale and a gradient."""
     zero = torch.zeros((), device=trainer.args.device)
@@ -40,6 +48,21 @@ def _no_loss(trainer: Any) -> torch.Tensor:
         weights[0].grad = torch.zeros_like(weights[0])
     # With that filter, it logs the mean loss in the place of NaN.
     return zero + (math.nan if trainer.args.logging_nan_inf_filter else 0)
+
+
+def _with_override(name: str, handler: Function, of: str = "") -> Function:
+    """For a trainer's `train`, since a subclass may have a step that does not call its base's."""
+
+    def train(stock: Function, trainer: Any, /, *args: Any, **options: Any) -> Any:
+        kind = type(getattr(trainer, of, trainer))
+        step: Any = getattr(kind, name, None)
+        is_own = step and step.__module__.split(".")[0] != stock.__module__.split(".")[0]
+        if is_own and getattr(step, "handler", None) is not handler:
+            wrap(kind, name, lambda own: lambda *x, **y: handler(own, *x, **y))
+            getattr(kind, name).handler = handler
+        return stock(trainer, *args, **options)
+
+    return train
 
 
 def _unless_skipping(stock: Function, /, *args: Any, **options: Any) -> Any:
@@ -82,20 +105,25 @@ def _intercept(name: str, selector: changes.Selector, module: ModuleType) -> Non
         log.warn(f"TRITONSAFE_SKIP does not cover {module.__name__}.{name}: {error}")
 
 
-_HANDLERS: dict[str, Callable[..., Any]] = {
-    "detectron2.engine.train_loop:SimpleTrainer.run_step": dropping(lambda _: None),
-    "detectron2.engine.train_loop:AMPTrainer.run_step": dropping(lambda _: None),
+_DETECTRON2, _MMENGINE = dropping(lambda _: None), dropping(lambda _: {})
+_TRANSFORMERS, _LIGHTNING = dropping(_no_loss), dropping(_no_closure_result)
+
+_HANDLERS: dict[str, Function] = {
+    "detectron2.engine.train_loop:SimpleTrainer.run_step": _DETECTRON2,
+    "detectron2.engine.train_loop:AMPTrainer.run_step": _DETECTRON2,
+    "detectron2.engine.train_loop:TrainerBase.train": _with_override("run_step", _DETECTRON2),
     "detectron2.engine.train_loop:SimpleTrainer._write_metrics": _write_metrics,
-    "mmengine.model.base_model.base_model:BaseModel.train_step": dropping(lambda _: {}),
-    "mmengine.model.wrappers.distributed:MMDistributedDataParallel.train_step": dropping(
-        lambda _: {}
-    ),
+    "mmengine.model.base_model.base_model:BaseModel.train_step": _MMENGINE,
+    "mmengine.model.wrappers.distributed:MMDistributedDataParallel.train_step": _MMENGINE,
+    "mmengine.runner.runner:Runner.train": _with_override("train_step", _MMENGINE, of="model"),
     "mmdet.engine.hooks.checkloss_hook:CheckInvalidLossHook.after_train_iter": _unless_skipping,
-    "lightning.pytorch.loops.optimization.automatic:Closure.closure": dropping(_no_closure_result),
-    "pytorch_lightning.loops.optimization.automatic:Closure.closure": dropping(_no_closure_result),
-    "transformers.trainer:Trainer.training_step": dropping(_no_loss),
+    "transformers.trainer:Trainer.training_step": _TRANSFORMERS,
+    "transformers.trainer:Trainer.train": _with_override("training_step", _TRANSFORMERS),
     "ultralytics.engine.trainer:BaseTrainer._handle_nan_recovery": _recover_from_nan,
 }
+for _loops in ("lightning.pytorch.loops.optimization", "pytorch_lightning.loops.optimization"):
+    _HANDLERS[f"{_loops}.automatic:Closure.closure"] = _LIGHTNING
+    _HANDLERS[f"{_loops}.manual:_ManualOptimization.advance"] = dropping(_untoggle)
 
 _INTERCEPTIONS = {
     "ultralytics.engine.trainer": partial(_intercept, "BaseTrainer._do_train", _rewrite_loop),
@@ -108,8 +136,8 @@ _WRAPS = [WrapOnImport(target, handler, missing_ok=True) for target, handler in 
 
 
 def start() -> None:
-    for wrap in _WRAPS:
-        wrap.start()
+    for method in _WRAPS:
+        method.start()
     for module, intercept in _INTERCEPTIONS.items():
         _boot.unwatch(module, intercept)
         _boot.watch(module, intercept)

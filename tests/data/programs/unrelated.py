@@ -7,6 +7,7 @@ folder.
 
 import concurrent.futures
 import contextlib
+import copy
 import hashlib
 import os
 import pickle
@@ -293,6 +294,23 @@ def case_training_in_threads():
     sys.setswitchinterval(1e-5)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         show(*pool.map(train_one, range(6)))
+
+
+def case_a_scaler_and_batch_norm():
+    """Its first steps overflow in the ordinary way."""
+    if not hasattr(torch.amp, "GradScaler"):
+        return
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.LazyBatchNorm1d())
+    scaler = pickle.loads(pickle.dumps(torch.amp.GradScaler("cpu", 2.0**19)))
+    optimiser = torch.optim.SGD(model.parameters(), 0.1)
+    for x in DataLoader(torch.rand(40, 2), 4):
+        with torch.autocast("cpu", torch.float16):
+            loss = model(x)[0].float().sum()
+        optimiser.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimiser), scaler.update()
+    show(scaler.get_scale(), *copy.deepcopy(model).state_dict().values(), torch.rand(1))
+    show(b"tritonsafe" in pickle.dumps([model, scaler, optimiser]))
 
 
 def case_swapped_tensors():
