@@ -8,6 +8,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
+from tritonsafe.experimental import with_fallback
 from tritonsafe.plugin import report_repair
 from tritonsafe_plugins.common.empty import stock_or
 
@@ -107,3 +108,29 @@ def dense_detections(stock: Stock, head: Any, /, *rest: Any, **more: Any) -> Any
     """It asks the class loss whether it has an activation of its own. SSD has no such loss."""
     _set_missing(head, "loss_cls", None)
     return stock(head, *rest, **more)
+
+
+def _refined_or_none(
+    refine: Stock, sampling_results: Any, bbox_results: Any, batch_img_metas: Any
+) -> Any:
+    """Each image's boxes for the next stage. The parameters have mmdet's names."""
+    refined = refine(sampling_results, bbox_results, batch_img_metas)
+    if refined is not None:
+        return refined
+    from mmengine.structures import InstanceData
+
+    report_repair("refine_bboxes", "the batch has no objects or proposals; later stages get none")
+    return [InstanceData(bboxes=bbox_results["rois"][:0, 1:]) for _ in batch_img_metas]
+
+
+def box_refiner(method: Stock) -> Stock:
+    """For no regions it returns None, which only Cascade R-CNN expects."""
+    return with_fallback(_refined_or_none, method)
+
+
+def best_overlaps(best: Any) -> Any:
+    """Dynamic R-CNN's top IoUs, and their indices. Any other image with no objects has zeros."""
+    if len(best[0]):
+        return best
+    report_repair("topk", "an image has no proposals; took its best IoU to be zero")
+    return tuple(x.new_zeros(1) for x in best)

@@ -203,7 +203,23 @@ _EMPTY = [
     ),
 ]
 
-_EVALUATION = [
+#: `status` does not need these, since other releases have other code.
+_OF_MMDET_3 = [
+    *(
+        Intercept(
+            f"{_ROI}.{head}.loss",
+            reason="it fails on a batch with no objects and no proposals",
+            handlers={"bbox_head.refine_bboxes": empty.box_refiner},
+            check=checks.lacks("results_list is None"),
+        )
+        for head in ("htc_roi_head:HybridTaskCascadeRoIHead", "scnet_roi_head:SCNetRoIHead")
+    ),
+    Intercept(
+        f"{_ROI}.dynamic_roi_head:DynamicRoIHead.loss",
+        reason="it fails on an image with no objects and no proposals",
+        handlers={"torch.topk(assign_result.max_overlaps, iou_topk)": empty.best_overlaps},
+        check=checks.contains("cur_iou.append(ious[-1].item())"),
+    ),
     *(
         Replace(
             f"{_ROI}.{head}.predict_bbox",
@@ -325,7 +341,7 @@ _OBSERVING = [
 
 plugin = Plugin(
     "mmdet",
-    [*_TRAINING, *_EMPTY, *_EVALUATION, *_FUSED_HEADS, *_MASKS, *_OBSERVING],
+    [*_TRAINING, *_EMPTY, *_OF_MMDET_3, *_FUSED_HEADS, *_MASKS, *_OBSERVING],
     diagnose=environment.diagnose,
     images=samples.images,
     labels=partial(samples.labels, package="mmdet"),

@@ -81,3 +81,15 @@ def masks_to_boxes(stock: Function, masks: Tensor) -> Tensor:
     )
     zeros = torch.zeros((1, 4), device=masks.device)
     return torch.cat([unwatched(stock)(mask[None]) if mask.any() else zeros for mask in masks])
+
+
+def box_losses(stock: Function, logits: Tensor, deltas: Tensor, *targets: Any) -> Any:
+    """Means over the regions, of which there are none if `rpn_score_thresh` drops every proposal.
+
+    `logits` are `(regions, classes)`. The sum of no rows is a zero that stays in the graph.
+    """
+    losses = stock(logits, deltas, *targets)
+    if len(logits) or len(losses) != 2 or not any(loss.isnan() for loss in losses):
+        return losses
+    report_repair("mean", "the batch has no objects or proposals; the box head's losses are zero")
+    return logits.sum(), deltas.sum()

@@ -106,6 +106,12 @@ _EMPTY = [
         for model in _MODELS
     ),
     Replace(
+        f"{_HOME}.roi_heads:fastrcnn_loss",
+        reason="it gives NaN for a batch with no objects and no proposals",
+        replacement=empty.box_losses,
+        check=expect(params="class_logits box_regression labels regression_targets"),
+    ),
+    Replace(
         "torchvision.ops.boxes:masks_to_boxes",
         reason="it fails on a blank mask",
         replacement=empty.masks_to_boxes,

@@ -14,33 +14,34 @@ needs_checkout = pytest.mark.skipif(
     reason="set DETECTRON2_CHECKOUT to the clone that is installed, and install av and timm",
 )
 
+NONE = ["none", "nothing proposed"]
 NO_LIST = "expected a non-empty list of Tensors"
 
 #: For each case: the batches that stock fails on, its error, our repairs, and the losses of zero.
 MENDED = {
-    "point_rend": (["none"], NO_LIST, {"cat": 1}, ["loss_mask", "loss_mask_point"]),
+    "point_rend": (NONE, NO_LIST, {"cat": 2}, ["loss_mask", "loss_mask_point"]),
     "implicit_point_rend": (
-        ["none"],
+        NONE,
         NO_LIST,
-        {"cat": 1, "mean": 1},
+        {"cat": 2, "mean": 2},
         ["loss_l2", "loss_mask_point"],
     ),
     "COCO-Detection/fcos_R_50_FPN_1x": (
-        ["one empty", "none"],
+        ["one empty", *NONE],
         "Expected reduction dim 1 to have non-zero size",
-        {"max": 2},
+        {"max": 3},
         ["loss_fcos_loc", "loss_fcos_ctr"],
     ),
     "panoptic_with_no_label": (
-        ["none"],
+        NONE,
         "not finite: ['loss_sem_seg']",
-        {"mean": 1},
+        {"mean": 2},
         ["loss_sem_seg"],
     ),
     "Misc/mask_rcnn_R_50_FPN_3x_syncbn": (
-        ["none"],
+        NONE,
         "SyncBatchNorm does not support empty inputs",
-        {"batch_norm": 4},
+        {"batch_norm": 12},
         ["loss_mask"],
     ),
 }
@@ -70,9 +71,7 @@ def test_the_rows_of_point_rend_apply(runs):
 @pytest.mark.extra
 def test_every_family():
     failed = no_objects.sweep("detectron2.no_objects")
-    assert {case: list(batches) for case, batches in failed.items()} == {
-        "naive_sync_norm": ["none"]
-    }
+    assert {case: list(batches) for case, batches in failed.items()} == {"naive_sync_norm": NONE}
     assert "does not support zero batch size" in failed["naive_sync_norm"]["none"]
 
 
@@ -80,9 +79,9 @@ def test_every_family():
 @pytest.mark.extra
 def test_densepose_and_point_sup():
     runs = processes.stock_and_patched("detectron2.projects", "densepose", "implicit_point_sup")
-    no_objects.assert_mended(runs, "implicit_point_sup", ["none"], NO_LIST, {"cat": 1, "mean": 1})
+    no_objects.assert_mended(runs, "implicit_point_sup", NONE, NO_LIST, {"cat": 2, "mean": 2})
     found = no_objects.assert_mended(
-        runs, "densepose", ["one empty", "none"], "Error", {"targets": 2}
+        runs, "densepose", ["one empty", *NONE], "Error", {"targets": 3}
     )
     names = [name for name in found["objects"]["losses"] if "densepose" in name]
     assert [found["none"]["losses"][name] for name in names] == [0] * 4

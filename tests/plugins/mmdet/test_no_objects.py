@@ -21,7 +21,8 @@ PARTS = 4
 
 @pytest.fixture(scope="module")
 def runs():
-    return processes.stock_and_patched("mmdet.no_objects", "carafe", "sabl", "cascade_sabl", "ssd")
+    cases = "carafe", "sabl", "cascade_sabl", "ssd", "htc", "scnet", "dynamic"
+    return processes.stock_and_patched("mmdet.no_objects", *cases)
 
 
 def test_carafes_mask_head(runs):
@@ -37,6 +38,20 @@ def test_sabl_with_no_proposals(runs, case, heads):
     error = "no attribute 'predict_box_type'"
     found = no_objects.assert_mended(runs, case, ["no proposals"], error, {"attribute": heads})
     assert found["no proposals"] == [{"bboxes": 0, "labels": 0, "scores": 0}] * 2
+
+
+@pytest.mark.parametrize(
+    ("case", "error", "repairs"),
+    [
+        ("htc", "'NoneType' object is not subscriptable", {"refine_bboxes": 3}),
+        ("scnet", "'NoneType' object is not subscriptable", {"refine_bboxes": 2}),
+        ("dynamic", "index -1 is out of bounds", {"topk": 2}),
+    ],
+)
+def test_with_no_proposals_the_regions_have_no_loss(runs, case, error, repairs):
+    found = no_objects.assert_mended(runs, case, ["nothing proposed"], error, repairs)
+    positive = {name for name, loss in found["nothing proposed"]["losses"].items() if loss}
+    assert positive - {"loss_glbctx"} == {"loss_rpn_cls"}
 
 
 def test_ssd_can_be_evaluated(runs):

@@ -106,6 +106,9 @@ def run(model, image):
     found = no_objects.steps(model, partial(losses, model, image))
     for name, changes in _EVALUATIONS.items():
         found[name] = no_objects.outcome(detections, model, image, changes)
+    found["nothing proposed"] = no_objects.outcome(
+        no_objects.step, model, partial(losses, model, image), (0, 0)
+    )
     return found
 
 

@@ -96,7 +96,7 @@ def build(config):
             part["use_torchvision"] = True  # quicker on a CPU
         if part.get("type") == "MMSyncBN":
             part["type"] = "BN"
-        if "Pretrained" in str(part.get("init_cfg")):
+        if "checkpoint" in str(part.get("init_cfg")):
             part["init_cfg"] = None
         for key in part.keys() & {"pretrained", "teacher_ckpt", "batch_augments"}:
             part[key] = None
@@ -105,6 +105,7 @@ def build(config):
                 part[key] = value
         for key in part.keys() & _LIMITS.keys():
             part[key] = min(part[key], _LIMITS[key])
+    assert "://" not in str(config), "it would download weights"
     torch.manual_seed(0)
     model = revert_sync_batchnorm(api.build_detector(config))
     model.init_weights()
@@ -177,10 +178,15 @@ def losses(model, config, counts):
     return {name: x for name, x in logged.items() if "loss" in name and name != "loss"}
 
 
+def _change(model, kind, changes):
+    """Edits every module's `train_cfg` or `test_cfg`."""
+    for part in dicts_in([getattr(module, kind, None) for module in model.modules()]):
+        part.update({key: changes[key] for key in part.keys() & changes.keys()})
+
+
 def detections(model, config, changes, first_shape):
     """The length of each image's fields, with these changes to every `test_cfg`."""
-    for part in dicts_in([getattr(module, "test_cfg", None) for module in model.modules()]):
-        part.update({key: changes[key] for key in part.keys() & changes.keys()})
+    _change(model, "test_cfg", changes)
     model.eval()
     batch = model.data_preprocessor(images(config, (0, 0)), False)
     if first_shape and hasattr(model, "rpn_head") and "min_bbox_size" in str(model.test_cfg):
@@ -203,18 +209,37 @@ _EVALUATIONS = {
 }
 
 
-def run(name, trains=True):
+def _without_proposals(model, losses_of):
+    _change(model, "train_cfg", {"min_bbox_size": 10**4})
+    return no_objects.step(model, losses_of, (0, 0))
+
+
+def run(name, *only):
+    """The outcome of every kind of batch that suits the config, or `only` of those."""
     config = api.Config.fromfile(os.path.join(api.CONFIGS, f"{name}.py"))
     model = build(config.model)
-    found = no_objects.steps(model, partial(losses, model, config)) if trains else {}
+    losses_of = partial(losses, model, config)
+    kinds = {
+        kind: partial(no_objects.step, model, losses_of, counts)
+        for kind, counts in no_objects.BATCHES.items()
+    }
+    if "rpn_proposal" in str(config.model):
+        kinds["nothing proposed"] = partial(_without_proposals, model, losses_of)
     if "track_head" not in config.model:
         for kind, evaluation in _EVALUATIONS.items():
-            found[kind] = no_objects.outcome(detections, model, config, *evaluation)
-    return found
+            kinds[kind] = partial(detections, model, config, *evaluation)
+    return {kind: no_objects.outcome(kinds[kind]) for kind in only or kinds}
 
 
-case_carafe = partial(run, "carafe/mask-rcnn_r50_fpn-carafe_1x_coco")
-case_sabl = partial(run, "sabl/sabl-faster-rcnn_r50_fpn_1x_coco", trains=False)
-case_cascade_sabl = partial(run, "sabl/sabl-cascade-rcnn_r50_fpn_1x_coco", trains=False)
-case_ssd = partial(run, "ssd/ssdlite_mobilenetv2-scratch_8xb24-600e_coco", trains=False)
+case_carafe = partial(run, "carafe/mask-rcnn_r50_fpn-carafe_1x_coco", "one empty", "none")
+case_sabl = partial(run, "sabl/sabl-faster-rcnn_r50_fpn_1x_coco", "detections", "no proposals")
+case_cascade_sabl = partial(
+    run, "sabl/sabl-cascade-rcnn_r50_fpn_1x_coco", "detections", "no proposals"
+)
+case_ssd = partial(
+    run, "ssd/ssdlite_mobilenetv2-scratch_8xb24-600e_coco", "detections", "no detections"
+)
+case_htc = partial(run, "htc/htc-without-semantic_r50_fpn_1x_coco", "none", "nothing proposed")
+case_scnet = partial(run, "scnet/scnet_r50_fpn_1x_coco", "none", "nothing proposed")
+case_dynamic = partial(run, "dynamic_rcnn/dynamic-rcnn_r50_fpn_1x_coco", "none", "nothing proposed")
 globals().update({f"case_{name}": partial(run, name) for name in configs.ALL})

@@ -1,5 +1,6 @@
 """Every detector that torchvision can build, with random weights."""
 
+import inspect
 from functools import partial
 
 import torch
@@ -10,7 +11,9 @@ from plugins.common.scenarios.no_objects import BOXES, SIDE
 
 
 def build(name):
-    options = {"weights_backbone": None, "num_classes": 2}
+    has_weights = "weights_backbone" in inspect.signature(getattr(detection, name)).parameters
+    options = {"weights_backbone": None} if has_weights else {"pretrained_backbone": False}
+    options["num_classes"] = 2
     if not name.startswith("ssd"):
         options.update(min_size=SIDE, max_size=SIDE)
     if "rcnn" in name:
@@ -50,6 +53,9 @@ def run(name):
     found["no detections"] = no_objects.outcome(detections, model, [head], 2.0)
     if hasattr(model, "rpn"):
         found["no proposals"] = no_objects.outcome(detections, model, [model.rpn], 2.0)
+        found["nothing proposed"] = no_objects.outcome(
+            no_objects.step, model, partial(losses, model), (0, 0)
+        )
     return found
 
 
