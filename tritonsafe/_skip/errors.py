@@ -85,13 +85,14 @@ def advice(error: BaseException, found: Sequence[Suspects], nan_cause: str | Non
         return "TRITONSAFE_SKIP=10 would have skipped that step." if is_one_step else None
     if not (found and isinstance(error, Exception)) or is_for_the_program(error):
         return None
+    frames = frames_of(error)
+    packages = {_module(frame).partition(".")[0] for frame in frames}
     if found[0].role == "loading":
-        is_skippable = found[0].culprit and found[0].samples and not has_broken_the_gpu(error)
+        has_indices = found[0].samples or "detectron2" in packages
+        is_skippable = found[0].culprit and has_indices and not has_broken_the_gpu(error)
         return "TRITONSAFE_SKIP=10 would have left the sample out." if is_skippable else None
     if is_from_a_loader(error) or why_not_drop(error) or found[0].role in ("killed", "unreduced"):
         return None
-    frames = frames_of(error)
-    packages = {_module(frame).partition(".")[0] for frame in frames}
     names = {frame.f_code.co_name for frame in frames}
     in_trainers = {x for x in packages if _STEPS_OF_TRAINERS.get(x) in names}
     trackers = [x for x in current.in_use() if x.request.has_gradients]

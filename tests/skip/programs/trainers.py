@@ -1,7 +1,7 @@
 """One data set with five bad samples, in each trainer. `trainers.py FRAMEWORK HOW...`
 
 HOW is `faulty`; `ranks`, which has the first three faults; `clean`, which has none; `stock`, which
-is that without tritonsafe; or `unset`, which has the class id and no switch. Each rank leaves its
+is that without tritonsafe; or `unset`, which has one fault and no switch. Each rank leaves its
 weights in a file.
 """
 
@@ -27,12 +27,14 @@ SIDE, CAP = 64, 450 * 2**20
 #: ultralytics shrinks each image as it loads it, so only that can run out of memory.
 HUGE = 13_000 if FRAMEWORK == "ultralytics" else 5000
 FAULTS = "cut", "missing", "nan", "class", "huge"
+#: detectron2 hides its indices, so a sample that fails to load shows most there.
+FATAL = ["missing" if FRAMEWORK == "detectron2" else "class"]
 CAPPED = contextlib.ExitStack()
 
 
 def make_data():
     """COCO's labels, in which each fault has a calm sample after it."""
-    faults = {"faulty": FAULTS, "unset": ["class"], "ranks": FAULTS[:3]}.get(HOW, ())
+    faults = {"faulty": FAULTS, "unset": FATAL, "ranks": FAULTS[:3]}.get(HOW, ())
     names = [x for fault in FAULTS for x in (fault if fault in faults else f"no_{fault}", f"calm_{fault}")]  # fmt: skip
     file = data_sets.coco("data/images", SIDE, dict.fromkeys(["first", "second", *names], 2), (16, 30))  # fmt: skip
     labels = json.loads(file.read_text())
