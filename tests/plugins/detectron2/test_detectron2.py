@@ -30,9 +30,10 @@ def huge():
 
 
 def test_every_patch_applies(runs):
-    """Those of its projects wait for these to be imported."""
+    """But for those of PointRend and FCOS, which these models do not import."""
     rows = [p for p in runs[1]["patches"] if p["target"].startswith("detectron2")]
-    assert {p["state"] for p in rows if ".projects." not in p["target"]} == {"applied"}
+    others = [p["target"].partition(":")[2] for p in rows if p["state"] != "applied"]
+    assert all("PointRend" in name or "FCOS" in name for name in others) and len(others) == 3
 
 
 def test_the_bench_has_the_anchors_of_the_c4_models(runs):

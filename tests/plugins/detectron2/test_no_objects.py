@@ -63,9 +63,9 @@ def test_only_the_background_is_learnt(runs, case):
     assert all(loss > 0 for name, loss in losses.items() if name.endswith("cls"))
 
 
-def test_the_rows_of_point_rend_apply(runs):
-    rows = [x for x in runs[1]["patches"] if x["target"].startswith("detectron2.projects")]
-    assert [x["state"] for x in rows] == ["applied"] * 2
+def test_every_patch_applies(runs):
+    rows = [x for x in runs[1]["patches"] if x["target"].startswith("detectron2")]
+    assert {x["state"] for x in rows} == {"applied"}
 
 
 @pytest.mark.extra

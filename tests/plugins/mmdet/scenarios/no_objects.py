@@ -80,8 +80,8 @@ def _saved_bert():
 def build(config):
     if "teacher_config" in config:
         path = config.teacher_config.partition("configs/")[2]
-        config.teacher_config = api.Config.fromfile(os.path.join(api.CONFIGS, path))
-        _narrow(config.teacher_config.model)
+        teacher = api.Config.fromfile(os.path.join(api.CONFIGS, path))
+        config.teacher_config = {"model": teacher.model}
     if "language_model" in config:
         config.language_model.name = _saved_bert()
         if "lang_model_name" in config.bbox_head:
