@@ -81,9 +81,8 @@ def _for_the_main_process(error: Exception) -> Any:
     return wrapper
 
 
-def _raise_unless_skippable(error: Exception) -> None:
-    if errors.is_for_the_program(error) or errors.has_broken_the_gpu(error):
-        raise error
+def _is_fatal(error: Exception) -> bool:
+    return errors.is_for_the_program(error) or errors.has_broken_the_gpu(error)
 
 
 class _Reader:
@@ -101,12 +100,14 @@ class _Reader:
         try:
             return self.read(key)
         except Exception as error:
-            _raise_unless_skippable(error)
+            if _is_fatal(error):
+                raise
             first_error = printable(summary(error))
         try:
             sample = self.read(key)
         except Exception as error:
-            _raise_unless_skippable(error)
+            if _is_fatal(error):
+                raise
             self.failures.append(self._failure(key, error))
             return _FAILED
         log.warn(f"{self._listed(key)} loaded on a second try, after {first_error}")
@@ -165,7 +166,8 @@ class _Fetch:
             if self._reader.loads_whole_batches:
                 return self._data_set.__getitems__(keys)
         except Exception as error:
-            _raise_unless_skippable(error)
+            if _is_fatal(error):
+                raise
         return _FAILED
 
     def _stand_ins(self, keys: list[Any]) -> Iterator[tuple[Any, Any]]:
