@@ -15,6 +15,8 @@ pytestmark = [
     ),
 ]
 
+IS_ONEDL = releases.installed("mmdet") >= (3, 4)
+
 #: The sweep's configs are shared among this many processes, to stay within each one's time limit.
 PARTS = 4
 
@@ -65,7 +67,10 @@ def test_ssd_can_be_evaluated(runs):
 @pytest.mark.extra
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_family(part):
-    assert no_objects.sweep("mmdet.no_objects", *configs.PLAIN[part::PARTS]) == {}
+    names = configs.PLAIN[part::PARTS]
+    failed = no_objects.sweep("mmdet.no_objects", *names)
+    assert list(failed) == [x for x in names if IS_ONEDL and x.startswith("nas_fcos")]
+    assert all("batch_norm eps" in batches["objects"] for batches in failed.values())
 
 
 @pytest.mark.extra
@@ -76,6 +81,5 @@ def test_families_that_need_another_package(package):
     if package == "transformers" and releases.installed(package) >= (5,):
         pytest.skip("mmdet needs transformers 4")
     failed = no_objects.sweep("mmdet.no_objects", *configs.NEEDING[package])
-    is_onedl = releases.installed("mmdet") >= (3, 4)
-    assert list(failed) == [x for x in configs.NEEDING[package] if is_onedl and "grounding" in x]
+    assert list(failed) == [x for x in configs.NEEDING[package] if IS_ONEDL and "grounding" in x]
     assert all("objects" in batches for batches in failed.values())
