@@ -29,6 +29,7 @@ def in_a_child(names):
         if not (child := os.fork()):
             os.chdir(name)
             _redirect("rank0")
+            torch.set_num_threads(1)  # or autograd's threads race to make the pool again
             return name
         Path(name, "status").write_text(str(os.waitpid(child, 0)[1]))
     return None
@@ -38,6 +39,7 @@ def start_two_ranks():
     """Returns the rank, in both. As it ends, rank 0 waits for rank 1 and prints its status."""
     child = os.fork()
     rank = int(not child)
+    torch.set_num_threads(1)
     if rank:
         _redirect("rank1")
     else:

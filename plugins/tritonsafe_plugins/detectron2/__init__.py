@@ -9,4 +9,4 @@ def _load() -> Plugin:
     return patches.plugin
 
 
-plugin = LazyPlugin("detectron2", _load, modules=["detectron2"])
+plugin = LazyPlugin("detectron2", _load, modules=["detectron2", "densepose"])

@@ -582,10 +582,13 @@ def case_shards_skip_alike():
     rank = start_two_ranks()
     layer = fully_shard(nn.Linear(2, 2, bias=False), mesh=init_device_mesh("cpu", (2,)))
     optimiser, before = torch.optim.SGD(layer.parameters(), 1), layer.weight.full_tensor()
-    layer(torch.ones(2)).sum().backward()
+    layer.weight.grad = torch.ones_like(layer.weight)
     layer.weight.grad.to_local()[:rank] = math.nan
     optimiser.step()
     assert layer.weight.full_tensor().equal(before)
+    layer.weight.grad = torch.ones_like(layer.weight)
+    optimiser.step()
+    assert layer.weight.full_tensor().equal(before - 1)
 
 
 LOOPS = [plain, with_a_closure, in_bfloat16, by_next]
