@@ -37,7 +37,8 @@ def _is_exempt() -> bool:
     """An optimiser may run inside the backward pass, or be recorded in a CUDA graph."""
     if not limit():
         return True
-    if _CAN_SEE_PASSES and modes.call_outside_graph(backward.is_inner_pass):
+    may_be_within = _CAN_SEE_PASSES or training.is_in_backward  # an old torch goes by `no_grad`
+    if may_be_within and modes.call_outside_graph(backward.is_inner_pass):
         judging.steps_within_backward = True
         log.warn_once(_WITHIN_BACKWARD, _WITHIN_BACKWARD)
     return judging.steps_within_backward or modes.is_recording_cuda_graph()
