@@ -222,14 +222,12 @@ def of_error(error: BaseException) -> list[Suspects]:
     return found
 
 
-def of_callers() -> list[Suspects]:
-    """The batches that the callers are on."""
+def of_callers(most_loaders: int | None = None) -> list[Suspects]:
+    """The batches that the callers are on, from the loaders that were last asked."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
-    return running(current.in_use(), frames)
+    return running(current.in_use()[:most_loaders], frames)
 
 
 def of_this_step() -> list[Sample]:
     """The samples that the callers are on, if that is one batch."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
-    found = running(current.in_use()[:1], frames)
-    return next((x.samples for x in found if x.role == "running"), [])
+    return next((x.samples for x in of_callers(most_loaders=1) if x.role == "running"), [])

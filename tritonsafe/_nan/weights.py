@@ -28,6 +28,8 @@ _MOST_NODES = 20_000
 
 _storage: Any = getattr(Tensor, "untyped_storage", Tensor.storage)
 
+norm_each: Any = getattr(torch, "_foreach_norm", lambda xs: [x.norm() for x in xs])
+
 _DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64
 
 
@@ -136,7 +138,6 @@ def norms(references: Iterable[Weak], excused: set[int]) -> tuple[list[Weak], Te
     if not (parts and is_readable(parts[0])):
         return [], None
     with torch.no_grad():
-        norm_each = getattr(torch, "_foreach_norm", lambda xs: [x.norm() for x in xs])
         return kept, torch.stack(norm_each(parts))
 
 

@@ -16,6 +16,7 @@ from typing import Any, Callable
 from torch import autocast, is_grad_enabled
 
 from tritonsafe._code import changes
+from tritonsafe._code.risky_sites import called_name
 from tritonsafe._data import suspects
 from tritonsafe._dispatch import modes
 from tritonsafe._errors import Mismatch
@@ -72,8 +73,8 @@ def _keeper() -> _Keeper:
     return _thread.keeper
 
 
-def _intercept(function: Any, select: Callable[[Any], Any], hook: changes.Hook) -> None:
-    """Pass through `hook` the expressions that `select` returns, given each call in `function`."""
+def _intercept(function: Any, callee: str, hook: changes.Hook, argument: bool = False) -> None:
+    """Pass the result of each call of `callee` in `function` through `hook`, or its argument."""
 
     def when_eager(value: Any) -> Any:
         if modes.is_capturing() or modes.is_intercepted():
@@ -82,24 +83,21 @@ def _intercept(function: Any, select: Callable[[Any], Any], hook: changes.Hook) 
 
     def selector(definition: ast.FunctionDef) -> list[tuple[ast.expr, changes.Hook]]:
         calls = (x for x in ast.walk(definition) if isinstance(x, ast.Call))
-        return [(x, when_eager) for x in map(select, calls) if x]
+        chosen = (x for x in calls if called_name(x) == callee)
+        return [(x.args[0] if argument else x, when_eager) for x in chosen]
 
     modes.never_compile(when_eager)
     changes.intercept_once(function, "tritonsafe", selector)
-
-
-def _call_of(name: str) -> Callable[[Any], Any]:
-    return lambda call: getattr(call.func, "id", getattr(call.func, "attr", "")) == name and call
 
 
 @keeping.hook
 def start(_: object) -> None:
     """A scaler that is enabled is being made or unpickled."""
     with ignoring(Mismatch):  # torch has no source here
-        _intercept(modes.GRAD_SCALER.step, lambda x: _call_of("id")(x) and x.args[0], _on_step)
-        _intercept(modes.GRAD_SCALER._maybe_opt_step, _call_of("sum"), _on_overflows)
-        _intercept(modes.GRAD_SCALER.update, _call_of("defaultdict"), _on_update)
-        _intercept(autocast.__enter__, _call_of("is_autocast_cache_enabled"), _on_autocast)
+        _intercept(modes.GRAD_SCALER.step, "id", _on_step, argument=True)
+        _intercept(modes.GRAD_SCALER._maybe_opt_step, "sum", _on_overflows)
+        _intercept(modes.GRAD_SCALER.update, "defaultdict", _on_update)
+        _intercept(autocast.__enter__, "is_autocast_cache_enabled", _on_autocast)
         layers.follow()
         keeper = _keeper()
         keeper.is_due = True

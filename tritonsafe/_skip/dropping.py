@@ -90,6 +90,7 @@ def _undo(error: BaseException, attempt: Attempt) -> None:
 
 @skipping.hook
 def _drop(error: BaseException, attempt: Attempt, _: bool) -> bool:
+    """The last argument is the result if this hook fails."""
     if not (isinstance(error, Exception) or _is_exit_for_nan(error, attempt)):
         return False
     if errors.is_for_the_program(error) or errors.is_from_a_loader(error):

@@ -32,8 +32,8 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def has_note(error: BaseException) -> bool:
-    """Whether the switch has already been asked about it."""
+def _was_refused(error: BaseException) -> bool:
+    """Whether it has a note of why it was not skipped, so that no outer step drops it."""
     return any("TRITONSAFE_SKIP" in str(x) for x in (*error.args, *getattr(error, "__notes__", ())))
 
 
@@ -41,7 +41,7 @@ def is_for_the_program(error: BaseException) -> bool:
     """Whether it is a signal, a timeout or the end of something, and so no batch's fault."""
     is_timeout = any("timeout" in kind.__name__.lower() for kind in type(error).__mro__)
     is_meant = isinstance(error, (StopIteration, RequestedError)) or is_interruption(error)
-    return is_meant or is_timeout or "timed out" in str(error) or has_note(error)
+    return is_meant or is_timeout or "timed out" in str(error) or _was_refused(error)
 
 
 def is_from_a_loader(error: BaseException) -> bool:

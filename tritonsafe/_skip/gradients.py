@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tritonsafe._data import journal
 from tritonsafe._ddp.store import RankStore, store_of
+from tritonsafe._nan.weights import norm_each
 from tritonsafe._norms import layers
 
 _has_given_up = False
@@ -36,7 +37,6 @@ def _is_sharded(parameter: Tensor) -> bool:
 
 def _are_finite(gradients: list[Tensor]) -> bool:
     """One sync, unless a norm is not finite. That may only have overflowed."""
-    norm_each = getattr(torch, "_foreach_norm", lambda xs: [x.norm() for x in xs])
     if math.isfinite(torch.stack(norm_each(gradients)).sum().item()):
         return True
     return all(x.isfinite().all() for x in gradients)

@@ -14,6 +14,7 @@ import torch
 
 from tritonsafe import _boot
 from tritonsafe._code import changes, droppable
+from tritonsafe._code.risky_sites import called_name
 from tritonsafe._code.wrapping import Function, WrapOnImport, wrap
 from tritonsafe._dispatch import modes
 from tritonsafe._errors import Mismatch
@@ -51,7 +52,12 @@ def _no_loss(trainer: Any) -> torch.Tensor:
 
 
 def _with_override(name: str, handler: Function, of: str = "") -> Function:
-    """For a trainer's `train`, since a subclass may have a step that does not call its base's."""
+    """For a trainer's `train`, since a subclass may have a step that does not call its base's.
+
+    Args:
+        name: the step's method.
+        of: the trainer's attribute that has that method, if the trainer itself does not.
+    """
 
     def train(stock: Function, trainer: Any, /, *args: Any, **options: Any) -> Any:
         kind = type(getattr(trainer, of, trainer))
@@ -95,7 +101,7 @@ def _finite(rois: torch.Tensor) -> torch.Tensor:
 
 def _select_rois(definition: ast.FunctionDef) -> list[tuple[ast.expr, changes.Hook]]:
     calls = (x for x in ast.walk(definition) if isinstance(x, ast.Call))
-    return [(x.args[1], _finite) for x in calls if getattr(x.func, "attr", "") == definition.name]
+    return [(x.args[1], _finite) for x in calls if called_name(x) == definition.name]
 
 
 def _intercept(name: str, selector: changes.Selector, module: ModuleType) -> None:
