@@ -1,0 +1,7 @@
+"""The rows of torchmetrics."""
+
+from __future__ import annotations
+
+from tritonsafe import Plugin
+
+plugin = Plugin("torchmetrics", [])
