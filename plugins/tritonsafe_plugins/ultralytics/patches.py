@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Callable
 
 from tritonsafe import InPieces, Intercept, Plugin, Replace
-from tritonsafe.experimental import Check, Patch, reimplement
+from tritonsafe.experimental import Check, reimplement
 from tritonsafe.plugin import expect
 from tritonsafe_plugins.common import checks, padded_batch, rows, upsampling
 from tritonsafe_plugins.common.detr.matcher import match_by_image
@@ -26,33 +25,15 @@ from tritonsafe_plugins.ultralytics import (
     matcher,
     nms,
     numbered,
-    polygons,
     samples,
     validation,
 )
+from tritonsafe_plugins.ultralytics.loader_rows import LOADING
+from tritonsafe_plugins.ultralytics.shared_rows import PAIRS, in_both_homes, iou_matrix
 
-_PAIRS = "its objects x objects tensors overflow memory on a crowded image"
-_POLYGONS = "it holds every object's mask several times over, and resizes a whole image for each"
 _EVERY_MASK = "it makes every object's mask at once"
 _THIN = "a thin image has fewer anchors than it keeps"
 _FEWER = "Lower max_det, imgsz or batch, raise conf, or drop retina_masks, save_json and save_txt"
-
-#: Where these packages were until 8.0.135.
-_OLD_HOMES = {
-    "ultralytics.utils": "ultralytics.yolo.utils",
-    "ultralytics.data": "ultralytics.yolo.data",
-    "ultralytics.models.yolo": "ultralytics.yolo.v8",
-}
-
-
-def _in_both_homes(*patches: Patch) -> list[Patch]:
-    """Those, and the same for the releases that have them in their old packages."""
-    found = list(patches)
-    for patch in patches:
-        for new, old in _OLD_HOMES.items():
-            if patch.target.startswith(new):
-                found.append(replace(patch, target=patch.target.replace(new, old)))
-    return found
 
 
 def _assigner(target: str, check: Check | None = None) -> Replace:
@@ -102,10 +83,6 @@ def _nms(target: str) -> Replace:
         recognizer=nms.RECOGNIZER,
         examples=nms.examples,
     )
-
-
-def _iou_matrix(target: str, split: str, need: Callable[..., float]) -> InPieces:
-    return InPieces(target, reason=_PAIRS, split=split, need=need, advice="Pass fewer at a time")
 
 
 def _predicted_masks(
@@ -167,7 +144,7 @@ _TRAINING = [
         recognizer=mask_loss.RECOGNIZER,
         examples=lambda function: [mask_loss.BatchCall.example(function)],
     ),
-    *_in_both_homes(*_image_mask_loss("ultralytics.utils.loss:v8SegmentationLoss")),
+    *in_both_homes(*_image_mask_loss("ultralytics.utils.loss:v8SegmentationLoss")),
     *_image_mask_loss("ultralytics.yolo.v8.segment.train:SegLoss"),  # until 8.0.110
     Intercept(
         "ultralytics.utils.loss:SegmentLoss26.get_assigned_targets_and_loss",
@@ -186,35 +163,7 @@ _TRAINING = [
     ),
 ]
 
-_LOADING = _in_both_homes(
-    Replace(
-        "ultralytics.data.base:BaseDataset.__init__",
-        reason=rows.ONLY_COUNTS,
-        replacement=samples.check_labels,
-    ),
-    reimplement(
-        "ultralytics.data.utils:polygons2masks_overlap",
-        reason=_POLYGONS,
-        read=polygons.read_overlap,
-        implementations=[polygons.draw_overlapping],
-        recognizer=polygons.OVERLAP,
-        has_trials=False,
-        examples=lambda function: [polygons.OverlapCall.example(function)],
-    ),
-    reimplement(
-        "ultralytics.data.utils:polygons2masks",
-        reason=_POLYGONS,
-        read=polygons.read_each,
-        implementations=[polygons.draw_each],
-        recognizer=polygons.EACH,
-        has_trials=False,
-        examples=lambda function: [polygons.PolygonsCall.example(function)],
-    ),
-    _iou_matrix(
-        "ultralytics.utils.metrics:bbox_ioa",
-        split="box1",
-        need=lambda box1, box2: 16 * len(box1) * len(box2),
-    ),
+_PLOTTING = in_both_homes(
     Intercept(
         "ultralytics.utils.plotting:plot_images",
         reason=_EVERY_MASK,
@@ -230,9 +179,9 @@ _VALIDATORS = (
     "ultralytics.models.yolo.obb.val:OBBValidator",
 )
 
-_VALIDATION = _in_both_homes(
+_VALIDATION = in_both_homes(
     *(
-        Replace(f"{validator}._process_batch", reason=_PAIRS, replacement=validation.process)
+        Replace(f"{validator}._process_batch", reason=PAIRS, replacement=validation.process)
         for validator in _VALIDATORS
     ),
     Replace(
@@ -253,25 +202,25 @@ _VALIDATION = _in_both_homes(
     ),
     Replace(
         "ultralytics.utils.metrics:ConfusionMatrix.process_batch",
-        reason=_PAIRS,
+        reason=PAIRS,
         replacement=confusion.process,
     ),
-    _iou_matrix(
+    iou_matrix(
         "ultralytics.utils.metrics:box_iou",
         split="box1",
         need=lambda box1, box2: 24 * len(box1) * len(box2),
     ),
-    _iou_matrix(
+    iou_matrix(
         "ultralytics.utils.metrics:batch_probiou",
         split="obb1",
         need=lambda obb1, obb2: 32 * len(obb1) * len(obb2),
     ),
-    _iou_matrix(
+    iou_matrix(
         "ultralytics.utils.metrics:mask_iou",
         split="mask1",
         need=lambda mask1, mask2: 16 * len(mask1) * len(mask2),
     ),
-    _iou_matrix(
+    iou_matrix(
         "ultralytics.utils.metrics:kpt_iou",
         split="kpt1 area",
         need=lambda kpt1, kpt2: 16 * len(kpt1) * prod(kpt2.shape[:2]),
@@ -281,7 +230,7 @@ _VALIDATION = _in_both_homes(
 _PREDICTION = [
     _nms("ultralytics.utils.nms:TorchNMS.fast_nms"),
     _nms("ultralytics.utils.ops:nms_rotated"),
-    *_in_both_homes(
+    *in_both_homes(
         _predicted_masks(
             "ultralytics.utils.ops:process_mask",
             need=lambda protos, masks_in, shape, upsample: (
@@ -342,7 +291,7 @@ _EMPTY = [
 
 plugin = Plugin(
     "ultralytics",
-    [*_TRAINING, *_LOADING, *_VALIDATION, *_PREDICTION, *_EMPTY],
+    [*_TRAINING, *LOADING, *_PLOTTING, *_VALIDATION, *_PREDICTION, *_EMPTY],
     images=samples.images,
     labels=partial(samples.labels, package="ultralytics"),
     names=partial(samples.names, package="ultralytics"),
