@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tritonsafe._ops.index import index as index
     from tritonsafe._ops.index import index_put_ as index_put_
     from tritonsafe._ops.index import index_select as index_select
+    from tritonsafe._ops.masks import encode_masks as encode_masks
+    from tritonsafe._ops.masks import mask_iou as mask_iou
     from tritonsafe._ops.match import Matches as Matches
     from tritonsafe._ops.match import match_boxes as match_boxes
     from tritonsafe._ops.nonzero import masked_select as masked_select
@@ -50,6 +52,7 @@ _OPS = {
     "_ops.nonzero": ("masked_select", "nonzero"),
     "_ops.match": ("Matches", "match_boxes"),
     "_ops.pairs": ("best_pairs", "box_pairs", "top_pairs"),
+    "_ops.masks": ("encode_masks", "mask_iou"),
     "_ops.reshape": ("reshape", "view"),
     "_ops.index": ("gather", "index", "index_put_", "index_select"),
     "_ops.stack": ("Packed", "Padded", "pack", "stack"),

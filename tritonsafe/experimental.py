@@ -17,6 +17,7 @@ from tritonsafe._dispatch.modes import is_intercepted
 from tritonsafe._errors import has_note
 from tritonsafe._ops.block_cost import BLOCK_COST
 from tritonsafe._ops.fused import DYNAMIC_K, FCOS, TASK_ALIGNED
+from tritonsafe._ops.masks import mask_overlaps
 from tritonsafe._patches.expect import NO_PATCH, Check, mentioned
 from tritonsafe._patches.fallback import tensors_in
 from tritonsafe._patches.hooks import FirstOf
@@ -90,6 +91,7 @@ __all__ = [  # noqa: RUF022
     "FCOS",
     "TASK_ALIGNED",
     "is_intercepted",
+    "mask_overlaps",
     # Reading installed code
     "definition",
     "diagonals",

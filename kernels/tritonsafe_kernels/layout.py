@@ -3,12 +3,36 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_MAGNITUDE = {
+    torch.float16: 2**15 - 1,
+    torch.bfloat16: 2**15 - 1,
+    torch.float32: 2**31 - 1,
+    torch.float64: 2**63 - 1,
+    torch.complex64: (2**31 - 1) * (2**32 + 1),
+    torch.complex128: 2**63 - 1,
+}
+
+NUMPY_TYPES = {
+    torch.bool: "|b1",
+    torch.uint8: "|u1",
+    torch.int8: "|i1",
+    torch.int16: "=i2",
+    torch.int32: "=i4",
+    torch.int64: "=i8",
+    torch.float16: "=f2",
+    torch.float32: "=f4",
+    torch.float64: "=f8",
+}
 
 #: The widest load or store that one GPU thread can make.
 VECTOR_BYTES = 16
@@ -23,6 +47,25 @@ def as_words(x: Tensor) -> Tensor:
     if x.dtype == torch.complex128:
         x = torch.view_as_real(x)
     return x.view(_WORDS[x.element_size()])
+
+
+def magnitude(dtype: torch.dtype) -> int:
+    """The bits of which any makes a word nonzero: all but the signs, so -0.0 does not count."""
+    return _MAGNITUDE.get(dtype, -1)
+
+
+def as_array(x: Tensor) -> NDArray[Any]:
+    """A CPU tensor's memory. After `x.numpy()`, `x` could never be resized again."""
+    interface = {
+        "version": 3,
+        "shape": tuple(x.shape),
+        "strides": tuple(step * x.element_size() for step in x.stride()),
+        "typestr": NUMPY_TYPES[x.dtype],
+        "data": (x.data_ptr(), 0),
+    }
+    if x.numel() == 0:  # it may have no address
+        return np.empty(x.shape, NUMPY_TYPES[x.dtype])
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=x))
 
 
 def span(x: Tensor) -> int:

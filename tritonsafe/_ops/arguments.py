@@ -26,3 +26,8 @@ def as_integer(name: str, value: Any, least: int | None = None) -> int:
 def require_choice(name: str, value: object, *choices: object) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def require_one_device(names: str, first: Tensor, second: Tensor) -> None:
+    if first.device != second.device:
+        raise ValueError(f"{names} must be on one device, got {first.device} and {second.device}")

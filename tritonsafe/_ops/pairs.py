@@ -14,7 +14,7 @@ from tritonsafe._dispatch.implementations import Arguments, Implementation, kern
 from tritonsafe._dispatch.modes import how_to_run, is_dynamo_tracing, without_subclass
 from tritonsafe._dispatch.registry import Case, Op
 from tritonsafe._ops import samples
-from tritonsafe._ops.arguments import as_integer, require_tensor
+from tritonsafe._ops.arguments import as_integer, require_one_device, require_tensor
 from tritonsafe._ops.custom import custom_op
 from tritonsafe_kernels.pairs import fallback, host
 
@@ -220,7 +220,7 @@ def box_pairs(
     if anchors.dim() == 3 and anchors.shape[:1] != boxes.shape[:-2]:
         shapes = f"{tuple(anchors.shape)} and {tuple(boxes.shape)}"
         raise ValueError(f"anchors and boxes must have the same number of images, got {shapes}")
-    _require_one_device("boxes and anchors", boxes, anchors)
+    require_one_device("boxes and anchors", boxes, anchors)
     if not isinstance(margin, (int, float)) or not -1e38 < margin < 1e38:
         raise ValueError(f"margin must be a finite number, got {margin!r}")
 
@@ -290,7 +290,7 @@ def _checked(groups: Tensor, values: Tensor) -> Tensor:
         raise TypeError(f"values must be float32, float16 or bfloat16, got {values.dtype}")
     if not is_dynamo_tracing() and groups.shape[0] > _MOST:
         raise ValueError(f"there must be at most {_MOST:,} pairs, got {groups.shape[0]:,}")
-    _require_one_device("groups and values", groups, values)
+    require_one_device("groups and values", groups, values)
     return values.detach().float()
 
 
@@ -299,8 +299,3 @@ def _size(name: str, value: Any) -> int:
     if not 0 <= size <= _MOST:
         raise ValueError(f"{name} must be from 0 to {_MOST:,}, got {size}")
     return size
-
-
-def _require_one_device(names: str, first: Tensor, second: Tensor) -> None:
-    if first.device != second.device:
-        raise ValueError(f"{names} must be on one device, got {first.device} and {second.device}")

@@ -72,6 +72,9 @@ def register(
         top_pairs      groups, values, k, count
                                                 The values are float32.
         best_pairs     groups, values, count    The same.
+        mask_iou       a, b                     Return int64 counts of pixels: the (N, M) that
+                                                are shared, and the (N,) and (M,) areas.
+        encode_masks   masks, compressed
     """
     require_choice("op", op, *_PUBLIC)
     require_choice("backend", backend, "triton", "torch")

@@ -13,23 +13,13 @@ from torch import Tensor
 
 from tritonsafe_kernels.addressing import divide, locate, positions, words
 from tritonsafe_kernels.launching import launch
-from tritonsafe_kernels.layout import Walk, as_words, device_table, plan_walk
+from tritonsafe_kernels.layout import Walk, as_words, device_table, magnitude, plan_walk
 from tritonsafe_kernels.memory import allocate
 from tritonsafe_kernels.nonzero.fallback import count, selection
 
 #: Elements per program. At two warps, each thread reads a bool mask 16 bytes at a time on AMD too;
 #: work on 64-bit coordinates needs eight warps to stay in registers. Not tuned on a GPU.
 BLOCK = 2048
-
-#: The bits of which any makes a value nonzero: all but the signs, so NaN counts and -0.0 does not.
-_MAGNITUDE = {
-    torch.float16: 2**15 - 1,
-    torch.bfloat16: 2**15 - 1,
-    torch.float32: 2**31 - 1,
-    torch.float64: 2**63 - 1,
-    torch.complex64: (2**31 - 1) * (2**32 + 1),
-    torch.complex128: 2**63 - 1,
-}
 
 
 @triton.jit
@@ -144,7 +134,6 @@ def _scan(x: Tensor, scratch: int) -> _Scan:
     bits = None
     if blocks * (BLOCK // 8 + 8) <= scratch:  # otherwise the second pass reads x again
         bits = torch.empty(blocks * BLOCK // 16, dtype=torch.int16, device=x.device)
-    magnitude = _MAGNITUDE.get(x.dtype, -1)
     launch(
         count_kernel,
         blocks,
@@ -155,13 +144,13 @@ def _scan(x: Tensor, scratch: int) -> _Scan:
         bits,
         size,
         RANK=rank,
-        MAGNITUDE=magnitude,
+        MAGNITUDE=magnitude(x.dtype),
         PAIRS=pairs,
         BLOCK=BLOCK,
         num_warps=8 if rank else 2,
     )
     ends = counts.cumsum_(0)
-    return _Scan(source, table, ends, bits, size, rank, magnitude, pairs, int(ends[-1]))
+    return _Scan(source, table, ends, bits, size, rank, magnitude(x.dtype), pairs, int(ends[-1]))
 
 
 def _walk_elements(x: Tensor, strides: "tuple[int, ...]") -> Walk:

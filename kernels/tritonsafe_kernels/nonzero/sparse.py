@@ -5,7 +5,6 @@ torch's threads make the pass over memory. What is left is small, and NumPy's ca
 
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import Any, Iterator
 
 import numpy as np
@@ -13,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tritonsafe_kernels.layout import as_array
 from tritonsafe_kernels.memory import allocate
 from tritonsafe_kernels.nonzero.fallback import selection
 
@@ -23,15 +23,9 @@ _BLOCK = 256
 _SAMPLED_BLOCKS = 64
 
 
-def _array(x: Tensor, typestr: str) -> NDArray[Any]:
-    """A contiguous tensor's memory. After `x.numpy()`, `x` could never be resized again."""
-    interface = {"version": 3, "shape": (x.numel(),), "typestr": typestr, "data": (x.data_ptr(), 0)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=x))
-
-
 def _blocks(x: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
     """A contiguous mask's whole blocks, and what is left over."""
-    flat = _array(x, "|b1")
+    flat = as_array(x).reshape(-1)
     end = len(flat) // _BLOCK * _BLOCK
     return flat[:end].reshape(-1, _BLOCK), flat[end:]
 
@@ -69,7 +63,7 @@ def nonzero(x: Tensor, scratch: int) -> Tensor:
     count, pieces = _search(x, scratch)
     out = allocate((x.dim(), count), torch.int64, x.device)
     for place, positions in pieces:
-        _array(out, "=i8").reshape(out.shape)[:, place] = np.unravel_index(positions, x.shape)
+        as_array(out)[:, place] = np.unravel_index(positions, x.shape)
     return out.t()
 
 
