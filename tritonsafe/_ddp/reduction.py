@@ -1,6 +1,6 @@
 """Following one model's reductions, to find those that a batch with no objects leaves waiting.
 
-docs/ranks.md has the rules. Parameters go by their names here, which are the same on every rank.
+docs/repairs.md has the rules. Parameters go by their names here, which are the same on every rank.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ _FEW_OBJECTS = 20
 
 
 class Cause(NamedTuple):
-    #: One word for programs. docs/failing-batch.md lists them.
+    #: One word for programs. docs/why.md lists them.
     kind: str
     #: Whole sentences.
     text: str

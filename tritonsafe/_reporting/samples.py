@@ -121,7 +121,7 @@ class Notes(NamedTuple):
 class Suspects(NamedTuple):
     """One batch that may have ended a run."""
 
-    #: One of those in `_HEADINGS`. docs/failing-batch.md gives their meanings.
+    #: One of those in `_HEADINGS`. docs/why.md gives their meanings.
     role: str
     is_certain: bool
     samples: list[Sample]
