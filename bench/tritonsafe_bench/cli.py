@@ -21,17 +21,32 @@ import torch
 import tritonsafe
 from tritonsafe_bench import cases, machine, table
 from tritonsafe_bench.contest import OURS, TORCH_PATH, Case
+from tritonsafe_bench.jobs import data_sets
+from tritonsafe_bench.jobs import measure as jobs
 from tritonsafe_bench.measure import measure
 
 #: Of the results file.
 VERSION = 1
 
-#: On a GPU no case is started after this, so that the run ends within eight minutes.
+#: On a GPU no op's case is started after this, so that the run ends within eight minutes.
 _GPU_SECONDS = 7 * 60
 
 
+def _choose_jobs(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[jobs.Job]:
+    if jobs.OP not in (arguments.op or ()):
+        if arguments.data or arguments.images is not None:
+            parser.error("--data and --images are for --op jobs")
+        return []
+    if arguments.images is not None and arguments.images < 1:
+        parser.error(f"--images must be 1 or more, got {arguments.images}")
+    try:
+        return jobs.chosen(arguments.device, arguments.quick, arguments.data, arguments.images)
+    except data_sets.BadDataSet as error:
+        parser.error(f"--data: {error}")
+
+
 def _arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
-    ops = cases.op_names()
+    ops = [jobs.OP, *cases.op_names()]
     parser.add_argument("--quick", action="store_true", help="a few cases, in under 30 seconds")
     parser.add_argument(
         "--op",
@@ -39,7 +54,19 @@ def _arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Nam
         action="extend",
         choices=ops,
         metavar="OP",
-        help=f"some of: {', '.join(ops)}",
+        help=f"some of: {', '.join(ops)}; by default all but jobs",
+    )
+    parser.add_argument(
+        "--data",
+        type=Path,
+        metavar="YAML",
+        help="for jobs: a YOLO data set with polygons, in place of the generated ones",
+    )
+    parser.add_argument(
+        "--images",
+        type=int,
+        metavar="N",
+        help="for jobs: train on so many images, and validate on a quarter as many",
     )
     parser.add_argument(
         "--device", help="such as cpu or cuda:1; by default the GPU, if there is one"
@@ -60,6 +87,7 @@ def _arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Nam
         parser.error(f"--device {name} cannot be used: {str(error).splitlines()[0]}")
     if arguments.device.type not in ("cpu", "cuda"):
         parser.error(f"--device must be cpu or a cuda device, got {name}")
+    arguments.jobs = _choose_jobs(parser, arguments)
     folder = arguments.output = arguments.output or Path(
         time.strftime("tritonsafe-bench-%Y%m%d-%H%M%S")
     )
@@ -79,7 +107,7 @@ def _save(results: dict[str, Any], folder: Path) -> Path:
     return partial.replace(folder / "results.json")
 
 
-def _progress(done: int, total: int, case: Case | None) -> None:
+def _progress(done: int, total: int, case: Case | jobs.Job | None) -> None:
     if sys.stderr.isatty():
         filled, width = 24 * done // total, shutil.get_terminal_size().columns - 1
         text = f"[{'#' * filled:<24}] {done}/{total} {case.op}: {case.name}" if case else ""
@@ -102,19 +130,18 @@ def _quietly() -> Iterator[None]:
         logging.getLogger("tritonsafe").removeFilter(is_wanted)
 
 
-def _run(chosen: list[Case], arguments: argparse.Namespace, results: dict[str, Any]) -> None:
+def _run(
+    chosen: list[Case | jobs.Job], arguments: argparse.Namespace, results: dict[str, Any]
+) -> None:
     device, start = arguments.device, time.monotonic()
     budget = 0.3 if arguments.quick else 1.0 if device.type == "cuda" else 3.0
     for done, case in enumerate(chosen):
         _progress(done, len(chosen), case)
-        if device.type == "cuda" and time.monotonic() - start > _GPU_SECONDS:
+        if isinstance(case, jobs.Job):
+            entry = jobs.measure(case, device)
+        elif device.type == "cuda" and time.monotonic() - start > _GPU_SECONDS:
             skipped = f"out of time; run it with --op {case.op}"
-            entry: dict[str, Any] = {
-                "op": case.op,
-                "case": case.name,
-                "contenders": [],
-                "skipped": skipped,
-            }
+            entry = {"op": case.op, "case": case.name, "contenders": [], "skipped": skipped}
         else:
             entry = measure(
                 case, device, budget, results["copy_bytes_per_s"], results["host_bytes_per_s"]
@@ -153,11 +180,15 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     for op, candidates in status["ops"].items() if device.type == "cuda" else ():
         if problem := candidates[0]["problem"]:
             print(f"{op} has no kernel here: {problem}")
-    print(f"A copy moves {results['copy_bytes_per_s'] / 1e9:.0f} GB/s. Spread is interquartile.")
-    print(table.HEADER)
+    of_ops = cases.chosen(arguments.op, device, arguments.quick)
+    if of_ops:
+        print(
+            f"A copy moves {results['copy_bytes_per_s'] / 1e9:.0f} GB/s. Spread is interquartile."
+        )
+        print(table.HEADER)
     try:
         with _quietly():
-            _run(cases.chosen(arguments.op, device, arguments.quick), arguments, results)
+            _run([*of_ops, *arguments.jobs], arguments, results)
     except KeyboardInterrupt:
         print("\nInterrupted.")
 

@@ -44,6 +44,7 @@ def chosen(ops: Sequence[str] | None, device: torch.device, quick: bool) -> list
 def framework_versions() -> dict[str, str]:
     names = (
         "torchvision",
+        "torchmetrics",
         "detectron2",
         "mmdet",
         "onedl-mmdetection",
