@@ -13,7 +13,7 @@ from tritonsafe._code.changes import functions_of
 from tritonsafe._code.source import definition
 from tritonsafe._dispatch import limits, random_state
 from tritonsafe._dispatch.memory import fits
-from tritonsafe._dispatch.modes import is_intercepted
+from tritonsafe._dispatch.modes import is_intercepted, is_plain
 from tritonsafe._errors import has_note
 from tritonsafe._ops.block_cost import BLOCK_COST
 from tritonsafe._ops.fused import DYNAMIC_K, FCOS, TASK_ALIGNED
@@ -36,7 +36,7 @@ from tritonsafe._patches.plugins import LabelReader, Labels
 from tritonsafe._patches.replacing import unwatched, with_fallback
 from tritonsafe._patches.rescue import OWN_CODE, Workload, stock_or_rescue
 from tritonsafe._patches.runner.call import Call, stock_on_piece
-from tritonsafe._patches.runner.implementation import fused
+from tritonsafe._patches.runner.implementation import Implementation, fused
 from tritonsafe._patches.runner.recognizer import KnownCode, Recognizer, RuleSet, Traits
 from tritonsafe._patches.runner.reimplement import reimplement
 from tritonsafe._patches.runner.running import Example, Runner
@@ -59,6 +59,7 @@ __all__ = [  # noqa: RUF022
     # The runner
     "Call",
     "Example",
+    "Implementation",
     "KnownCode",
     "Recognizer",
     "RuleSet",
@@ -91,6 +92,7 @@ __all__ = [  # noqa: RUF022
     "FCOS",
     "TASK_ALIGNED",
     "is_intercepted",
+    "is_plain",
     "mask_overlaps",
     # Reading installed code
     "definition",
