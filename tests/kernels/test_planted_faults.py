@@ -134,6 +134,18 @@ FAULTS = {
         "slack = 0.0",
         "compiled/test_fused.py::test_dynamic_k",
     ),
+    "a mask's last word is packed past its end": (
+        "masks/kernel.py",
+        "(is_set & (pixel < pixels))",
+        "is_set",
+        "compiled/test_masks.py",
+    ),
+    "a run does not go on into the next column": (
+        "masks/kernel.py",
+        "live & (column > 0)",
+        "live & (column < 0)",
+        "compiled/test_masks.py",
+    ),
     "a false promise of alignment": (
         "stack/kernel.py",
         "address % VECTOR_BYTES or ",

@@ -20,7 +20,11 @@ def test_peak_memory(tmp_path):
         strided = torch.zeros(8192, 8192).t()
         strided[::50, ::50] = 1
         mask = strided > 0
+        objects = torch.zeros(64, 1024, 1024, dtype=torch.bool)
+        objects[:, 9:-9, 9:-9] = True  # every tile meets them all
         calls = {
+            "mask_iou": lambda: tritonsafe.mask_iou(objects, objects[:20]),
+            "encode_masks": lambda: tritonsafe.encode_masks(objects),
             "tiled": lambda: tritonsafe.match_boxes(everywhere, anchors, low_quality="ties"),
             "dense": lambda: tritonsafe.match_boxes(everywhere.double(), anchors, rules="mmdet", low_quality="ties"),
             "nonzero": lambda: tritonsafe.nonzero(strided),

@@ -60,6 +60,8 @@ class Costs:
     #: Read and written by torch's ops, and by our kernels' threads, whose reads mostly hit a cache.
     torch_bytes: int = 0
     kernel_bytes: int = 0
+    #: What `cpu` and `tolist` copy to the host.
+    host_bytes: int = 0
     #: In PTX instructions.
     longest_warp: int = 0
 
@@ -156,6 +158,7 @@ def counting(largest=None, within=()):
         @functools.wraps(stock)
         def method(*args, **kwargs):
             account().syncs += 1
+            account().host_bytes += _bytes(args[0])
             account().launch()
             return copying(stock, *args, **kwargs)
 

@@ -22,7 +22,7 @@ Masks = Callable[[Shape, torch.device], Tensor]
 _PACKAGES = ("segment_anything", "sam2")
 
 
-def _objects(shape: Shape, device: torch.device) -> Tensor:
+def ragged_objects(shape: Shape, device: torch.device) -> Tensor:
     """Made as SAM's are, by enlarging 256 x 256 logits: blobs with ragged edges, holes and specks.
 
     They are from a twentieth to four fifths of the image across.
@@ -40,19 +40,23 @@ def _objects(shape: Shape, device: torch.device) -> Tensor:
     return masks
 
 
-def _noise(shape: Shape, device: torch.device) -> Tensor:
-    """The worst case, in which most of the time goes on making Python's lists."""
+def noise(shape: Shape, device: torch.device) -> Tensor:
+    """The worst case, with a run for every second pixel."""
     return (torch.rand(shape, generator=torch.Generator().manual_seed(0)) < 0.5).to(device)
 
 
 _INPUTS: list[tuple[str, Masks, Shape]] = [
-    ("objects", _objects, (1, 1024, 1024)),
-    ("objects", _objects, (16, 480, 640)),
-    ("objects", _objects, (192, 1024, 1024)),  # the mask generator's 64 points, with 3 masks each
-    ("objects", _objects, (48, 1500, 2250)),
-    ("noise", _noise, (1, 1024, 1024)),
-    ("noise", _noise, (16, 1024, 1024)),
-    ("objects (past 2^31)", _objects, (2100, 1024, 1024)),
+    ("objects", ragged_objects, (1, 1024, 1024)),
+    ("objects", ragged_objects, (16, 480, 640)),
+    (
+        "objects",
+        ragged_objects,
+        (192, 1024, 1024),
+    ),  # the mask generator's 64 points, with 3 masks each
+    ("objects", ragged_objects, (48, 1500, 2250)),
+    ("noise", noise, (1, 1024, 1024)),
+    ("noise", noise, (16, 1024, 1024)),
+    ("objects (past 2^31)", ragged_objects, (2100, 1024, 1024)),
 ]
 
 

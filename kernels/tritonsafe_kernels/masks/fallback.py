@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe_kernels.masks.run_lengths import BYTES_PER_RUN, Encoded, Starts, encoded
+from tritonsafe_kernels.masks.run_lengths import Encoded, Starts, encoded
 from tritonsafe_kernels.memory import allocate
 
 #: float32 counts this many ones exactly, in any order, and also with TF32.
 _EXACT_PIXELS = 2**24
 
-#: A pixel's copy, its flag and its float.
+#: At worst: a pixel's copy, its flags, and its float or its position.
 BYTES_PER_PIXEL = 13
 
 
@@ -44,7 +44,7 @@ def tiles(height: int, width: int, pixels: int, side: int) -> Iterator[tuple[sli
 
 
 def shared_pixels(a: Tensor, b: Tensor) -> Tensor:
-    """`(N, M)` int64, for float32 zeros and ones. Autocast leaves an op that works in place alone."""
+    """`(N, M)` int64, for float32 zeros and ones. Autocast ignores ops that work in place."""
     return a.new_empty((len(a), len(b))).addmm_(a, b.t(), beta=0).long()
 
 
@@ -67,7 +67,7 @@ def whole_overlaps(a: Tensor, b: Tensor) -> Overlaps:
 
 def encode(masks: Tensor, compressed: bool, scratch: int) -> Encoded:
     count, height, width = masks.shape
-    step = max(1, scratch // (BYTES_PER_RUN * max(1, height * width)))
+    step = max(1, scratch // (BYTES_PER_PIXEL * max(1, height * width)))
     pieces = (_starts(masks[first : first + step]) for first in range(0, count, step))
     return encoded(pieces, (height, width), compressed)
 
@@ -77,5 +77,7 @@ def _starts(masks: Tensor) -> Starts:
     by_column = masks.ne(0).transpose(1, 2).reshape(len(masks), pixels)
     starts_a_run = by_column.clone()
     starts_a_run[:, 1:] ^= by_column[:, :-1]
-    mask, positions = np.divmod(starts_a_run.flatten().nonzero()[:, 0].cpu().numpy(), pixels)
-    return Starts(positions, np.bincount(mask, minlength=len(masks)))
+    positions = starts_a_run.flatten().nonzero()[:, 0].cpu().numpy()
+    counts = np.diff(np.searchsorted(positions, np.arange(len(masks) + 1) * pixels))
+    positions %= pixels
+    return Starts(positions, counts)

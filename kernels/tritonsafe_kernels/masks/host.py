@@ -17,7 +17,7 @@ from tritonsafe_kernels.masks.fallback import (
     shared_pixels,
     tiles,
 )
-from tritonsafe_kernels.masks.run_lengths import Encoded, Starts, encoded
+from tritonsafe_kernels.masks.run_lengths import RUNS_AT_ONCE, Encoded, Starts, encoded
 from tritonsafe_kernels.masks.windows import windows
 
 #: Few small masks meet a tile of this side, and yet its arithmetic outweighs its calls.
@@ -25,9 +25,6 @@ _TILE = 128
 
 #: Where more of a window's pixels than this start a run, transposing it is quicker than sorting.
 _MOST_TO_SORT = 1 / 20
-
-#: Runs are compressed about this many at a time, which stay in the cache.
-_RUNS_PER_PIECE = 2**16
 
 
 def overlaps(a: Tensor, b: Tensor, scratch: int) -> Overlaps:
@@ -84,7 +81,7 @@ def _pieces(masks: NDArray[Any]) -> Iterator[Starts]:
     for number, window in enumerate(windows(masks).tolist()):
         held.append(_starts(masks[number], *window))
         runs += len(held[-1])
-        if runs >= _RUNS_PER_PIECE or number == len(masks) - 1:
+        if runs >= RUNS_AT_ONCE or number == len(masks) - 1:
             yield Starts(np.concatenate(held), np.array([len(own) for own in held]))
             held, runs = [], 0
 

@@ -1,6 +1,6 @@
 """Both ops in Triton, for masks with any strides.
 
-For the overlaps, 32 pixels are packed to a word, and the bits that two words share are counted.
+For the overlaps, 64 pixels are packed to a word, and the bits that two words share are counted.
 
 For the runs, each thread walks down one column. A first pass counts the runs that start there, and
 a second writes their positions. Only those, and a count for each mask, cross to the host.
@@ -17,7 +17,7 @@ from torch import Tensor
 from tritonsafe_kernels.launching import launch
 from tritonsafe_kernels.layout import as_words, magnitude
 from tritonsafe_kernels.masks.fallback import Overlaps, no_overlaps
-from tritonsafe_kernels.masks.run_lengths import BYTES_PER_RUN, Encoded, Starts, encoded
+from tritonsafe_kernels.masks.run_lengths import Encoded, Starts, encoded, groups
 
 #: The words that a program packs, or the columns that it walks: one for each thread of four warps.
 BLOCK = 128
@@ -32,10 +32,11 @@ _STRIDES = ["mask_step", "row_step", "column_step"]
 @triton.jit
 def _bits_in(word: tl.tensor) -> tl.tensor:
     """The compiler turns this into one instruction, which the interpreter lacks."""
-    word = word.to(tl.uint32, bitcast=True)
-    word -= (word >> 1) & 0x55555555
-    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
-    return ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+    word = word.to(tl.uint64, bitcast=True)
+    word -= (word >> 1) & 0x5555555555555555
+    word = (word & 0x3333333333333333) + ((word >> 2) & 0x3333333333333333)
+    word = (word + (word >> 4)) & 0x0F0F0F0F0F0F0F0F
+    return ((word * 0x0101010101010101) >> 56).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=[*_STRIDES, "width", "first", "pixels", "blocks"])
@@ -46,15 +47,14 @@ def pack_kernel(  # type: ignore[no-untyped-def]
     """Pack `pixels` of each mask, from the `first` on. A word's pixels are `BLOCK` apart."""
     program, lane = tl.program_id(0), tl.arange(0, BLOCK)
     mask = (program // blocks).to(tl.int64)
-    pixel = (program % blocks) * (32 * BLOCK) + lane
-    word = tl.zeros((BLOCK,), tl.int32)
-    for _ in range(32):
+    pixel = ((program % blocks).to(tl.int64) * (64 * BLOCK)).to(tl.int32) + lane
+    word = tl.zeros((BLOCK,), tl.int64)
+    for _ in range(64):
         place = first + tl.minimum(pixel, pixels - 1)
-        offset = (place // width).to(tl.int64) * row_step + (place % width).to(
-            tl.int64
-        ) * column_step
-        is_set = (tl.load(masks + mask * mask_step + offset) & MAGNITUDE) != 0
-        word = word << 1 | (is_set & (pixel < pixels)).to(tl.int32)
+        row, column = (place // width).to(tl.int64), (place % width).to(tl.int64)
+        offset = mask * mask_step + row * row_step + column * column_step
+        is_set = (tl.load(masks + offset) & MAGNITUDE) != 0
+        word = word << 1 | (is_set & (pixel < pixels)).to(tl.int64)
         pixel += BLOCK
     tl.store(packed + program.to(tl.int64) * BLOCK + lane, word)
     area = tl.sum(_bits_in(word))
@@ -68,7 +68,7 @@ def shared_kernel(  # type: ignore[no-untyped-def]
     BLOCK: tl.constexpr, MASKS: tl.constexpr, WORDS: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     """Add to `(rows, columns)` counts the bits that `a` and `b` share, in `blocks` of words."""
-    words = blocks * BLOCK
+    words = blocks.to(tl.int64) * BLOCK
     spans, tiles_across = tl.cdiv(words, WORDS * STEPS), tl.cdiv(columns, MASKS)
     tile, start = tl.program_id(0) // spans, tl.program_id(0) % spans * (WORDS * STEPS)
     row = (tile // tiles_across).to(tl.int64) * MASKS + tl.arange(0, MASKS)
@@ -87,8 +87,8 @@ def shared_kernel(  # type: ignore[no-untyped-def]
 
 def overlaps(a: Tensor, b: Tensor, scratch: int) -> Overlaps:
     result, pixels = no_overlaps(a, b), a[0].numel()
-    blocks_that_fit = max(1, scratch // (4 * BLOCK * (len(a) + len(b))))
-    step = min(blocks_that_fit * 32 * BLOCK, 2**30)  # a pixel's number stays within 32 bits
+    blocks_that_fit = max(1, scratch // (8 * BLOCK * (len(a) + len(b))))
+    step = min(blocks_that_fit * 64 * BLOCK, 2**30)  # a pixel's number stays within 32 bits
     for first in range(0, pixels, step):
         count = min(step, pixels - first)
         packed_a = _pack(a, result.area_a, first, count)
@@ -106,8 +106,8 @@ def overlaps(a: Tensor, b: Tensor, scratch: int) -> Overlaps:
 
 def _pack(masks: Tensor, areas: Tensor, first: int, pixels: int) -> Tensor:
     """`(masks, blocks, BLOCK)` words for that range of pixels, whose count is added to `areas`."""
-    blocks = triton.cdiv(pixels, 32 * BLOCK)
-    packed = masks.new_empty((len(masks), blocks, BLOCK), dtype=torch.int32)
+    blocks = triton.cdiv(pixels, 64 * BLOCK)
+    packed = masks.new_empty((len(masks), blocks, BLOCK), dtype=torch.int64)
     launch(
         pack_kernel, len(masks) * blocks, masks.device,
         as_words(masks), packed, areas, *masks.stride(), masks.shape[2], first, pixels, blocks,
@@ -122,7 +122,7 @@ def runs_kernel(  # type: ignore[no-untyped-def]
     MAGNITUDE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """With no `positions`, count each column's runs into `ends[1:]`. Else `ends` has their sums."""
-    blocks = tl.cdiv(width, BLOCK)
+    blocks = (width - 1) // BLOCK + 1
     mask = (tl.program_id(0) // blocks).to(tl.int64) + first_mask
     column = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live = column < width
@@ -167,12 +167,8 @@ def _pieces(masks: Tensor, scratch: int) -> Iterator[Starts]:
 
     walk(0, count, None, 0)
     before = ends.cumsum_(0)[::width].cpu().numpy()  # the runs before each mask, and then all
-    first = 0
-    while first < count:
-        most = before[first] + scratch // BYTES_PER_RUN
-        end = max(first + 1, int(np.searchsorted(before, most, "right")) - 1)
+    for first, end in groups(before, scratch // 16):  # a run takes 4 bytes on each side
         positions = masks.new_empty(int(before[end] - before[first]), dtype=torch.int32)
         if len(positions):
             walk(first, end, positions, int(before[first]))
         yield Starts(positions.cpu().numpy(), np.diff(before[first : end + 1]))
-        first = end

@@ -5,15 +5,15 @@ A mask is read down one column after another. Its first run is of zeros, and may
 
 from __future__ import annotations
 
-from typing import Any, Dict, Iterable, List, NamedTuple, Sequence
+from typing import Any, Dict, Iterable, Iterator, List, NamedTuple, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 Encoded = List[Dict[str, Any]]
 
-#: The peak memory of `encoded`, for each run of a piece.
-BYTES_PER_RUN = 64
+#: Runs are compressed about this many at a time, which stay in the cache.
+RUNS_AT_ONCE = 2**16
 
 
 class Starts(NamedTuple):
@@ -25,17 +25,36 @@ class Starts(NamedTuple):
     counts: NDArray[Any]
 
 
+def groups(before: NDArray[Any], most: int) -> Iterator[tuple[int, int]]:
+    """Ranges of masks that have up to `most` runs, or are one mask.
+
+    `before` is `(masks + 1,)`: the runs before each mask, and then all of them.
+    """
+    first = 0
+    while first < len(before) - 1:
+        end = max(first + 1, int(np.searchsorted(before, before[first] + most, "right")) - 1)
+        yield first, end
+        first = end
+
+
 def encoded(pieces: Iterable[Starts], size: Sequence[int], compressed: bool) -> Encoded:
     """A dict for each mask of each piece. `size` is their height and width."""
     height, width = size
     result = []
-    for starts in pieces:
+    for starts in _in_small_pieces(pieces):
         lengths, firsts = _lengths(starts, height * width)
         counts, firsts = _compressed(lengths, firsts) if compressed else (lengths.tolist(), firsts)
         bounds = [*firsts.tolist(), len(counts)]
         for first, end in zip(bounds, bounds[1:]):
             result.append({"size": [height, width], "counts": counts[first:end]})
     return result
+
+
+def _in_small_pieces(pieces: Iterable[Starts]) -> Iterator[Starts]:
+    for positions, counts in pieces:
+        before = np.concatenate([[0], np.cumsum(counts)])
+        for first, end in groups(before, RUNS_AT_ONCE):
+            yield Starts(positions[before[first] : before[end]], counts[first:end])
 
 
 def _lengths(starts: Starts, pixels: int) -> tuple[NDArray[Any], NDArray[Any]]:

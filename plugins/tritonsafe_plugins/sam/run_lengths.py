@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any, Dict, List
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,27 +19,11 @@ from tritonsafe.experimental import (
     limits,
     map_pieces,
     risky_lengths,
-    scratch_bytes,
     stock_on_piece,
 )
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins.common.memory import Array
 
 Encoded = List[Dict[str, Any]]
-
-_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-
-#: At worst: a pixel's flag, the flag's transposed copy, and its position.
-_BYTES_PER_PIXEL = 10
-
-#: On a CPU, a piece of this many pixels is still in the cache when it is searched.
-_CACHED_PIXELS = 2**22
-
-#: Where more of the pixels than this start a run, transposing them all is quicker than sorting.
-_MOST_TO_SORT = 1 / 50
-
-#: That share is estimated from one row in so many.
-_SAMPLED_ROW = 31
 
 
 @dataclass(eq=False)
@@ -73,13 +56,11 @@ def read(function: FunctionType, masks: Any, /, *rest: Any, **options: Any) -> E
 
 def encode(call: EncodingCall, _: Traits) -> Encoded:
     masks = call.masks
-    if masks.dtype not in _DTYPES:
+    if masks.is_floating_point() or masks.is_complex():
         raise Mismatch(f"the masks are {masks.dtype}")
-    pixels = scratch_bytes() // _BYTES_PER_PIXEL
-    if masks.device.type == "cpu":
-        pixels = min(pixels, _CACHED_PIXELS)
-    chunks = masks.split(max(1, pixels // math.prod(masks.shape[1:])))
-    return [rle for some in chunks for rle in _encode(some)]
+    if masks.dtype != torch.bool and not 0 <= masks.min() <= masks.max() <= 1:
+        raise Mismatch("the masks have values other than 0 and 1, each of which starts a run")
+    return tritonsafe.encode_masks(masks, compressed=False)
 
 
 def encode_by_masks(call: EncodingCall) -> Encoded:
@@ -100,56 +81,7 @@ def _probes(call: EncodingCall, _: Traits, __: torch.device) -> list[EncodingCal
     masks[1] = masks[2, 0, 0] = masks[2, -1, -1] = masks[3, :, 4:6] = True
     masks[4, -2:, 7] = masks[4, :3, 8] = masks[5, 0, -1] = True
     values = torch.arange(60, device="cpu").view(3, 5, 4) ** 2 % 7
-    return [replace(call, masks=x) for x in (masks, values > 1, values)]
+    return [replace(call, masks=x) for x in (masks, values > 1, values.clamp(max=1))]
 
 
 RECOGNIZER = Recognizer(known=KnownCode(__name__, "encoder"), probes=_probes)
-
-
-def _encode(masks: Tensor) -> Encoded:
-    """The run lengths of each of `(masks, height, width)`."""
-    count, height, width = masks.shape
-    starts = _positions(_starts_a_run(masks))
-    origins = np.arange(count + 1, dtype=np.int64) * (height * width)
-    encoded = []
-    for number, own in enumerate(np.split(starts, np.searchsorted(starts, origins[1:-1]))):
-        # A mask begins with a run of zeros, which is empty if its first pixel starts another.
-        lengths = np.diff(own, prepend=origins[number], append=origins[number + 1])
-        encoded.append({"size": [height, width], "counts": lengths.tolist()})
-    return encoded
-
-
-def _starts_a_run(masks: Tensor) -> Tensor:
-    """Whether each pixel differs from the one before it in column order, or the first from 0.
-
-    Both are `(masks, height, width)`.
-    """
-    flags = torch.empty_like(masks, dtype=torch.bool)
-    torch.ne(masks[:, 1:], masks[:, :-1], out=flags[:, 1:])
-    torch.ne(masks[:, 0, 1:], masks[:, -1, :-1], out=flags[:, 0, 1:])
-    flags[:, 0, 0] = masks[:, 0, 0]
-    return flags
-
-
-def _positions(flags: Tensor) -> Array:
-    """Where `flags` is set, counted in order of mask, column and row.
-
-    `flags` is `(masks, height, width)`.
-    """
-    by_column = flags.transpose(1, 2)
-    if flags.device.type != "cpu":
-        return tritonsafe.nonzero(by_column.flatten())[:, 0].cpu().numpy()
-    sample = flags.numpy()[:, ::_SAMPLED_ROW]
-    if not flags.is_contiguous() or np.count_nonzero(sample) > _MOST_TO_SORT * sample.size:
-        return np.flatnonzero(by_column.flatten().numpy())
-    mask, row, column = np.unravel_index(_search_by_words(flags.flatten().numpy()), flags.shape)
-    return np.sort(np.ravel_multi_index((mask, column, row), by_column.shape))
-
-
-def _search_by_words(flags: Array) -> Array:
-    """`np.flatnonzero` for sparse flags. torch's threads first pass over them, eight at a time."""
-    end = len(flags) // 8 * 8
-    words = flags[:end].view(np.int64)
-    occupied = np.flatnonzero(torch.from_numpy(words).bool().numpy())
-    word, byte = np.divmod(np.flatnonzero(words[occupied].view(np.bool_)), 8)
-    return np.concatenate([occupied[word] * 8 + byte, np.flatnonzero(flags[end:]) + end])

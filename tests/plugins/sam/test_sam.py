@@ -9,7 +9,7 @@ pytestmark = pytest.mark.needs("segment_anything", "sam2", "linux")
 
 ENCODED = ["objects", "uniform", "corners", "noise", "thin", "layouts", "integers", "random"]
 ENCODED += ["inference_mode"]
-OTHERS = ["compiled", "small", "refused", "one_wide_mask", "past_int_max"]
+OTHERS = ["labels", "compiled", "small", "refused", "one_wide_mask", "past_int_max"]
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +39,15 @@ def test_encodings_are_stocks(encodings, case):
     assert stock.error is None and patched.error is None, stock.trace + patched.trace
     expected, made_by_stock = stock.value
     assert made_by_stock == len(expected) and patched.value == (expected, 0)
-    assert patched.ran == {"mask_to_rle_pytorch": len(expected)}  # and none was a repair
+    assert patched.ran["mask_to_rle_pytorch"] == len(expected)
+    assert {*patched.ran} == {"mask_to_rle_pytorch", "encode_masks/windows"}  # and no repair
 
 
 def test_both_packages_have_the_fast_tier(encodings):
     assert [x["tier"] for x in patches(encodings[1], "mask_to_rle_pytorch")] == ["fast", "fast"]
 
 
-@pytest.mark.parametrize("case", ["compiled", "small", "refused"])
+@pytest.mark.parametrize("case", ["labels", "compiled", "small", "refused"])
 def test_other_calls_are_as_stock(encodings, case):
     assert_unchanged(*(run[case] for run in encodings))
     assert len(encodings[0]["refused"].value) == 5
@@ -62,12 +63,12 @@ def test_past_int_max_pixels_in_bounded_memory(encodings):
 def test_a_gpus_launches_and_syncs_go_by_pieces_and_not_by_masks(encodings, forks):
     outcome = forks["gpu_costs"]
     assert outcome.error is None, outcome.trace
-    for count, pieces in ((16, 1), (64, 3)):
+    for count, pieces in ((16, 1), (64, 4)):
         ops, syncs, result = outcome.value[count]
         stock_ops, stock_syncs, expected = encodings[0]["costs"].value[count]
         assert result == expected
         assert ops <= 6 * pieces < stock_ops and syncs == 2 * pieces < stock_syncs
-    assert outcome.ran["nonzero/whole"]
+    assert outcome.ran["encode_masks/torch"]
     assert forks["gpu_noise"].value[0] == encodings[0]["noise"].value[0]
 
 

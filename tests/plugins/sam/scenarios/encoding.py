@@ -76,11 +76,15 @@ def case_layouts():
 
 
 def case_integers():
+    kinds = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+    return encoded(*map(discs(3, 200, 300).to, kinds))
+
+
+def case_labels():
     """A run ends at any change of value."""
     labels = discs(3, 200, 300) * 2 - discs(3, 200, 300).long()
     labels[0, 0, 0], labels[1, 0, 0] = 256, -1
-    kinds = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
-    return encoded(*map(labels.to, kinds), labels << 40)
+    return encoded(labels, labels.abs().byte())
 
 
 def case_random():

@@ -16,7 +16,6 @@ from tritonsafe._dispatch import limits
 from tritonsafe._patches.pieces.chunking import limited_scratch
 from tritonsafe._reporting import log
 from tritonsafe_plugins.sam import patches
-from tritonsafe_plugins.sam import run_lengths as rle
 
 
 def case_mutants():
@@ -35,7 +34,9 @@ def case_mutants():
         for number, source in enumerate(sources):
             with mutation.installed(amg, "mask_to_rle_pytorch", source, folder):
                 expected = outcome(lambda: amg.mask_to_rle_pytorch(masks))
-                with mock.patch.object(rle, "_encode", wraps=rle._encode) as ours:
+                with mock.patch.object(
+                    tritonsafe, "encode_masks", wraps=tritonsafe.encode_masks
+                ) as ours:
                     assert patched() == expected, source
                 with free_memory.only(room):
                     assert patched() == expected, f"in a rescue, {source}"
