@@ -35,7 +35,10 @@ GRACE_SECONDS = 8
 REHEARSAL_SLOWDOWN = 10
 
 #: What a machine with torch, Triton, torchvision, transformers, OpenCV and pytest still lacks.
-PACKED = "imagesize dill ultralytics==8.4.190 ultralytics-thop polars polars-runtime-32"
+PACKED = """
+    imagesize dill ultralytics==8.4.190 ultralytics-thop polars polars-runtime-32
+    torchmetrics==1.9.0 lightning-utilities pycocotools
+"""
 
 FIRST_GROUPS = "assigners", "training", "detr"
 OTHER_GROUPS = """
@@ -87,6 +90,7 @@ def stages(is_rehearsal: bool) -> dict[str, list[Step]]:
             pytest("ops", "ops", 120, "-m", "not slow"),
         ],
         "bench": [bench(group, [group], 165) for group in FIRST_GROUPS],
+        "jobs": [bench("jobs", ["jobs"], 525)],
         "profile": [Step("launches", [profile, "counts.json"], 500)],
         "sanitizer": [
             sanitizer("memcheck", 280),

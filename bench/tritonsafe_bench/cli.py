@@ -41,7 +41,7 @@ def _choose_jobs(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
         parser.error(f"--images must be 1 or more, got {arguments.images}")
     try:
         return jobs.chosen(arguments.device, arguments.quick, arguments.data, arguments.images)
-    except data_sets.BadDataSet as error:
+    except (data_sets.BadDataSet, ImportError) as error:  # images are read with Pillow
         parser.error(f"--data: {error}")
 
 

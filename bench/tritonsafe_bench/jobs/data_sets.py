@@ -35,11 +35,6 @@ class DataSet(NamedTuple):
     def objects_per_image(self) -> float:
         return float(np.mean([len(sample.classes) for sample in self.train + self.val]))
 
-    def sizes(self, side: int) -> Any:
-        """About the side of each training object's box, in an image of `side` pixels."""
-        polygons = (polygon for sample in self.train for polygon in sample.polygons)
-        return np.array([side * np.ptp(polygon, axis=0).prod() ** 0.5 for polygon in polygons])
-
 
 class Recipe(NamedTuple):
     """For a generated data set."""
@@ -198,5 +193,5 @@ def read(path: Path, most: dict[str, int] | None = None) -> DataSet:
         count = min(len(images), most[split]) if most else len(images)
         splits.append([_sample(images[n * len(images) // count], classes) for n in range(count)])
         if not any(sample.polygons for sample in splits[-1]):
-            raise BadDataSet(f"{path} has no polygons in the {count} images taken from {split}")
+            raise BadDataSet(f"{path} has no polygons in the images taken from {split}")
     return DataSet(classes, *splits)

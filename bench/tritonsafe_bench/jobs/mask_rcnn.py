@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageOps
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision.models.detection import maskrcnn_resnet50_fpn
@@ -16,7 +16,7 @@ from torchvision.transforms.functional import to_tensor
 
 from tritonsafe_bench.jobs.clock import Clock
 from tritonsafe_bench.jobs.data_sets import DataSet, Sample
-from tritonsafe_bench.jobs.process import Ending
+from tritonsafe_bench.jobs.process import Ending, use_batch_statistics
 
 #: The shorter side to which torchvision resizes by default. A smaller job takes fewer regions too.
 _FULL_SIDE = 800
@@ -46,26 +46,26 @@ class _Images(Dataset[Any]):
         }
 
 
-def _model(data: DataSet, side: int, detections: int) -> Any:
-    """With random weights. It predicts `detections` objects an image, near its anchors' sizes."""
-    sizes = np.percentile(data.sizes(side), [10, 30, 50, 70, 90]).clip(4).tolist()
+def _model(classes: int, side: int, is_dense: bool) -> Any:
+    """With random weights, so it has no threshold, and predicts its most objects in each image.
+
+    A dense data set gets smaller anchors and more predictions, as its user would give it.
+    """
     share = side / _FULL_SIDE
-    model = maskrcnn_resnet50_fpn(
+    smallest, detections = (16, 300) if is_dense else (32, 100)
+    sizes = [(smallest * 2**level * share,) for level in range(5)]
+    return maskrcnn_resnet50_fpn(
         weights=None,
         weights_backbone=None,
-        num_classes=data.classes + 1,
+        num_classes=classes + 1,
         min_size=side,
         max_size=round(1333 * share),
-        rpn_anchor_generator=AnchorGenerator([(size,) for size in sizes], [(0.5, 1, 2)] * 5),
+        rpn_anchor_generator=AnchorGenerator(sizes, [(0.5, 1, 2)] * 5),
         rpn_post_nms_top_n_test=round(1000 * share),
         box_batch_size_per_image=round(512 * share),
         box_score_thresh=0,
         box_detections_per_img=round(detections * share),
     )
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.momentum = None  # a plain mean, which is usable after a few steps
-    return model
 
 
 def _mark(model: Any, clock: Clock) -> None:
@@ -94,7 +94,7 @@ def _on(device: torch.device, batch: list[Any]) -> tuple[list[Tensor], list[dict
 
 def _train(model: Any, samples: list[Sample], device: torch.device, clock: Clock) -> None:
     optimiser = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9, weight_decay=1e-4)
-    loader = DataLoader(_Images(samples), batch_size=2, shuffle=True, collate_fn=list)
+    loader = DataLoader(_Images(samples), shuffle=True, collate_fn=list)
     model.train()
     clock.start()
     for batch in loader:
@@ -109,7 +109,7 @@ def _train(model: Any, samples: list[Sample], device: torch.device, clock: Clock
 def _validate(
     model: Any, metric: Any, samples: list[Sample], device: torch.device, clock: Clock
 ) -> None:
-    model.eval()
+    use_batch_statistics(model.eval())
     for batch in DataLoader(_Images(samples), collate_fn=list):
         images, targets = _on(device, batch)
         with torch.no_grad():
@@ -123,12 +123,13 @@ def _validate(
 def run(data: DataSet, side: int, device: torch.device, clock: Clock) -> Ending:
     torch.manual_seed(0)
     is_dense = data.objects_per_image > 50
-    model = _model(data, side, detections=300 if is_dense else 100).to(device)
+    model = _model(data.classes, side, is_dense).to(device)
     limits = [1, 100, 300] if is_dense else [1, 10, 100]
     metric = MeanAveragePrecision(iou_type=("bbox", "segm"), max_detection_thresholds=limits)
     _mark(model, clock)
 
     _train(model, data.train, device, clock)
+    weights = model.state_dict()
     _validate(model, metric, data.val, device, clock)
     clock.switch("metrics")
     metrics = metric.compute()
@@ -136,7 +137,7 @@ def run(data: DataSet, side: int, device: torch.device, clock: Clock) -> Ending:
 
     encoded = [mask for image in metric.detection_mask + metric.groundtruth_mask for mask in image]
     return Ending(
-        model.state_dict(),
+        weights,
         {name: float(x) for name, x in metrics.items() if name != "classes"},
         [*metric.detection_box, *metric.detection_scores, *(counts for _, counts in encoded)],
         predictions=sum(map(len, metric.detection_scores)),

@@ -54,7 +54,7 @@ MODELS = (
         "ultralytics YOLO26n-seg",
         "yolo",
         needs=("ultralytics",),
-        on_a_cpu=Size(32, 640),
+        on_a_cpu=Size(16, 640),
         on_a_gpu=Size(64, 640),
         quick=Size(4, 128, width=128),
     ),
@@ -98,7 +98,7 @@ def run_once(job: Job, data: data_sets.DataSet, device: torch.device, name: str)
         data_sets.copy(data, Path(folder))
         environment = {
             **os.environ,
-            "TRITONSAFE_DISABLE": "0" if name == OURS else "1",
+            "TRITONSAFE_DISABLE": "" if name == OURS else "1",
             "TRITONSAFE_CACHE": folder,  # or `tritonsafe why` would show this run
             "YOLO_CONFIG_DIR": folder,
             "YOLO_OFFLINE": "true",

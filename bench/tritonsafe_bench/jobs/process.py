@@ -27,9 +27,16 @@ class Ending(NamedTuple):
 
     weights: dict[str, torch.Tensor]
     metrics: dict[str, float]
-    #: Arrays of all that the metrics were computed from. A weak model's mAP alone would show little.
+    #: The arrays that the metrics were computed from. A weak model's mAP alone would show little.
     evidence: list[Any]
     predictions: int
+
+
+def use_batch_statistics(model: torch.nn.Module) -> None:
+    """For validation. After so few steps, running statistics send every box out of the image."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.running_mean = module.running_var = None
 
 
 def digest(arrays: Iterable[Any]) -> str:

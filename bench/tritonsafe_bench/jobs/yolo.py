@@ -14,7 +14,7 @@ from ultralytics.utils import SETTINGS, USER_CONFIG_DIR
 
 from tritonsafe_bench.jobs.clock import Clock
 from tritonsafe_bench.jobs.data_sets import DataSet
-from tritonsafe_bench.jobs.process import Ending
+from tritonsafe_bench.jobs.process import Ending, use_batch_statistics
 
 #: Validation's default, and the scores that are to pass it in each image before NMS.
 _CONFIDENCE, _CANDIDATES = 0.001, 1000
@@ -24,14 +24,16 @@ _CONFIDENCE, _CANDIDATES = 0.001, 1000
 def _make_it_predict(model: Any, data: DataSet, side: int) -> None:
     """Random weights predict nothing, which would leave validation with no work.
 
-    This sets the batch norms' statistics, and then each level's bias, so that `_CANDIDATES` scores
-    pass. The levels share them as they share the objects: a new model's boxes are four strides wide.
+    This sets each level's bias so that about `_CANDIDATES` scores pass. The levels share them as
+    they share the objects' sizes: a new model's boxes are four strides wide.
     """
     files = (Image.open(sample.image).convert("RGB") for sample in data.train[:4])
     pixels = np.stack([np.asarray(image.resize((side, side))) for image in files])
     images = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
     head = model.model[-1]
-    distances = np.log(data.sizes(side).clip(1)[:, None] / (4 * head.stride.numpy()))
+    extents = np.array([np.ptp(x, axis=0) for sample in data.train for x in sample.polygons])
+    sizes = (side * extents.prod(1) ** 0.5).clip(1)
+    distances = np.log(sizes[:, None] / (4 * head.stride.numpy()))
     shares = np.bincount(abs(distances).argmin(1), minlength=head.nl) / len(distances)
 
     def set_bias(layer: Any, _: Any, logits: torch.Tensor) -> None:
@@ -41,12 +43,7 @@ def _make_it_predict(model: Any, data: DataSet, side: int) -> None:
 
     layers = [branch[-1] for branch in head.cv3]
     hooks = [layer.register_forward_hook(set_bias) for layer in layers]
-    norms = {x: x.momentum for x in model.modules() if isinstance(x, torch.nn.BatchNorm2d)}
-    for norm in norms:
-        norm.momentum = 1
     model.train()(images)
-    for norm, momentum in norms.items():
-        norm.momentum = momentum
     for hook in hooks:
         hook.remove()
 
@@ -92,7 +89,7 @@ def run(data: DataSet, side: int, device: torch.device, clock: Clock) -> Ending:
             "device": device.index if device.type == "cuda" else "cpu",
             "imgsz": side,
             "epochs": 1,
-            "batch": 4,
+            "batch": 2,
             "close_mosaic": 0,
             "workers": 0,
             "amp": False,  # its check would download a model
@@ -113,6 +110,7 @@ def run(data: DataSet, side: int, device: torch.device, clock: Clock) -> Ending:
         stats.update({name: list(arrays) for name, arrays in validator.metrics.stats.items()})
 
     trainer.add_callback("on_train_start", begin)
+    trainer.add_callback("on_train_epoch_end", lambda _: use_batch_statistics(trainer.ema.ema))
     trainer.add_callback("on_val_batch_end", keep_stats)
     trainer.add_callback("on_val_end", lambda _: clock.stop())
     trainer.train()
