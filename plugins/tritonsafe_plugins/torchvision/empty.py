@@ -1,4 +1,4 @@
-"""Images with no objects, boxes with no area, and masks with no pixels."""
+"""Images with no objects, and boxes with no area."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tritonsafe.experimental import images as naming
-from tritonsafe.experimental import is_out_of_memory, unwatched
 from tritonsafe.plugin import add_note, report_repair
 from tritonsafe_plugins.common.installed import Function
 
@@ -67,20 +66,6 @@ def forward(stock: Function, model: Any, images: Any, targets: Any) -> Any:
                 "with `torchvision.ops.remove_small_boxes`.",
             )
         raise
-
-
-def masks_to_boxes(stock: Function, masks: Tensor) -> Tensor:
-    """From `(n, height, width)` to `(n, 4)`. A blank mask raises before 0.26, and later gets 0."""
-    try:
-        return unwatched(stock)(masks)
-    except RuntimeError as error:
-        if is_out_of_memory(error) or masks.flatten(1).any(1).all():
-            raise
-    report_repair(
-        "masks_to_boxes", f"{tuple(masks.shape)} has a blank mask; gave it a box of zeros"
-    )
-    zeros = torch.zeros((1, 4), device=masks.device)
-    return torch.cat([unwatched(stock)(mask[None]) if mask.any() else zeros for mask in masks])
 
 
 def box_losses(stock: Function, logits: Tensor, deltas: Tensor, *targets: Any) -> Any:

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from math import prod
+import dataclasses
 
-from torch import Tensor
-
-from tritonsafe import Fuse, InPieces, Plugin, Replace
+from tritonsafe import Fuse, Plugin, Replace
 from tritonsafe.experimental import reimplement
 from tritonsafe.plugin import expect
 from tritonsafe_plugins.common import batches, rows
 from tritonsafe_plugins.common import matching as common_matching
-from tritonsafe_plugins.torchvision import empty, fcos, matching, nms
+from tritonsafe_plugins.torchvision import (
+    bounding,
+    empty,
+    fcos,
+    masks,
+    matching,
+    nms,
+    pasting,
+    projecting,
+    resizing,
+)
 
 _HOME = "torchvision.models.detection"
 
@@ -27,16 +35,9 @@ def _matching(target: str, iou: str = "box_ops.box_iou") -> Fuse:
     )
 
 
-def _resizing_peak(
-    image: Tensor, self_min_size: float, self_max_size: float, target: dict[str, Tensor]
-) -> float:
-    """Floats at both sizes, and the result.
-
-    The target's masks are `(objects, height, width)`.
-    """
-    sides = image.shape[-2:]
-    scale = min(self_min_size / min(sides), self_max_size / max(sides))
-    return target["masks"].numel() * (4 + 5 * scale**2)
+def _not_compiled(row: Replace) -> Replace:
+    """`torch.compile` is given the stock code, so that its graph is not broken."""
+    return dataclasses.replace(row, under_compile="stock")
 
 
 _BOXES = [
@@ -71,27 +72,45 @@ _BOXES = [
 ]
 
 _MASKS = [
-    InPieces(
+    reimplement(
         f"{_HOME}.transform:_resize_image_and_masks",
         reason=rows.FLOAT_MASKS,
-        split="target.masks",
-        need=_resizing_peak,
-        advice="Lower the model's min_size and max_size, or crop the image",
+        read=resizing.read,
+        around=resizing.run,
+        implementations=[resizing.resize],
+        rescue=masks.stock_in_pieces,
+        recognizer=resizing.RECOGNIZER,
+        examples=lambda function: [resizing.ResizingCall.example(function)],
     ),
-    InPieces(
+    reimplement(
         f"{_HOME}.roi_heads:project_masks_on_boxes",
         reason=rows.FLOAT_MASKS,
-        split="boxes gt_masks[matched_idxs]",
-        need=lambda gt_masks: 4 * gt_masks.numel(),
+        read=projecting.read,
+        implementations=[projecting.project],
+        rescue=masks.stock_in_pieces,
+        recognizer=projecting.RECOGNIZER,
+        examples=lambda function: [projecting.ProjectingCall.example(function)],
     ),
-    InPieces(
+    reimplement(
         f"{_HOME}.roi_heads:paste_masks_in_image",
         reason="it holds every pasted mask twice",
-        split="masks boxes",
-        need=lambda masks, img_shape: 8 * len(masks) * prod(img_shape),
-        advice="Lower box_detections_per_img, or raise box_score_thresh",
+        read=pasting.read,
+        implementations=[pasting.paste],
+        rescue=masks.stock_in_pieces,
+        recognizer=pasting.RECOGNIZER,
+        examples=lambda function: [pasting.PastingCall.example(function)],
     ),
 ]
+
+_BOUNDING = reimplement(
+    "torchvision.ops.boxes:masks_to_boxes",
+    reason="it is slow on many masks, and before 0.26 it fails on a blank one",
+    read=bounding.read,
+    around=bounding.run,
+    implementations=[bounding.bound],
+    recognizer=bounding.RECOGNIZER,
+    examples=lambda function: [bounding.BoundingCall.example(function)],
+)
 
 _MODELS = "generalized_rcnn:GeneralizedRCNN", "retinanet:RetinaNet", "fcos:FCOS", "ssd:SSD"
 
@@ -111,12 +130,6 @@ _EMPTY = [
         replacement=empty.box_losses,
         check=expect(params="class_logits box_regression labels regression_targets"),
     ),
-    Replace(
-        "torchvision.ops.boxes:masks_to_boxes",
-        reason="it fails on a blank mask",
-        replacement=empty.masks_to_boxes,
-        check=expect(params="masks", uses="where"),
-    ),
 ]
 
 _COUNTING = Replace(
@@ -128,7 +141,7 @@ _COUNTING = Replace(
 
 plugin = Plugin(
     "torchvision",
-    [*_BOXES, *_MASKS, *_EMPTY, _COUNTING],
+    [*_BOXES, *map(_not_compiled, [*_MASKS, _BOUNDING]), *_EMPTY, _COUNTING],
     images=batches.in_targets,
     needs=rows.needs_all([*_BOXES, *_MASKS], but=[("FCOS.compute_loss", None)]),
 )

@@ -5,5 +5,6 @@ SCENES = {
     "torchvision": [
         "torchvision.models:hard_input ssd",
         "torchvision.assigners:*_scenes *_autocast",
+        "torchvision.masks:*_scenes odd_boxes",
     ]
 }

@@ -14,6 +14,7 @@ SCENARIO = "torchvision.stages"
 RESCUES = {
     "resizing": ["_resize_image_and_masks"],
     "projecting": ["project_masks_on_boxes"],
+    "projecting_floats": ["project_masks_on_boxes"],  # which our code leaves to the pieces
     "pasting": ["paste_masks_in_image"],
 }
 
@@ -25,11 +26,6 @@ def test_a_step_that_does_not_fit_has_stocks_result(case):
 
 def test_a_result_that_cannot_fit_names_the_image_and_the_setting():
     stages.assert_too_many_masks_are_explained(SCENARIO, "image_id 42", "min_size")
-
-
-@pytest.mark.needs("dispatch_modes")
-def test_a_step_that_fits_has_stocks_launches_and_syncs():
-    stages.assert_stocks_launches_and_syncs(SCENARIO, list(RESCUES))
 
 
 def test_empty_lists_are_no_objects():

@@ -32,8 +32,7 @@ def test_every_patch_applies(runs):
     own = [p for p in runs[1]["patches"] if p["target"].startswith("torchvision")]
     absent = [p["target"] for p in own if p["state"] != "applied"]
     fcos = [f"torchvision.models.detection.fcos:FCOS.{x}" for x in ("compute_loss", "forward")]
-    mended = ["torchvision.ops.boxes:masks_to_boxes"]
-    assert absent == fcos * (features.TORCH < (1, 11)) + mended * (features.TORCH >= (2, 11))
+    assert absent == fcos * (features.TORCH < (1, 11))
 
 
 @pytest.mark.parametrize("case", FUSED)

@@ -23,11 +23,15 @@ def case_resizing():
     return both_ways(220, resize)
 
 
-def case_projecting():
+def case_projecting(masks=MASKS):
     matched = torch.randint(800, (128,))
     return both_ways(
-        80, lambda: roi_heads.project_masks_on_boxes(MASKS, BOXES[matched] + 2, matched, 28)
+        80, lambda: roi_heads.project_masks_on_boxes(masks, BOXES[matched] + 2, matched, 28)
     )
+
+
+def case_projecting_floats():
+    return case_projecting(MASKS.half())
 
 
 def case_pasting():

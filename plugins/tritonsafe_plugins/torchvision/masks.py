@@ -1,0 +1,120 @@
+"""What the steps on masks share: their call, their rescue, and the memory for their results."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+import math
+import mmap
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritonsafe.experimental import Call, Rows, fits, is_intercepted, join_pieces, risky_lengths
+from tritonsafe.plugin import Mismatch
+from tritonsafe_plugins.common.memory import Array
+
+#: On x86, and on ARM with pages of 4 KiB.
+_HUGE_PAGE = 2**21
+
+
+@dataclass(eq=False)
+class MaskCall(Call):
+    """A call of a function whose result has a row for each mask, or for each box."""
+
+    #: `(masks, ..., height, width)`.
+    masks: Tensor
+
+    #: What the user can change if the result itself does not fit.
+    advice: ClassVar[str] = ""
+
+    @property
+    def count(self) -> int:
+        """Its rows."""
+        return len(self.masks)
+
+    @abc.abstractmethod
+    def part(self, rows: Rows) -> MaskCall:
+        """The same call, for some of its rows."""
+
+    def describe(self) -> str:
+        return f"{len(self.masks):,} masks"
+
+    def box_count(self) -> int:
+        return len(self.masks)
+
+
+def stock_in_pieces(call: MaskCall) -> Any:
+    return join_pieces(
+        lambda rows: call.part(rows).stock(),
+        call.count,
+        call.part(slice(1)).peak_bytes(),
+        call.masks.device,
+        advice=call.advice,
+        avoid=risky_lengths(call.tensors()) - {1},
+    )
+
+
+def plain(x: Tensor) -> Tensor:
+    """A view of `x` with no subclass, which is what stock's first step makes of a `Mask`."""
+    view = x[:]
+    if type(view) is not Tensor or is_intercepted():
+        raise Mismatch("a subclass or a dispatch mode follows each operation")
+    return view
+
+
+def plain_bytes(masks: Tensor) -> Tensor:
+    """`plain`, for `(masks, height, width)` of bytes or bools."""
+    if masks.dim() != 3 or masks.dtype not in (torch.uint8, torch.bool):
+        raise Mismatch(f"the masks are {tuple(masks.shape)} of {masks.dtype}")
+    return plain(masks)
+
+
+def as_array(x: Tensor) -> Array:
+    """A view of a CPU's bytes or bools, as bytes. After `x.numpy()`, `x` could never be resized."""
+    interface = {
+        "version": 3,
+        "data": (x.data_ptr(), False),
+        "typestr": "|u1",
+        "shape": tuple(x.shape),
+        "strides": x.stride(),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=x))
+
+
+def require_room(size: float, device: torch.device) -> None:
+    """A call that is declined here goes on to `stock_in_pieces`, whose error has the advice."""
+    if not fits(size, device):
+        raise Mismatch("tritonsafe's own code does not fit either")
+
+
+def blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.zeros`, if that fits.
+
+    On a CPU, nine tenths of its time would go on page faults. So it asks Linux for huge pages, as
+    NumPy does. The memory is still torch's own: a tensor over NumPy's could not be resized.
+    """
+    size = math.prod(shape) * torch.empty(0, dtype=dtype, device="cpu").element_size()
+    require_room(size, device)
+    result = torch.empty(shape, dtype=dtype, device=device)
+    if device.type == "cpu" and size >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -result.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(result.data_ptr() + skipped), size - skipped
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return result.zero_()
+
+
+def probe_masks(count: int, height: int, width: int, device: torch.device) -> Tensor:
+    """`(count, height, width)` bytes: a full mask, a pixel in each corner, then ragged patches."""
+    masks = torch.zeros(count, height, width, dtype=torch.uint8, device="cpu")
+    pattern = (torch.arange(height * width, device="cpu") ** 2 % 251).view(height, width)
+    masks[0] = masks[1, 0, 0] = masks[2, 0, -1] = masks[3, -1, 0] = masks[4, -1, -1] = 1
+    for number in range(5, count):
+        top, left = 7 * number % (height - 2), 11 * number % (width - 2)
+        window = slice(top, top + number), slice(left, left + 2 * number)
+        masks[number][window] = pattern[window]
+    return masks.to(device)
