@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -34,6 +34,14 @@ def cropping_in(function: Function) -> Cropping:
 def fewest_masks(function: Function) -> int:
     """For `InPieces.least`."""
     return cropping_in(function).fewest_masks
+
+
+def kept_windows(boxes: Tensor, shape: Sequence[int]) -> Tensor:
+    """From `(n, 4)` corners to those of the whole pixels that it keeps, with the ends exclusive."""
+    height, width = shape
+    corners = boxes.detach().ceil().clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
+    corners = corners.masked_fill(corners.isnan().any(1, keepdim=True), 0).long()
+    return torch.cat([corners[:, :2], corners[:, 2:].maximum(corners[:, :2])], 1)
 
 
 def probe_boxes(count: int) -> Tensor:

@@ -6,7 +6,7 @@ import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FunctionType
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable, Iterator, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +28,8 @@ from tritonsafe_plugins.common.mask_loss.loss import MaskLossCall, scattered
 from tritonsafe_plugins.common.mask_loss.pieces import Piece
 from tritonsafe_plugins.ultralytics.cropping import cropping_in, probe_boxes
 from tritonsafe_plugins.ultralytics.neighbourhoods import Neighbourhood, everything, neighbourhoods
+
+B = TypeVar("B", bound="BatchCall")
 
 
 @dataclass(eq=False)
@@ -160,7 +162,7 @@ def loss_in_pieces(call: BatchCall) -> Tensor:
     return loss.loss_in_pieces(call)
 
 
-def _probe(call: BatchCall) -> BatchCall:
+def probe(call: B) -> B:
     """Three images, with many positives, none and a few. The first and last have 4 objects."""
     counts, order = [120, 0, 7], scattered(3, 150, seed=0).argsort(1)
     if call.has_maps:
@@ -185,17 +187,22 @@ def _probe(call: BatchCall) -> BatchCall:
     )
 
 
+def spread_out(small: B) -> B:
+    """The same boxes as that probe's, over features that are larger than a window."""
+    return replace(
+        small,
+        features=small.features.detach().repeat(1, 1, 4, 4).requires_grad_(),
+        masks=small.masks.repeat(1, 4, 4),
+        boxes=small.boxes + (scattered(3, 150, 2, seed=5).abs() * 160).repeat(1, 1, 2),
+        size=small.size * 4,
+    )
+
+
 def _probes(call: BatchCall, _: Traits, __: torch.device) -> Iterator[BatchCall]:
-    small = _probe(call)
+    small = probe(call)
     yield small
-    if call.has_windows:  # the same boxes, spread over features that are larger than a window
-        yield replace(
-            small,
-            features=small.features.detach().repeat(1, 1, 4, 4).requires_grad_(),
-            masks=small.masks.repeat(1, 4, 4),
-            boxes=small.boxes + (scattered(3, 150, 2, seed=5).abs() * 160).repeat(1, 1, 2),
-            size=small.size * 4,
-        )
+    if call.has_windows:
+        yield spread_out(small)
 
 
 RECOGNIZER = Recognizer(probes=_probes, tolerance=loss.TOLERANCE)
@@ -203,7 +210,7 @@ RECOGNIZER = Recognizer(probes=_probes, tolerance=loss.TOLERANCE)
 
 def _stops_at_last_mask(call: BatchCall) -> bool:
     """Before 8.4.96 it leaves out each image whose number is not that of a mask."""
-    small = _probe(call)
+    small = probe(call)
     small.is_positive[0] = False
     last = replace(
         small, masks=small.masks[:1], objects=small.objects * 0, images=small.images[-1:]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Any, Callable
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from tritonsafe_plugins.ultralytics.neighbourhoods import neighbourhoods
 _IOU_BYTES = 200
 
 #: YOLO26's segment assigner compares the masks of each box's best anchors, at most this many.
-_ANCHORS_WITH_MASKS = 30
+ANCHORS_WITH_MASKS = 30
 
 #: This many boxes of an image go through the stock code too, as a check on the windows.
 _SAMPLED = 8
@@ -35,15 +35,15 @@ def _pixels(call: PaddedBatch) -> int:
     return 0 if masks is None else int(masks.shape[-2] * masks.shape[-1])
 
 
-def _mask_bytes(boxes: int, anchors: int, pixels: int) -> int:
-    return pixels * (5 * boxes + 13 * min(anchors, _ANCHORS_WITH_MASKS * boxes))
+def mask_bytes(boxes: int, anchors: int, pixels: int) -> int:
+    return pixels * (5 * boxes + 13 * min(anchors, ANCHORS_WITH_MASKS * boxes))
 
 
 def peak_bytes(call: PaddedBatch, pairs: Pairs) -> int:
     images, boxes, anchors = pairs.shape
     need = len(pairs.row) * _IOU_BYTES
     if pixels := _pixels(call):  # it has a matrix of its own, too
-        need += 5 * images * boxes * anchors + _mask_bytes(
+        need += 5 * images * boxes * anchors + mask_bytes(
             boxes, min(anchors, len(pairs.row)), pixels
         )
     return need
@@ -58,7 +58,7 @@ def in_pieces(
     """
     images, count, anchors = pairs.shape
     pixels, found = _pixels(call), []
-    box_bytes = anchors * (5 if pixels else _IOU_BYTES) + _mask_bytes(1, anchors, pixels)
+    box_bytes = anchors * (5 if pixels else _IOU_BYTES) + mask_bytes(1, anchors, pixels)
     avoid = () if is_known else risky_lengths(call.scores, call.predicted, call.options)
 
     def stock(image: int, box: Tensor, anchor: Tensor) -> Tensor:
@@ -95,7 +95,8 @@ def _in_windows(call: PaddedBatch, image: int, box: Tensor, anchor: Tensor) -> T
     """
     assigner, options = call.owner, call.options
     iou = assigner.iou_calculation(call.boxes[image, box], call.predicted[image, anchor])
-    chosen = _best_pairs(call, image, box, anchor, iou)
+    scores = call.scores[image, anchor, call.labels[image, box, 0].long()]
+    chosen = best_pairs(assigner, scores, iou, box, anchor, len(call.points))
     anchors, of_anchor = anchor[chosen].unique(return_inverse=True)
     objects, of_object = box[chosen].unique(return_inverse=True)
     proto, weights = options["proto"][image], options["pd_coef"][image, anchors]
@@ -132,24 +133,30 @@ def _in_windows(call: PaddedBatch, image: int, box: Tensor, anchor: Tensor) -> T
     return (iou + of_masks) / 2
 
 
-def _best_pairs(call: PaddedBatch, image: int, box: Tensor, anchor: Tensor, iou: Tensor) -> Tensor:
-    """Those whose masks count. The rows are stock's, since `topk` breaks ties by place.
+def best_pairs(
+    assigner: Any, scores: Tensor, iou: Tensor, box: Tensor, anchor: Tensor, anchors: int
+) -> Tensor:
+    """The indices of those whose masks count, on a CPU. The tensors are `(pairs,)`.
 
-    `box`, `anchor` and `iou` are `(pairs,)`, in the order of the boxes.
+    A box with few enough pairs keeps them all. Any other gets stock's row of all the anchors, since
+    `topk` breaks ties by place.
     """
-    assigner, anchors = call.owner, len(call.points)
-    scores = call.scores[image, anchor, call.labels[image, box, 0].long()]
-    metric = scores.pow(assigner.alpha) * iou.pow(assigner.beta) + assigner.eps
-    is_chosen = torch.zeros_like(box, dtype=torch.bool)
-    for run in split_rows(
-        int(box[-1]) + 1, max(1, min(scratch_bytes(), CACHE_BYTES) // (5 * anchors))
-    ):
-        own = slice(*torch.searchsorted(box, box.new_tensor([run.start, run.stop])).tolist())
-        rows, at = iou.new_zeros(run.stop - run.start, anchors), (box[own] - run.start, anchor[own])
-        best = (
-            rows.index_put_(at, metric[own].to(rows)).topk(min(3 * assigner.topk, anchors)).indices
+    metric = (scores.pow(assigner.alpha) * iou.pow(assigner.beta) + assigner.eps).to(iou)
+    most, is_chosen = min(3 * assigner.topk, anchors), torch.ones_like(box, dtype=torch.bool)
+    is_contested = box.bincount() > most
+    is_contested[box[metric <= 0]] = True
+    contested = is_contested[box].nonzero()[:, 0]
+    row = is_contested.cumsum(0)[box[contested]] - 1
+    rows_at_once = max(1, min(scratch_bytes(), CACHE_BYTES) // (5 * anchors))
+    for first in range(0, int(is_contested.sum()), rows_at_once):
+        is_here = (row >= first) & (row < first + rows_at_once)
+        own = contested[is_here]
+        at = row[is_here] - first, anchor[own]
+        rows = iou.new_zeros(int(at[0].max()) + 1, anchors).index_put_(at, metric[own])
+        is_best = torch.zeros_like(rows, dtype=torch.bool).scatter_(
+            1, rows.topk(most).indices, True
         )
-        is_chosen[own] = torch.zeros_like(rows, dtype=torch.bool).scatter_(1, best, True)[at]
+        is_chosen[own] = is_best[at]
     return is_chosen.nonzero()[:, 0]
 
 

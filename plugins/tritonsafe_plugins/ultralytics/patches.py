@@ -7,11 +7,10 @@ from math import prod
 from typing import Callable
 
 from tritonsafe import InPieces, Intercept, Plugin, Replace
-from tritonsafe.experimental import Check, reimplement
+from tritonsafe.experimental import Check, Implementation, reimplement
 from tritonsafe.plugin import expect
 from tritonsafe_plugins.common import checks, padded_batch, rows, upsampling
 from tritonsafe_plugins.common.detr.matcher import match_by_image
-from tritonsafe_plugins.common.mask_loss.loss import with_backward_watched
 from tritonsafe_plugins.ultralytics import (
     assigner,
     autobatch,
@@ -21,12 +20,17 @@ from tritonsafe_plugins.ultralytics import (
     empty,
     fused,
     image_mask_loss,
+    label_masks,
+    mask_json,
     mask_loss,
+    mask_scores,
     matcher,
     nms,
     numbered,
     samples,
+    segment_assigner,
     validation,
+    windowed_loss,
 )
 from tritonsafe_plugins.ultralytics.loader_rows import LOADING
 from tritonsafe_plugins.ultralytics.shared_rows import PAIRS, in_both_homes, iou_matrix
@@ -139,7 +143,7 @@ _TRAINING = [
         "ultralytics.utils.loss:v8SegmentationLoss.calculate_segmentation_loss",
         reason=rows.KEEPS_MASKS,
         read=mask_loss.read,
-        around=with_backward_watched,
+        around=windowed_loss.run,
         rescue=mask_loss.loss_in_pieces,
         recognizer=mask_loss.RECOGNIZER,
         examples=lambda function: [mask_loss.BatchCall.example(function)],
@@ -151,6 +155,12 @@ _TRAINING = [
         reason=_EVERY_MASK,
         handlers={"masks[:, None]": numbered.ForAssigner},
         check=checks.only_compares("masks[:, None]"),
+    ),
+    reimplement(
+        "ultralytics.utils.tal:SegTaskAlignedAssigner.pair_overlaps",
+        reason="it intersects every object's mask with every predicted one, over the whole image",
+        read=segment_assigner.read,
+        implementations=[Implementation(segment_assigner.in_boxes, segment_assigner.RECOGNIZER)],
     ),
     reimplement(
         "ultralytics.models.utils.ops:HungarianMatcher.forward",
@@ -172,9 +182,9 @@ _PLOTTING = in_both_homes(
     ),
 )
 
+_SEGMENTS = "ultralytics.models.yolo.segment.val:SegmentationValidator"
 _VALIDATORS = (
     "ultralytics.models.yolo.detect.val:DetectionValidator",
-    "ultralytics.models.yolo.segment.val:SegmentationValidator",
     "ultralytics.models.yolo.pose.val:PoseValidator",
     "ultralytics.models.yolo.obb.val:OBBValidator",
 )
@@ -184,14 +194,23 @@ _VALIDATION = in_both_homes(
         Replace(f"{validator}._process_batch", reason=PAIRS, replacement=validation.process)
         for validator in _VALIDATORS
     ),
+    Replace(f"{_SEGMENTS}._process_batch", reason=PAIRS, replacement=mask_scores.process),
     Replace(
-        "ultralytics.models.yolo.segment.val:SegmentationValidator._prepare_batch",
+        f"{_SEGMENTS}._prepare_batch",
         reason=_EVERY_MASK,
-        replacement=validation.prepare,
+        replacement=label_masks.prepare,
         check=expect(params="self si batch", uses="interpolate"),
     ),
+    reimplement(
+        f"{_SEGMENTS}.pred_to_json",
+        reason="it transposes and compares every pixel of every mask",
+        read=mask_json.read,
+        implementations=[Implementation(mask_json.encoded, mask_json.RECOGNIZER)],
+        around=mask_json.run,
+        check=checks.contains("multi_encode"),
+    ),
     InPieces(
-        "ultralytics.models.yolo.segment.val:SegmentationValidator.scale_preds",
+        f"{_SEGMENTS}.scale_preds",
         reason=rows.FLOAT_MASKS,
         split="predn",
         need=lambda predn, pbatch: (

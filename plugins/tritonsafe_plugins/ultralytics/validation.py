@@ -47,7 +47,7 @@ _PAIR, _ROTATED_PAIR, _KEYPOINT = 25, 36, 16
 _FROM_A_MAP = 9
 
 
-class _Image:
+class Image:
     """A call's arguments. From 8.3.154 they are two dicts, and before that tensors."""
 
     def __init__(self, named: dict[str, Any]) -> None:
@@ -63,6 +63,8 @@ class _Image:
             self.keypoints = named.get("gt_kpts")
             self.is_rotated = named["detections"].shape[1] == 7
         self.has_map = self.masks is not None and len(self.masks) == 1 < len(self.labelled)
+        #: Stock has floats, so these are from `prepare` or `label_masks`.
+        self.has_bools = self.masks is not None and self.masks.dtype == torch.bool
         self.pixels = (
             0 if self.predicted_masks is None else math.prod(self.predicted_masks.shape[1:])
         )
@@ -74,8 +76,8 @@ class _Image:
         labels, predictions = len(self.labelled), len(self.predicted)
         need = labels * predictions * self.pair_bytes
         if need and self.pixels and self.masks is not None:
-            if self.masks.dtype == torch.bool:  # from `prepare`
-                return math.inf
+            if self.has_bools:
+                need += self.pixels * labels * 4
             if self.has_map:
                 need += self.pixels * labels * _FROM_A_MAP
             if not self.predicted_masks.is_floating_point():
@@ -99,10 +101,10 @@ class _Image:
 
 def process(stock: Function, validator: Any, /, *args: Any) -> Any:
     function = unwatched(stock)
-    if "match_predictions" in vars(validator):  # it is one of our pieces
+    if is_piece(validator):
         return stock(validator, *args)
     try:
-        image = _Image(by_name(function, args))
+        image = Image(by_name(function, args))
     except (AttributeError, LookupError, TypeError):
         raise Mismatch("it is given an argument that the plugin does not take") from None
     labels, predictions = len(image.labelled), len(image.predicted)
@@ -117,10 +119,19 @@ def process(stock: Function, validator: Any, /, *args: Any) -> Any:
         attempt = partial(_in_blocks, function, validator, image)
         return run_in_pieces(attempt, max(labels, predictions), each, workload.device)
 
-    return stock_or_rescue(workload, lambda: function(validator, *args), rescue)
+    def whole() -> Any:
+        given = image.part(slice(None), slice(0, None)) if image.has_bools else args
+        return function(validator, *given)
+
+    return stock_or_rescue(workload, whole, rescue)
 
 
-def _in_blocks(function: Function, validator: Any, image: _Image, most: int) -> Any:
+def is_piece(validator: Any) -> bool:
+    """Whether it is the copy with which a rescue scores a piece."""
+    return "match_predictions" in vars(validator)
+
+
+def _in_blocks(function: Function, validator: Any, image: Image, most: int) -> Any:
     count = len(image.labelled)
     avoid = risky_lengths(image.named)
     labels = split_rows(count, most if image.pixels else count, avoid=avoid)
@@ -195,14 +206,24 @@ def _find_rule(
     raise Mismatch("the installed code follows rules of its own")
 
 
+def has_native_masks(validator: Any) -> bool:
+    """Whether its masks have the size of the input, as for `save_json`."""
+    return getattr(validator.process, "__name__", "") == "process_mask_native"
+
+
+def bytes_per_label(validator: Any, batch: dict[str, Any]) -> int:
+    """Stock's, in `_prepare_batch`."""
+    pixels: int = math.prod(batch["masks"].shape[1:])
+    if has_native_masks(validator):
+        pixels = max(pixels, math.prod(batch["img"].shape[2:]))
+    return _FROM_A_MAP * pixels
+
+
 def prepare(stock: Function, validator: Any, image: int, batch: dict[str, Any]) -> Any:
     """From 8.3.193 it makes floats of every label's mask. A rescue keeps them as bools."""
     function, masks, images = unwatched(stock), batch["masks"], batch["batch_idx"]
-    pixels = math.prod(masks.shape[1:])
-    if getattr(validator.process, "__name__", "") == "process_mask_native":
-        pixels = max(pixels, math.prod(batch["img"].shape[2:]))
     # The image's own count takes a host sync, so the batch's stands for it while there is room.
-    count, each = len(images), _FROM_A_MAP * pixels
+    count, each = len(images), bytes_per_label(validator, batch)
     if not fits(count * each, masks.device):
         count = int((images == image).sum())
 

@@ -5,6 +5,8 @@ SCENES = {
     "ultralytics": [
         "ultralytics.assigners:*_scenes *_autocast",
         "ultralytics.any_release:rotated_nms polygons",
+        "ultralytics.outlines:resampling warping",
+        "ultralytics.dense_masks:*losses overlaps *validation",
         "detr.of_ultralytics:matchers*",
     ]
 }

@@ -8,6 +8,7 @@ from __future__ import annotations
 import abc
 import math
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from typing import Any, Callable, ClassVar, Iterable
 
 import torch
@@ -71,14 +72,22 @@ def loss_in_pieces(call: MaskLossCall) -> Tensor:
     return run_in_pieces(attempt, max(call.counts), positive_bytes, call.features.device)
 
 
-def with_backward_watched(runner: Runner[Any], call: MaskLossCall, stock: Callable[[], Any]) -> Any:
-    """For `around`: the loss is rescued too if only its backward pass runs out of memory."""
+def with_backward_watched(
+    runner: Runner[Any],
+    call: MaskLossCall,
+    stock: Callable[[], Any],
+    whole: Callable[[Any], Any] = methodcaller("stock"),
+) -> Any:
+    """For `around`: the loss is rescued too if only its backward pass runs out of memory.
+
+    `whole` gives the loss of a large call that fits, with stock's bits.
+    """
     if call.peak_bytes() < call.min_bytes:
         return runner.run(call, stock)
     batch = Recalled(call.batch_variable)
 
     def forward(features: Tensor, weights: Tensor) -> Any:
-        return replace(call, features=features, weights=weights).stock()
+        return whole(replace(call, features=features, weights=weights))
 
     def rescue(error: Exception, features: Tensor, weights: Tensor) -> Any:
         with batch.again():
