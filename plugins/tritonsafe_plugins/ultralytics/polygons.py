@@ -23,34 +23,53 @@ from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins.common import memory
 from tritonsafe_plugins.common.installed import Function
 from tritonsafe_plugins.common.memory import Array
+from tritonsafe_plugins.ultralytics.outlines import BLOCK_POINTS, blocks
 
 P = TypeVar("P", bound="PolygonsCall")
 #: A polygon's place in the small mask, and its pixels there.
 Window = Tuple[Tuple[slice, slice], Array]
-
-#: The points that are made whole numbers at once, which stay in the cache.
-_POINTS = 2**16
 
 #: A trait, before 8.4.96: it adds numbers and clips them, which can wrap where bytes overlap.
 _ADDS = "adds"
 _ADVICE = "Use overlap_mask=True, or a larger mask_ratio"
 
 
+def _whole_numbers(polygons: Any) -> Array:
+    """A contiguous copy. With the xs together, as in validation, an axis at a time is quicker."""
+    if (
+        not isinstance(polygons, np.ndarray)
+        or polygons.shape[2:] != (2,)
+        or polygons.flags.c_contiguous
+    ):
+        return np.ascontiguousarray(polygons, dtype=np.int32)
+    numbers: Array = np.empty(polygons.shape, np.int32)
+    numbers[..., 0], numbers[..., 1] = polygons[..., 0], polygons[..., 1]
+    return numbers
+
+
 def _outlines(polygons: Any) -> Iterator[Array]:
     """Whole-number points. Each polygon has 1,000, so in a small one most repeat the one before."""
     is_even = isinstance(polygons, np.ndarray) and polygons.dtype != object
-    step = max(1, _POINTS // max(1, polygons[:1].size)) if is_even else 1
-    for start in range(0, len(polygons), step):
-        some = np.ascontiguousarray(polygons[start : start + step], dtype=np.int32)
+    for block in blocks(len(polygons), polygons[:1].size // 2 if is_even else BLOCK_POINTS):
+        some = _whole_numbers(polygons[block])
         if not some.size:
             raise Mismatch("a polygon has no points")
         points = some.reshape(len(some), -1).view(np.int64)
         is_new = np.ones(points.shape, bool)
         np.not_equal(points[:, 1:], points[:, :-1], out=is_new[:, 1:])
-        kept, first = points[is_new].view(np.int32).reshape(-1, 2), 0
-        for end in np.count_nonzero(is_new, axis=1).cumsum().tolist():
-            yield kept[first:end]
-            first = end
+        places = np.flatnonzero(is_new)
+        kept = points.take(places).view(np.int32).reshape(-1, 2)
+        starts = places.searchsorted(np.arange(len(some) + 1) * points.shape[1]).tolist()
+        yield from (kept[first:end] for first, end in zip(starts, starts[1:]))
+
+
+def _span(start: int, length: int, ratio: int, side: int) -> tuple[int, int]:
+    """The small mask's pixels along one axis that cover those of the image: at least one."""
+    first, end = start // ratio, -(-(start + length) // ratio)
+    if first >= 0 and end <= side:
+        return first, end
+    first = min(max(first, 0), side - 1)
+    return first, max(first + 1, min(end, side))
 
 
 def _windows(size: Sequence[int], polygons: Any, ratio: int, color: Any = 1) -> Iterator[Window]:
@@ -62,9 +81,10 @@ def _windows(size: Sequence[int], polygons: Any, ratio: int, color: Any = 1) -> 
     for points in _outlines(polygons):
         cv2.fillPoly(canvas, [points], color)
         x, y, width, height = cv2.boundingRect(points)
-        left, top = min(max(x // ratio, 0), columns - 1), min(max(y // ratio, 0), rows - 1)
-        right = max(left + 1, min(-(-(x + width) // ratio), columns))
-        bottom = max(top + 1, min(-(-(y + height) // ratio), rows))
+        (left, right), (top, bottom) = (
+            _span(x, width, ratio, columns),
+            _span(y, height, ratio, rows),
+        )
         if is_whole:  # a window of the resized image is then the resized window
             drawn = canvas[top * ratio : bottom * ratio, left * ratio : right * ratio]
             pixels = cv2.resize(drawn, (right - left, bottom - top))
