@@ -19,7 +19,7 @@ DETR_CHECKOUTS = "src", "engine", "models"
 #: The packages that have known code, and the plugin whose table holds it.
 PLUGINS = {
     **{name: name for name in ("detectron2", "maskrcnn_benchmark", "mmdet", "super_gradients")},
-    **{name: name for name in ("torchvision", "ultralytics", "yolox")},
+    **{name: name for name in ("torchmetrics", "torchvision", "ultralytics", "yolox")},
     "mmrotate": "mmdet",
     **dict.fromkeys(("transformers", "rfdetr", *DETR_CHECKOUTS), "detr"),
     "sam2": "sam",

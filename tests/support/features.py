@@ -127,6 +127,7 @@ KNOWN = {
             "toolz",
             "IPython",
             "pycocotools",
+            "faster_coco_eval",
             "timm",
             "accelerate",
             "lightning",

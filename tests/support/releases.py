@@ -9,7 +9,7 @@ from pathlib import Path
 FRAMEWORKS = (
     *("torchvision", "detectron2", "mmdet", "mmrotate", "super_gradients"),
     *("ultralytics", "yolox", "mmyolo", "segment_anything", "sam2"),
-    *("transformers", "rfdetr", "doclayout_yolo"),
+    *("transformers", "rfdetr", "doclayout_yolo", "torchmetrics"),
 )
 
 #: The package behind each name that `needs` takes, where its release matters.

@@ -7,7 +7,7 @@ from tritonsafe import Fuse, Guard, InPieces, Intercept, Plugin, Replace
 from tritonsafe.plugin import expect
 from tritonsafe_plugins.common import checks, memory, rows
 from tritonsafe_plugins.common import matching as common_matching
-from tritonsafe_plugins.detectron2 import empty, matching, samples
+from tritonsafe_plugins.detectron2 import empty, evaluation, matching, samples
 
 
 def _matching(target: str, matcher: str, iou: str = "pairwise_iou") -> Fuse:
@@ -145,7 +145,7 @@ _COUNTING = Replace(
 
 plugin = Plugin(
     "detectron2",
-    [*_BOXES, *_MASKS, *_EMPTY, *_OLD_NUMPY, _COUNTING],
+    [*_BOXES, *_MASKS, *_EMPTY, *_OLD_NUMPY, _COUNTING, *evaluation.PATCHES],
     images=samples.images,
     labels=partial(samples.labels, package="detectron2"),
     log=partial(samples.log, package="detectron2"),

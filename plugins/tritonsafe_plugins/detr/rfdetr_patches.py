@@ -1,14 +1,18 @@
 """The rows of rfdetr."""
 
+from importlib.machinery import PathFinder
+
 from tritonsafe import Plugin
 from tritonsafe.experimental import reimplement
 from tritonsafe_plugins.common import batches, checks, rows, upsampling
 from tritonsafe_plugins.common.detr.matcher import match_by_image
-from tritonsafe_plugins.detr import diagonals, matcher, padded_costs
+from tritonsafe_plugins.detr import diagonals, matcher, padded_costs, rfdetr_encoding, rfdetr_iou
 
 _MATCHER = "rfdetr.models.matcher:HungarianMatcher"
 #: From 1.9.2, this has the matcher's costs.
 _PADDED = "_compute_compact_detection_cost_matrix"
+
+_EVALUATION = [rfdetr_iou.PATCH, rfdetr_encoding.patch("rfdetr.evaluation.coco_eval")]
 
 plugin = Plugin(
     "rfdetr",
@@ -40,6 +44,9 @@ plugin = Plugin(
         diagonals.patch("rfdetr.models.lwdetr:SetCriterion.loss_boxes"),
         diagonals.patch("rfdetr.models.criterion:SetCriterion.loss_labels"),
         diagonals.patch("rfdetr.models.criterion:SetCriterion.loss_boxes"),
+        rfdetr_encoding.patch("rfdetr.datasets.coco_eval"),  # until 1.6
+        # That comes with `rfdetr[train]`. Without it, `status` would call the installation broken.
+        *(_EVALUATION if PathFinder.find_spec("faster_coco_eval") else []),
     ],
     images=batches.in_targets,
     needs=[

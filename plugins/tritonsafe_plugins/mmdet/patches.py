@@ -16,6 +16,7 @@ from tritonsafe_plugins.mmdet import (
     atss,
     empty,
     environment,
+    evaluation,
     fcos,
     fixed_k,
     mask_loss,
@@ -341,7 +342,7 @@ _OBSERVING = [
 
 plugin = Plugin(
     "mmdet",
-    [*_TRAINING, *_EMPTY, *_OF_MMDET_3, *_FUSED_HEADS, *_MASKS, *_OBSERVING],
+    [*_TRAINING, *_EMPTY, *_OF_MMDET_3, *_FUSED_HEADS, *_MASKS, *_OBSERVING, *evaluation.PATCHES],
     diagnose=environment.diagnose,
     images=samples.images,
     labels=partial(samples.labels, package="mmdet"),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from plugins.common import stages
+from plugins.common import encoding, stages
 
 pytestmark = pytest.mark.needs("detectron2", "linux")
 
@@ -32,3 +32,7 @@ def test_detectron2_reads_polygons_with_a_numpy_that_has_no_bool():
     stock, patched = stages.outcomes(SCENARIO, "polygons")
     assert patched.value == ([True], 12)
     assert bool(stock.error) == bool(patched.ran["repaired numpy.bool"]) == ("bool" not in dir(np))
+
+
+class TestEncoding(encoding.EncodingTests):
+    scenario, least_mutants = SCENARIO, 15

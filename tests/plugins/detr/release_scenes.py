@@ -2,7 +2,10 @@
 
 #: For each package, `scenario:patterns of cases`.
 SCENES = {
-    "rfdetr": ["detr.of_rfdetr:matchers steps"],
+    "rfdetr": [
+        "detr.of_rfdetr:matchers steps",
+        "detr.evaluation_rfdetr:encoded left_* iou iou_left_*",
+    ],
     "transformers": ["detr.of_transformers:matchers* steps"],
     # The packages that checkouts have.
     "src": ["detr.checkouts:matchers steps"],

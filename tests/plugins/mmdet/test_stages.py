@@ -2,7 +2,7 @@
 
 import pytest
 
-from plugins.common import stages
+from plugins.common import encoding, stages
 from support import releases
 
 pytestmark = pytest.mark.needs("mmdet", "linux")
@@ -46,3 +46,7 @@ def test_a_result_that_cannot_fit_names_the_image_and_the_setting():
 
 def test_the_warning_comes_as_the_data_set_is_built():
     stages.assert_faulty_labels_are_warned_of(SCENARIO)
+
+
+class TestEncoding(encoding.EncodingTests):
+    scenario, least_mutants = SCENARIO, 3

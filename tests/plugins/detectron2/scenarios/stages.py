@@ -4,6 +4,7 @@ from detectron2.layers import paste_masks_in_image
 from detectron2.structures import BitMasks, Boxes, PolygonMasks
 
 from plugins.common.scenarios.stages import both_ways, capped, filled, small_boxes
+from plugins.detectron2.scenarios.evaluation import *  # noqa: F403 - its cases share this process
 
 
 def case_targets():

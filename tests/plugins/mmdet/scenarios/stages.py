@@ -10,6 +10,7 @@ from mmdet.models.roi_heads.mask_heads import fcn_mask_head
 from plugins.common.scenarios import data_sets
 from plugins.common.scenarios.stages import areas, both_ways, capped, filled, small_boxes
 from plugins.mmdet.scenarios import api
+from plugins.mmdet.scenarios.evaluation import *  # noqa: F403 - its cases share this process
 
 cv2.setNumThreads(0)
 
