@@ -67,7 +67,8 @@ class YoloCall(PaddedBatch):
 
     def peak_bytes(self) -> float:
         images, boxes, anchors = self.shape
-        return boxes and self._model().peak(images, boxes, anchors, self.scores.shape[-1])
+        of_boxes = boxes and self._model().peak(images, boxes, anchors, self.scores.shape[-1])
+        return max(of_boxes, overlaps.least_mask_bytes(self))
 
     def is_exact(self) -> bool:
         """With `min_memory`, 8.0.31 to 8.0.51 round each image on its own."""

@@ -26,6 +26,12 @@ _IOU_BYTES = 200
 #: YOLO26's segment assigner compares the masks of each box's best anchors, at most this many.
 ANCHORS_WITH_MASKS = 30
 
+#: A small box is grown until it has about this many anchors.
+_FEWEST_ANCHORS = 4
+
+#: Stock multiplies as many images at once as have this many logits.
+LOGITS_AT_ONCE = 2**27
+
 #: This many boxes of an image go through the stock code too, as a check on the windows.
 _SAMPLED = 8
 
@@ -37,6 +43,16 @@ def _pixels(call: PaddedBatch) -> int:
 
 def mask_bytes(boxes: int, anchors: int, pixels: int) -> int:
     return pixels * (5 * boxes + 13 * min(anchors, ANCHORS_WITH_MASKS * boxes))
+
+
+def least_mask_bytes(call: PaddedBatch) -> int:
+    """What stock's masks need on a CPU before the pairs are known, or 0 if it compares none."""
+    images, boxes, anchors = call.shape
+    anchors, pixels = min(anchors, _FEWEST_ANCHORS * boxes), _pixels(call)
+    if not (anchors and pixels and call.boxes.device.type == "cpu"):
+        return 0
+    at_once = min(images, max(1, LOGITS_AT_ONCE // (anchors * pixels)))
+    return at_once * mask_bytes(boxes, anchors, pixels)
 
 
 def peak_bytes(call: PaddedBatch, pairs: Pairs) -> int:

@@ -23,10 +23,12 @@ from tritonsafe_plugins.common.installed import class_of
 from tritonsafe_plugins.common.mask_loss.loss import scattered
 from tritonsafe_plugins.ultralytics.cropping import kept_windows, probe_boxes
 from tritonsafe_plugins.ultralytics.logits import Product, is_plain_float32
-from tritonsafe_plugins.ultralytics.overlaps import ANCHORS_WITH_MASKS, best_pairs, mask_bytes
-
-#: Stock multiplies as many images at once as have this many logits.
-_LOGITS_AT_ONCE = 2**27
+from tritonsafe_plugins.ultralytics.overlaps import (
+    ANCHORS_WITH_MASKS,
+    LOGITS_AT_ONCE,
+    best_pairs,
+    mask_bytes,
+)
 
 #: Below this, stock's floats hold the sum of two areas exactly.
 _MOST_PIXELS = 2**23
@@ -124,7 +126,7 @@ def _logits(call: OverlapsCall, anchors: tuple[Tensor, ...]) -> Iterator[tuple[i
     size = call.features.shape[-2:]
     waiting = torch.tensor([len(x) for x in anchors], device="cpu").argsort(descending=True)
     while len(waiting) and (most := len(anchors[waiting[0]])):
-        count = max(1, _LOGITS_AT_ONCE // (most * math.prod(size)))
+        count = max(1, LOGITS_AT_ONCE // (most * math.prod(size)))
         group, waiting = waiting[:count], waiting[count:]
         weights = pad_sequence([call.weights[x, anchors[x]] for x in group], batch_first=True)
         products = Product.apply(weights, call.features[group].flatten(2))
