@@ -42,9 +42,9 @@ PACKED = """
 
 FIRST_GROUPS = "assigners", "training", "detr"
 OTHER_GROUPS = """
-    plugins match_boxes mask_losses rotated_nms nonzero masked_select mask_to_rle box_pairs
-    top_pairs best_pairs stack pack collate index index_put_ gather index_select reshape small
-    polygons hooks
+    plugins match_boxes mask_iou encode_masks mask_losses rotated_nms nonzero masked_select
+    mask_to_rle box_pairs top_pairs best_pairs stack pack collate index index_put_ gather
+    index_select reshape small evaluation rcnn_masks polygons hooks
 """
 
 

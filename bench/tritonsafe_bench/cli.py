@@ -47,7 +47,9 @@ def _choose_jobs(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
 
 def _arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
     ops = [jobs.OP, *cases.op_names()]
-    parser.add_argument("--quick", action="store_true", help="a few cases, in under 30 seconds")
+    parser.add_argument(
+        "--quick", action="store_true", help="a few cases in under 30 seconds, or tiny jobs"
+    )
     parser.add_argument(
         "--op",
         nargs="+",

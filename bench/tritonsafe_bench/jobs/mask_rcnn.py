@@ -37,7 +37,7 @@ class _Images(Dataset[Any]):
         for number, polygon in enumerate(sample.polygons):
             points, canvas = polygon * image.size, Image.new("L", image.size)
             ImageDraw.Draw(canvas).polygon(points.ravel().tolist(), 1)
-            masks[number] = canvas
+            masks[number] = np.asarray(canvas)
             boxes[number] = *points.min(0), *np.maximum(points.max(0), points.min(0) + 1)
         return to_tensor(image), {
             "boxes": torch.from_numpy(boxes),
