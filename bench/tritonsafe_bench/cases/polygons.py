@@ -1,4 +1,4 @@
-"""ultralytics on many polygons: its loader's masks, and a rescued step of YOLO26-seg.
+"""ultralytics on many polygons: its loader's samples and masks, and a rescued step of YOLO26-seg.
 
 Both are on the CPU, where a loader runs for every user.
 """
@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import random
 import re
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any, Iterator
@@ -19,9 +21,21 @@ import torch
 import tritonsafe
 from tritonsafe_bench.cases.frameworks import missing
 from tritonsafe_bench.contest import OURS, Case, Contender, Contest
+from tritonsafe_bench.jobs.data_sets import RECIPES, Recipe, generate
 
 #: The polygons, the image's side, and the largest radius.
 _IMAGES = (30, 640, 120), (300, 640, 30), (1000, 1280, 30)
+
+#: The objects of each data set, at 640 px.
+_DATA_SETS = {
+    "7 polygons": RECIPES["ordinary"],
+    "150 polygons": RECIPES["dense"],
+    "7 large polygons": Recipe((7,), (300 / 640, 470 / 640), classes=10),
+    "1 polygon": RECIPES["ordinary"]._replace(counts=(1,)),
+}
+
+#: ultralytics' default.
+_BATCH = 16
 
 #: What a rescued step may take. An ordinary one needs 1 GB.
 _ROOM = 25 * 10**8
@@ -50,6 +64,32 @@ def _masks(count: int, side: int, largest: int) -> Contest:
 
     stock = Contender("stock", run, tensors, tritonsafe.deactivate, count * side**2)
     return Contest([Contender(OURS, run, tensors, patch), stock], least_rounds=9)
+
+
+def _samples(recipe: Recipe, mode: str) -> Contest:
+    """A batch for segmentation with the default settings, from reading files to collating."""
+    from ultralytics.cfg import get_cfg
+    from ultralytics.data.build import build_yolo_dataset
+
+    folder = tempfile.TemporaryDirectory()  # it lasts as long as `run` does
+    generate(recipe, {"train": _BATCH, "val": 0}, 640, Path(folder.name))
+    data = {"names": dict.fromkeys(range(recipe.classes), ""), "channels": 3}
+    config, images = get_cfg(overrides={"task": "segment"}), f"{folder.name}/images/train"
+    data_set = build_yolo_dataset(config, images, _BATCH, data, mode=mode, rect=mode == "val")
+
+    def run(_: Any = folder) -> list[torch.Tensor]:
+        random.seed(0)
+        np.random.seed(0)
+        batch = data_set.collate_fn([data_set[index] for index in range(_BATCH)])
+        return [x for x in batch.values() if isinstance(x, torch.Tensor)]
+
+    def patch() -> None:
+        tritonsafe.activate()
+        run()  # a first call runs the probes, and fills the buffer that mosaics draw on
+
+    patch()
+    stock = Contender("stock", run, prepare=tritonsafe.deactivate)
+    return Contest([Contender(OURS, run, prepare=patch), stock], least_rounds=9)
 
 
 def _batch(*images: tuple[int, int]) -> dict[str, Any]:
@@ -111,5 +151,9 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         return
     for image in _IMAGES:
         yield Case("polygons", "masks of {:,} at {} px".format(*image), partial(_masks, *image))
+    for name, recipe in _DATA_SETS.items():
+        for mode, kind in (("train", "mosaics"), ("val", "validation samples")):
+            title = f"{_BATCH} {kind}, {name} an image"
+            yield Case("polygons", title, partial(_samples, recipe, mode))
     if device.type == "cpu" and sys.platform == "linux":
         yield Case("polygons", "a rescued YOLO26n-seg step of 2,000", _steps, needs_bytes=_ROOM)

@@ -58,6 +58,12 @@ class ResampleCall(Call):
         return []
 
 
+def _saves_work(corners: list[int], length: int) -> bool:
+    """Ours is the quicker for each new point, but not for each corner or each number of them."""
+    points = len(corners) * length
+    return sum(corners) < points and 2 * sum(set(corners)) < points
+
+
 def read(function: FunctionType, polygons: Any, length: Any) -> ResampleCall | None:
     if type(polygons) is not list or len(polygons) < _FEWEST or type(length) is not int:
         return None
@@ -65,7 +71,9 @@ def read(function: FunctionType, polygons: Any, length: Any) -> ResampleCall | N
         type(x) is np.ndarray and x.shape[1:] == (2,) and x.size and x.dtype in FLOATS
         for x in polygons
     )
-    return ResampleCall(function, None, polygons, length) if is_usual and length > 0 else None
+    if not (is_usual and _saves_work([len(x) for x in polygons], length)):
+        return None
+    return ResampleCall(function, None, polygons, length)
 
 
 def in_place(runner: Runner[ResampleCall], call: ResampleCall, _: Callable[[], Any]) -> Any:
@@ -93,7 +101,7 @@ def _places(corners: int, length: int, keeps_corners: bool) -> _Places:
     return _Places(along, along - before, np.bincount(before, minlength=corners))
 
 
-_remembered_places = functools.lru_cache(maxsize=512)(_places)
+_usual_places = functools.lru_cache(maxsize=512)(_places)
 
 
 @functools.lru_cache(maxsize=None)
@@ -137,7 +145,7 @@ def resample(call: ResampleCall, traits: Traits) -> list[Array]:
     """Each is `(length, 2)`, and has its xs together in memory as stock's have."""
     result, length, keeps_corners = list(call.polygons), call.length, _KEEPS_CORNERS in traits
     changed = [i for i, x in enumerate(result) if len(x) != length or _SKIPS not in traits]
-    places_of = _remembered_places if length <= _USUAL_LENGTH else _places
+    places_of = _usual_places if length <= _USUAL_LENGTH else functools.lru_cache(None)(_places)
     for block in blocks(len(changed), length):
         polygons = [result[i] for i in changed[block]]
         places = [places_of(len(x) + 1, length, keeps_corners) for x in polygons]

@@ -20,7 +20,7 @@ from tritonsafe_plugins.common.memory import Array
 from tritonsafe_plugins.ultralytics.outlines import DOUBLES, FLOATS, blocks, has_negative_zero
 
 #: Stock is as quick for fewer polygons.
-_FEWEST = 8
+_FEWEST = 16
 
 #: Traits of `apply_segments`: it clips polygons to their boxes, and not if those are to be rotated.
 _CLIPS, _SPARES_ROTATED = "clips", "spares_rotated"
@@ -105,7 +105,7 @@ def _moved(polygons: Array, matrix: Array, dtype: Any) -> tuple[Array, Array]:
 
 
 def _crossings(xy: Array, size: Array) -> tuple[Array, Array]:
-    """Where `(2, polygons, points)` outlines meet the image's edges: whose, and `(n, 2)` points."""
+    """Where `(2, polygons, points)` outlines meet the image's edges: whose, and `(2, n)` points."""
     steps = np.concatenate([xy[..., 1:], xy[..., :1]], axis=2) - xy
     edges = np.stack([0 * size, size])[..., None, None]
     shares = (edges - xy) / steps  # (2 edges, 2 axes, polygons, points)
@@ -114,18 +114,18 @@ def _crossings(xy: Array, size: Array) -> tuple[Array, Array]:
     points = xy[:, owners, point] + shares.take(found) * steps[:, owners, point]
     along = points[1 - axis, np.arange(len(found))]
     is_on_edge = (along >= 0) & (along <= size[1 - axis])
-    return owners[is_on_edge], points.T[is_on_edge]
+    return owners[is_on_edge], points.compress(is_on_edge, axis=1)
 
 
 def _covered_corners(polygons: Array, size: Sequence[int]) -> tuple[Array, Array]:
-    """The image's corners that are within polygons: whose, and `(n, 2)` points."""
+    """The image's corners that are within polygons: whose, and `(2, n)` points."""
     import cv2  # it comes with ultralytics
 
     corners = list(itertools.product((0.0, float(size[0])), (0.0, float(size[1]))))
     outlines = polygons.astype(np.float32, copy=False)
     sides = [[cv2.pointPolygonTest(x, corner, False) for corner in corners] for x in outlines]
     owners, which = np.nonzero(np.array(sides) >= 0)
-    return owners, np.array(corners, polygons.dtype)[which]
+    return owners, np.array(corners, polygons.dtype)[which].T
 
 
 def _cut_boxes(polygons: Array, size: Sequence[int]) -> Array:
@@ -133,11 +133,12 @@ def _cut_boxes(polygons: Array, size: Sequence[int]) -> Array:
     xy, limits = polygons.transpose(2, 0, 1).copy(), np.array(size, polygons.dtype)
     is_hidden = ((xy < 0) | (xy > limits[:, None, None])).any(0)
     shown = np.where(is_hidden, np.nan, xy)
-    low, high = np.fmin.reduce(shown, axis=2).T, np.fmax.reduce(shown, axis=2).T
+    low, high = np.fmin.reduce(shown, axis=2), np.fmax.reduce(shown, axis=2)
     for owners, points in (_crossings(xy, limits), _covered_corners(polygons, size)):
-        np.fmin.at(low, owners, points)
-        np.fmax.at(high, owners, points)
-    boxes: Array = np.concatenate([low, high], axis=1)
+        for axis in range(2):
+            np.fmin.at(low[axis], owners, points[axis])
+            np.fmax.at(high[axis], owners, points[axis])
+    boxes: Array = np.concatenate([low, high]).T
     boxes[np.isnan(boxes)] = 0
     return boxes
 

@@ -30,9 +30,9 @@ def warped(polygons, matrix, size=SIZE, is_rotated=False):
 
 def case_resampling():
     chance, found = np.random.default_rng(0), []
-    for length in (1, 2, 7, 100, 1000, 1301):
-        corners = [1, 2, length, length + 1, max(1, length - 1), max(1, length - 2)]
-        corners += chance.integers(3, 60, 40).tolist()
+    for length in (2, 3, 7, 100, 1000, 1301):
+        corners = [1, 2, length, length + 1, length - 1, max(1, length - 2)]
+        corners += chance.integers(1, min(length, 60), 40).tolist()
         for dtype, scale in (("f4", 1), ("f4", 1e4), ("f8", 640)):
             polygons = [(chance.normal(size=(x, 2)) * scale).astype(dtype) for x in corners]
             found.append(resampled(polygons, length))
