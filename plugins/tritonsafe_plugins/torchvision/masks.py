@@ -6,6 +6,7 @@ import abc
 import ctypes
 import math
 import mmap
+import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -14,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonsafe.experimental import Call, Rows, fits, is_intercepted, join_pieces, risky_lengths
+from tritonsafe.experimental import Call, Rows, fits, is_plain, join_pieces, risky_lengths
 from tritonsafe.plugin import Mismatch
 from tritonsafe_plugins.common.memory import Array
 
-#: On x86, and on ARM with pages of 4 KiB.
-_HUGE_PAGE = 2**21
+#: From this size, glibc's `malloc` gives fresh pages, and filling them would fault on each one.
+_FRESH_BYTES = 2**25
 
 
 @dataclass(eq=False)
@@ -62,7 +63,7 @@ def stock_in_pieces(call: MaskCall) -> Any:
 def plain(x: Tensor) -> Tensor:
     """A view of `x` with no subclass, which is what stock's first step makes of a `Mask`."""
     view = x[:]
-    if type(view) is not Tensor or is_intercepted():
+    if not is_plain(view):
         raise Mismatch("a subclass or a dispatch mode follows each operation")
     return view
 
@@ -93,19 +94,30 @@ def require_room(size: float, device: torch.device) -> None:
 
 
 def blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.zeros`, if that fits.
+    """`torch.zeros`, if that fits. On Linux, a large one's pages cost nothing until they are used.
 
-    On a CPU, nine tenths of its time would go on page faults. So it asks Linux for huge pages, as
-    NumPy does. The memory is still torch's own: a tensor over NumPy's could not be resized.
+    `np.zeros` does the same, but a tensor over NumPy's memory cannot be resized.
     """
     size = math.prod(shape) * torch.empty(0, dtype=dtype, device="cpu").element_size()
     require_room(size, device)
     result = torch.empty(shape, dtype=dtype, device=device)
-    if device.type == "cpu" and size >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -result.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(result.data_ptr() + skipped), size - skipped
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return result.zero_()
+    is_large = device.type == "cpu" and size >= _FRESH_BYTES and sys.platform == "linux"
+    return result if is_large and _drop_pages(result.data_ptr(), size) else result.zero_()
+
+
+def _drop_pages(address: int, size: int) -> bool:
+    """Whether that memory now reads as zeros, as Linux promises of private, anonymous pages."""
+    page = mmap.PAGESIZE
+    start, stop = address + -address % page, (address + size) // page * page
+    # An allocator may use another kind of memory, in which these would survive.
+    marks = [ctypes.c_uint8.from_address(x) for x in (start, stop - 1)]
+    for mark in marks:
+        mark.value = 1
+    madvise = ctypes.CDLL(None).madvise
+    error = madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+    ctypes.memset(address, 0, start - address)
+    ctypes.memset(stop, 0, address + size - stop)
+    return not error and not any(mark.value for mark in marks)
 
 
 def probe_masks(count: int, height: int, width: int, device: torch.device) -> Tensor:

@@ -28,6 +28,9 @@ from tritonsafe_plugins.torchvision.masks import (
 #: A mask of fewer pixels than this is resized in less time than it takes to find its window.
 _WORTH_A_WINDOW = 2**13
 
+#: NumPy copies full windows on one thread, about as fast as this many of torch's resize them.
+_FEW_THREADS = 3
+
 
 @dataclass(eq=False)
 class ResizingCall(MaskCall):
@@ -80,7 +83,7 @@ def read(
     fixed_size: Sequence[int] | None,
     *rest: Any,
 ) -> ResizingCall | None:
-    masks = target.get("masks") if isinstance(target, dict) else None
+    masks: Any = target.get("masks") if isinstance(target, dict) else None
     if not all(isinstance(x, Tensor) and x.dim() >= 3 and x.numel() for x in (image, masks)):
         return None
     return ResizingCall(function, None, masks, image, min_size, max_size, target, fixed_size, rest)
@@ -100,13 +103,15 @@ def resize(call: ResizingCall, _: Traits) -> tuple[Tensor, dict[str, Any]]:
     if masks.shape[1:] != call.image.shape[1:]:
         raise Mismatch("the masks have another size than the image")
     image, _ = call.stock_with(None)
-    size = image.shape[1:]
-    if masks.device.type == "cpu" and masks[0].numel() >= _WORTH_A_WINDOW:
-        resized = _resize_windows(masks, *size)
-    else:
-        require_room(masks.numel() + len(masks) * math.prod(size), masks.device)
-        resized = F.interpolate(masks.byte()[:, None], size)[:, 0]
-    return image, {**call.target, "masks": resized}
+    has_windows = masks.device.type == "cpu" and masks[0].numel() >= _WORTH_A_WINDOW
+    way = _resize_windows if has_windows else _resize_bytes
+    return image, {**call.target, "masks": way(masks, *image.shape[1:])}
+
+
+def _resize_bytes(masks: Tensor, height: int, width: int) -> Tensor:
+    """From `(masks, ...)` to `(masks, height, width)` bytes, with no floats in between."""
+    require_room(masks.numel() + len(masks) * height * width, masks.device)
+    return F.interpolate(masks.byte()[:, None], (height, width))[:, 0]
 
 
 def _sources(length: int, resized: int) -> Array:
@@ -116,11 +121,15 @@ def _sources(length: int, resized: int) -> Array:
 
 
 def _resize_windows(masks: Tensor, height: int, width: int) -> Tensor:
-    """From `(masks, ...)` to `(masks, height, width)` bytes. Only what is occupied is copied."""
-    result = blank((len(masks), height, width), torch.uint8, masks.device)
-    rows, columns = _sources(masks.shape[1], height), _sources(masks.shape[2], width)
+    """The same, for which only what is occupied is copied."""
     originals = as_array(masks)
     occupied = windows(originals)
+    area = (occupied[:, 1::2] - occupied[:, ::2]).prod(1).sum()
+    if area > masks.numel() / 2 and torch.get_num_threads() > _FEW_THREADS:
+        return _resize_bytes(masks, height, width)
+
+    result = blank((len(masks), height, width), torch.uint8, masks.device)
+    rows, columns = _sources(masks.shape[1], height), _sources(masks.shape[2], width)
     covered = np.hstack([rows.searchsorted(occupied[:, :2]), columns.searchsorted(occupied[:, 2:])])
     for mask, resized, (top, bottom, left, right) in zip(
         originals, as_array(result), covered.tolist()

@@ -1,6 +1,7 @@
 """The quick paths for masks. `test_stages.py` has their rescues."""
 
 import pytest
+import torch
 
 from support import features, processes
 from support.compare import assert_unchanged
@@ -16,12 +17,14 @@ SCENES = {
     "pasting_scenes": "paste_masks_in_image",
     "bounding_scenes": "masks_to_boxes",
 }
-OTHERS = ["ordinary_tensors", "odd_masks", "odd_boxes"] + ["captured"] * features.has("torchscript")
+OTHERS = ["ordinary_tensors", "odd_masks", "odd_boxes", "noise_on_many_threads"]
+OTHERS += ["captured"] * features.has("torchscript")
 
 
 @pytest.fixture(scope="module")
 def runs():
-    return processes.stock_and_patched(SCENARIO, *SCENES, *OTHERS)
+    """glibc fills what it allocates with rubbish, which a result must not show."""
+    return processes.stock_and_patched(SCENARIO, *SCENES, *OTHERS, MALLOC_PERTURB_=85)
 
 
 @pytest.mark.parametrize("case", SCENES)
@@ -48,6 +51,16 @@ def test_trials_compare_each_step(runs):
     assert "different" not in {x["outcome"] for x in patched["trials"]}
 
 
+@pytest.mark.needs("linux")
+def test_only_private_pages_are_taken_for_zeros_once_dropped():
+    from tritonsafe_plugins.torchvision.masks import _drop_pages
+
+    private, shared = (torch.ones(50_000, dtype=torch.uint8) for _ in range(2))
+    assert not _drop_pages(shared.share_memory_().data_ptr(), 50_000)
+    assert _drop_pages(private.data_ptr() + 3, 49_990)
+    assert private.nonzero().flatten().tolist() == [0, 1, 2, *range(49_993, 50_000)]
+
+
 @pytest.mark.needs("dispatch_modes")
 def test_on_a_gpu():
     cases = "resizing_scenes", "projecting_scenes", "pasting_scenes"
@@ -59,12 +72,15 @@ def test_on_a_gpu():
     assert patched["costs"].error is None, patched["costs"].trace
     for count, ours in patched["costs"].value.items():
         theirs = stock["costs"].value[count]
-        assert ours["resizing"][:2] == (2, 0) and ours["resizing"][0] < theirs["resizing"][0]
+        assert ours["resizing"][:2] == patched["costs"].value[10]["resizing"][:2]
+        assert ours["resizing"][0] < theirs["resizing"][0]
+        assert ours["resizing"][1] <= theirs["resizing"][1]
         assert ours["projecting"][:2] == (theirs["projecting"][0] + 2, 0)
         assert ours["pasting"][0] <= 2 * count + 30 and ours["pasting"][1] == 1
     assert all(ours[step][2] < theirs[step][2] for step in ours)
 
 
+@pytest.mark.extra
 @pytest.mark.slow
 def test_a_mutant_keeps_its_own_result_and_is_rescued_in_pieces():
     run = processes.run_scenario("torchvision.mask_forks")

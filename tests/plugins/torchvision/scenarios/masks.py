@@ -21,7 +21,7 @@ def _described(x):
     """Its bits, and all else that a later step could see."""
     steps = [step for step, length in zip(x.stride(), x.shape) if length > 1]
     facts = type(x).__name__, str(x.dtype), str(x.device), tuple(x.shape), steps, x.requires_grad
-    return (*facts, digest([x.double()]))
+    return (*facts, digest([x.float() if x.dtype == torch.bfloat16 else x]))
 
 
 def _boxes(count, height, width, beyond=0.0):
@@ -125,6 +125,15 @@ def case_odd_masks():
     return found
 
 
+def case_noise_on_many_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        return _attempt(_resized, torch.rand(3, 100, 120) > 0.5)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def case_odd_boxes():
     masks, logits, found = filled(small_boxes(2, 40), 40), torch.rand(2, 1, 28, 28), []
     for odd in ([9, 9, 3, 3], [40, 40, 40, 40], [50, 5, 60, 9], [-9, -9, -1, -1], [5, -30, 9, -20]):
@@ -148,18 +157,18 @@ def case_odd_boxes():
 
 
 def case_ordinary_tensors():
-    """Results that are large enough for huge pages. They and the arguments can still be resized."""
-    boxes, matched = small_boxes(30, 100), torch.arange(30)
+    """Results whose pages are not filled. They and the arguments can still be resized."""
+    boxes, matched = small_boxes(140, 100), torch.arange(140)
     masks = filled(boxes, 100)
     results = [
-        _resized(masks, 450)[1],
+        _resized(masks, 500)[1],
         roi_heads.project_masks_on_boxes(masks, boxes, matched, 28),
-        _pasted(9, (400, 400)),
+        _pasted(9, (1000, 1000)),
         box_ops.masks_to_boxes(masks),
     ]
-    found = list(map(_described, results))
+    found = [_described(x.clone()) for x in results]
     for x in (*results, masks, boxes, matched):
-        x.resize_(2 * x.numel()).share_memory_()
+        x.resize_(x.numel() + 1)
     return found
 
 
