@@ -1,7 +1,8 @@
 """Each installed framework's mask loss with its backward pass, patched and stock.
 
-A loss that fits runs the stock code, so those rows give the patch's cost. For the others, our
-contender is told that the whole does not fit, and stock has all the memory that it wants.
+A loss that fits runs the stock code, so those rows give the patch's cost, except that on a CPU
+ultralytics' works only inside small boxes. For the others, our contender is told that the whole
+does not fit, and stock has all the memory that it wants.
 """
 
 from __future__ import annotations
@@ -32,9 +33,13 @@ class _Size(NamedTuple):
     positives: int
     side: int
     in_pieces: bool = False
+    #: A box's side as a share of the image's, for a loss that is cropped to it.
+    box: float | None = None
 
     def __str__(self) -> str:
         way = "in pieces" if self.in_pieces else "fits"
+        if self.box:
+            way = f"boxes {self.box:.0%} as wide, {way}"
         return f"{self.images} x {self.positives:,} positives on {self.side} x {self.side}, {way}"
 
 
@@ -44,13 +49,14 @@ def _ultralytics(size: _Size, device: torch.device) -> tuple[Loss, int, int]:
     loss = object.__new__(v8SegmentationLoss)
     loss.overlap, method = True, loss.calculate_segmentation_loss
     order = torch.rand(size.images, _ANCHORS, device=device).argsort(1)
-    corners = torch.rand(size.images, _ANCHORS, 2, device=device) * size.side * 3
+    box = (size.box or 1) * size.side * 4
+    corners = torch.rand(size.images, _ANCHORS, 2, device=device) * (size.side * 4 - box)
     maps = torch.randint(_OBJECTS + 1, (size.images, size.side, size.side), device=device)
     targets = (
         order < size.positives,
         maps.float(),
         order % _OBJECTS,
-        torch.cat([corners, corners + size.side / 2], 2),
+        torch.cat([corners, corners + box], 2),
         torch.arange(size.images, device=device).repeat_interleave(_OBJECTS)[:, None],
     )
     last = [corners.new_tensor([size.side * 4] * 2), True][: method.__code__.co_argcount - 8]
@@ -94,7 +100,13 @@ _WORK = [
         "ultralytics",
         _ultralytics,
         22,
-        [_Size(4, 20, 160), _Size(16, 70, 160), _Size(1, 1000, 320, in_pieces=True)],
+        [
+            _Size(4, 20, 160, box=0.125),
+            _Size(16, 70, 160, box=0.125),
+            _Size(16, 70, 160, box=0.6),
+            _Size(2, 1000, 160, box=0.04),
+            _Size(1, 1000, 320, in_pieces=True, box=0.125),
+        ],
     ),
     _Work(
         "mmdet",

@@ -30,6 +30,9 @@ from tritonsafe_plugins.ultralytics.overlaps import (
     mask_bytes,
 )
 
+#: On smaller features, stock's whole masks take less time than a call for each pair.
+_FEWEST_PIXELS = 64 * 64
+
 #: Below this, stock's floats hold the sum of two areas exactly.
 _MOST_PIXELS = 2**23
 
@@ -94,6 +97,8 @@ def read(
 ) -> OverlapsCall | None:
     """The names are stock's, since most are passed by keyword."""
     if options or torch.is_grad_enabled() or not isinstance(gt_masks, Tensor) or gt_masks.is_cuda:
+        return None
+    if math.prod(proto.shape[-2:]) < _FEWEST_PIXELS:
         return None
     of_boxes = indices, gt_bboxes, pd_bboxes, scores, labels
     return OverlapsCall(function, assigner, *of_boxes, pd_coef, mask_scale, proto, gt_masks)

@@ -61,8 +61,8 @@ def assert_too_many_masks_are_explained(scenario, image, setting):
     )
 
 
-def assert_stocks_launches_and_syncs(scenario, cases):
-    stock, patched = processes.stock_and_patched(scenario, *cases, TEST_COSTS="fits")
+def assert_stocks_launches_and_syncs(scenario, cases, **variables):
+    stock, patched = processes.stock_and_patched(scenario, *cases, TEST_COSTS="fits", **variables)
     for case in cases:
         assert patched[case].value == stock[case].value and stock[case].value[0][0], case
 

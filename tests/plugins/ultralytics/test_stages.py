@@ -63,8 +63,10 @@ def test_a_result_that_cannot_fit_names_the_image_and_the_setting():
 
 @pytest.mark.needs("dispatch_modes")
 def test_a_step_that_fits_has_stocks_launches_and_syncs():
+    """Our code for masks has other launches, and runs only if it wins its trial."""
     cases = "boxes", "masks", "confusion", "process_mask", "drawing"
-    stages.assert_stocks_launches_and_syncs(SCENARIO, [x for x in cases if not is_absent(x)])
+    cases = [x for x in cases if not is_absent(x)]
+    stages.assert_stocks_launches_and_syncs(SCENARIO, cases, TRITONSAFE_FAST="never")
 
 
 def test_polygons_have_stocks_masks_by_our_code():

@@ -18,6 +18,7 @@ SINCE = {
     "validation": (8, 3, 193),
     "odd_validation": (8, 3, 193),
     "what_others_see": (8, 3, 193),
+    "forks": (8, 4, 190),
 }
 
 

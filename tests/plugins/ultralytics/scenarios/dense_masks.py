@@ -139,36 +139,38 @@ def case_odd_losses():
     return found, attempt(_step, lambda *x: checkpoint(compute, *x, use_reentrant=False), given)
 
 
-def case_overlaps():
+def _overlaps(seed):
     """Scores in quarters give ties, and the boxes of many pairs have some that do not count."""
-    found = []
-    for seed in range(EXAMPLES):
-        torch.manual_seed(seed)
-        images, objects, anchors, (height, width) = 4, 40, 300, torch.randint(20, 60, (2,)).tolist()
-        assigner = yolo_module("utils.tal").SegTaskAlignedAssigner([10, 7][seed % 2], 2)
-        assigner.bs, assigner.n_max_boxes = images, objects
-        predicted = _boxes(images * anchors, height, width, 30).view(images, anchors, 4) * 4
-        boxes = _boxes(images * objects, height, width, 30).view(images, objects, 4) * 4
-        predicted[0, :9, seed % 4] = torch.tensor([torch.nan, torch.inf, -torch.inf]).repeat(3)
-        is_pair = torch.rand(images, objects, anchors) < torch.rand(images, objects, 1) ** 2 / 3
-        is_pair[seed % images] = False
-        layout = torch.channels_last if seed % 3 == 2 else torch.contiguous_format
-        # Channels that nearly cancel leave the logits' signs to the rounding of their sums.
-        proto = torch.randn(images, 16, height, width).repeat(1, 2, 1, 1)
-        weights = torch.randn(images, 16, anchors)
-        weights = torch.cat([weights, weights * [-1, 0.5][seed % 2]], 1).permute(0, 2, 1)
-        options = {
-            "scores": torch.rand(images, anchors, 2).mul(4).round() / 4,
-            "labels": torch.rand(images, objects, 1).round(),
-            "pd_coef": weights,
-            "mask_scale": torch.tensor(0.25).expand(images, 1),
-            "proto": proto.contiguous(memory_format=layout),
-            "gt_masks": torch.rand(images, objects, height, width) < 0.3,
-        }
-        pairs = is_pair.nonzero(as_tuple=True)
-        with torch.no_grad(), _counted("overlaps", segment_assigner, "_mask_iou"):
-            found.append(_digest(assigner.pair_overlaps(pairs, boxes, predicted, **options)))
-    return found
+    torch.manual_seed(seed)
+    images, objects, anchors, (height, width) = 4, 40, 300, torch.randint(64, 80, (2,)).tolist()
+    assigner = yolo_module("utils.tal").SegTaskAlignedAssigner([10, 7][seed % 2], 2)
+    assigner.bs, assigner.n_max_boxes = images, objects
+    predicted = _boxes(images * anchors, height, width, 30).view(images, anchors, 4) * 4
+    boxes = _boxes(images * objects, height, width, 30).view(images, objects, 4) * 4
+    predicted[0, :9, seed % 4] = torch.tensor([torch.nan, torch.inf, -torch.inf]).repeat(3)
+    is_pair = torch.rand(images, objects, anchors) < torch.rand(images, objects, 1) ** 2 / 3
+    is_pair[seed % images] = False
+    layout = torch.channels_last if seed % 3 == 2 else torch.contiguous_format
+    # Channels that nearly cancel leave the logits' signs to the rounding of their sums.
+    proto = torch.randn(images, 16, height, width).repeat(1, 2, 1, 1)
+    weights = torch.randn(images, 16, anchors)
+    weights = torch.cat([weights, weights * [-1, 0.5][seed % 2]], 1).permute(0, 2, 1)
+    options = {
+        "scores": torch.rand(images, anchors, 2).mul(4).round() / 4,
+        "labels": torch.rand(images, objects, 1).round(),
+        "pd_coef": weights,
+        "mask_scale": torch.tensor(0.25).expand(images, 1),
+        "proto": proto.contiguous(memory_format=layout),
+        "gt_masks": torch.rand(images, objects, height, width) < 0.3,
+    }
+    pairs = is_pair.nonzero(as_tuple=True)
+    with torch.no_grad():
+        return _digest(assigner.pair_overlaps(pairs, boxes, predicted, **options))
+
+
+def case_overlaps():
+    with _counted("overlaps", segment_assigner, "_mask_iou"):
+        return [_overlaps(seed) for seed in range(EXAMPLES)]
 
 
 def _validator(is_native, has_maps, device):
@@ -273,6 +275,27 @@ def case_what_others_see():
     validator.__class__ = Reading
     validator.update_metrics(predictions, batch)
     return _digest(seen)
+
+
+def case_forks():
+    """Each fork differs only on large input, which no probe would show."""
+
+    def shifted(stock):
+        return lambda masks, boxes: stock(masks, boxes + 3 * (masks.shape[-1] > 60))
+
+    def halved(stock):
+        return lambda a, b: stock(a, b) / (1 + (len(a) > 100))
+
+    found = []
+    for home, name, fork, case in [
+        ("utils.loss", "crop_mask", shifted, lambda: _step(*_loss(0))),
+        ("utils.tal", "crop_mask", shifted, lambda: _overlaps(1)),
+        ("models.yolo.segment.val", "mask_iou", halved, _validated(0, False, True, 4)),
+    ]:
+        module = yolo_module(home)
+        with mock.patch.object(module, name, fork(getattr(module, name))):
+            found.append(case())
+    return found
 
 
 def case_validation_costs():
