@@ -41,14 +41,14 @@ STEPS = {
 }
 
 
-def builds_data_sets():
-    """As the scenario does, with rotated boxes."""
-    return releases.installed("ultralytics") >= (8, 1)
+def makes_samples():
+    """Stock has to make them too. Before, it fails on 256 polygons under NumPy 2."""
+    return releases.installed("ultralytics") >= (8, 3, 5)
 
 
 @functools.lru_cache(maxsize=None)
 def runs():
-    cases = [*STEPS, *SAMPLES, "workers"] if builds_data_sets() else STEPS
+    cases = [*STEPS, *SAMPLES, "workers"] if makes_samples() else STEPS
     return processes.stock_and_patched("ultralytics.loader", *cases, TRITONSAFE_FAST="auto")
 
 
@@ -68,16 +68,16 @@ def test_a_step_has_stocks_bits_and_errors(case):
 
 @pytest.mark.parametrize("case", SAMPLES)
 def test_samples_are_stocks(case):
-    if not builds_data_sets():
-        pytest.skip("this release builds its data sets in another way")
+    if not makes_samples():
+        pytest.skip("this release cannot make these samples")
     (expected, _), (found, ran) = values(case)
     assert_same(found, expected)
     assert SAMPLES[case] <= set(ran) <= {*SAMPLES[case], "_clip", "_split"}
 
 
 def test_a_workers_batches_are_stocks():
-    if not builds_data_sets():
-        pytest.skip("this release builds its data sets in another way")
+    if not makes_samples():
+        pytest.skip("this release cannot make these samples")
     for (expected, _), (found, ran) in zip(*values("workers")):
         assert_same(found, expected)
         assert set(ran) >= MASKS

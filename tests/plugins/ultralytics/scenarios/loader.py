@@ -194,7 +194,8 @@ def case_clipping():
             points = chance.uniform(0, 9, (140, 1000, 2)) + chance.uniform(0, 70, (140, 1, 2))
             points = points.transpose(order).astype(np.float32, order="C").transpose(order)
             points[5, 7] = value
-            instances = yolo_module("utils.instance").Instances(np.ones((140, 4)), points)
+            instances = yolo_module("utils.instance").Instances(np.ones((140, 4)))
+            instances.segments = points  # which early releases would resample
             instances.clip(side, side + 1)
             found.append([exactly(x) for x in (points, instances.segments)])
     return found
