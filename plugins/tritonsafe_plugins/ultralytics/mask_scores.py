@@ -81,11 +81,13 @@ def process(stock: Function, validator: Any, /, *args: Any) -> Any:
 
 
 def has_masks(objects: Any) -> bool:
-    """Whether it is a dict that has some, with a class for each."""
+    """Whether it is a dict that has some, with a class and a box for each."""
     masks = objects.get("masks") if isinstance(objects, dict) else None
     if not (isinstance(masks, Tensor) and is_plain(masks) and masks.dim() == 3):
         return False
-    return masks.numel() > 0 and len(masks) == len(objects.get("cls", ()))
+    return masks.numel() > 0 and all(
+        len(objects.get(x, ())) == len(masks) for x in ("cls", "bboxes")
+    )
 
 
 def require_binary(*stacks: Tensor) -> None:

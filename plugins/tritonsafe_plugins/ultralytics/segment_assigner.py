@@ -42,7 +42,7 @@ class OverlapsCall(Call):
     op = "assign"
 
     #: Each pair's image, box and anchor.
-    pairs: tuple[Tensor, Tensor, Tensor]
+    pairs: tuple[Tensor, ...]
     #: `(images, boxes, 4)`, `(images, anchors, 4)`, `(images, anchors, classes)` and
     #: `(images, boxes, 1)`.
     boxes: Tensor

@@ -55,6 +55,7 @@ class _Call(BatchCall):
     def is_exact(self) -> bool:
         return (
             is_plain_float32(self.features, self.weights, self.masks, self.boxes)
+            and self.masks.shape[1:] == self.features.shape[2:]
             and not (self.masks.requires_grad or _has_saved_tensor_hooks())
             and RECOGNIZER.is_known(self)
         )
@@ -134,7 +135,7 @@ class _Pixels(NamedTuple):
     mask: Tensor
     #: Within its mask, and within the whole stack, both row by row.
     place: Tensor
-    index: Tensor
+    offset: Tensor
 
 
 def _of_image(
@@ -193,7 +194,7 @@ class _Means(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(logits, truth, *pixels)
         ctx.of_all_pixels = of_all_pixels
-        inside = logits.view(-1).index_select(0, pixels.index)
+        inside = logits.view(-1).index_select(0, pixels.offset)
         losses = F.binary_cross_entropy_with_logits(inside, truth, reduction="none")
         return _among_zeros(losses, pixels, logits.shape).mean((1, 2))
 
@@ -207,7 +208,7 @@ class _Means(torch.autograd.Function):
             (found,) = torch.autograd.grad(means, logits, scales, create_graph=has_graph)
             return found, None, None, None
         size = logits[0].numel()
-        inside = logits.view(-1).index_select(0, pixels.index)
+        inside = logits.view(-1).index_select(0, pixels.offset)
         found = Matrix(len(logits), size).apply(torch.sigmoid, inside, pixels.mask, pixels.place)
         found = (found - truth) * (scales / size).index_select(0, pixels.mask)
         return _among_zeros(found, pixels, logits.shape), None, None, None
@@ -215,7 +216,7 @@ class _Means(torch.autograd.Function):
 
 def _among_zeros(values: Tensor, pixels: _Pixels, shape: torch.Size) -> Tensor:
     found = empty_floats(shape).zero_()
-    found.view(-1).scatter_(0, pixels.index, values)
+    found.view(-1).scatter_(0, pixels.offset, values)
     return found
 
 

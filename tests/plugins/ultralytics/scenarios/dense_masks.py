@@ -136,6 +136,9 @@ def case_odd_losses():
         getattr(given, name)[place] = value
         found.append(_step(compute, given))
     compute, given = _loss(0)
+    given.masks = given.masks.repeat(1, 2, 1)  # which stock refuses
+    found.append(attempt(_step, compute, given))
+    compute, given = _loss(0)
     return found, attempt(_step, lambda *x: checkpoint(compute, *x, use_reentrant=False), given)
 
 
