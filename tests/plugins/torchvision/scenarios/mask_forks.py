@@ -1,6 +1,5 @@
 """Mutants of the steps on masks. This imports tritonsafe, to switch it."""
 
-import os
 import tempfile
 
 import torch
@@ -11,8 +10,6 @@ from plugins.common.scenarios.stages import filled, small_boxes
 from support import free_memory, mutation
 from support.compare import assert_same
 from tritonsafe._reporting import log
-
-STRIDE = int(os.environ.get("TEST_MUTANT_STRIDE", "3"))
 
 BOXES = small_boxes(40, 100)
 MASKS = filled(BOXES, 100)
@@ -46,9 +43,7 @@ def _mutants(call, module, *names):
     """How many were run in pieces, having checked that each keeps its own result."""
     folder, before = tempfile.mkdtemp(dir="."), _rescues_in_pieces()
     tritonsafe.deactivate()
-    forks = [
-        (name, x) for name in names for x in list(mutation.forks(vars(module)[name]))[::STRIDE]
-    ]
+    forks = [(name, x) for name in names for x in mutation.forks(vars(module)[name])]
     for name, source in forks:
         with log.muted(), mutation.installed(module, name, source, folder):
             expected = _outcome(call)
