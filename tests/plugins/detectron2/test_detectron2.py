@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from support import processes
@@ -30,10 +32,10 @@ def huge():
 
 
 def test_every_patch_applies(runs):
-    """But for those of PointRend and FCOS, which these models do not import."""
+    """But for those of PointRend, FCOS and evaluation, which these models do not import."""
     rows = [p for p in runs[1]["patches"] if p["target"].startswith("detectron2")]
-    others = [p["target"].partition(":")[2] for p in rows if p["state"] != "applied"]
-    assert all("PointRend" in name or "FCOS" in name for name in others) and len(others) == 3
+    others = [p["target"] for p in rows if p["state"] != "applied"]
+    assert all(re.search("PointRend|FCOS|evaluation", x) for x in others) and len(others) == 6
 
 
 def test_the_bench_has_the_anchors_of_the_c4_models(runs):

@@ -43,8 +43,8 @@ def test_every_patch_for_this_version_applies(runs):
     is_v3 = importlib.util.find_spec("mmengine") is not None
     states = [p["state"] for p in runs[1]["patches"] if p["target"].startswith("mmdet")]
     assert collections.Counter(states) == {
-        "applied": 37 if is_v3 else 21,
-        "waiting": 14 if is_v3 else 22,
+        "applied": 40 if is_v3 else 22,
+        "waiting": 15 if is_v3 else 25,
         "skipped": 3 if is_v3 else 11,
     }
 
