@@ -13,7 +13,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import numpy as np
 import torch
@@ -83,13 +83,13 @@ def _samples(recipe: Recipe, mode: str) -> Contest:
         batch = data_set.collate_fn([data_set[index] for index in range(_BATCH)])
         return [x for x in batch.values() if isinstance(x, torch.Tensor)]
 
-    def patch() -> None:
-        tritonsafe.activate()
+    def warm(switch: Callable[[], object]) -> None:
+        switch()
         run()  # a first call runs the probes, and fills the buffer that mosaics draw on
 
-    patch()
-    stock = Contender("stock", run, prepare=tritonsafe.deactivate)
-    return Contest([Contender(OURS, run, prepare=patch), stock], least_rounds=9)
+    ours = Contender(OURS, run, prepare=partial(warm, tritonsafe.activate))
+    stock = Contender("stock", run, prepare=partial(warm, tritonsafe.deactivate))
+    return Contest([ours, stock], least_rounds=9)
 
 
 def _batch(*images: tuple[int, int]) -> dict[str, Any]:
