@@ -78,7 +78,7 @@ def _status(**variables):
 def test_status_gives_the_tier_and_the_verdict(tmp_path):
     quick = "mmdet,torchvision,sam"
     tiers, verdict = _status(TRITONSAFE_DISABLE=f"{quick},nms_rotated")  # another release's
-    assert tiers == [("fast", ""), ("rescue", _ROUNDS), *[("fast", "")] * 4]
+    assert tiers == [("fast", ""), ("rescue", _ROUNDS), *[("fast", "")] * 6]
     assert (verdict["verdict"], verdict["reasons"]) == ("protected", [])
     assert verdict["packages"] == {"ultralytics": importlib.metadata.version("ultralytics")}
     installed = Path(importlib.util.find_spec("ultralytics").origin).parent
