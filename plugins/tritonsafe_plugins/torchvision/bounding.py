@@ -11,8 +11,9 @@ from torch import Tensor
 
 from tritonsafe.experimental import Call, KnownCode, Recognizer, Runner, Traits, is_out_of_memory
 from tritonsafe.plugin import Mismatch, report_repair
+from tritonsafe_kernels.layout import as_array
 from tritonsafe_kernels.masks.windows import windows
-from tritonsafe_plugins.torchvision.masks import as_array, plain_bytes, probe_masks
+from tritonsafe_plugins.torchvision.masks import plain_bytes, probe_masks
 
 #: A blank mask gets a box of zeros. Before torchvision 0.26 it raises.
 TAKES_BLANKS = "takes_blanks"

@@ -8,16 +8,13 @@ import math
 import mmap
 import sys
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tritonsafe.experimental import Call, Rows, fits, is_plain, join_pieces, risky_lengths
 from tritonsafe.plugin import Mismatch
-from tritonsafe_plugins.common.memory import Array
 
 #: From this size, glibc's `malloc` gives fresh pages, and filling them would fault on each one.
 _FRESH_BYTES = 2**25
@@ -73,18 +70,6 @@ def plain_bytes(masks: Tensor) -> Tensor:
     if masks.dim() != 3 or masks.dtype not in (torch.uint8, torch.bool):
         raise Mismatch(f"the masks are {tuple(masks.shape)} of {masks.dtype}")
     return plain(masks)
-
-
-def as_array(x: Tensor) -> Array:
-    """A view of a CPU's bytes or bools, as bytes. After `x.numpy()`, `x` could never be resized."""
-    interface = {
-        "version": 3,
-        "data": (x.data_ptr(), False),
-        "typestr": "|u1",
-        "shape": tuple(x.shape),
-        "strides": x.stride(),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=x))
 
 
 def require_room(size: float, device: torch.device) -> None:

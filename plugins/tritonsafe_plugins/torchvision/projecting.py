@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tritonsafe.experimental import KnownCode, Recognizer, Rows, Traits, take_rows
 from tritonsafe.plugin import Mismatch
+from tritonsafe_kernels.layout import as_array
 from tritonsafe_plugins.common.memory import Array
 from tritonsafe_plugins.torchvision.masks import (
     MaskCall,
@@ -98,8 +99,8 @@ def project(call: ProjectingCall, _: Traits) -> Any:
 def _project_windows(call: ProjectingCall) -> Tensor:
     """`(boxes, side, side)`. Whatever is outside a window is only ever weighted by 0."""
     masks, (_, height, width) = call.masks, call.masks.shape
-    corners = call.boxes.clone().numpy()  # see `as_array`
-    used, places = np.unique(call.matched.tolist(), return_inverse=True)
+    corners = as_array(call.boxes)
+    used, places = np.unique(as_array(call.matched), return_inverse=True)
     if used[0] < 0 or used[-1] >= len(masks):
         raise Mismatch("a box has no mask")
     spans = _spans_read(corners, places, (width, height))

@@ -14,11 +14,11 @@ from torch.nn import functional as F
 
 from tritonsafe.experimental import KnownCode, Recognizer, Rows, Runner, Traits, take_rows
 from tritonsafe.plugin import Mismatch
+from tritonsafe_kernels.layout import as_array
 from tritonsafe_kernels.masks.windows import windows
 from tritonsafe_plugins.common.memory import Array
 from tritonsafe_plugins.torchvision.masks import (
     MaskCall,
-    as_array,
     blank,
     plain_bytes,
     probe_masks,
@@ -136,7 +136,7 @@ def _resize_windows(masks: Tensor, height: int, width: int) -> Tensor:
     ):
         window = mask[rows[top:bottom]].take(columns[left:right], 1)
         if masks.dtype == torch.bool:  # PIL's true is 255, which torch's releases read differently
-            window = torch.from_numpy(window.view(np.bool_)).float().byte().numpy()
+            window = torch.from_numpy(window).float().byte().numpy()
         resized[top:bottom, left:right] = window
     return result
 
