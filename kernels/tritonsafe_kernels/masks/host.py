@@ -21,7 +21,7 @@ from tritonsafe_kernels.masks.run_lengths import RUNS_AT_ONCE, Encoded, Starts, 
 from tritonsafe_kernels.masks.windows import windows
 
 #: Few small masks meet a tile of this side, and yet its arithmetic outweighs its calls.
-_TILE = 128
+_TILE = 96
 
 #: Where more of a window's pixels than this start a run, transposing it is quicker than sorting.
 _MOST_TO_SORT = 1 / 20

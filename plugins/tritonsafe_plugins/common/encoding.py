@@ -15,7 +15,7 @@ from torch import Tensor
 
 import tritonsafe
 from tritonsafe.experimental import Call, KnownCode, Recognizer, Traits
-from tritonsafe.plugin import Mismatch
+from tritonsafe_plugins.common.counting import require_binary
 
 #: For each mask, `{"size": [height, width], "counts": bytes}`.
 Encoded = List[Dict[str, Any]]
@@ -85,19 +85,21 @@ def _is_covered(masks: Any) -> bool:
 
 
 def encode(call: EncodingCall, _: Traits) -> Any:
-    for masks in call.stacks:
-        if masks.dtype == torch.uint8 and len(masks) and masks.amax() > 1:
-            raise Mismatch("a mask has a value above 1, and COCO starts a run at each new value")
+    require_binary(*call.stacks)
     return call.result_with([tritonsafe.encode_masks(masks) for masks in call.stacks])
 
 
-def _probes(call: EncodingCall, _: Traits, __: torch.device) -> list[EncodingCall]:
+def probe_masks() -> list[Tensor]:
     """Runs that start at each edge, that go on from one column to the next, and many short ones."""
     masks = torch.zeros(6, 63, 59, dtype=torch.bool, device="cpu")
     masks[1] = masks[2, 0, 0] = masks[2, -1, -1] = masks[3, :, 4:6] = True
     masks[4, -2:, 7] = masks[4, :3, 8] = masks[5, 0, -1] = True
     noise = torch.arange(240, device="cpu").view(3, 10, 8) ** 2 % 7 > 1
-    return [call.probe(masks), call.probe(noise.to(torch.uint8))]
+    return [masks, noise.to(torch.uint8)]
+
+
+def _probes(call: EncodingCall, _: Traits, __: torch.device) -> list[EncodingCall]:
+    return [call.probe(masks) for masks in probe_masks()]
 
 
 def recognizer(module: str, table: str = "encoder", **options: Any) -> Recognizer[EncodingCall]:

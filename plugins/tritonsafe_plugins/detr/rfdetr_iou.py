@@ -20,12 +20,10 @@ from tritonsafe.experimental import (
     scratch_bytes,
 )
 from tritonsafe_plugins.common import rows
+from tritonsafe_plugins.common.counting import EXACT_PIXELS, is_autocast
 
 #: From 1.11, it makes floats of this many masks of each side at a time.
 _CHUNK = "_MASK_IOU_CHUNK"
-
-#: float32 counts this many ones exactly, in any order, and also with TF32.
-_EXACT_PIXELS = 2**24
 
 
 @dataclass(eq=False)
@@ -58,13 +56,8 @@ class IouCall(Call):
         return f"{count:,} x {len(self.truth):,} masks of {height} x {width}"
 
     def is_exact(self) -> bool:
-        """Under autocast, stock rounds the shared pixels to half precision."""
-        return self.pixels <= _EXACT_PIXELS and not _is_under_autocast(self.predicted.device)
-
-
-def _is_under_autocast(device: torch.device) -> bool:
-    empty = torch.empty(0, 0, dtype=torch.float32, device=device)
-    return torch.mm(empty, empty).dtype != torch.float32
+        """Ours rounds the sum of two areas as stock does, so only each count must be exact."""
+        return self.pixels <= 2 * EXACT_PIXELS and not is_autocast(self.predicted.device.type)
 
 
 def _read(function: FunctionType, predicted: Any, truth: Any) -> IouCall | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from types import FunctionType
-from typing import Any, Dict, List
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,8 +22,8 @@ from tritonsafe.experimental import (
     stock_on_piece,
 )
 from tritonsafe.plugin import Mismatch
-
-Encoded = List[Dict[str, Any]]
+from tritonsafe_plugins.common.counting import require_binary
+from tritonsafe_plugins.common.encoding import Encoded, probe_masks
 
 
 @dataclass(eq=False)
@@ -58,8 +58,7 @@ def encode(call: EncodingCall, _: Traits) -> Encoded:
     masks = call.masks
     if masks.is_floating_point() or masks.is_complex():
         raise Mismatch(f"the masks are {masks.dtype}")
-    if masks.dtype != torch.bool and not 0 <= masks.min() <= masks.max() <= 1:
-        raise Mismatch("the masks have values other than 0 and 1, each of which starts a run")
+    require_binary(masks)
     return tritonsafe.encode_masks(masks, compressed=False)
 
 
@@ -76,12 +75,7 @@ def encode_by_masks(call: EncodingCall) -> Encoded:
 
 
 def _probes(call: EncodingCall, _: Traits, __: torch.device) -> list[EncodingCall]:
-    """Runs that start at each edge, and that go on from one column or mask to the next."""
-    masks = torch.zeros(6, 63, 59, dtype=torch.bool, device="cpu")
-    masks[1] = masks[2, 0, 0] = masks[2, -1, -1] = masks[3, :, 4:6] = True
-    masks[4, -2:, 7] = masks[4, :3, 8] = masks[5, 0, -1] = True
-    values = torch.arange(60, device="cpu").view(3, 5, 4) ** 2 % 7
-    return [replace(call, masks=x) for x in (masks, values > 1, values.clamp(max=1))]
+    return [replace(call, masks=masks) for masks in probe_masks()]
 
 
 RECOGNIZER = Recognizer(known=KnownCode(__name__, "encoder"), probes=_probes)

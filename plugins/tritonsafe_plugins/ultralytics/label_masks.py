@@ -31,10 +31,10 @@ from tritonsafe.experimental import (
 )
 from tritonsafe.plugin import Mismatch
 from tritonsafe_kernels.masks.windows import windows
+from tritonsafe_plugins.common.counting import require_binary
 from tritonsafe_plugins.common.installed import Function, class_of
 from tritonsafe_plugins.common.mask_loss.loss import scattered
 from tritonsafe_plugins.ultralytics import validation
-from tritonsafe_plugins.ultralytics.mask_scores import require_binary
 
 #: At these, interpolating zeros and ones rounds nothing, so it has one result in any window.
 _EXACT_SCALES = 1 / 4, 1 / 2, 1, 2, 4, 8

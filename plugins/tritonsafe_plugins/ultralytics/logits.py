@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tritonsafe.experimental import is_plain
+from tritonsafe_plugins.common.counting import is_autocast
 
 #: That of torch's own tensors. A BLAS may round by it.
 _ALIGNMENT = 64
@@ -31,14 +32,6 @@ def is_plain_float32(*tensors: Tensor) -> bool:
     """Whether torch would multiply them on a CPU, and in that type."""
     are_float32 = all(x.device.type == "cpu" and x.dtype == torch.float32 for x in tensors)
     return are_float32 and all(map(is_plain, tensors)) and not is_autocast("cpu")
-
-
-def is_autocast(device_type: str) -> bool:
-    try:
-        return torch.is_autocast_enabled(device_type)
-    except TypeError:  # before torch 2.4
-        is_cpu = device_type == "cpu"
-        return torch.is_autocast_cpu_enabled() if is_cpu else torch.is_autocast_enabled()
 
 
 class Product(torch.autograd.Function):

@@ -11,9 +11,10 @@ import torch
 
 import tritonsafe
 from tritonsafe.experimental import Call, KnownCode, Recognizer, Runner, Traits
+from tritonsafe_plugins.common.counting import require_binary
 from tritonsafe_plugins.common.installed import class_of
 from tritonsafe_plugins.common.mask_loss.loss import scattered
-from tritonsafe_plugins.ultralytics.mask_scores import has_masks, require_binary
+from tritonsafe_plugins.ultralytics.mask_scores import has_masks
 
 
 @dataclass(eq=False)

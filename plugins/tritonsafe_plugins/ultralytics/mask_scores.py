@@ -24,12 +24,9 @@ from tritonsafe.experimental import (
     unwatched,
 )
 from tritonsafe.plugin import Mismatch
+from tritonsafe_plugins.common.counting import EXACT_PIXELS, is_autocast, require_binary
 from tritonsafe_plugins.common.installed import Function, class_of
 from tritonsafe_plugins.ultralytics import validation
-from tritonsafe_plugins.ultralytics.logits import is_autocast
-
-#: Below this, stock's floats hold the sum of two areas exactly.
-MOST_PIXELS = 2**23
 
 #: The default of `mask_iou`.
 _EPSILON = 1e-7
@@ -66,7 +63,7 @@ class _Call(Call):
         return (
             labels.dtype in (torch.bool, torch.float32)
             and (labels.shape[1:], labels.device) == (predictions.shape[1:], predictions.device)
-            and math.prod(labels.shape[1:]) < MOST_PIXELS
+            and math.prod(labels.shape[1:]) < EXACT_PIXELS
             and not is_autocast(labels.device.type)
             and RECOGNIZER.is_known(self)
         )
@@ -88,17 +85,6 @@ def has_masks(objects: Any) -> bool:
     return masks.numel() > 0 and all(
         len(objects.get(x, ())) == len(masks) for x in ("cls", "bboxes")
     )
-
-
-def require_binary(*stacks: Tensor) -> None:
-    """Stock computes with a pixel's value, where the ops only ask whether it is set."""
-    verdicts = [
-        x.max() <= 1 if x.dtype == torch.uint8 else ((x == 0) | (x == 1)).all()
-        for x in stacks
-        if x.dtype != torch.bool
-    ]
-    if verdicts and not torch.stack(verdicts).all():
-        raise Mismatch("a mask has other values than 0 and 1")
 
 
 def from_counts(call: _Call, _: Traits) -> Any:

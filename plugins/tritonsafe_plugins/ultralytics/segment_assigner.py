@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tritonsafe.experimental import Call, KnownCode, Recognizer, Traits
+from tritonsafe_plugins.common.counting import EXACT_PIXELS
 from tritonsafe_plugins.common.installed import class_of
 from tritonsafe_plugins.common.mask_loss.loss import scattered
 from tritonsafe_plugins.ultralytics.cropping import kept_windows, probe_boxes
@@ -32,9 +33,6 @@ from tritonsafe_plugins.ultralytics.overlaps import (
 
 #: On smaller features, stock's whole masks take less time than a call for each pair.
 _FEWEST_PIXELS = 64 * 64
-
-#: Below this, stock's floats hold the sum of two areas exactly.
-_MOST_PIXELS = 2**23
 
 
 @dataclass(eq=False)
@@ -75,7 +73,7 @@ class OverlapsCall(Call):
             is_plain_float32(self.features, self.weights, self.boxes, self.predicted, self.scores)
             and self.masks.dtype == torch.bool
             and self.features.shape[-2:] == (height, width)
-            and height * width < _MOST_PIXELS
+            and height * width < EXACT_PIXELS
             and (self.owner.bs, self.owner.n_max_boxes) == (images, boxes) == self.boxes.shape[:2]
             and RECOGNIZER.is_known(self)
         )
