@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from tritonsafe._code.callers import Recalled, callers, scopes, variables, variables_of
-from tritonsafe._code.changes import functions_of
+from tritonsafe._code.changes import functions_of, is_replaced
 from tritonsafe._code.source import definition
 from tritonsafe._dispatch import limits, random_state
 from tritonsafe._dispatch.memory import fits
@@ -98,6 +98,7 @@ __all__ = [  # noqa: RUF022
     "definition",
     "diagonals",
     "functions_of",
+    "is_replaced",
     "mentioned",
     "occurrences",
     # Naming samples

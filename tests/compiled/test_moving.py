@@ -58,6 +58,8 @@ CALLS = {
     "pack": ("pack", lambda: [[values(n, 6, dtype=torch.int64)[:, 1:] for n in (7, 0, 3001)]]),
     "box_pairs": ("box_pairs", lambda: pairs.crowd(31, 352, most=100)),
     "top_pairs": ("top_pairs", lambda: [torch.arange(3001) // 301, values(3001), 13, 11]),
+    "mask_iou": ("mask_iou", lambda: [mask(17, 101, 133), mask(3, 101, 133, density=0.5)]),
+    "encode_masks": ("encode_masks", lambda: [mask(3, 101, 133)]),
     "best_pairs": ("best_pairs", lambda: [rows(3001, 3001) % 1025, values(3001), 1027]),
 }
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tritonsafe
-from support import odd_masks
+from support import odd_masks, processes
 from support.compare import assert_same
 from tritonsafe._ops.masks import ENCODE_MASKS, MASK_IOU, _iou
 from tritonsafe_kernels.masks import fallback, host
@@ -71,6 +71,36 @@ def test_a_cpu_works_within_windows_and_its_input_can_still_be_resized():
     tritonsafe.mask_iou(masks, masks), tritonsafe.encode_masks(masks)
     assert [op.others[1].calls - 1 for op in (MASK_IOU, ENCODE_MASKS)] == before
     masks.resize_(9, 9, 9)
+
+
+def test_bools_whose_bytes_are_255_as_in_pil(backend, device):
+    masks = odd_masks.masks(1, 4, 20, 30, [torch.bool]).contiguous()
+    of_pil = (masks.byte() * 255).to(device).view(torch.bool)
+    found = tritonsafe.mask_iou(of_pil, of_pil, backend=backend)
+    assert_same(found.cpu(), odd_masks.iou(masks, masks))
+    assert tritonsafe.encode_masks(of_pil, backend=backend) == odd_masks.encoded(masks)
+
+
+@pytest.mark.needs("linux")
+def test_encoding_in_a_process_that_was_forked_after_torch_used_its_threads(tmp_path):
+    """With GNU's OpenMP, any op that torch shares among threads hangs there."""
+    processes.script(
+        tmp_path,
+        """
+        import multiprocessing, numpy as np, torch, tritonsafe
+        from tritonsafe_plugins.common.counting import require_binary
+
+        def encode(share):
+            masks = torch.from_numpy((np.random.rand(4, 480, 640) < share).view(np.uint8))
+            require_binary(masks)
+            return len(tritonsafe.encode_masks(masks))
+
+        torch.set_num_threads(2)
+        torch.rand(2000, 2000).relu()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.map_async(encode, [1e-4, 0.5]).get(60) == [4, 4]
+        """,
+    )
 
 
 def test_counts_are_exact_where_floats_are_not():

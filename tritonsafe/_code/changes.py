@@ -226,6 +226,10 @@ def undo_all() -> None:
         _changed.clear()
 
 
+def is_replaced(function: FunctionType) -> bool:
+    return _changes(function).replacement is not None
+
+
 def is_guarded(code: CodeType) -> bool:
     """Whether a function with this code has been put under the guard, one by one."""
     return any(known.guards and known.installed is code for known in list(_changed.values()))

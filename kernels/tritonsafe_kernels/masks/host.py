@@ -1,4 +1,7 @@
-"""Both ops on a CPU. One pass finds each mask's window, and the rest works within those."""
+"""Both ops on a CPU. One pass finds each mask's window, and the rest works within those.
+
+Encoding uses NumPy alone, as pycocotools does. torch's threads would hang in a forked process.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +58,8 @@ def _areas(masks: NDArray[Any], own_windows: NDArray[Any]) -> list[int]:
 
 
 def _is_set(pixels: NDArray[Any]) -> NDArray[Any]:
-    return pixels if pixels.dtype == np.bool_ else np.asarray(pixels != 0)
+    """Bools whose bytes are 0 and 1. Those from PIL have 255 for true."""
+    return np.asarray((pixels.view(np.uint8) if pixels.dtype == np.bool_ else pixels) != 0)
 
 
 def _meeting(own_windows: NDArray[Any], rows: slice, columns: slice) -> NDArray[Any]:
@@ -105,7 +109,7 @@ def _starts(mask: NDArray[Any], top: int, bottom: int, left: int, right: int) ->
         row, column = np.divmod(np.flatnonzero(flags), right - left)
         positions = np.sort(column * height + row)
     else:
-        positions = np.flatnonzero(torch.from_numpy(flags).t().contiguous().numpy())
+        positions = np.flatnonzero(flags.T)
         positions += positions // len(flags) * (height - len(flags))
     positions += left * height + top
     return positions

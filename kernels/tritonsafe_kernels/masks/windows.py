@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 
@@ -20,26 +19,15 @@ def windows(masks: NDArray[Any]) -> NDArray[np.int64]:
     if masks.strides[1] == masks.itemsize < masks.strides[2]:  # as pycocotools lays them out
         return windows(masks.transpose(0, 2, 1))[:, [2, 3, 0, 1]]
 
-    rows = _occupied_rows(masks)
+    words = masks.view(f"u{masks.itemsize}")
+    rows = np.bitwise_or.reduce(words, 2) != 0  # the one pass over all the pixels
     occupied = np.flatnonzero(rows.any(1))
     tops, bottoms = _ends(rows[occupied])
-    words = _unsigned(masks)
     columns = np.empty((len(occupied), masks.shape[2]), words.dtype)
     for number, top, bottom, out in zip(occupied, tops, bottoms, columns):
         np.bitwise_or.reduce(words[number, top:bottom], 0, out=out)
     found[occupied] = np.stack([tops, bottoms, *_ends(columns != 0)], 1)
     return found
-
-
-def _unsigned(masks: NDArray[Any]) -> NDArray[Any]:
-    return masks.view(f"u{masks.itemsize}")
-
-
-def _occupied_rows(masks: NDArray[Any]) -> NDArray[Any]:
-    """`(masks, height)`. This is the one pass over all the pixels."""
-    if masks.flags.c_contiguous and masks.flags.writeable:  # torch's threads read at memory speed
-        return np.asarray(torch.from_numpy(masks.view(np.uint8)).amax(2).numpy() != 0)
-    return np.asarray(np.bitwise_or.reduce(_unsigned(masks), 2) != 0)
 
 
 def _ends(flags: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -25,8 +25,10 @@ class JsonCall(EncodingCall):
         return self.function(self.instances.to("cpu"), self.image_id)
 
     def result_with(self, encoded: list[Encoded]) -> Any:
+        from detectron2.structures import Instances
+
         fields = {k: x for k, x in self.instances.get_fields().items() if k != "pred_masks"}
-        others = type(self.instances)(self.instances.image_size, **fields)
+        others = Instances(self.instances.image_size, **fields)
         results = self.function(others.to("cpu"), self.image_id)
         for result, rle in zip(results, encoded[0]):
             result["segmentation"] = {**rle, "counts": rle["counts"].decode()}

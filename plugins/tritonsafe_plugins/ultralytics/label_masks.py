@@ -27,6 +27,7 @@ from tritonsafe.experimental import (
     callers,
     fits,
     is_plain,
+    is_replaced,
     unwatched,
 )
 from tritonsafe.plugin import Mismatch
@@ -71,14 +72,24 @@ class _Call(Call):
             is_plain(masks)
             and masks.dtype == torch.float32
             and any(scales == {x} for x in (_EXACT_SCALES if masks.device.type == "cpu" else [1]))
-            and not getattr(self.owner.args, "visualize", False)
             and RECOGNIZER.is_known(self)
+            and _takes_bools(self.owner)
         )
 
     def size(self) -> list[int]:
         """That of the predicted masks."""
         stride = 1 if validation.has_native_masks(self.owner) else 4
         return [side // stride for side in self.batch["img"].shape[2:]]
+
+
+def _takes_bools(validator: Any) -> bool:
+    """Our `_process_batch` does, and so does ultralytics' own confusion matrix unless it draws."""
+    if validator.args.plots:
+        matrix = getattr(validator.confusion_matrix.process_batch, "__globals__", {})
+        is_own = matrix.get("__name__", "").endswith(".utils.metrics")
+        if not is_own or getattr(validator.args, "visualize", False):
+            return False
+    return is_replaced(type(validator)._process_batch)
 
 
 def prepare(stock: Function, validator: Any, image: int, batch: dict[str, Any]) -> Any:

@@ -59,6 +59,8 @@ def _outlines(polygons: Any) -> Iterator[Array]:
         np.not_equal(points[:, 1:], points[:, :-1], out=is_new[:, 1:])
         places = np.flatnonzero(is_new)
         kept = points.take(places).view(np.int32).reshape(-1, 2)
+        if kept.min() == np.iinfo(np.int32).min:
+            raise Mismatch("a point is NaN, or too far for a whole number")
         starts = places.searchsorted(np.arange(len(some) + 1) * points.shape[1]).tolist()
         yield from (kept[first:end] for first, end in zip(starts, starts[1:]))
 

@@ -34,6 +34,7 @@ STEPS = {
     "resampling": {"resample": 24},
     "warping": {"warp": 48},
     "odd_corners": {"resample": 4},
+    "drawing_nan": {},
     "not_for_us": {},
     "forks": {},
     "clipping": {"_clip": 16},

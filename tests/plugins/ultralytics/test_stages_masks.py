@@ -18,6 +18,7 @@ SINCE = {
     "validation": (8, 3, 193),
     "odd_validation": (8, 3, 193),
     "what_others_see": (8, 3, 193),
+    "what_a_confusion_matrix_sees": (8, 3, 193),
     "forks": (8, 4, 190),
 }
 
@@ -55,6 +56,13 @@ def test_validation_uses_the_ops(runs):
     has_entries = any(entries for _, entries in patched.value)
     assert patched.ran["mask_iou/windows"] >= 8 and runs[1]["steps"].value["resized"] >= 6
     assert bool(patched.ran["encode_masks/windows"]) == has_entries
+
+
+def test_validation_with_the_patch_of_its_scores_disabled(runs):
+    stock, _ = outcomes(runs, "validation")
+    disabled = "SegmentationValidator._process_batch"
+    patched = processes.run_scenario(SCENARIO, "validation", TRITONSAFE_DISABLE=disabled)
+    assert_unchanged(stock, patched["validation"])
 
 
 def test_masks_of_other_values_are_left_to_stock(runs):

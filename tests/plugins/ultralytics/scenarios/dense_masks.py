@@ -280,6 +280,17 @@ def case_what_others_see():
     return _digest(seen)
 
 
+def case_what_a_confusion_matrix_sees():
+    validator, _ = _validator(False, True, "cpu")
+    seen = []
+    validator.args.plots = True
+    validator.confusion_matrix = SimpleNamespace(
+        process_batch=lambda predicted, labels, conf: seen.append(labels["masks"])
+    )
+    validator.update_metrics(*_images(0, 240, False, True, 4))
+    return _digest(seen)
+
+
 def case_forks():
     """Each fork differs only on large input, which no probe would show."""
 

@@ -151,6 +151,14 @@ def case_odd_corners():
 
 
 @counted
+def case_drawing_nan():
+    polygons = np.random.default_rng(0).uniform(-9, 80, (20, 6, 2)).astype(np.float32)
+    polygons[::4, 2, 0] = np.nan  # with a y of NaN, OpenCV walks 2^31 rows
+    with np.errstate(all="ignore"):
+        return yolo_module("data.utils").polygons2masks((64, 72), polygons, 1, 4)
+
+
+@counted
 def case_not_for_us():
     usual, same = _with_one(1), np.eye(3, dtype=np.float32)
     lists = [
