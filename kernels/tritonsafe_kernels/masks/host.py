@@ -31,7 +31,7 @@ _MOST_TO_SORT = 1 / 20
 
 
 def overlaps(a: Tensor, b: Tensor, scratch: int) -> Overlaps:
-    """Each tile multiplies only the masks whose windows meet it, and a window of the other side."""
+    """Counts a tile at a time, by a product of only the masks whose windows meet that tile."""
     first, second = as_array(a), as_array(b)
     windows_a, windows_b = windows(first), windows(second)
     result = no_overlaps(a, b)
@@ -58,7 +58,7 @@ def _areas(masks: NDArray[Any], own_windows: NDArray[Any]) -> list[int]:
 
 
 def _is_set(pixels: NDArray[Any]) -> NDArray[Any]:
-    """Bools whose bytes are 0 and 1. Those from PIL have 255 for true."""
+    """`pixels != 0`, with bytes of 0 and 1. Bools are compared too, since PIL's true is 255."""
     return np.asarray((pixels.view(np.uint8) if pixels.dtype == np.bool_ else pixels) != 0)
 
 
